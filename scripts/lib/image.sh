@@ -1,0 +1,70 @@
+# shellcheck shell=bash
+# Container images made from local programs, with no registry and no Docker.
+
+add_busybox() {
+  local root=$1 applet
+  cp "$(command -v busybox)" "$root/bin/"
+  for applet in $(busybox --list); do
+    [[ $applet == busybox ]] || echo "$root/bin/$applet"
+  done | xargs -d '\n' -n 1 busybox ln -s busybox
+}
+
+add_program() {
+  local root=$1 file=$2 name arrow path
+  [[ -f $file && -x $file ]] || die "not a program: $file"
+  # Don't write through an applet's link of the same name.
+  cp --remove-destination "$file" "$root/bin/"
+  # ldd fails on static programs and scripts, which need nothing more.
+  while read -r name arrow path _; do
+    if [[ $name == /* ]]; then
+      install -D "$name" "$root$name"
+    elif [[ $arrow == '=>' ]]; then
+      [[ $path == /* ]] || die "$file needs $name, which is missing"
+      install -D "$path" "$root/lib/$name"
+    fi
+  done < <(ldd "$(realpath "$file")" 2>/dev/null)
+}
+
+# write_archive WORK TAG COMMAND_JSON: packs WORK/root into WORK/image.tar, as docker save would.
+write_archive() {
+  local work=$1 tag=$2 command=$3 arch
+  arch=$(uname -m | sed 's/x86_64/amd64/; s/aarch64/arm64/')
+  tar -C "$work/root" --sort=name --mtime=@0 --owner=0 --group=0 --mode=go+rX -cf "$work/layer.tar" .
+  # The label gives each tag an image ID of its own; else a pod's status may show another tag.
+  cat >"$work/config.json" <<JSON
+{"architecture": "$arch", "os": "linux",
+ "config": {"Env": ["PATH=/bin", "LD_LIBRARY_PATH=/lib"], "Cmd": $command, "Labels": {"tag": "$tag"}},
+ "rootfs": {"type": "layers", "diff_ids": ["sha256:$(sha256sum "$work/layer.tar" | cut -d' ' -f1)"]}}
+JSON
+  echo "[{\"Config\": \"config.json\", \"RepoTags\": [\"$tag\"], \"Layers\": [\"layer.tar\"]}]" >"$work/manifest.json"
+  tar -C "$work" -cf "$work/image.tar" manifest.json config.json layer.tar
+}
+
+# import_image DIR [--bare] NAME:TAG FILE...
+import_image() (
+  local cluster=$1 bare=false tag='' files=() arg file command
+  shift
+  for arg; do
+    if [[ $arg == --bare ]]; then bare=true; elif [[ -z $tag ]]; then tag=$arg; else files+=("$arg"); fi
+  done
+  [[ $tag =~ ^[a-z0-9][a-z0-9._:/-]*:[A-Za-z0-9_][A-Za-z0-9._-]*$ ]] || die "expected NAME:TAG, got '$tag'"
+  work=$(mktemp -d "$cluster/image.XXXXXX")
+  trap 'rm -rf "$work"' EXIT
+  mkdir -p "$work"/root/{bin,tmp}
+  chmod 1777 "$work/root/tmp"
+  if $bare; then
+    ((${#files[@]})) || die "--bare needs at least one program"
+    command="[\"/bin/${files[0]##*/}\"]"
+  else
+    add_busybox "$work/root"
+    # Idles until SIGTERM, so that it doubles as the pause image.
+    command='["sh", "-c", "trap \"exit 0\" TERM; sleep 1000000 & wait"]'
+  fi
+  for file in "${files[@]}"; do add_program "$work/root" "$file"; done
+  write_archive "$work" "$tag" "$command"
+  if [[ -e $cluster/kind ]]; then
+    kind load image-archive "$work/image.tar" --name "$(<"$cluster/kind")" >&2
+  else
+    ctr --address "$cluster/containerd.sock" -n k8s.io images import "$work/image.tar" >/dev/null
+  fi
+)
