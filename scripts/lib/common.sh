@@ -24,3 +24,11 @@ use_tools() {
   prefix=$("$scripts/tools" "$@") || exit
   export PATH=$prefix:$PATH
 }
+
+cannot_run_status=77
+
+# Ends a tier that this machine can't run.
+cannot_run() {
+  warn "*** THIS TIER CANNOT RUN HERE: $* ***"
+  exit "$cannot_run_status"
+}

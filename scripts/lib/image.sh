@@ -9,12 +9,20 @@ add_busybox() {
   done | xargs -d '\n' -n 1 busybox ln -s busybox
 }
 
+shared_objects() {
+  local listing
+  # ldd fails on static programs and scripts, which need nothing more.
+  listing=$(ldd "$(realpath "$1")" 2>/dev/null) || return 0
+  # Said of a program that needs the loader but no library, as some built with Go do.
+  [[ $listing != *'statically linked'* ]] || listing=$(ldd "$BASH" | grep -v '=>')
+  echo "$listing"
+}
+
 add_program() {
   local root=$1 file=$2 name arrow path
   [[ -f $file && -x $file ]] || die "not a program: $file"
   # Don't write through an applet's link of the same name.
   cp --remove-destination "$file" "$root/bin/"
-  # ldd fails on static programs and scripts, which need nothing more.
   while read -r name arrow path _; do
     if [[ $name == /* ]]; then
       install -D "$name" "$root$name"
@@ -22,7 +30,7 @@ add_program() {
       [[ $path == /* ]] || die "$file needs $name, which is missing"
       install -D "$path" "$root/lib/$name"
     fi
-  done < <(ldd "$(realpath "$file")" 2>/dev/null)
+  done < <(shared_objects "$file")
 }
 
 # write_archive WORK TAG COMMAND_JSON: packs WORK/root into WORK/image.tar, as docker save would.
