@@ -27,19 +27,20 @@ spec:
         - -ec
         - |
           trap 'exit 143' TERM
-          mkdir -p /tmp/www/cgi-bin
-          cd /tmp/www
-          cat >cgi-bin/quit <<'CGI'
+          cat >/tmp/answer <<'SH'
           #!/bin/sh
-          if [ "$REQUEST_METHOD" = POST ]; then
-            printf 'HTTP/1.0 200 OK\r\nContent-Length: 0\r\n\r\n'
+          read -r method path _
+          while read -r header && [ ${#header} -gt 1 ]; do :; done
+          if [ "$method $path" = "POST /quitquitquit" ]; then
+            printf 'HTTP/1.1 200 OK\r\nContent-Length: 0\r\nConnection: close\r\n\r\n'
             touch /tmp/quit
           else
-            printf 'HTTP/1.0 405 Method Not Allowed\r\nContent-Length: 0\r\n\r\n'
+            printf 'HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\nConnection: close\r\n\r\n'
           fi
-          CGI
-          chmod +x cgi-bin/quit
-          # httpd runs programs only under /cgi-bin, so it proxies to itself.
-          echo 'P:/quitquitquit:127.0.0.1:15020/cgi-bin/quit' >/tmp/httpd.conf
-          httpd -p 127.0.0.1:15020 -c /tmp/httpd.conf
-          until [ -e /tmp/quit ]; do sleep 0.2; done
+          SH
+          # busybox is built with one of two netcats, which take the address differently.
+          address=127.0.0.1
+          if nc --help 2>&1 | grep -q -e '-s ADDR'; then address="-s $address"; fi
+          chmod +x /tmp/answer
+          nc -ll -p 15020 $address -e /tmp/answer &
+          until [ -e /tmp/quit ]; do kill -0 $!; sleep 0.2; done
