@@ -5,7 +5,7 @@ def column: . + " " * ([11 - length, 0] | max);
 def container: "\(.name) \(.state // "unreported" | word | ascii_downcase)";
 
 if .task then
-  .task | [(.state | word | column), .podName, .reason, "(\([.containers[]? | container] | join(", ")))"]
+  .task | [(.state | word | column), .podName, .reason, (.containers | values | "(\(map(container) | join(", ")))")]
 elif .step then
   [(.step | word | column), (.container // .podName | values + ":"), .message]
 elif .synced then
