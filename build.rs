@@ -7,17 +7,15 @@ fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
 
     let mut compiler = protox::Compiler::new(["proto"])?;
-    compiler
-        .include_imports(true)
-        .include_source_info(true)
-        .open_file("podherd/v1/service.proto")?;
+    compiler.include_imports(true).include_source_info(true).open_file("podherd/v1/service.proto")?;
     fs::write(out.join("descriptors.bin"), compiler.encode_file_descriptor_set())?;
 
     // Sorted maps make equal tasks encode to equal bytes.
+    let mut messages = tonic_prost_build::Config::new();
+    messages.btree_map(["."]).enable_type_names();
     tonic_prost_build::configure()
         .build_server(false)
-        .btree_map(".")
-        .compile_fds(compiler.file_descriptor_set())?;
+        .compile_fds_with_config(compiler.file_descriptor_set(), messages)?;
 
     // The server sends tasks that are already encoded, so it gets response types of its own.
     let server = out.join("server");

@@ -1,0 +1,62 @@
+//! The current objects of one cluster. No I/O: updates go in, and what really changed comes out.
+
+mod table;
+
+use std::sync::Arc;
+
+pub use self::table::{Delta, Grouped, Table};
+use crate::model::{Budget, Event, Node, Pod, SPARK_APP_LABEL, Service};
+
+#[derive(Default)]
+pub struct Cache {
+    pub pods: Table<Pod>,
+    pub nodes: Table<Node>,
+    pub budgets: Table<Budget>,
+    pub events: Table<Event>,
+    pub services: Table<Service>,
+}
+
+impl Cache {
+    pub fn node(&self, name: &str) -> Option<&Arc<Node>> {
+        self.nodes.named("", name)
+    }
+
+    pub fn pods_on(&self, node: &str) -> impl Iterator<Item = &Arc<Pod>> + use<'_> {
+        self.pods.group(node)
+    }
+
+    pub fn events_of(&self, pod_uid: &str) -> impl Iterator<Item = &Arc<Event>> + use<'_> {
+        self.events.group(pod_uid)
+    }
+
+    pub fn budgets_of<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Arc<Budget>> {
+        self.budgets.in_namespace(&pod.meta.namespace).filter(|budget| budget.covers(pod))
+    }
+
+    /// The Service in front of a Spark driver.
+    pub fn service_of(&self, pod: &Pod) -> Option<&Arc<Service>> {
+        let candidates = self.services.group(pod.meta.labels.get(SPARK_APP_LABEL)?);
+        candidates.filter(|service| service.selects(pod)).min_by_key(|service| &service.meta.name)
+    }
+}
+
+impl Grouped for Pod {
+    fn group(&self) -> &str {
+        &self.node
+    }
+}
+
+impl Grouped for Event {
+    fn group(&self) -> &str {
+        &self.pod_uid
+    }
+}
+
+impl Grouped for Service {
+    fn group(&self) -> &str {
+        self.meta.labels.get(SPARK_APP_LABEL).unwrap_or_default()
+    }
+}
+
+impl Grouped for Node {}
+impl Grouped for Budget {}

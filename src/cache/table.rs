@@ -1,0 +1,190 @@
+use std::{
+    collections::{HashMap, HashSet},
+    mem,
+    sync::Arc,
+};
+
+use crate::{
+    cluster::{Listing, Update},
+    model::{Object, Text, Uid},
+};
+
+/// A kind's one extra index, such as a pod's node. Empty means none.
+pub trait Grouped: Object {
+    fn group(&self) -> &str {
+        ""
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Delta<K> {
+    Added(Arc<K>),
+    Changed(Arc<K>),
+    /// The object's last version.
+    Deleted(Arc<K>),
+    /// Deleted unseen: this is only the last version that was seen.
+    Vanished(Arc<K>),
+}
+
+impl<K> Delta<K> {
+    pub fn object(&self) -> &Arc<K> {
+        let (Self::Added(object) | Self::Changed(object) | Self::Deleted(object) | Self::Vanished(object)) = self;
+        object
+    }
+
+    pub fn is_gone(&self) -> bool {
+        matches!(self, Self::Deleted(_) | Self::Vanished(_))
+    }
+}
+
+/// The objects of one kind.
+pub struct Table<K> {
+    by_uid: HashMap<Uid, Arc<K>>,
+    by_name: HashMap<Text, HashMap<Text, Arc<K>>>,
+    by_group: HashMap<Text, HashSet<Uid>>,
+}
+
+impl<K> Default for Table<K> {
+    fn default() -> Self {
+        Self { by_uid: HashMap::new(), by_name: HashMap::new(), by_group: HashMap::new() }
+    }
+}
+
+impl<K: Grouped> Table<K> {
+    pub fn get(&self, uid: &str) -> Option<&Arc<K>> {
+        self.by_uid.get(uid)
+    }
+
+    pub fn named(&self, namespace: &str, name: &str) -> Option<&Arc<K>> {
+        self.by_name.get(namespace)?.get(name)
+    }
+
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &Arc<K>> {
+        self.by_uid.values()
+    }
+
+    pub fn in_namespace(&self, namespace: &str) -> impl Iterator<Item = &Arc<K>> + use<'_, K> {
+        self.by_name.get(namespace).into_iter().flat_map(HashMap::values)
+    }
+
+    pub(super) fn group(&self, group: &str) -> impl Iterator<Item = &Arc<K>> + use<'_, K> {
+        self.by_group.get(group).into_iter().flatten().filter_map(|uid| self.by_uid.get(uid))
+    }
+
+    /// Applies an update from the informer of `namespace`, or of all namespaces.
+    pub fn apply(&mut self, namespace: Option<&str>, update: Update<K>) -> Vec<Delta<K>> {
+        let mut deltas = Vec::new();
+        match update {
+            Update::Listed(listing) => self.replace(namespace, listing, &mut deltas),
+            Update::Applied(object) => self.insert(Arc::new(object), &mut deltas),
+            Update::Deleted(object) => {
+                self.remove(&object.meta().uid);
+                deltas.push(Delta::Deleted(Arc::new(object)));
+            }
+            Update::Vanished(uid) => deltas.extend(self.remove(&uid).map(Delta::Vanished)),
+            Update::Reached(_) | Update::Failed(_) => {}
+        }
+        deltas
+    }
+
+    fn replace(&mut self, namespace: Option<&str>, listing: Listing<K>, deltas: &mut Vec<Delta<K>>) {
+        let in_scope = |object: &&Arc<K>| namespace.is_none_or(|namespace| object.meta().namespace == namespace);
+        let mut missing: HashSet<Uid> = self.iter().filter(in_scope).map(|object| object.meta().uid.clone()).collect();
+        for uid in listing.objects.iter().map(|object| &object.meta().uid).chain(&listing.unreadable) {
+            missing.remove(uid);
+        }
+        deltas.extend(missing.iter().filter_map(|uid| self.remove(uid)).map(Delta::Vanished));
+        for object in listing.objects {
+            self.insert(object, deltas);
+        }
+    }
+
+    fn insert(&mut self, mut object: Arc<K>, deltas: &mut Vec<Delta<K>>) {
+        let delta: Option<fn(Arc<K>) -> Delta<K>> = match self.remove(&object.meta().uid) {
+            None => Some(Delta::Added),
+            Some(old) if same_but_for_version(&*old, Arc::make_mut(&mut object)) => None,
+            Some(_) => Some(Delta::Changed),
+        };
+        let meta = object.meta();
+        if let Some(predecessor) = self.named(&meta.namespace, &meta.name).map(|old| old.meta().uid.clone()) {
+            deltas.extend(self.remove(&predecessor).map(Delta::Vanished));
+        }
+        self.by_uid.insert(meta.uid.clone(), object.clone());
+        self.by_name.entry(meta.namespace.clone()).or_default().insert(meta.name.clone(), object.clone());
+        if !object.group().is_empty() {
+            self.by_group.entry(object.group().into()).or_default().insert(meta.uid.clone());
+        }
+        deltas.extend(delta.map(|delta| delta(object)));
+    }
+
+    fn remove(&mut self, uid: &str) -> Option<Arc<K>> {
+        let object = self.by_uid.remove(uid)?;
+        let meta = object.meta();
+        if let Some(names) = self.by_name.get_mut(&meta.namespace) {
+            names.remove(&meta.name);
+            if names.is_empty() {
+                self.by_name.remove(&meta.namespace);
+            }
+        }
+        if let Some(members) = self.by_group.get_mut(object.group()) {
+            members.remove(uid);
+            if members.is_empty() {
+                self.by_group.remove(object.group());
+            }
+        }
+        Some(object)
+    }
+}
+
+fn same_but_for_version<K: Object>(old: &K, new: &mut K) -> bool {
+    let version = mem::replace(&mut new.meta_mut().version, old.meta().version.clone());
+    let same = old == new;
+    new.meta_mut().version = version;
+    same
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{Meta, Pod, Version};
+
+    fn pod(namespace: &str, name: &str, uid: &str) -> Pod {
+        let meta = Meta { uid: uid.into(), namespace: namespace.into(), name: name.into(), ..Meta::default() };
+        Pod { meta, node: "n1".into(), ..Pod::default() }
+    }
+
+    fn list(pods: &[&Pod], unreadable: &[&str]) -> Update<Pod> {
+        Update::Listed(Listing {
+            objects: pods.iter().map(|pod| Arc::new((*pod).clone())).collect(),
+            unreadable: unreadable.iter().map(|uid| (*uid).into()).collect(),
+            version: Version::default(),
+        })
+    }
+
+    #[test]
+    fn a_relist_yields_what_the_watch_missed_in_its_own_namespace() {
+        let (kept, old, new) = (pod("a", "kept", "1"), pod("a", "reused", "2"), pod("a", "reused", "3"));
+        let mut table = Table::default();
+        table.apply(None, list(&[&kept, &old, &pod("a", "garbled", "4"), &pod("b", "elsewhere", "5")], &[]));
+
+        let deltas = table.apply(Some("a"), list(&[&kept, &new], &["4"]));
+
+        assert_eq!(deltas, [Delta::Vanished(old.into()), Delta::Added(new.into())]);
+        assert_eq!(table.group("n1").count(), 4);
+        assert_eq!(&*table.named("a", "reused").unwrap().meta.uid, "3");
+    }
+
+    #[test]
+    fn a_new_version_alone_is_stored_but_is_no_change() {
+        let mut table = Table::default();
+        let mut pod = pod("a", "p", "1");
+        table.apply(None, Update::Applied(pod.clone()));
+        pod.meta.version = Version("7".into());
+
+        assert_eq!(table.apply(None, Update::Applied(pod.clone())), []);
+        assert_eq!(**table.get("1").unwrap(), pod);
+
+        table.apply(None, Update::Deleted(pod));
+        assert!(table.by_name.is_empty() && table.by_group.is_empty());
+    }
+}

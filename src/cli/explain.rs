@@ -1,0 +1,57 @@
+//! `podherd explain`.
+
+use std::{path::PathBuf, sync::Arc};
+
+use anyhow::{Context, ensure};
+
+use super::{
+    output::{Output, printable},
+    task_view,
+};
+use crate::{
+    config::{self, Config},
+    explain::{self, Object},
+    input,
+};
+
+const MAX_FILE_MIB: u64 = 256;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Pods, lists or recorded watches, with their Events, as JSON or YAML; - is standard input
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// A server's configuration, for its profiles and sidecars
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    output: Output,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<()> {
+    let rules = Arc::new(Config::load(args.config.as_deref())?.rules()?);
+    let (decoder, mut items) = (config::decoder(&rules), Vec::new());
+    for path in &args.files {
+        let name = if path.as_os_str() == "-" { "standard input".into() } else { path.display().to_string() };
+        items.extend(
+            input::read_text(path, MAX_FILE_MIB).and_then(|text| explain::parse(&text, &decoder)).context(name)?,
+        );
+    }
+    ensure!(
+        items.iter().any(|item| matches!(item.object, Object::Pod(_))),
+        "the input has no pod; try: kubectl get pod NAME -o yaml | podherd explain -"
+    );
+
+    let explanation = explain::explain(rules, items);
+    for (index, explained) in explanation.tasks.iter().enumerate() {
+        if let Some(task) = &explained.task {
+            let gap = if index == 0 { "" } else { "\n" };
+            args.output.print(task, || format!("{gap}{}", task_view::details(task, &explained.events)))?;
+        }
+    }
+    for pod in &explanation.other_pods {
+        let name = format!("{}/{}", pod.meta.namespace, pod.meta.name);
+        eprintln!("{} is not a task: its restartPolicy is Always, and no profile matches it", printable(&name));
+    }
+    Ok(())
+}

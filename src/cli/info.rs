@@ -1,0 +1,51 @@
+//! `podherd info`.
+
+use super::{
+    connection::Connection,
+    output::{Output, printable, table, time},
+};
+use crate::api::{ClusterInfo, GetServerInfoRequest, GetServerInfoResponse};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    connection: Connection,
+    #[command(flatten)]
+    output: Output,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let request = GetServerInfoRequest { cluster: args.connection.cluster.clone() };
+    let info = args.connection.open().await?.get_server_info(request).await?.into_inner();
+    args.output.print(&info, || describe(&info))
+}
+
+fn describe(info: &GetServerInfoResponse) -> String {
+    let header = ["CLUSTER", "KUBERNETES", "NAMESPACES", "WATCH"].map(String::from);
+    let clusters = table("", [header].into_iter().chain(info.clusters.iter().map(cluster_row)));
+    let problems = info
+        .clusters
+        .iter()
+        .flat_map(|cluster| cluster.problems.iter().map(|problem| format!("{}: {problem}", cluster.name)));
+    let profiles = info.profiles.iter().map(|profile| [profile.name.clone(), profile.selectors.join(" or ")]);
+    let limits = info.limits.iter().map(|(name, value)| [name.clone(), value.to_string()]);
+    format!(
+        "podherd {}{}\n\n{clusters}{}\n{}\n{}",
+        printable(&info.version),
+        if info.read_only { ", read-only" } else { "" },
+        table("  ", problems.map(|problem| [problem])),
+        table("", [["PROFILE", "SELECTOR"].map(String::from)].into_iter().chain(profiles)),
+        table("", [["LIMIT", "VALUE"].map(String::from)].into_iter().chain(limits)),
+    )
+}
+
+fn cluster_row(cluster: &ClusterInfo) -> [String; 4] {
+    let name = format!("{}{}", cluster.name, if cluster.is_default { " (default)" } else { "" });
+    let namespaces = if cluster.namespaces.is_empty() { "all".into() } else { cluster.namespaces.join(",") };
+    let watch = match (cluster.synced, cluster.live) {
+        (false, _) => "not synced".into(),
+        (true, false) => format!("down since {}", time(cluster.stale_since)),
+        (true, true) => "live".into(),
+    };
+    [name, cluster.kubernetes_version.clone(), namespaces, watch]
+}

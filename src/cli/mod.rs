@@ -1,0 +1,73 @@
+//! The command line.
+
+mod connection;
+mod explain;
+mod info;
+mod output;
+mod serve;
+mod task_view;
+mod tasks;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Pod-lifecycle handling for batch schedulers on Kubernetes, behind gRPC.
+#[derive(Parser)]
+#[command(version)]
+enum Command {
+    /// Run the server
+    Serve(serve::Args),
+    /// Say what happened to the pods in files, with no cluster or server
+    Explain(explain::Args),
+    /// Follow task states
+    Watch(tasks::WatchArgs),
+    /// Show one task and its Events, or list tasks
+    Get(tasks::GetArgs),
+    /// Cancel a task
+    Kill(tasks::KillArgs),
+    /// Describe a server
+    Info(info::Args),
+}
+
+impl Command {
+    async fn run(self) -> anyhow::Result<()> {
+        match self {
+            Self::Serve(args) => serve::run(args).await,
+            Self::Explain(args) => explain::run(&args),
+            Self::Watch(args) => tasks::watch(args).await,
+            Self::Get(args) => tasks::get(args).await,
+            Self::Kill(args) => tasks::kill(args).await,
+            Self::Info(args) => info::run(args).await,
+        }
+    }
+}
+
+pub fn main() -> ExitCode {
+    let command = Command::parse();
+    let result = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
+        let result = runtime.block_on(command.run());
+        runtime.shutdown_background();
+        result
+    });
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader has what it wanted, as with `| head`.
+        Err(error)
+            if error.downcast_ref::<std::io::Error>().is_some_and(|it| it.kind() == std::io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            eprintln!("podherd: {}", output::printable(&describe(&error)));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn describe(error: &anyhow::Error) -> String {
+    match error.downcast_ref::<tonic::Status>() {
+        Some(status) => format!("{} ({:?})", status.message(), status.code()),
+        None => format!("{error:#}"),
+    }
+}

@@ -1,0 +1,80 @@
+//! Printing, for people and for scripts.
+
+use std::{
+    borrow::Cow,
+    io::{self, Write},
+    sync::LazyLock,
+};
+
+use anyhow::Context;
+use prost::{Message, Name};
+use prost_reflect::{DescriptorPool, DynamicMessage};
+use tabwriter::TabWriter;
+
+use crate::api;
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Format {
+    Text,
+    /// proto3 JSON, one message a line
+    Json,
+}
+
+#[derive(Clone, Copy, clap::Args)]
+pub struct Output {
+    /// How to print
+    #[arg(short = 'o', long = "output", value_name = "FORMAT", default_value = "text")]
+    format: Format,
+}
+
+impl Output {
+    pub fn is_json(self) -> bool {
+        self.format == Format::Json
+    }
+
+    /// Prints `message` as a line of JSON, or else what `text` gives.
+    pub fn print<M: Message + Name>(self, message: &M, text: impl FnOnce() -> String) -> anyhow::Result<()> {
+        print(&if self.is_json() { to_json(message)? + "\n" } else { text() })
+    }
+}
+
+/// Unlike `print!`, this does not panic on a closed pipe.
+pub fn print(text: &str) -> anyhow::Result<()> {
+    Ok(io::stdout().write_all(text.as_bytes())?)
+}
+
+fn to_json<M: Message + Name>(message: &M) -> anyhow::Result<String> {
+    static POOL: LazyLock<Option<DescriptorPool>> = LazyLock::new(|| DescriptorPool::decode(api::DESCRIPTORS).ok());
+    let descriptor = POOL
+        .as_ref()
+        .and_then(|pool| pool.get_message_by_name(&M::full_name()))
+        .context("the message has no descriptor")?;
+    let message = DynamicMessage::decode(descriptor, &*message.encode_to_vec())?;
+    // By way of a `Value`, which sorts the keys of maps.
+    Ok(serde_json::to_value(&message)?.to_string())
+}
+
+/// Text from pods and callers, with whatever a terminal would act on spelled out.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    let is_active = |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    if !text.contains(is_active) {
+        return text.into();
+    }
+    text.chars().map(|c| if is_active(c) { c.escape_default().to_string() } else { c.into() }).collect()
+}
+
+/// Aligns `rows` in columns, each line beginning with `indent`. Cells are made printable.
+pub fn table<const N: usize>(indent: &str, rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let mut writer = TabWriter::new(Vec::new());
+    for row in rows {
+        // Writing to a vector can't fail.
+        let _ = writeln!(writer, "{}", row.map(|cell| printable(&cell).into_owned()).join("\t"));
+    }
+    let aligned = writer.into_inner().unwrap_or_default();
+    String::from_utf8_lossy(&aligned).lines().map(|line| format!("{indent}{}\n", line.trim_end())).collect()
+}
+
+/// A time in whole seconds, in UTC.
+pub fn time(time: Option<prost_types::Timestamp>) -> String {
+    time.and_then(api::from_timestamp).map(|time| format!("{time:.0}")).unwrap_or_default()
+}

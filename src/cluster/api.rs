@@ -1,0 +1,174 @@
+//! Single requests, each with a deadline and under the rate limit.
+
+use std::{error::Error, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use http::{Method, Request, Response, header};
+use kube::client::Body;
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{
+    ApiError, Refusal,
+    error::root_cause,
+    rate::RateLimit,
+    wire::{Decoder, Encoded, Format, Kind},
+};
+use crate::model::shorten;
+
+pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// One cluster's API server. Paths must be built from validated names.
+#[derive(Clone)]
+pub struct Api {
+    pub(super) client: kube::Client,
+    pub(super) format: Format,
+    server: http::Uri,
+    decoder: Arc<Decoder>,
+    rate: Arc<RateLimit>,
+}
+
+impl Api {
+    pub fn new(
+        client: kube::Client,
+        server: http::Uri,
+        format: Format,
+        decoder: Decoder,
+        requests_per_second: u32,
+    ) -> Self {
+        std::sync::LazyLock::force(&super::list::UNDECODABLE);
+        Self { client, format, server, decoder: Arc::new(decoder), rate: Arc::new(RateLimit::new(requests_per_second)) }
+    }
+
+    pub fn decoder(&self) -> &Decoder {
+        &self.decoder
+    }
+
+    pub fn default_namespace(&self) -> &str {
+        self.client.default_namespace()
+    }
+
+    /// The same server under a rate limit of its own, for requests that others must not starve.
+    pub fn with_own_rate(&self, requests_per_second: u32) -> Self {
+        Self { rate: Arc::new(RateLimit::new(requests_per_second)), ..self.clone() }
+    }
+
+    /// The object as it is now, bypassing the cache.
+    pub async fn get<K: Kind>(&self, namespace: &str, name: &str) -> Result<Option<K>, ApiError> {
+        let path = format!("{}/{name}", K::path(Some(namespace)));
+        let body = unless_absent(self.call(Method::GET, &path, None::<&()>).await)?;
+        body.map(|body| self.decode(&body)).transpose()
+    }
+
+    /// Applies a JSON merge patch. A `uid` or `resourceVersion` in it is a precondition.
+    pub async fn patch<K: Kind>(&self, namespace: &str, name: &str, patch: &serde_json::Value) -> Result<K, ApiError> {
+        let path = format!("{}/{name}", K::path(Some(namespace)));
+        self.decode(&self.call(Method::PATCH, &path, Some(patch)).await?)
+    }
+
+    pub async fn server_version(&self) -> Result<String, ApiError> {
+        let info: k8s_openapi::apimachinery::pkg::version::Info =
+            self.call_json(Method::GET, "/version", None::<&()>).await?;
+        Ok(info.git_version)
+    }
+
+    /// What tells this cluster from any other: the UID of its `kube-system` namespace.
+    pub async fn identity(&self) -> Result<String, ApiError> {
+        let namespace: k8s_openapi::api::core::v1::Namespace =
+            self.call_json(Method::GET, "/api/v1/namespaces/kube-system", None::<&()>).await?;
+        namespace.metadata.uid.ok_or_else(|| ApiError::Malformed("a namespace with no UID".into()))
+    }
+
+    /// Reduces a JSON response body.
+    pub fn decode<K: Kind>(&self, body: &[u8]) -> Result<K, ApiError> {
+        Ok(self.decoder.decode(&Encoded::body(Format::Json, body)?)?)
+    }
+
+    pub(super) async fn call_json<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &str,
+        body: Option<&impl Serialize>,
+    ) -> Result<T, ApiError> {
+        let reply = self.call(method, path, body).await?;
+        serde_json::from_slice(&reply).map_err(|_| ApiError::Malformed(format!("an unreadable answer for {path}")))
+    }
+
+    /// One JSON request and its response body.
+    pub(super) async fn call(
+        &self,
+        method: Method,
+        path: &str,
+        body: Option<&impl Serialize>,
+    ) -> Result<Bytes, ApiError> {
+        self.admit().await?;
+        let content_type = if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
+        let body = body.map(serde_json::to_vec).transpose().map_err(|error| self.unreachable(&error))?;
+        let request = Request::builder().method(method).uri(path).header(header::CONTENT_TYPE, content_type);
+        let response = self.send(request, Format::Json, body.unwrap_or_default(), REQUEST_TIMEOUT).await?;
+        self.within(REQUEST_TIMEOUT, response.into_body().collect_bytes()).await
+    }
+
+    /// Waits for the rate limit to allow one request.
+    pub(super) async fn admit(&self) -> Result<(), ApiError> {
+        self.rate.admit().await
+    }
+
+    /// Sends a request and returns a 2xx response, whose body has yet to be read.
+    pub(super) async fn send(
+        &self,
+        request: http::request::Builder,
+        accept: Format,
+        body: Vec<u8>,
+        timeout: Duration,
+    ) -> Result<Response<Body>, ApiError> {
+        let request = request
+            .header(header::ACCEPT, accept.accept_header())
+            .header(header::ACCEPT_ENCODING, "identity")
+            .header(header::USER_AGENT, concat!("podherd/", env!("CARGO_PKG_VERSION")))
+            .body(body.into())
+            .map_err(|error| self.unreachable(&error))?;
+        let response = self.within(timeout, self.client.send(request)).await?;
+        if response.status().is_success() {
+            return Ok(response);
+        }
+        let (head, body) = response.into_parts();
+        let body = self.within(timeout, body.collect_bytes()).await?;
+        Err(refusal(&head, &body).into())
+    }
+
+    pub(super) async fn within<T>(
+        &self,
+        timeout: Duration,
+        work: impl Future<Output = Result<T, kube::Error>>,
+    ) -> Result<T, ApiError> {
+        match tokio::time::timeout(timeout, work).await {
+            Ok(result) => result.map_err(|error| self.unreachable(&error)),
+            Err(_) => Err(self.unreachable(&std::io::Error::other("it did not answer in time"))),
+        }
+    }
+
+    pub(super) fn unreachable(&self, error: &(dyn Error + 'static)) -> ApiError {
+        ApiError::Unreachable { server: self.server.to_string(), cause: root_cause(error) }
+    }
+}
+
+/// Turns 404 into `None`.
+pub(super) fn unless_absent<T>(result: Result<T, ApiError>) -> Result<Option<T>, ApiError> {
+    match result {
+        Err(error) if error.code() == Some(404) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+fn refusal(head: &http::response::Parts, body: &[u8]) -> Refusal {
+    // Throttling and proxies answer in plain text.
+    let status = Encoded::body(Format::of_reply(&head.headers), body).and_then(|status| status.refusal());
+    let mut refusal = status.unwrap_or_else(|_| Refusal {
+        message: shorten(String::from_utf8_lossy(body).trim(), 300).into(),
+        ..Refusal::default()
+    });
+    let retry_header = head.headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse::<u32>().ok());
+    refusal.retry_after = refusal.retry_after.or(retry_header.map(|seconds| Duration::from_secs(seconds.into())));
+    refusal.code = head.status.as_u16();
+    refusal
+}

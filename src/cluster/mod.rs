@@ -1,0 +1,20 @@
+//! All traffic with the API server.
+
+mod api;
+mod connect;
+mod error;
+mod informer;
+mod lease;
+mod list;
+mod pods;
+mod rate;
+pub mod wire;
+
+pub use self::{
+    api::Api,
+    connect::{ConnectError, connect},
+    error::{ApiError, Refusal},
+    informer::{Informer, Update},
+    lease::{Leases, Tenure},
+    list::{Freshness, Listing},
+};

@@ -1,0 +1,128 @@
+//! The seam between the API server's bytes and the model, for JSON and for protobuf.
+
+mod field;
+mod frames;
+mod meta;
+mod objects;
+mod pod;
+
+use std::{borrow::Cow, collections::BTreeSet};
+
+pub use self::frames::{ListPage, ListReader, WatchEvent, WatchReader};
+use self::{field::Lazy, meta::Header};
+use crate::model::{Object, Uid, Version};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    #[default]
+    Protobuf,
+    Json,
+}
+
+impl Format {
+    pub fn accept_header(self) -> &'static str {
+        match self {
+            Self::Protobuf => "application/vnd.kubernetes.protobuf, application/json",
+            Self::Json => "application/json",
+        }
+    }
+
+    pub fn of_reply(headers: &http::HeaderMap) -> Self {
+        match headers.get(http::header::CONTENT_TYPE) {
+            Some(value) if value.as_bytes().starts_with(b"application/vnd.kubernetes.protobuf") => Self::Protobuf,
+            _ => Self::Json,
+        }
+    }
+}
+
+/// Never quotes a container's args or env, which no message declares outside a `Lazy`.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct DecodeError(Cow<'static, str>);
+
+impl DecodeError {
+    #[cold]
+    fn new(problem: impl Into<Cow<'static, str>>) -> Self {
+        Self(problem.into())
+    }
+}
+
+impl From<serde_json::Error> for DecodeError {
+    fn from(error: serde_json::Error) -> Self {
+        Self::new(error.to_string())
+    }
+}
+
+/// One object, still encoded.
+pub struct Encoded<'a>(Lazy<'a>);
+
+impl<'a> Encoded<'a> {
+    pub fn json(text: &'a serde_json::value::RawValue) -> Self {
+        Self(Lazy::Json(text))
+    }
+
+    /// A bare message, as in a list.
+    pub fn protobuf(message: &'a [u8]) -> Self {
+        Self(Lazy::Protobuf(message))
+    }
+
+    /// A whole response body. In protobuf it comes in an envelope.
+    pub fn body(format: Format, body: &'a [u8]) -> Result<Self, DecodeError> {
+        match format {
+            Format::Json => Ok(Self::json(serde_json::from_slice(body)?)),
+            Format::Protobuf => frames::open_envelope(body).map(Self::protobuf),
+        }
+    }
+
+    /// The UID and version alone, which may be legible where the rest is not.
+    pub fn identity(&self) -> Option<(Uid, Version)> {
+        let metadata = self.0.read::<Header<'_>>().ok()?.metadata;
+        Some((Uid::from(&*metadata.uid), Version((*metadata.resource_version).into())))
+    }
+
+    /// Reads an error's `Status`.
+    pub fn refusal(&self) -> Result<super::Refusal, DecodeError> {
+        self.0.read::<meta::Status<'_>>().map(Into::into)
+    }
+}
+
+/// A kind that podherd lists and watches.
+pub trait Kind: Object {
+    /// Such as `/api/v1`.
+    const API: &'static str;
+    const PLURAL: &'static str;
+    const NAMESPACED: bool = true;
+    /// What the API server is asked to leave out.
+    const FILTER: Option<(&'static str, &'static str)> = None;
+
+    fn decode(encoded: &Encoded<'_>, decoder: &Decoder) -> Result<Self, DecodeError>;
+
+    /// The collection's path, in one namespace or in all.
+    fn path(namespace: Option<&str>) -> String {
+        match namespace.filter(|_| Self::NAMESPACED) {
+            Some(namespace) => format!("{}/namespaces/{namespace}/{}", Self::API, Self::PLURAL),
+            None => format!("{}/{}", Self::API, Self::PLURAL),
+        }
+    }
+}
+
+/// Knows which pod annotations to keep. The rest can be large, and can hold secrets.
+#[derive(Clone, Debug, Default)]
+pub struct Decoder {
+    wanted_annotations: BTreeSet<String>,
+}
+
+impl Decoder {
+    pub fn new(wanted_annotations: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { wanted_annotations: wanted_annotations.into_iter().map(Into::into).collect() }
+    }
+
+    pub fn decode<K: Kind>(&self, encoded: &Encoded<'_>) -> Result<K, DecodeError> {
+        K::decode(encoded, self)
+    }
+
+    fn wants(&self, annotation: &str) -> bool {
+        annotation.starts_with("podherd.dev/") || self.wanted_annotations.contains(annotation)
+    }
+}

@@ -1,0 +1,177 @@
+//! Nodes, budgets, Events and Services. Tags are those of Kubernetes' `generated.proto`.
+
+use std::net::Ipv4Addr;
+
+use super::{
+    DecodeError, Decoder, Encoded, Kind,
+    field::{Map, Str, Time, messages},
+    meta::{LabelSelector, ObjectMeta, equality_selector, message, text},
+};
+use crate::model;
+
+messages! {
+    Node {
+        1 => metadata: ObjectMeta<'a>,
+        2 => spec: NodeSpec<'a>,
+        3 => status: NodeStatus<'a>,
+    }
+    NodeSpec {
+        #[serde(rename = "providerID")]
+        3 => provider_id: Str<'a>,
+        4 => unschedulable: bool,
+    }
+    NodeStatus {
+        4 => conditions: Vec<NodeCondition<'a>>,
+        5 => addresses: Vec<NodeAddress<'a>>,
+        10 => volumes_attached: Vec<AttachedVolume<'a>>,
+    }
+    NodeCondition {
+        1 => r#type: Str<'a>,
+        2 => status: Str<'a>,
+        3 => last_heartbeat_time: Time,
+    }
+    NodeAddress {
+        1 => r#type: Str<'a>,
+        2 => address: Str<'a>,
+    }
+    AttachedVolume {
+        1 => name: Str<'a>,
+    }
+
+    Budget {
+        1 => metadata: ObjectMeta<'a>,
+        2 => spec: BudgetSpec<'a>,
+        3 => status: BudgetStatus<'a>,
+    }
+    BudgetSpec {
+        2 => selector: Option<LabelSelector<'a>>,
+        4 => unhealthy_pod_eviction_policy: Str<'a>,
+    }
+    BudgetStatus {
+        1 => observed_generation: i64,
+        3 => disruptions_allowed: i32,
+        4 => current_healthy: i32,
+        5 => desired_healthy: i32,
+    }
+
+    /// The aliases are for files in the `events.k8s.io` form.
+    Event {
+        1 => metadata: ObjectMeta<'a>,
+        #[serde(alias = "regarding")]
+        2 => involved_object: ObjectReference<'a>,
+        3 => reason: Str<'a>,
+        #[serde(alias = "note")]
+        4 => message: Str<'a>,
+        #[serde(alias = "deprecatedFirstTimestamp")]
+        6 => first_timestamp: Time,
+        #[serde(alias = "deprecatedLastTimestamp")]
+        7 => last_timestamp: Time,
+        #[serde(alias = "deprecatedCount")]
+        8 => count: i32,
+        10 => event_time: Time,
+        11 => series: EventSeries<'a>,
+    }
+    ObjectReference {
+        4 => uid: Str<'a>,
+    }
+    EventSeries {
+        1 => count: i32,
+        2 => last_observed_time: Time,
+    }
+
+    Service {
+        1 => metadata: ObjectMeta<'a>,
+        2 => spec: ServiceSpec<'a>,
+    }
+    ServiceSpec {
+        1 => ports: Vec<ServicePort<'a>>,
+        2 => selector: Map<'a>,
+    }
+    ServicePort {
+        1 => name: Str<'a>,
+        3 => port: i32,
+    }
+}
+
+impl Kind for model::Node {
+    const API: &'static str = "/api/v1";
+    const PLURAL: &'static str = "nodes";
+    const NAMESPACED: bool = false;
+
+    fn decode(encoded: &Encoded<'_>, _: &Decoder) -> Result<Self, DecodeError> {
+        let Node { metadata, spec, status, .. } = encoded.0.read()?;
+        let ipv4 = |kind: &str| {
+            let mut addresses = status.addresses.iter();
+            addresses.find(|it| &*it.r#type == kind && it.address.parse::<Ipv4Addr>().is_ok())
+        };
+        let condition = |condition: &NodeCondition<'_>| model::NodeCondition {
+            kind: text(&condition.r#type),
+            status: matches!(&*condition.status, "True" | "False").then(|| &*condition.status == "True"),
+            heartbeat: condition.last_heartbeat_time.get(),
+        };
+        Ok(Self {
+            meta: metadata.reduce(|_| true),
+            unschedulable: spec.unschedulable,
+            provider_id: text(&spec.provider_id),
+            ipv4: ipv4("InternalIP").or_else(|| ipv4("ExternalIP")).map(|it| text(&it.address)).unwrap_or_default(),
+            conditions: status.conditions.iter().map(condition).collect(),
+            volumes_attached: status.volumes_attached.iter().map(|volume| text(&volume.name)).collect(),
+        })
+    }
+}
+
+impl Kind for model::Budget {
+    const API: &'static str = "/apis/policy/v1";
+    const PLURAL: &'static str = "poddisruptionbudgets";
+
+    fn decode(encoded: &Encoded<'_>, _: &Decoder) -> Result<Self, DecodeError> {
+        let Budget { metadata, spec, status, .. } = encoded.0.read()?;
+        Ok(Self {
+            meta: metadata.reduce(|_| false),
+            selector: spec.selector.as_ref().and_then(LabelSelector::reduce),
+            always_allow_unhealthy: &*spec.unhealthy_pod_eviction_policy == "AlwaysAllow",
+            observed_generation: status.observed_generation,
+            disruptions_allowed: status.disruptions_allowed,
+            current_healthy: status.current_healthy,
+            desired_healthy: status.desired_healthy,
+        })
+    }
+}
+
+impl Kind for model::Event {
+    const API: &'static str = "/api/v1";
+    const PLURAL: &'static str = "events";
+    const FILTER: Option<(&'static str, &'static str)> =
+        Some(("fieldSelector", "type=Warning,involvedObject.kind=Pod"));
+
+    fn decode(encoded: &Encoded<'_>, _: &Decoder) -> Result<Self, DecodeError> {
+        let event: Event<'_> = encoded.0.read()?;
+        // The scheduler writes the newer `events.k8s.io` fields, the kubelet the older ones.
+        let first_time =
+            event.first_timestamp.get().or(event.event_time.get()).or(event.metadata.creation_timestamp.get());
+        Ok(Self {
+            meta: event.metadata.reduce(|_| false),
+            pod_uid: (*event.involved_object.uid).into(),
+            reason: text(&event.reason),
+            message: message(&event.message),
+            count: event.count.max(event.series.count).max(1),
+            first_time,
+            last_time: event.series.last_observed_time.get().or(event.last_timestamp.get()).or(first_time),
+        })
+    }
+}
+
+impl Kind for model::Service {
+    const API: &'static str = "/api/v1";
+    const PLURAL: &'static str = "services";
+    const FILTER: Option<(&'static str, &'static str)> = Some(("labelSelector", model::SPARK_APP_LABEL));
+
+    fn decode(encoded: &Encoded<'_>, _: &Decoder) -> Result<Self, DecodeError> {
+        let Service { metadata, spec, .. } = encoded.0.read()?;
+        Ok(Self {
+            meta: metadata.reduce(|_| false),
+            selector: equality_selector(&spec.selector),
+            ports: spec.ports.iter().map(|port| (text(&port.name), port.port)).collect(),
+        })
+    }
+}

@@ -1,0 +1,287 @@
+//! `core/v1` Pod. Tags are those of Kubernetes' `generated.proto`.
+
+use std::time::Duration;
+
+use super::{
+    DecodeError, Decoder, Encoded, Kind,
+    field::{Lazy, Map, Quantity, Str, Time, messages},
+    meta::{ObjectMeta, message, text},
+};
+use crate::model::{self, ContainerKind, Phase, RestartPolicy, State};
+
+messages! {
+    Pod {
+        1 => metadata: ObjectMeta<'a>,
+        2 => spec: PodSpec<'a>,
+        3 => status: PodStatus<'a>,
+    }
+    PodSpec {
+        1 => volumes: Vec<Volume<'a>>,
+        2 => containers: Vec<Container<'a>>,
+        3 => restart_policy: Str<'a>,
+        4 => termination_grace_period_seconds: Option<i64>,
+        5 => active_deadline_seconds: Option<i64>,
+        10 => node_name: Str<'a>,
+        11 => host_network: bool,
+        20 => init_containers: Vec<Container<'a>>,
+        22 => tolerations: Vec<Toleration<'a>>,
+        25 => priority: i32,
+    }
+    /// JSON inlines the volume's source, which protobuf nests. No field has tag 0.
+    Volume {
+        0 => empty_dir: Option<EmptyDir<'a>>,
+        2 => volume_source: VolumeSource<'a>,
+    }
+    VolumeSource {
+        2 => empty_dir: Option<EmptyDir<'a>>,
+    }
+    EmptyDir {
+        2 => size_limit: Option<Quantity<'a>>,
+    }
+    Toleration {
+        1 => key: Str<'a>,
+        2 => operator: Str<'a>,
+        4 => effect: Str<'a>,
+    }
+    Container {
+        1 => name: Str<'a>,
+        2 => image: Str<'a>,
+        7 => env: Vec<Lazy<'a>>,
+        8 => resources: Resources<'a>,
+        24 => restart_policy: Str<'a>,
+        25 => restart_policy_rules: Vec<RestartRule<'a>>,
+    }
+    EnvVar {
+        1 => name: Str<'a>,
+        2 => value: Str<'a>,
+    }
+    Resources {
+        1 => limits: Map<'a, Quantity<'a>>,
+    }
+    RestartRule {
+        1 => action: Str<'a>,
+        2 => exit_codes: ExitCodes<'a>,
+    }
+    ExitCodes {
+        1 => operator: Str<'a>,
+        2 => values: Vec<i32>,
+    }
+    PodStatus {
+        1 => phase: Str<'a>,
+        2 => conditions: Vec<Condition<'a>>,
+        3 => message: Str<'a>,
+        4 => reason: Str<'a>,
+        #[serde(rename = "podIP")]
+        6 => pod_ip: Str<'a>,
+        7 => start_time: Time,
+        8 => container_statuses: Vec<ContainerStatus<'a>>,
+        10 => init_container_statuses: Vec<ContainerStatus<'a>>,
+        #[serde(rename = "podIPs")]
+        12 => pod_ips: Vec<PodIp<'a>>,
+        17 => observed_generation: i64,
+    }
+    PodIp {
+        1 => ip: Str<'a>,
+    }
+    Condition {
+        1 => r#type: Str<'a>,
+        2 => status: Str<'a>,
+        4 => last_transition_time: Time,
+        5 => reason: Str<'a>,
+        6 => message: Str<'a>,
+    }
+    ContainerStatus {
+        1 => name: Str<'a>,
+        2 => state: ContainerState<'a>,
+        3 => last_state: ContainerState<'a>,
+        5 => restart_count: i32,
+    }
+    ContainerState {
+        1 => waiting: Option<Waiting<'a>>,
+        2 => running: Option<Running<'a>>,
+        3 => terminated: Option<Terminated<'a>>,
+    }
+    Waiting {
+        1 => reason: Str<'a>,
+        2 => message: Str<'a>,
+    }
+    Running {
+        1 => started_at: Time,
+    }
+    Terminated {
+        1 => exit_code: Option<i32>,
+        3 => reason: Str<'a>,
+        4 => message: Str<'a>,
+        5 => started_at: Time,
+        6 => finished_at: Time,
+    }
+}
+
+impl Kind for model::Pod {
+    const API: &'static str = "/api/v1";
+    const PLURAL: &'static str = "pods";
+
+    fn decode(encoded: &Encoded<'_>, decoder: &Decoder) -> Result<Self, DecodeError> {
+        let Pod { metadata, spec, status, .. } = encoded.0.read()?;
+        let policy = restart_policy(&spec.restart_policy).unwrap_or_default();
+        let all_containers = || spec.init_containers.iter().chain(&spec.containers);
+        let init = spec.init_containers.iter().map(|init| {
+            let native = restart_policy(&init.restart_policy) == Some(RestartPolicy::Always);
+            let kind = if native { ContainerKind::NativeSidecar } else { ContainerKind::Init };
+            init.reduce(kind, policy, &status.init_container_statuses)
+        });
+        let regular =
+            spec.containers.iter().map(|it| it.reduce(ContainerKind::Regular, policy, &status.container_statuses));
+        let empty_dirs =
+            || spec.volumes.iter().filter_map(|it| it.empty_dir.as_ref().or(it.volume_source.empty_dir.as_ref()));
+        let controller = metadata.owner_references.iter().find(|owner| owner.controller);
+
+        Ok(Self {
+            meta: metadata.reduce(|annotation| decoder.wants(annotation)),
+            deletion: metadata.deletion_timestamp.get().map(|deadline| model::Deletion {
+                deadline,
+                grace_period: seconds(metadata.deletion_grace_period_seconds),
+            }),
+            finalizers: metadata.finalizers.iter().map(text).collect(),
+            controller: controller
+                .map(|owner| Box::new(model::Owner { kind: text(&owner.kind), name: text(&owner.name) })),
+
+            node: text(&spec.node_name),
+            restart_policy: policy,
+            grace_period: seconds(spec.termination_grace_period_seconds.unwrap_or(30)),
+            active_deadline: spec.active_deadline_seconds.map(seconds),
+            priority: spec.priority,
+            host_network: spec.host_network,
+            tolerates_cordon: spec.tolerations.iter().any(Toleration::covers_cordon),
+            has_empty_dir: empty_dirs().next().is_some(),
+            has_storage_limit: empty_dirs().any(|volume| volume.size_limit.is_some())
+                || all_containers().any(|it| it.resources.limits.get("ephemeral-storage").is_some()),
+            is_container_set: metadata.labels.get("workflows.argoproj.io/workflow").is_some()
+                && all_containers().any(Container::carries_container_set),
+            containers: init.chain(regular).collect(),
+
+            phase: phase(&status.phase),
+            reason: text(&status.reason),
+            message: message(&status.message),
+            observed_generation: status.observed_generation,
+            ips: status.ips(),
+            ready: status.condition("Ready", "True").is_some(),
+            scheduled_at: status.condition("PodScheduled", "True").and_then(|it| it.last_transition_time.get()),
+            start_time: status.start_time.get(),
+            unscheduled: status.condition("PodScheduled", "False").map(Condition::reduce),
+            disruption: status.condition("DisruptionTarget", "True").map(Condition::reduce),
+            restarting_all: status.condition("AllContainersRestarting", "True").is_some(),
+        })
+    }
+}
+
+fn seconds(seconds: i64) -> Duration {
+    Duration::from_secs(seconds.try_into().unwrap_or_default())
+}
+
+fn phase(name: &str) -> Phase {
+    match name {
+        "" | "Pending" => Phase::Pending,
+        "Running" => Phase::Running,
+        "Succeeded" => Phase::Succeeded,
+        "Failed" => Phase::Failed,
+        _ => Phase::Unknown,
+    }
+}
+
+fn restart_policy(name: &str) -> Option<RestartPolicy> {
+    match name {
+        "Always" => Some(RestartPolicy::Always),
+        "OnFailure" => Some(RestartPolicy::OnFailure),
+        "Never" => Some(RestartPolicy::Never),
+        _ => None,
+    }
+}
+
+impl Toleration<'_> {
+    fn covers_cordon(&self) -> bool {
+        let any_key = self.key.is_empty() && &*self.operator == "Exists";
+        matches!(&*self.effect, "" | "NoSchedule") && (any_key || &*self.key == "node.kubernetes.io/unschedulable")
+    }
+}
+
+impl Container<'_> {
+    fn reduce(
+        &self,
+        kind: ContainerKind,
+        pod_policy: RestartPolicy,
+        statuses: &[ContainerStatus<'_>],
+    ) -> model::Container {
+        let status = statuses.iter().find(|status| *status.name == *self.name);
+        let rule = |rule: &RestartRule<'_>| model::RestartRule {
+            restarts_all: &*rule.action == "RestartAllContainers",
+            applies_to_listed: &*rule.exit_codes.operator != "NotIn",
+            exit_codes: rule.exit_codes.values.as_slice().into(),
+        };
+        model::Container {
+            name: text(&self.name),
+            image: text(&self.image),
+            kind,
+            restart_policy: restart_policy(&self.restart_policy).unwrap_or(pod_policy),
+            restart_rules: self.restart_policy_rules.iter().map(rule).collect(),
+            memory_limit: self.resources.limits.get("memory").map(|limit| text(&limit.0)).unwrap_or_default(),
+            state: status.map(|status| status.state.reduce()).unwrap_or_default(),
+            last_exit: status.and_then(|status| status.last_state.terminated.as_ref()).map(Terminated::reduce),
+            restart_count: status.map_or(0, |status| status.restart_count),
+        }
+    }
+
+    /// Only Argo's template tells a `containerSet` member from a sidecar. Nothing of it is kept.
+    fn carries_container_set(&self) -> bool {
+        let mut env = self.env.iter().filter_map(|variable| variable.read::<EnvVar<'_>>().ok());
+        env.any(|variable| &*variable.name == "ARGO_TEMPLATE" && variable.value.contains("\"containerSet\":"))
+    }
+}
+
+impl PodStatus<'_> {
+    fn condition(&self, kind: &str, status: &str) -> Option<&Condition<'_>> {
+        self.conditions.iter().find(|condition| &*condition.r#type == kind && &*condition.status == status)
+    }
+
+    fn ips(&self) -> Box<[model::Text]> {
+        if self.pod_ips.is_empty() && !self.pod_ip.is_empty() {
+            return [text(&self.pod_ip)].into();
+        }
+        self.pod_ips.iter().map(|address| text(&address.ip)).collect()
+    }
+}
+
+impl Condition<'_> {
+    fn reduce(&self) -> Box<model::Condition> {
+        Box::new(model::Condition {
+            reason: text(&self.reason),
+            message: message(&self.message),
+            since: self.last_transition_time.get(),
+        })
+    }
+}
+
+impl ContainerState<'_> {
+    fn reduce(&self) -> State {
+        match (&self.terminated, &self.running, &self.waiting) {
+            (Some(terminated), ..) => State::Terminated(terminated.reduce()),
+            (_, Some(running), _) => State::Running { since: running.started_at.get() },
+            (.., Some(waiting)) => State::Waiting { reason: text(&waiting.reason), message: message(&waiting.message) },
+            _ => State::Unreported,
+        }
+    }
+}
+
+impl Terminated<'_> {
+    fn reduce(&self) -> Box<model::Exit> {
+        // The API server always sends an exit code. In a damaged file, its absence must not read as 0.
+        let (code, reason) = self.exit_code.map_or((255, "Unknown".into()), |code| (code, text(&self.reason)));
+        Box::new(model::Exit {
+            code,
+            reason,
+            message: message(&self.message),
+            started: self.started_at.get(),
+            finished: self.finished_at.get(),
+        })
+    }
+}

@@ -1,0 +1,176 @@
+//! The configuration file. docs/configuration.md describes every key.
+
+use std::{
+    collections::HashSet,
+    net::{Ipv4Addr, SocketAddr},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use serde::Deserialize;
+
+use crate::{
+    cluster::wire::{Decoder, Format},
+    drain, input,
+    model::{check_dns_label, check_label_value, time::Period},
+    server::Limits,
+    sidecar,
+    task::{ProfileConfig, Rules, TaskConfig},
+};
+
+const MAX_FILE_MIB: u64 = 1;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub listen: Option<SocketAddr>,
+    pub admin_listen: Option<SocketAddr>,
+    pub data_dir: Option<PathBuf>,
+    pub log_format: LogFormat,
+    pub read_only: bool,
+    /// For each cluster that names none of its own.
+    pub namespaces: Vec<Namespace>,
+    /// The first is the default one.
+    pub clusters: Vec<ClusterConfig>,
+    pub watch: WatchConfig,
+    pub tasks: TaskConfig,
+    pub profiles: Vec<ProfileConfig>,
+    pub sidecars: sidecar::Config,
+    pub drain: drain::Config,
+    pub leases: LeaseConfig,
+    pub limits: Limits,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ClusterConfig {
+    pub name: ClusterName,
+    pub kubeconfig: Option<PathBuf>,
+    pub context: Option<String>,
+    pub namespaces: Option<Vec<Namespace>>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct WatchConfig {
+    pub heartbeat_interval: Interval,
+    pub missing_after: Period,
+    pub upstream_timeout: Interval,
+    pub wire_format: Format,
+}
+
+impl Default for WatchConfig {
+    fn default() -> Self {
+        Self {
+            heartbeat_interval: Interval(Duration::from_secs(5)),
+            missing_after: Period::secs(30),
+            upstream_timeout: Interval(Duration::from_secs(20)),
+            wire_format: Format::default(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct LeaseConfig {
+    pub namespace: Option<Namespace>,
+    pub duration: Interval,
+}
+
+impl Default for LeaseConfig {
+    fn default() -> Self {
+        Self { namespace: None, duration: Interval(Duration::from_secs(15)) }
+    }
+}
+
+/// The period of something that repeats, which therefore can't be zero.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "Period")]
+pub struct Interval(pub Duration);
+
+impl TryFrom<Period> for Interval {
+    type Error = &'static str;
+
+    fn try_from(Period(period): Period) -> Result<Self, Self::Error> {
+        if period < Duration::from_millis(10) { Err("this duration must be at least 10ms") } else { Ok(Self(period)) }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Namespace(pub String);
+
+impl TryFrom<String> for Namespace {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        check_dns_label(&name).map(|()| Self(name))
+    }
+}
+
+/// Also a file name in the data directory, and a metric label.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct ClusterName(pub String);
+
+impl TryFrom<String> for ClusterName {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        if name.is_empty() {
+            Err("a cluster needs a name".into())
+        } else {
+            check_label_value(&name).map(|()| Self(name))
+        }
+    }
+}
+
+impl Config {
+    /// The defaults where there is no file.
+    pub fn load(path: Option<&Path>) -> anyhow::Result<Self> {
+        let read = |path: &Path| {
+            let config = input::read_text(path, MAX_FILE_MIB).and_then(|text| Self::parse(&text));
+            config.with_context(|| format!("config file {}", path.display()))
+        };
+        path.map_or_else(|| Ok(Self::default()), read)
+    }
+
+    pub fn parse(text: &str) -> anyhow::Result<Self> {
+        let mut documents = input::parse_yaml::<Self>(text)?;
+        ensure!(documents.len() <= 1, "it holds {} YAML documents, and must hold one", documents.len());
+        let config = documents.pop().unwrap_or_default();
+        let mut names = HashSet::new();
+        if let Some(twice) = config.clusters.iter().find(|cluster| !names.insert(&cluster.name.0)) {
+            bail!("the cluster {:?} is given twice", twice.name.0);
+        }
+        config.rules()?;
+        Ok(config)
+    }
+
+    pub fn listen(&self) -> SocketAddr {
+        self.listen.unwrap_or((Ipv4Addr::LOCALHOST, 50051).into())
+    }
+
+    pub fn catalog(&self) -> anyhow::Result<sidecar::Catalog> {
+        sidecar::Catalog::new(&self.sidecars).map_err(|problem| anyhow!("sidecars: {problem}"))
+    }
+
+    pub fn rules(&self) -> anyhow::Result<Rules> {
+        Rules::new(&self.tasks, &self.profiles, self.catalog()?.patterns())
+            .map_err(|problem| anyhow!("profiles: {problem}"))
+    }
+}
+
+/// A decoder that keeps the pod annotations that anything reads.
+pub fn decoder(rules: &Rules) -> Decoder {
+    Decoder::new(rules.pod_annotations().chain(drain::POD_ANNOTATIONS.iter().copied()))
+}

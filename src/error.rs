@@ -1,0 +1,81 @@
+//! The one error that calls end with, and its gRPC form.
+
+use std::{collections::HashMap, fmt::Display};
+
+use tonic::{Code, Status};
+use tonic_types::{ErrorDetails, StatusExt};
+
+use crate::cluster::ApiError;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A streaming call's messages. An error ends the stream.
+pub type Steps<T> = futures::stream::BoxStream<'static, Result<T>>;
+
+/// Messages travel in a header, and clients refuse more than 8 KiB of those.
+const MAX_MESSAGE_BYTES: usize = 1200;
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    pub code: Code,
+    /// `ErrorInfo.reason`: part of the contract, in upper snake case.
+    pub reason: &'static str,
+    pub message: String,
+    field: Option<&'static str>,
+}
+
+impl Error {
+    pub fn new(code: Code, reason: &'static str, message: impl Display) -> Self {
+        Self { code, reason, message: message.to_string(), field: None }
+    }
+
+    pub fn invalid(field: &'static str, problem: impl Display) -> Self {
+        let error = Self::new(Code::InvalidArgument, "INVALID_FIELD", format!("{field}: {problem}"));
+        Self { field: Some(field), ..error }
+    }
+
+    pub fn not_found(reason: &'static str, message: impl Display) -> Self {
+        Self::new(Code::NotFound, reason, message)
+    }
+
+    pub fn precondition(reason: &'static str, message: impl Display) -> Self {
+        Self::new(Code::FailedPrecondition, reason, message)
+    }
+
+    pub fn unavailable(reason: &'static str, message: impl Display) -> Self {
+        Self::new(Code::Unavailable, reason, message)
+    }
+
+    pub fn over_limit(message: impl Display) -> Self {
+        Self::new(Code::ResourceExhausted, "LIMIT_EXCEEDED", message)
+    }
+
+    pub fn shutting_down() -> Self {
+        Self::unavailable("SHUTTING_DOWN", "podherd is shutting down; call again")
+    }
+}
+
+impl From<ApiError> for Error {
+    fn from(error: ApiError) -> Self {
+        match (&error, error.code()) {
+            (ApiError::RateLimited { .. }, _) => Self::over_limit(error),
+            (_, Some(403)) => Self::new(Code::PermissionDenied, "API_SERVER_FORBADE", error),
+            (_, Some(404)) => Self::not_found("OBJECT_NOT_FOUND", error),
+            (_, Some(409)) => Self::new(Code::Aborted, "API_SERVER_CONFLICT", error),
+            (_, Some(400 | 422)) => Self::precondition("API_SERVER_REFUSED", error),
+            _ => Self::unavailable("API_SERVER_UNAVAILABLE", error),
+        }
+    }
+}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        let message = crate::model::shorten(&error.message, MAX_MESSAGE_BYTES);
+        let mut details = ErrorDetails::with_error_info(error.reason, "podherd.dev", HashMap::new());
+        if let Some(field) = error.field {
+            details.add_bad_request_violation(field, message.as_ref());
+        }
+        Self::with_error_details(error.code, message, details)
+    }
+}

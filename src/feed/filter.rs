@@ -1,0 +1,68 @@
+use std::collections::BTreeSet;
+
+use crate::{
+    model::{Pairs, Selector, Text},
+    task::Snapshot,
+};
+
+/// Which tasks a watch or a list covers. An empty part passes all.
+#[derive(Clone, Debug, Default, Hash)]
+pub struct Filter {
+    pub namespaces: BTreeSet<Text>,
+    pub profiles: BTreeSet<Text>,
+    pub keys: BTreeSet<Text>,
+    pub selector: Selector,
+}
+
+impl Filter {
+    pub fn matches(&self, task: &Snapshot) -> bool {
+        self.matches_with(task, &task.labels)
+    }
+
+    pub(super) fn matches_with(&self, task: &Snapshot, labels: &Pairs) -> bool {
+        self.covers(&task.namespace, &task.profile) && passes(&self.keys, &task.key) && self.selector.matches(labels)
+    }
+
+    /// Whether keys of this namespace and profile are in the filter's scope.
+    pub fn covers(&self, namespace: &str, profile: &str) -> bool {
+        passes(&self.namespaces, namespace) && passes(&self.profiles, profile)
+    }
+}
+
+fn passes(allowed: &BTreeSet<Text>, value: &str) -> bool {
+    allowed.is_empty() || allowed.contains(value)
+}
+
+/// Names tasks by UID, key or pod name. Every part that is not empty must match.
+#[derive(Clone, Debug, Default)]
+pub struct Query {
+    pub namespace: String,
+    pub profile: String,
+    pub uid: String,
+    pub key: String,
+    pub pod_name: String,
+}
+
+impl Query {
+    pub fn matches(&self, task: &Snapshot) -> bool {
+        let actual = [&*task.namespace, &*task.profile, &*task.uid, &*task.key, &*task.pod_name];
+        self.parts().iter().zip(actual).all(|((_, wanted), actual)| wanted.is_empty() || *wanted == actual)
+    }
+
+    fn parts(&self) -> [(&'static str, &str); 5] {
+        [
+            ("namespace", &self.namespace),
+            ("profile", &self.profile),
+            ("uid", &self.uid),
+            ("key", &self.key),
+            ("pod name", &self.pod_name),
+        ]
+    }
+}
+
+impl std::fmt::Display for Query {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let set = self.parts().into_iter().filter(|(_, value)| !value.is_empty());
+        f.write_str(&set.map(|(name, value)| format!("{name} {value:?}")).collect::<Vec<_>>().join(", "))
+    }
+}

@@ -1,0 +1,72 @@
+//! The latest changes, numbered from 1 and bounded in bytes.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use super::Filter;
+use crate::{model::Pairs, task::Snapshot};
+
+pub struct Record {
+    pub snapshot: Arc<Snapshot>,
+    /// The task's previous labels, where this change altered them.
+    pub labels_before: Option<Pairs>,
+}
+
+/// What a change means to one subscriber.
+pub enum Relevance {
+    Matches,
+    Left,
+}
+
+impl Record {
+    pub fn relevance(&self, filter: &Filter) -> Option<Relevance> {
+        if filter.matches(&self.snapshot) {
+            return Some(Relevance::Matches);
+        }
+        filter.matches_with(&self.snapshot, self.labels_before.as_ref()?).then_some(Relevance::Left)
+    }
+
+    fn size(&self) -> usize {
+        size_of::<Snapshot>() + self.snapshot.encoded().len()
+    }
+}
+
+pub struct Log {
+    records: VecDeque<Record>,
+    head: u64,
+    bytes: usize,
+    max_bytes: usize,
+}
+
+impl Log {
+    pub fn new(max_bytes: usize) -> Self {
+        Self { records: VecDeque::new(), head: 0, bytes: 0, max_bytes }
+    }
+
+    /// The number of the latest change.
+    pub fn head(&self) -> u64 {
+        self.head
+    }
+
+    /// Numbers a change without keeping it. Only for a log that is still empty.
+    pub fn skip(&mut self) {
+        self.head += 1;
+    }
+
+    pub fn push(&mut self, record: Record) {
+        self.head += 1;
+        self.bytes += record.size();
+        while self.bytes > self.max_bytes
+            && let Some(oldest) = self.records.pop_front()
+        {
+            self.bytes -= oldest.size();
+        }
+        self.records.push_back(record);
+    }
+
+    /// The changes after `position`, or `None` if some of them are no longer kept.
+    pub fn after(&self, position: u64) -> Option<impl Iterator<Item = (u64, &Record)>> {
+        let count = usize::try_from(self.head.checked_sub(position)?).ok()?;
+        let first = self.records.len().checked_sub(count)?;
+        Some((position + 1..).zip(self.records.range(first..)))
+    }
+}

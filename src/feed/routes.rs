@@ -1,0 +1,118 @@
+//! Subscribers, indexed so that a change visits only those that it may concern.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    hash::{BuildHasher, RandomState},
+    sync::Arc,
+};
+
+use tokio::sync::Notify;
+
+use super::{Filter, log::Record};
+use crate::model::Test;
+
+#[derive(Default)]
+pub struct Subscribers {
+    slots: HashMap<u64, Slot>,
+    /// By the hash of a `Route`. A collision only costs a filter check.
+    by_route: HashMap<u64, BTreeSet<u64>>,
+    /// How many subscribers are routed by each label key.
+    routed_labels: HashMap<String, usize>,
+    hasher: RandomState,
+    next_id: u64,
+}
+
+pub struct Slot {
+    filter: Arc<Filter>,
+    wake: Arc<Notify>,
+    /// The stretch of the log that holds all that the subscriber has yet to read.
+    pub unread: Option<Unread>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Unread {
+    pub after: u64,
+    pub through: u64,
+}
+
+/// Something that every task which a filter matches must have.
+#[derive(Hash)]
+enum Route<'a> {
+    Key(&'a str),
+    Label(&'a str, &'a str),
+    Namespace(&'a str),
+    Any,
+}
+
+/// The filter's most selective requirement: a task that it matches has one of these routes.
+fn routes(filter: &Filter) -> Vec<Route<'_>> {
+    let by_label = filter.selector.0.iter().find_map(|requirement| match &requirement.test {
+        Test::In(values) => Some(values.iter().map(|value| Route::Label(&requirement.key, value)).collect()),
+        _ => None,
+    });
+    match by_label {
+        _ if !filter.keys.is_empty() => filter.keys.iter().map(|key| Route::Key(key)).collect(),
+        Some(routes) => routes,
+        None if !filter.namespaces.is_empty() => filter.namespaces.iter().map(|name| Route::Namespace(name)).collect(),
+        None => vec![Route::Any],
+    }
+}
+
+impl Subscribers {
+    pub fn len(&self) -> usize {
+        self.slots.len()
+    }
+
+    pub fn add(&mut self, filter: Arc<Filter>, wake: Arc<Notify>, unread: Option<Unread>) -> u64 {
+        self.next_id += 1;
+        for route in routes(&filter) {
+            if let Route::Label(key, _) = route {
+                *self.routed_labels.entry(key.into()).or_default() += 1;
+            }
+            self.by_route.entry(self.hasher.hash_one(route)).or_default().insert(self.next_id);
+        }
+        self.slots.insert(self.next_id, Slot { filter, wake, unread });
+        self.next_id
+    }
+
+    pub fn remove(&mut self, id: u64) {
+        let Some(slot) = self.slots.remove(&id) else { return };
+        for route in routes(&slot.filter) {
+            if let Route::Label(key, _) = route
+                && let Some(count) = self.routed_labels.get_mut(key)
+            {
+                *count -= 1;
+                if *count == 0 {
+                    self.routed_labels.remove(key);
+                }
+            }
+            let hash = self.hasher.hash_one(route);
+            if self.by_route.get_mut(&hash).is_some_and(|ids| ids.remove(&id) && ids.is_empty()) {
+                self.by_route.remove(&hash);
+            }
+        }
+    }
+
+    pub fn slot(&mut self, id: u64) -> Option<&mut Slot> {
+        self.slots.get_mut(&id)
+    }
+
+    /// Wakes the subscribers that the change numbered `change` concerns.
+    pub fn notify(&mut self, change: u64, record: &Record) {
+        let task = &record.snapshot;
+        let label_sets =
+            [&task.labels].into_iter().chain(&record.labels_before).filter(|_| !self.routed_labels.is_empty());
+        let labels =
+            label_sets.flat_map(|labels| labels.iter()).filter(|(key, _)| self.routed_labels.contains_key(*key));
+        let routes = [Route::Any, Route::Namespace(&task.namespace), Route::Key(&task.key)]
+            .into_iter()
+            .chain(labels.map(|(key, value)| Route::Label(key, value)));
+        for id in routes.filter_map(|route| self.by_route.get(&self.hasher.hash_one(route))).flatten() {
+            if let Some(slot) = self.slots.get_mut(id).filter(|slot| record.relevance(&slot.filter).is_some()) {
+                slot.unread =
+                    Some(Unread { after: slot.unread.map_or(change - 1, |unread| unread.after), through: change });
+                slot.wake.notify_one();
+            }
+        }
+    }
+}

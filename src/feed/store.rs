@@ -1,0 +1,185 @@
+//! One cluster's tasks on disk. docs/operations.md describes the format.
+
+use std::{
+    collections::BTreeMap,
+    fmt::Display,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use prost::Message;
+use redb::{Database, DatabaseError, ReadableDatabase, ReadableTable, TableDefinition, TableError};
+
+use crate::{
+    api::Task,
+    model::{Uid, Version},
+    task::{Evidence, Snapshot},
+};
+
+const FORMAT: &str = "1";
+const META: TableDefinition<&str, &str> = TableDefinition::new("meta");
+/// UID → the `Task` in protobuf and its `Evidence` in JSON.
+const TASKS: TableDefinition<&str, (&[u8], &[u8])> = TableDefinition::new("tasks");
+/// Namespace, or "" for all → the pods' `resourceVersion` that the tasks reflect.
+const POSITIONS: TableDefinition<&str, &str> = TableDefinition::new("positions");
+/// Everything is in memory anyway; this only has to hold the pages of one commit.
+const CACHE_BYTES: usize = 2 << 20;
+
+#[derive(Debug, thiserror::Error)]
+#[error("data file {}: {problem}", path.display())]
+pub struct StoreError {
+    path: PathBuf,
+    problem: String,
+}
+
+pub struct Store {
+    path: PathBuf,
+    database: Database,
+}
+
+#[derive(Default)]
+pub struct Contents {
+    pub tasks: Vec<(Arc<Snapshot>, Evidence)>,
+    pub positions: BTreeMap<String, Version>,
+}
+
+/// All that changed since the last batch, so that what is on disk is always one moment's state.
+#[derive(Default)]
+pub struct Batch {
+    /// `None` removes the task.
+    pub tasks: Vec<(Uid, Option<(Arc<Snapshot>, Option<Evidence>)>)>,
+    pub positions: BTreeMap<String, Version>,
+}
+
+impl Store {
+    /// Checks, without writing, that the file is absent or usable for the cluster `identity`.
+    pub fn check(path: &Path, identity: Option<&str>) -> Result<(), StoreError> {
+        let checked = match path.metadata() {
+            Ok(file) if file.len() > 0 => match Database::builder().set_cache_size(CACHE_BYTES).open_read_only(path) {
+                Ok(database) => check_meta(&database, identity),
+                // After a crash the file can't be read until `open` has recovered it.
+                Err(DatabaseError::RepairAborted) => Ok(()),
+                Err(error) => Err(unopenable(error)),
+            },
+            _ => Ok(()),
+        };
+        checked.map_err(|problem| StoreError { path: path.into(), problem })
+    }
+
+    /// Opens or creates the file. `identity` is `None` where podherd may not read the cluster's.
+    pub fn open(path: &Path, identity: Option<&str>) -> Result<(Self, Contents), StoreError> {
+        Self::check(path, identity)?;
+        let open = || {
+            let database = Database::builder()
+                .set_cache_size(CACHE_BYTES)
+                .set_check_integrity_on_open(true)
+                .create(path)
+                .map_err(unopenable)?;
+            check_meta(&database, identity)?;
+            let contents = read(&database).map_err(damaged)?;
+            write_meta(&database, identity).map_err(unwritable)?;
+            Ok((Self { path: path.into(), database }, contents))
+        };
+        open().map_err(|problem| StoreError { path: path.into(), problem })
+    }
+
+    /// Returns once the batch is on disk.
+    pub fn write(&self, batch: &Batch) -> Result<(), StoreError> {
+        write(&self.database, batch).map_err(|error| StoreError { path: self.path.clone(), problem: unwritable(error) })
+    }
+}
+
+fn check_meta(database: &impl ReadableDatabase, identity: Option<&str>) -> Result<(), String> {
+    let transaction = database.begin_read().map_err(damaged)?;
+    let meta = match transaction.open_table(META) {
+        Err(TableError::TableDoesNotExist(_)) if transaction.list_tables().map_err(damaged)?.next().is_none() => {
+            return Ok(());
+        }
+        other => other.map_err(damaged)?,
+    };
+    let get = |key| meta.get(key).map(|value| value.map(|value| value.value().to_owned())).map_err(damaged);
+    match (get("format")?, get("cluster")?.zip(identity)) {
+        (None, _) => Err(damaged("it has no format version")),
+        (Some(format), _) if format != FORMAT => Err(format!(
+            "it has format version {format}, and this podherd reads {FORMAT}; run the newer podherd that wrote it"
+        )),
+        (_, Some((stored, identity))) if stored != identity => Err(format!(
+            "it belongs to another cluster (kube-system UID {stored}, not {identity}); give this cluster another name or data directory"
+        )),
+        _ => Ok(()),
+    }
+}
+
+fn write_meta(database: &Database, identity: Option<&str>) -> anyhow::Result<()> {
+    let transaction = database.begin_write()?;
+    {
+        let mut meta = transaction.open_table(META)?;
+        meta.insert("format", FORMAT)?;
+        identity.map(|identity| meta.insert("cluster", identity)).transpose()?;
+        transaction.open_table(TASKS)?;
+        transaction.open_table(POSITIONS)?;
+    }
+    Ok(transaction.commit()?)
+}
+
+fn read(database: &Database) -> anyhow::Result<Contents> {
+    let (transaction, mut contents) = (database.begin_read()?, Contents::default());
+    if transaction.list_tables()?.next().is_none() {
+        return Ok(contents);
+    }
+    for row in transaction.open_table(TASKS)?.iter()? {
+        let (_, value) = row?;
+        let (task, evidence) = value.value();
+        contents.tasks.push((Snapshot::from_task(Task::decode(task)?).into(), serde_json::from_slice(evidence)?));
+    }
+    for row in transaction.open_table(POSITIONS)?.iter()? {
+        let (namespace, version) = row?;
+        contents.positions.insert(namespace.value().into(), Version(version.value().into()));
+    }
+    Ok(contents)
+}
+
+fn write(database: &Database, batch: &Batch) -> anyhow::Result<()> {
+    let transaction = database.begin_write()?;
+    {
+        let mut tasks = transaction.open_table(TASKS)?;
+        for (uid, task) in &batch.tasks {
+            match task {
+                Some((snapshot, None)) => tasks.insert(&**uid, (snapshot.encoded(), &b"{}"[..]))?,
+                Some((snapshot, Some(evidence))) => {
+                    tasks.insert(&**uid, (snapshot.encoded(), &*serde_json::to_vec(evidence)?))?
+                }
+                None => tasks.remove(&**uid)?,
+            };
+        }
+        let mut positions = transaction.open_table(POSITIONS)?;
+        for (namespace, version) in &batch.positions {
+            positions.insert(&**namespace, &*version.0)?;
+        }
+    }
+    Ok(transaction.commit()?)
+}
+
+fn unopenable(error: DatabaseError) -> String {
+    match error {
+        DatabaseError::DatabaseAlreadyOpen => {
+            "another process has it open; each replica needs a data directory of its own".into()
+        }
+        DatabaseError::Storage(redb::StorageError::Io(error))
+            if !matches!(error.kind(), std::io::ErrorKind::InvalidData | std::io::ErrorKind::UnexpectedEof) =>
+        {
+            format!("cannot open it: {error}")
+        }
+        other => damaged(other),
+    }
+}
+
+fn damaged(error: impl Display) -> String {
+    format!(
+        "it is damaged or not podherd's ({error}); restore it, or move it away to start without the stored verdicts"
+    )
+}
+
+fn unwritable(error: anyhow::Error) -> String {
+    format!("cannot write to it: {error}")
+}

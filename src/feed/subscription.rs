@@ -1,0 +1,172 @@
+//! One subscriber's way through the snapshot and the log.
+
+use std::{
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    sync::{Arc, LazyLock},
+};
+
+use prometheus_client::metrics::counter::Counter;
+use tokio::sync::Notify;
+
+use super::{Feed, Filter, Frame, State, Token, log::Relevance, routes::Unread};
+use crate::{
+    api::{Removed, Reset, Synced, watch_task_states_response::Event},
+    metrics,
+    task::Snapshot,
+};
+
+/// How many tasks one `read` looks at, which bounds how long it holds the feed's lock.
+const BATCH: usize = 256;
+
+static RESETS: LazyLock<Counter> = LazyLock::new(|| {
+    metrics::register("watch_resets", "Watches that had to start again with a snapshot", Counter::default())
+});
+
+pub struct Subscription {
+    feed: Arc<Feed>,
+    id: u64,
+    filter: Arc<Filter>,
+    wake: Arc<Notify>,
+    phase: Phase,
+    /// Resumes after all that `read` has returned.
+    token: Token,
+}
+
+#[derive(Clone, Copy)]
+enum Phase {
+    Reset {
+        reason: &'static str,
+    },
+    /// Sending the tasks whose latest change lies in this stretch.
+    Snapshot {
+        after: u64,
+        through: u64,
+    },
+    /// Sending the log up to `through`, then `synced`.
+    CatchUp {
+        through: u64,
+        is_resumable: bool,
+    },
+    Live,
+}
+
+impl Subscription {
+    pub fn new(feed: Arc<Feed>, filter: Arc<Filter>, resume: Option<Token>) -> Self {
+        LazyLock::force(&RESETS);
+        let fingerprint = BuildHasherDefault::<DefaultHasher>::default().hash_one(&filter) as u32;
+        let mut token = Token { epoch: feed.epoch, filter: fingerprint, position: None };
+        let wake = Arc::new(Notify::new());
+        let mut state = feed.state.lock();
+        let (head, mut unread) = (state.log.head(), None);
+        let phase = match resume {
+            None => Phase::Snapshot { after: 0, through: head },
+            Some(Token { position: None, .. }) => {
+                Phase::Reset { reason: "the token is from a stream that had not synced" }
+            }
+            Some(old) if old.epoch != token.epoch => {
+                Phase::Reset { reason: "the token is from another replica, or from before a restart" }
+            }
+            Some(old) if old.filter != token.filter => {
+                Phase::Reset { reason: "the token is from a watch with other filters" }
+            }
+            Some(Token { position: Some(after), .. }) if state.log.after(after).is_some() => {
+                (token.position, unread) = (Some(after), Some(Unread { after, through: head }));
+                Phase::CatchUp { through: head, is_resumable: true }
+            }
+            Some(_) => Phase::Reset { reason: "the token is too old" },
+        };
+        let id = state.subscribers.add(filter.clone(), wake.clone(), unread);
+        drop(state);
+        Self { feed, id, filter, wake, phase, token }
+    }
+
+    pub fn token(&self) -> Token {
+        self.token
+    }
+
+    pub fn is_synced(&self) -> bool {
+        matches!(self.phase, Phase::Live)
+    }
+
+    /// Completes when there may be more to read.
+    pub async fn changed(&self) {
+        self.wake.notified().await;
+    }
+
+    /// Appends the next frames. Returns whether there is more to read already.
+    pub fn read(&mut self, frames: &mut Vec<Frame>) -> bool {
+        let feed = self.feed.clone();
+        let state = &mut *feed.state.lock();
+        self.phase = match self.phase {
+            Phase::Reset { reason } => self.reset(state, reason, frames),
+            Phase::Snapshot { after, through } => self.read_snapshot(state, after, through, frames),
+            Phase::CatchUp { .. } | Phase::Live => self.read_log(state, frames),
+        };
+        !self.is_synced() || state.subscribers.slot(self.id).is_some_and(|slot| slot.unread.is_some())
+    }
+
+    fn reset(&mut self, state: &mut State, reason: &str, frames: &mut Vec<Frame>) -> Phase {
+        RESETS.inc();
+        self.token.position = None;
+        state.subscribers.slot(self.id).and_then(|slot| slot.unread.take());
+        frames.push(Frame::event(self.token, Event::Reset(Reset { reason: reason.into() })));
+        Phase::Snapshot { after: 0, through: state.log.head() }
+    }
+
+    fn read_snapshot(&self, state: &State, after: u64, through: u64, frames: &mut Vec<Frame>) -> Phase {
+        let mut last = None;
+        for (change, task) in state.tasks.after_change(after).take_while(|(change, _)| *change <= through).take(BATCH) {
+            frames.extend(self.filter.matches(task).then(|| Frame::task(self.token, task.clone())));
+            last = Some(change);
+        }
+        match last {
+            Some(after) => Phase::Snapshot { after, through },
+            // Tasks that changed since the snapshot began are missing from it, and wait in the log.
+            None => Phase::CatchUp { through: state.log.head(), is_resumable: false },
+        }
+    }
+
+    fn read_log(&mut self, state: &mut State, frames: &mut Vec<Frame>) -> Phase {
+        let is_resumable = !matches!(self.phase, Phase::CatchUp { is_resumable: false, .. });
+        let State { log, subscribers, .. } = state;
+        let Some(slot) = subscribers.slot(self.id) else { return self.phase };
+        if let Some(Unread { mut after, through }) = slot.unread {
+            let Some(records) = log.after(after) else {
+                return Phase::Reset { reason: "the subscriber fell too far behind" };
+            };
+            for (change, record) in records.take_while(|(change, _)| *change <= through).take(BATCH) {
+                let token = Token { position: is_resumable.then_some(change), ..self.token };
+                frames.extend(record.relevance(&self.filter).map(|relevance| match relevance {
+                    Relevance::Matches => Frame::task(token, record.snapshot.clone()),
+                    Relevance::Left => Frame::event(token, removed(&record.snapshot)),
+                }));
+                after = change;
+            }
+            slot.unread = (after < through).then_some(Unread { after, through });
+        }
+
+        let position = slot.unread.map_or(log.head(), |unread| unread.after);
+        let has_caught_up = matches!(self.phase, Phase::CatchUp { through, .. } if position >= through);
+        self.token.position = (is_resumable || has_caught_up).then_some(position);
+        if !has_caught_up {
+            return self.phase;
+        }
+        frames.push(Frame::event(self.token, Event::Synced(Synced {})));
+        Phase::Live
+    }
+}
+
+fn removed(task: &Snapshot) -> Event {
+    Event::Removed(Removed {
+        uid: task.uid.to_string(),
+        namespace: task.namespace.to_string(),
+        pod_name: task.pod_name.to_string(),
+        key: task.key.to_string(),
+    })
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        self.feed.state.lock().subscribers.remove(self.id);
+    }
+}

@@ -1,0 +1,93 @@
+//! The latest version of each task, and the ways to look one up.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    hash::{BuildHasher, RandomState},
+    ops::Bound,
+    sync::Arc,
+};
+
+use super::Query;
+use crate::{api::TaskState, model::Uid, task::Snapshot};
+
+#[derive(Default)]
+pub struct Tasks {
+    /// By the number of their latest change, so that a snapshot can be read in pieces: a task
+    /// that changes meanwhile moves past the snapshot's end and arrives through the log instead.
+    by_change: BTreeMap<u64, Arc<Snapshot>>,
+    by_uid: BTreeMap<Uid, Changes>,
+    /// Hashes of keys and pod names, which take less room than copies.
+    by_alias: BTreeSet<(u64, Uid)>,
+    hasher: RandomState,
+    counts: BTreeMap<TaskState, usize>,
+}
+
+#[derive(Clone, Copy)]
+struct Changes {
+    first: u64,
+    latest: u64,
+}
+
+impl Tasks {
+    /// Returns the version that it replaces.
+    pub fn put(&mut self, change: u64, task: Arc<Snapshot>) -> Option<Arc<Snapshot>> {
+        let previous = match self.by_uid.get_mut(&task.uid) {
+            Some(changes) => self.by_change.remove(&std::mem::replace(&mut changes.latest, change)),
+            None => {
+                self.by_uid.insert(task.uid.clone(), Changes { first: change, latest: change });
+                self.by_alias.extend(self.aliases(&task));
+                None
+            }
+        };
+        if let Some(previous) = &previous {
+            *self.counts.entry(previous.state).or_default() -= 1;
+        }
+        *self.counts.entry(task.state).or_default() += 1;
+        self.by_change.insert(change, task);
+        previous
+    }
+
+    pub fn remove(&mut self, uid: &str) {
+        if let Some(task) = self.by_uid.remove(uid).and_then(|changes| self.by_change.remove(&changes.latest)) {
+            *self.counts.entry(task.state).or_default() -= 1;
+            for alias in self.aliases(&task) {
+                self.by_alias.remove(&alias);
+            }
+        }
+    }
+
+    pub fn get(&self, uid: &str) -> Option<&Arc<Snapshot>> {
+        self.by_change.get(&self.by_uid.get(uid)?.latest)
+    }
+
+    pub fn find(&self, query: &Query) -> Vec<Arc<Snapshot>> {
+        let hash = self.hasher.hash_one(if query.key.is_empty() { &*query.pod_name } else { &*query.key });
+        let aliased = self.by_alias.range((hash, Uid::default())..).take_while(|(other, _)| *other == hash);
+        let uids: Vec<&str> =
+            if query.uid.is_empty() { aliased.map(|(_, uid)| &**uid).collect() } else { vec![&query.uid] };
+        let mut found: Vec<_> =
+            uids.into_iter().filter_map(|uid| self.get(uid)).filter(|task| query.matches(task)).cloned().collect();
+        // Creation times have whole seconds. Within one, a successor is the one that is still there, or came later.
+        found.sort_by_key(|task| {
+            (task.created, !task.pod_deleted, !task.state.is_terminal(), self.by_uid.get(&task.uid).map(|it| it.first))
+        });
+        found
+    }
+
+    pub fn after_uid(&self, uid: &str) -> impl Iterator<Item = &Arc<Snapshot>> {
+        let rest = self.by_uid.range::<str, _>((Bound::Excluded(uid), Bound::Unbounded));
+        rest.filter_map(|(_, changes)| self.by_change.get(&changes.latest))
+    }
+
+    pub fn after_change(&self, change: u64) -> impl Iterator<Item = (u64, &Arc<Snapshot>)> {
+        self.by_change.range(change + 1..).map(|(change, task)| (*change, task))
+    }
+
+    pub fn count_by_state(&self) -> Vec<(TaskState, usize)> {
+        self.counts.iter().map(|(state, count)| (*state, *count)).collect()
+    }
+
+    fn aliases(&self, task: &Snapshot) -> [(u64, Uid); 2] {
+        [&*task.key, &*task.pod_name].map(|alias| (self.hasher.hash_one(alias), task.uid.clone()))
+    }
+}

@@ -1,0 +1,55 @@
+//! Resume tokens.
+
+use std::{fmt, str::FromStr};
+
+/// A position in one process's log, for one filter.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Token {
+    pub(super) epoch: u64,
+    pub(super) filter: u32,
+    /// The last change that was sent. `None` inside a snapshot, from where there is no resuming.
+    pub(super) position: Option<u64>,
+}
+
+const PREFIX: &str = "p1.";
+const NO_POSITION: u64 = u64::MAX;
+
+impl Token {
+    pub(super) const LENGTH: usize = PREFIX.len() + 40;
+
+    /// Written for each message to each subscriber, so without allocation or `fmt`.
+    pub(super) fn to_bytes(self) -> [u8; Self::LENGTH] {
+        let mut text = [0; Self::LENGTH];
+        let (prefix, digits) = text.split_at_mut(PREFIX.len());
+        prefix.copy_from_slice(PREFIX.as_bytes());
+        let position = self.position.unwrap_or(NO_POSITION).to_be_bytes();
+        let bytes = self.epoch.to_be_bytes().into_iter().chain(self.filter.to_be_bytes()).chain(position);
+        for (digit, nibble) in digits.iter_mut().zip(bytes.flat_map(|byte| [byte >> 4, byte & 15])) {
+            *digit = b"0123456789abcdef"[usize::from(nibble)];
+        }
+        text
+    }
+}
+
+impl fmt::Display for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&String::from_utf8_lossy(&self.to_bytes()))
+    }
+}
+
+impl FromStr for Token {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let parse = || {
+            let is_hex = |digits: &&str| digits.bytes().all(|digit| digit.is_ascii_hexdigit());
+            let digits = text.strip_prefix(PREFIX).filter(|_| text.len() == Self::LENGTH).filter(is_hex)?;
+            Some(Self {
+                epoch: u64::from_str_radix(&digits[..16], 16).ok()?,
+                filter: u32::from_str_radix(&digits[16..24], 16).ok()?,
+                position: Some(u64::from_str_radix(&digits[24..], 16).ok()?).filter(|it| *it != NO_POSITION),
+            })
+        };
+        parse().ok_or("this is not a token that podherd issued; pass one unchanged, or none")
+    }
+}

@@ -1,0 +1,51 @@
+//! Reading the text files that people hand to podherd, however their editor or shell saved them.
+
+use std::{fs::File, io::Read, path::Path};
+
+use anyhow::{Context, anyhow, ensure};
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
+
+/// Deeper than any Kubernetes object, and far from the stack's limit.
+const MAX_YAML_DEPTH: usize = 64;
+
+/// Reads a file, or standard input for `-`.
+pub fn read_text(path: &Path, max_mib: u64) -> anyhow::Result<String> {
+    let source: Box<dyn Read> = match path.to_str() {
+        Some("-") => Box::new(std::io::stdin()),
+        _ => Box::new(File::open(path).context("cannot open it")?),
+    };
+    let (mut bytes, max_bytes) = (Vec::new(), max_mib << 20);
+    source.take(max_bytes + 1).read_to_end(&mut bytes).context("cannot read it")?;
+    ensure!(bytes.len() as u64 <= max_bytes, "it is larger than the limit of {max_mib} MiB");
+    decode(&bytes)
+}
+
+fn decode(bytes: &[u8]) -> anyhow::Result<String> {
+    // JSON and YAML begin with an ASCII character, whose zero byte gives UTF-16 away.
+    let (encoding, mark_length) = Encoding::for_bom(bytes).unwrap_or(match bytes {
+        [0, 1..=255, ..] => (UTF_16BE, 0),
+        [1..=255, 0, ..] => (UTF_16LE, 0),
+        _ => (UTF_8, 0),
+    });
+    let bytes = &bytes[mark_length..];
+    let (text, is_damaged) = encoding.decode_without_bom_handling(bytes);
+    if is_damaged {
+        let line = text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default().matches('\n').count() + 1;
+        return Err(anyhow!("line {line} is not valid {}; save the file as UTF-8", encoding.name()));
+    }
+    // Files that were joined with `cat` have a mark at the start of each.
+    Ok(text.replace("\n\u{feff}", "\n"))
+}
+
+/// Reads each document of a YAML text. An error is one line, with its position and no quotation.
+pub fn parse_yaml<T: serde::de::DeserializeOwned>(text: &str) -> anyhow::Result<Vec<T>> {
+    // The file's size is already bounded, so only depth and aliases need a budget.
+    let mut budget = serde_saphyr::Budget::default();
+    budget.max_depth = MAX_YAML_DEPTH;
+    (budget.max_documents, budget.max_nodes, budget.max_events) =
+        (usize::MAX, 2 * text.len() + 1000, 4 * text.len() + 1000);
+    budget.max_total_scalar_bytes = 4 * text.len() + 1000;
+    let mut options = serde_saphyr::Options::default();
+    (options.budget, options.with_snippet) = (Some(budget), false);
+    serde_saphyr::from_str_multiple_with_options(text, options).map_err(|error| anyhow!("{error}"))
+}

@@ -1,0 +1,72 @@
+//! Kubernetes objects, reduced to the fields that a decision reads.
+
+mod names;
+mod objects;
+mod pairs;
+mod pattern;
+mod pod;
+mod selector;
+pub mod time;
+
+use std::{borrow::Cow, sync::Arc};
+
+use jiff::Timestamp;
+
+pub use self::{names::*, objects::*, pairs::Pairs, pattern::*, pod::*, selector::*};
+
+/// A string that needs no allocation up to 24 bytes, which most names and reasons are.
+pub type Text = compact_str::CompactString;
+
+pub type Uid = Arc<str>;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Meta {
+    pub uid: Uid,
+    pub namespace: Text,
+    pub name: Text,
+    pub version: Version,
+    pub generation: i64,
+    pub created: Option<Timestamp>,
+    pub labels: Pairs,
+    /// On a pod, only those that something reads: see `cluster::wire::Decoder`.
+    pub annotations: Pairs,
+}
+
+/// A `resourceVersion`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Version(pub Text);
+
+impl Version {
+    /// Versions of one kind are ordered as numbers. False where either is not one.
+    pub fn is_at_least(&self, other: &Self) -> bool {
+        matches!((self.0.parse::<u128>(), other.0.parse::<u128>()), (Ok(this), Ok(other)) if this >= other)
+    }
+}
+
+/// What the cache needs from each kind.
+pub trait Object: Clone + PartialEq + Send + Sync + 'static {
+    fn meta(&self) -> &Meta;
+    fn meta_mut(&mut self) -> &mut Meta;
+}
+
+macro_rules! impl_object {
+    ($($kind:ty),*) => {$(
+        impl Object for $kind {
+            fn meta(&self) -> &Meta {
+                &self.meta
+            }
+            fn meta_mut(&mut self) -> &mut Meta {
+                &mut self.meta
+            }
+        }
+    )*};
+}
+impl_object!(Pod, Node, Budget, Event, Service);
+
+/// Cuts `text` to about `max_bytes`, and marks the cut.
+pub fn shorten(text: &str, max_bytes: usize) -> Cow<'_, str> {
+    if text.len() <= max_bytes {
+        return text.into();
+    }
+    format!("{}…", &text[..text.floor_char_boundary(max_bytes)]).into()
+}

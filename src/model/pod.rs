@@ -1,0 +1,243 @@
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::{Meta, Text};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Pod {
+    pub meta: Meta,
+    pub deletion: Option<Deletion>,
+    pub finalizers: Box<[Text]>,
+    pub controller: Option<Box<Owner>>,
+
+    /// Empty until the pod is scheduled.
+    pub node: Text,
+    pub restart_policy: RestartPolicy,
+    pub grace_period: Duration,
+    pub active_deadline: Option<Duration>,
+    pub priority: i32,
+    pub host_network: bool,
+    pub tolerates_cordon: bool,
+    pub has_empty_dir: bool,
+    pub has_storage_limit: bool,
+    /// An Argo `containerSet`, all of whose members do the work.
+    pub is_container_set: bool,
+    /// Init containers first, each with its status.
+    pub containers: Box<[Container]>,
+
+    pub phase: Phase,
+    pub reason: Text,
+    pub message: Text,
+    /// The `metadata.generation` that the status describes; 0 where the kubelet doesn't say.
+    pub observed_generation: i64,
+    pub ips: Box<[Text]>,
+    pub ready: bool,
+    pub scheduled_at: Option<Timestamp>,
+    pub start_time: Option<Timestamp>,
+    /// `PodScheduled`, while false.
+    pub unscheduled: Option<Box<Condition>>,
+    /// `DisruptionTarget`, while true.
+    pub disruption: Option<Box<Condition>>,
+    /// `AllContainersRestarting` is true.
+    pub restarting_all: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Deletion {
+    /// `deletionTimestamp`: when the grace period ends.
+    pub deadline: Timestamp,
+    pub grace_period: Duration,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Owner {
+    pub kind: Text,
+    pub name: Text,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Condition {
+    pub reason: Text,
+    pub message: Text,
+    pub since: Option<Timestamp>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Phase {
+    #[default]
+    Pending,
+    Running,
+    Succeeded,
+    Failed,
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
+pub enum RestartPolicy {
+    #[default]
+    Always,
+    OnFailure,
+    Never,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Container {
+    pub name: Text,
+    pub image: Text,
+    pub kind: ContainerKind,
+    /// Its own policy, else the pod's.
+    pub restart_policy: RestartPolicy,
+    pub restart_rules: Box<[RestartRule]>,
+    pub memory_limit: Text,
+    pub state: State,
+    /// How the run before this one ended.
+    pub last_exit: Option<Box<Exit>>,
+    pub restart_count: i32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ContainerKind {
+    #[default]
+    Regular,
+    Init,
+    NativeSidecar,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct RestartRule {
+    pub restarts_all: bool,
+    /// Whether the rule applies to `exit_codes` or to all others.
+    pub applies_to_listed: bool,
+    pub exit_codes: Box<[i32]>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum State {
+    #[default]
+    Unreported,
+    Waiting {
+        reason: Text,
+        message: Text,
+    },
+    Running {
+        since: Option<Timestamp>,
+    },
+    Terminated(Box<Exit>),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+pub struct Exit {
+    pub code: i32,
+    pub reason: Text,
+    pub message: Text,
+    pub started: Option<Timestamp>,
+    pub finished: Option<Timestamp>,
+}
+
+impl Pod {
+    pub fn container(&self, name: &str) -> Option<&Container> {
+        self.containers.iter().find(|container| container.name == name)
+    }
+
+    pub fn regular_containers(&self) -> impl Iterator<Item = &Container> {
+        self.containers.iter().filter(|container| container.kind == ContainerKind::Regular)
+    }
+
+    pub fn is_controlled_by(&self, kind: &str) -> bool {
+        self.controller.as_ref().is_some_and(|owner| owner.kind == kind)
+    }
+
+    /// The exit with which `container` ended for good: nothing will restart it.
+    pub fn final_exit<'a>(&self, container: &'a Container) -> Option<&'a Exit> {
+        let exit = match &container.state {
+            State::Terminated(exit) => exit,
+            // The kubelet reports a container that it has removed as waiting again.
+            State::Waiting { .. } if self.phase.is_terminal() => container.last_exit.as_ref()?,
+            _ => return None,
+        };
+        (!container.restarts_after(exit) && !self.will_restart_all()).then_some(exit)
+    }
+
+    fn will_restart_all(&self) -> bool {
+        let triggers = |container: &Container| {
+            container.exit().and_then(|exit| container.rule_for(exit)).is_some_and(|rule| rule.restarts_all)
+        };
+        self.restarting_all || self.containers.iter().any(triggers)
+    }
+}
+
+impl Phase {
+    pub fn is_terminal(self) -> bool {
+        matches!(self, Self::Succeeded | Self::Failed)
+    }
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Pending => "Pending",
+            Self::Running => "Running",
+            Self::Succeeded => "Succeeded",
+            Self::Failed => "Failed",
+            Self::Unknown => "Unknown",
+        }
+    }
+}
+
+impl Container {
+    pub fn is_running(&self) -> bool {
+        matches!(self.state, State::Running { .. })
+    }
+
+    /// Its current exit, which a restart may yet replace.
+    pub fn exit(&self) -> Option<&Exit> {
+        match &self.state {
+            State::Terminated(exit) => Some(exit),
+            _ => None,
+        }
+    }
+
+    /// Whether its process ever ran. A start that failed does not count.
+    pub fn has_run(&self) -> bool {
+        self.is_running() || self.exit().into_iter().chain(self.last_exit.as_deref()).any(Exit::ran)
+    }
+
+    /// When its current or last run began.
+    pub fn started_at(&self) -> Option<Timestamp> {
+        match &self.state {
+            State::Running { since } => *since,
+            _ => self.exit().or(self.last_exit.as_deref())?.started,
+        }
+    }
+
+    pub fn restarts_after(&self, exit: &Exit) -> bool {
+        self.rule_for(exit).is_some()
+            || match self.restart_policy {
+                RestartPolicy::Never => false,
+                RestartPolicy::Always if self.kind != ContainerKind::Init => true,
+                RestartPolicy::Always | RestartPolicy::OnFailure => exit.code != 0,
+            }
+    }
+
+    fn rule_for(&self, exit: &Exit) -> Option<&RestartRule> {
+        self.restart_rules.iter().find(|rule| rule.exit_codes.contains(&exit.code) == rule.applies_to_listed)
+    }
+}
+
+impl Exit {
+    pub fn is_oom_kill(&self) -> bool {
+        self.reason == "OOMKilled"
+    }
+
+    pub fn is_start_error(&self) -> bool {
+        matches!(self.reason.as_str(), "StartError" | "ContainerCannotRun")
+    }
+
+    /// The kubelet lost track of the container and made the exit code up.
+    pub fn is_lost(&self) -> bool {
+        matches!(self.reason.as_str(), "Unknown" | "ContainerStatusUnknown")
+    }
+
+    fn ran(&self) -> bool {
+        !self.is_start_error() && (self.started.is_some() || !self.is_lost())
+    }
+}

@@ -1,0 +1,34 @@
+//! How much a caller can ask of podherd.
+
+use std::num::{NonZeroU32, NonZeroUsize};
+
+use serde::{Deserialize, Serialize};
+
+/// The `limits` section of the configuration.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub request_bytes: NonZeroUsize,
+    pub selector_bytes: NonZeroUsize,
+    /// Items in each of a request's lists, such as `expected_keys`.
+    pub list_items: NonZeroUsize,
+    pub api_requests_per_second: NonZeroU32,
+    /// The size of each cluster's log of changes, and so how far a subscriber can fall behind.
+    pub log_bytes: NonZeroUsize,
+}
+
+const fn size(value: usize) -> NonZeroUsize {
+    NonZeroUsize::MIN.saturating_add(value - 1)
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            request_bytes: size(8 << 20),
+            selector_bytes: size(8 << 10),
+            list_items: size(50_000),
+            api_requests_per_second: NonZeroU32::MIN.saturating_add(500 - 1),
+            log_bytes: size(16 << 20),
+        }
+    }
+}

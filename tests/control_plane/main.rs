@@ -1,0 +1,9 @@
+//! podherd against a real etcd, kube-apiserver and kube-controller-manager.
+//! There is no kubelet: the tests write Nodes and pod statuses themselves.
+
+#![allow(clippy::unwrap_used)]
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod watch;

@@ -1,0 +1,8 @@
+//! podherd against a real kubelet and containerd. No pod here may have a memory limit.
+
+#![allow(clippy::unwrap_used)]
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod verdicts;

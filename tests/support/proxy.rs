@@ -1,0 +1,55 @@
+//! A TCP proxy on loopback that can cut or stall its connections.
+
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::watch,
+    task::JoinSet,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Link {
+    Open,
+    /// Connections are closed.
+    Cut,
+    /// Connections stay open and never carry anything again.
+    Stalled,
+}
+
+pub struct Proxy {
+    pub address: String,
+    link: watch::Sender<Link>,
+    _accepting: JoinSet<()>,
+}
+
+impl Proxy {
+    pub async fn to(target: String) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap().to_string();
+        let (link, links) = watch::channel(Link::Open);
+        let mut accepting = JoinSet::new();
+        accepting.spawn(async move {
+            let mut connections = JoinSet::new();
+            while let Ok((client, _)) = listener.accept().await {
+                connections.spawn(carry(client, target.clone(), links.clone()));
+            }
+        });
+        Self { address, link, _accepting: accepting }
+    }
+
+    pub fn set(&self, link: Link) {
+        self.link.send_replace(link);
+    }
+}
+
+async fn carry(mut client: TcpStream, target: String, mut link: watch::Receiver<Link>) {
+    let Ok(mut server) = TcpStream::connect(target).await else { return };
+    let _ = (client.set_nodelay(true), server.set_nodelay(true));
+    let is_stalled = tokio::select! {
+        biased;
+        broken = link.wait_for(|link| *link != Link::Open) => broken.is_ok_and(|link| *link == Link::Stalled),
+        _ = tokio::io::copy_bidirectional(&mut client, &mut server) => false,
+    };
+    if is_stalled {
+        let _ = link.wait_for(|link| *link == Link::Cut).await;
+    }
+}

@@ -1,0 +1,152 @@
+//! The real podherd binary, as a process.
+
+use std::{
+    fs::{self, File},
+    path::{Path, PathBuf},
+    process::{ExitStatus, Output},
+};
+
+use serde_json::Value;
+use tempfile::TempDir;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+    process::{Child, Command},
+};
+use tonic::transport::Channel;
+
+use super::{Cluster, eventually, within};
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_podherd");
+
+pub type Client = podherd::api::Client<Channel>;
+
+/// Killed when dropped. If the test is failing then, its log is printed.
+pub struct Podherd {
+    pub grpc: String,
+    pub admin: String,
+    child: Child,
+    directory: TempDir,
+}
+
+impl Podherd {
+    /// Starts one with the YAML `config`, and waits until it is ready.
+    pub async fn start(cluster: &Cluster, config: &str) -> Self {
+        Self::spawn(&cluster.kubeconfig, config, &[]).await.ready().await
+    }
+
+    /// One that is confined to `namespace`, and so sees no other test's pods.
+    pub async fn confined(cluster: &Cluster, namespace: &str, config: &str) -> Self {
+        Self::spawn(&cluster.kubeconfig, config, &["--namespace", namespace]).await.ready().await
+    }
+
+    /// Returns once it listens, on free ports unless `args` has `--listen`.
+    pub async fn spawn(kubeconfig: &Path, config: &str, args: &[&str]) -> Self {
+        let mut server = Self::launch(kubeconfig, config, args);
+        let line = server.logged(|line| line["message"] == "listening").await;
+        [server.grpc, server.admin] = ["grpc", "admin"].map(|key| line[key].as_str().unwrap().to_owned());
+        server
+    }
+
+    /// Returns at once, for a podherd that is expected to fail.
+    pub fn launch(kubeconfig: &Path, config: &str, args: &[&str]) -> Self {
+        let directory = TempDir::new().unwrap();
+        fs::write(directory.path().join("config.yaml"), config).unwrap();
+        let child = Command::new(BINARY)
+            .args(["serve", "--log-format", "json", "--admin-listen", "127.0.0.1:0", "--config"])
+            .arg(directory.path().join("config.yaml"))
+            .args((!args.contains(&"--listen")).then_some("--listen=127.0.0.1:0"))
+            .args(args)
+            .env("KUBECONFIG", kubeconfig)
+            .stderr(File::create(directory.path().join("log")).unwrap())
+            .kill_on_drop(true)
+            .spawn()
+            .unwrap();
+        Self { grpc: String::new(), admin: String::new(), child, directory }
+    }
+
+    pub async fn ready(self) -> Self {
+        eventually("podherd to be ready", async || (self.http("/ready").await.0 == 200).then_some(())).await;
+        self
+    }
+
+    pub async fn channel(&self) -> Channel {
+        Channel::from_shared(format!("http://{}", self.grpc)).unwrap().connect().await.unwrap()
+    }
+
+    pub async fn client(&self) -> Client {
+        Client::new(self.channel().await)
+    }
+
+    /// Runs a client command, such as `["get", "-o", "json"]`, against this server.
+    pub async fn cli(&self, args: &[&str]) -> Output {
+        within("the command", Command::new(BINARY).args(args).args(["--server", &self.grpc]).output()).await.unwrap()
+    }
+
+    /// The admin server's status and body.
+    pub async fn http(&self, path: &str) -> (u16, String) {
+        let connected = TcpStream::connect(&self.admin).await;
+        let (mut socket, mut reply) = (connected.expect("podherd should be running"), String::new());
+        socket.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
+        socket.read_to_string(&mut reply).await.unwrap();
+        (reply[9..12].parse().unwrap(), reply.split_once("\r\n\r\n").unwrap().1.into())
+    }
+
+    /// The sum of the samples whose line begins with `prefix`.
+    pub async fn metric(&self, prefix: &str) -> f64 {
+        let text = self.http("/metrics").await.1;
+        text.lines()
+            .filter(|line| line.starts_with(prefix))
+            .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
+            .sum()
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.log_path()).unwrap()
+    }
+
+    pub fn log_lines(&self) -> Vec<Value> {
+        self.log().lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
+    }
+
+    /// Waits for a log line.
+    pub async fn logged(&mut self, is_it: impl Fn(&Value) -> bool) -> Value {
+        eventually("a log line", async || {
+            let has_exited = self.child.try_wait().unwrap().is_some();
+            self.log_lines().into_iter().find(&is_it).or_else(|| has_exited.then(|| panic!("podherd has exited")))
+        })
+        .await
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id().expect("podherd should be running")
+    }
+
+    /// Sends a signal, such as `TERM` or `STOP`.
+    pub async fn signal(&self, name: &str) {
+        assert!(Command::new("kill").args(["-s", name, &self.pid().to_string()]).status().await.unwrap().success());
+    }
+
+    /// `kill -9`.
+    pub async fn kill(&mut self) {
+        self.child.kill().await.unwrap();
+    }
+
+    pub async fn exit_status(&mut self) -> ExitStatus {
+        within("podherd to exit", self.child.wait()).await.unwrap()
+    }
+
+    fn log_path(&self) -> PathBuf {
+        self.directory.path().join("log")
+    }
+}
+
+impl Drop for Podherd {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let log = self.log();
+            let lines: Vec<&str> = log.lines().collect();
+            eprintln!("--- the end of podherd's log\n{}", lines[lines.len().saturating_sub(30)..].join("\n"));
+        }
+    }
+}
