@@ -125,7 +125,7 @@ impl PodLifecycleService for Service {
 
     async fn resume_nodes(&self, request: Request<ResumeNodesRequest>) -> Reply<Stream<ResumeNodesResponse>> {
         let cluster = self.cluster(&request.get_ref().cluster)?;
-        self.admit_mutation("ResumeNodes", &request, false)?;
+        self.admit_mutation("ResumeNodes", &request, request.get_ref().dry_run)?;
         self.stream(cluster.drains.resume(request.into_inner()).await?)
     }
 
