@@ -24,7 +24,9 @@ pub struct Api {
     pub(super) format: Format,
     server: http::Uri,
     decoder: Arc<Decoder>,
-    rate: Arc<RateLimit>,
+    pub(super) rate: Arc<RateLimit>,
+    /// Events have a limit of their own, so that they never hold up real work.
+    pub(super) event_rate: Arc<RateLimit>,
 }
 
 impl Api {
@@ -36,7 +38,8 @@ impl Api {
         requests_per_second: u32,
     ) -> Self {
         std::sync::LazyLock::force(&super::list::UNDECODABLE);
-        Self { client, format, server, decoder: Arc::new(decoder), rate: Arc::new(RateLimit::new(requests_per_second)) }
+        let [rate, event_rate] = [requests_per_second, super::events::PER_SECOND].map(RateLimit::new).map(Arc::new);
+        Self { client, format, server, decoder: Arc::new(decoder), rate, event_rate }
     }
 
     pub fn decoder(&self) -> &Decoder {

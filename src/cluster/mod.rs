@@ -3,6 +3,7 @@
 mod api;
 mod connect;
 mod error;
+mod events;
 mod informer;
 mod lease;
 mod list;
@@ -14,6 +15,7 @@ pub use self::{
     api::Api,
     connect::{ConnectError, connect},
     error::{ApiError, Refusal},
+    events::{Severity, Subject},
     informer::{Informer, Update},
     lease::{Leases, Tenure},
     list::{Freshness, Listing},
