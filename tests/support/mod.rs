@@ -4,6 +4,7 @@
 #![allow(dead_code, unused_imports)]
 
 mod cluster;
+mod node_lock;
 pub mod pods;
 mod proxy;
 mod server;
@@ -11,7 +12,7 @@ mod watcher;
 
 use std::time::Duration;
 
-pub use self::{cluster::*, proxy::*, server::*, watcher::*};
+pub use self::{cluster::*, node_lock::*, proxy::*, server::*, watcher::*};
 
 /// Only a test that fails waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(90);
