@@ -33,13 +33,24 @@ pub struct Config {
     pub namespaces: Vec<Namespace>,
     /// The first is the default one.
     pub clusters: Vec<ClusterConfig>,
+    #[serde(deserialize_with = "section")]
     pub watch: WatchConfig,
+    #[serde(deserialize_with = "section")]
     pub tasks: TaskConfig,
     pub profiles: Vec<ProfileConfig>,
+    #[serde(deserialize_with = "section")]
     pub sidecars: sidecar::Config,
+    #[serde(deserialize_with = "section")]
     pub drain: drain::Config,
+    #[serde(deserialize_with = "section")]
     pub leases: LeaseConfig,
+    #[serde(deserialize_with = "section")]
     pub limits: Limits,
+}
+
+/// A section whose keys are all commented out is null in YAML.
+fn section<'de, D: serde::Deserializer<'de>, T: Deserialize<'de> + Default>(yaml: D) -> Result<T, D::Error> {
+    Option::deserialize(yaml).map(Option::unwrap_or_default)
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, clap::ValueEnum)]

@@ -6,4 +6,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod operation;
+mod tasks;
 mod watch;
+mod wire;

@@ -2,4 +2,16 @@
 
 #![allow(clippy::unwrap_used)]
 
+#[allow(dead_code)]
+#[path = "../support/pods.rs"]
+mod pods;
+mod stage;
+
+mod config;
+mod explain;
+mod feed;
+mod profiles;
+mod progress;
+mod properties;
 mod traces;
+mod verdicts;

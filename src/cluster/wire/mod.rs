@@ -5,6 +5,8 @@ mod frames;
 mod meta;
 mod objects;
 mod pod;
+#[cfg(test)]
+mod tests;
 
 use std::{borrow::Cow, collections::BTreeSet};
 

@@ -1,0 +1,121 @@
+//! `podherd explain` on each thing that kubectl prints, and on what it should refuse.
+
+use std::{
+    io::Write,
+    process::{Command, Stdio},
+};
+
+use serde_json::{Value, json};
+
+use crate::stage::*;
+
+/// Standard output, or standard error if it failed.
+fn explain(input: impl AsRef<[u8]>, args: &[&str]) -> Result<String, String> {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_podherd"));
+    let mut child = command
+        .args(["explain", "-"])
+        .args(args)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    child.stdin.take().unwrap().write_all(input.as_ref()).unwrap();
+    let output = child.wait_with_output().unwrap();
+    match output.status.code() {
+        Some(0) => Ok(String::from_utf8(output.stdout).unwrap()),
+        Some(1) => Err(String::from_utf8(output.stderr).unwrap()),
+        _ => panic!("{output:?}"),
+    }
+}
+
+fn reason(input: impl AsRef<[u8]>) -> String {
+    serde_json::from_str::<Value>(&explain(input, &["-o", "json"]).unwrap()).unwrap()["reason"].as_str().unwrap().into()
+}
+
+/// Block-style YAML.
+fn yaml(value: &Value, indent: &str) -> String {
+    let nested = |value| yaml(value, &format!("{indent}  "));
+    match value {
+        Value::Object(map) if !map.is_empty() => {
+            map.iter().map(|(key, value)| format!("\n{indent}{}:{}", json!(key), nested(value))).collect()
+        }
+        Value::Array(items) if !items.is_empty() => {
+            items.iter().map(|item| format!("\n{indent}-{}", nested(item))).collect()
+        }
+        scalar => format!(" {scalar}"),
+    }
+}
+
+#[test]
+fn every_form_of_a_recording_gives_the_same_verdict() {
+    for (name, wanted) in [
+        ("storage-evicted-exits-0", "StorageLimitExceeded"),
+        ("force-deleted", "Deleted"),
+        ("missing-volume", "FailedMount"),
+    ] {
+        let wrapped = trace(name);
+        let bare: Vec<Value> = wrapped.iter().map(|line| line["object"].clone()).collect();
+        let (pods, events): (Vec<&Value>, Vec<&Value>) = bare.iter().partition(|object| object["kind"] == "Pod");
+        let list = json!({"kind": "List", "items": ([&pods[pods.len() - 1..], &events].concat())});
+        let untyped = (*pods.last().unwrap()).clone().set("/kind", Value::Null);
+        let typed_lists =
+            [json!({"kind": "PodList", "items": [untyped]}), json!({"kind": "EventList", "items": events})];
+        for documents in [&wrapped[..], &bare, &[list], &typed_lists] {
+            let json: String = documents.iter().map(|document| format!("{document:#}\n")).collect();
+            let yaml = documents.iter().map(|document| yaml(document, "")).collect::<Vec<_>>().join("\n---");
+            let windows: Vec<u8> =
+                format!("\u{feff}{}", yaml.replace('\n', "\r\n")).encode_utf16().flat_map(u16::to_le_bytes).collect();
+            assert_eq!(
+                [reason(&json), reason(format!("\u{feff}{json}")), reason(yaml), reason(windows)],
+                [wanted; 4],
+                "{name}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_person_is_told_what_happened_and_why() {
+    let text = explain(std::fs::read(trace_path("preempted-exits-0.jsonl")).unwrap(), &[]).unwrap();
+    for part in [
+        "batch/preempted-exits-0: KILLED (Preempted)",
+        "higher priority",
+        "a retry may well succeed",
+        "phase says Succeeded",
+        "TERMINATING",
+    ] {
+        assert!(text.contains(part), "{text} lacks {part:?}");
+    }
+}
+
+#[test]
+fn text_from_a_pod_can_not_steer_the_terminal_and_args_never_show() {
+    let state = exited(1).with(json!({"terminated": {"message": "\u{1b}[2Jboom\u{202e}"}}));
+    let pod = worker("Failed", state)
+        .set("/spec/containers/0/args", json!(["hunter2"]))
+        .set("/spec/containers/0/env", json!([{"name": "T", "value": "hunter2"}]));
+    let text = explain(pod.to_string(), &[]).unwrap();
+    assert!(text.contains(r"\u{1b}[2Jboom\u{202e}") && !text.contains("hunter2"), "{text}");
+    assert!(!explain(pod.to_string(), &["-o", "json"]).unwrap().contains("hunter2"));
+}
+
+#[test]
+fn bad_input_gets_one_line_that_names_the_cause() {
+    let bad_code = worker("Failed", json!({"terminated": {"exitCode": "three"}}));
+    let aliases: String = (1..40).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1)).collect();
+    for (input, complaint) in [
+        (b"".to_vec(), "the input has no pod"),
+        (b"NAME   READY   STATUS\njob    0/1     Error\n".to_vec(), "not a Kubernetes object"),
+        (format!("{}\n{{\"kind\": \"Pod\", ", worker("Running", running())).into_bytes(), "line 2"),
+        (b"kind: Pod\nmetadata: {name: cut}\n".to_vec(), "has no spec.containers"),
+        (bad_code.to_string().into_bytes(), "\"job\" is not valid among pods: invalid type: string \"three\""),
+        (b"kind: Pod\n\xff\xfe".to_vec(), "line 2 is not valid UTF-8"),
+        ("[".repeat(100_000).into_bytes(), "recursion limit"),
+        (format!("a: {}", "[".repeat(100_000)).into_bytes(), "not valid YAML"),
+        (format!("a0: &a0 x\n{aliases}").into_bytes(), "not valid YAML"),
+    ] {
+        let error = explain(input, &[]).unwrap_err();
+        assert!(error.contains(complaint) && error.lines().count() == 1, "{error:?} lacks {complaint:?}");
+    }
+}
