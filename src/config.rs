@@ -32,11 +32,13 @@ pub struct Config {
     /// For each cluster that names none of its own.
     pub namespaces: Vec<Namespace>,
     /// The first is the default one.
+    #[serde(deserialize_with = "section")]
     pub clusters: Vec<ClusterConfig>,
     #[serde(deserialize_with = "section")]
     pub watch: WatchConfig,
     #[serde(deserialize_with = "section")]
     pub tasks: TaskConfig,
+    #[serde(deserialize_with = "section")]
     pub profiles: Vec<ProfileConfig>,
     #[serde(deserialize_with = "section")]
     pub sidecars: sidecar::Config,
@@ -48,7 +50,7 @@ pub struct Config {
     pub limits: Limits,
 }
 
-/// A section whose keys are all commented out is null in YAML.
+/// A section whose entries are all commented out is null in YAML.
 fn section<'de, D: serde::Deserializer<'de>, T: Deserialize<'de> + Default>(yaml: D) -> Result<T, D::Error> {
     Option::deserialize(yaml).map(Option::unwrap_or_default)
 }
