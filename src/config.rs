@@ -165,7 +165,7 @@ impl Config {
         if let Some(twice) = config.clusters.iter().find(|cluster| !names.insert(&cluster.name.0)) {
             bail!("the cluster {:?} is given twice", twice.name.0);
         }
-        config.rules()?;
+        config.sidecars.check_profiles(&config.rules()?).map_err(|problem| anyhow!("sidecars: {problem}"))?;
         Ok(config)
     }
 

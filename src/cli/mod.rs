@@ -5,6 +5,7 @@ mod explain;
 mod info;
 mod output;
 mod serve;
+mod sidecar;
 mod task_view;
 mod tasks;
 
@@ -26,6 +27,8 @@ enum Command {
     Get(tasks::GetArgs),
     /// Cancel a task
     Kill(tasks::KillArgs),
+    /// Stop the sidecars that keep a finished pod alive
+    ShutdownSidecar(sidecar::Args),
     /// Describe a server
     Info(info::Args),
 }
@@ -38,6 +41,7 @@ impl Command {
             Self::Watch(args) => tasks::watch(args).await,
             Self::Get(args) => tasks::get(args).await,
             Self::Kill(args) => tasks::kill(args).await,
+            Self::ShutdownSidecar(args) => sidecar::run(args).await,
             Self::Info(args) => info::run(args).await,
         }
     }

@@ -7,8 +7,10 @@ mod events;
 mod informer;
 mod lease;
 mod list;
+mod manifest;
 mod pods;
 mod rate;
+mod tunnel;
 pub mod wire;
 
 pub use self::{
@@ -19,4 +21,6 @@ pub use self::{
     informer::{Informer, Update},
     lease::{Leases, Tenure},
     list::{Freshness, Listing},
+    manifest::{Launch, Manifest},
+    tunnel::Reply,
 };

@@ -1,0 +1,49 @@
+//! `podherd shutdown-sidecar`.
+
+use super::{
+    connection::Connection,
+    output::{self, Output, printable},
+};
+use crate::api::{ShutdownSidecarRequest, ShutdownSidecarResponse};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The pod's name
+    #[arg(value_name = "POD")]
+    pod_name: String,
+    /// The pod's namespace
+    #[arg(short, long, value_name = "NAME")]
+    namespace: String,
+    /// Act only if the pod has this UID
+    #[arg(long)]
+    uid: Option<String>,
+    /// Stop only this sidecar; may be repeated
+    #[arg(short, long = "container", value_name = "NAME")]
+    containers: Vec<String>,
+    /// Say what would be done, and do nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    connection: Connection,
+    #[command(flatten)]
+    output: Output,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let Args { pod_name, namespace, uid, containers, dry_run, connection, output } = args;
+    let mut client = connection.open().await?;
+    let (cluster, uid) = (connection.cluster, uid.unwrap_or_default());
+    let request = ShutdownSidecarRequest { cluster, namespace, pod_name, uid, containers, dry_run };
+    let mut steps = client.shutdown_sidecar(request).await?.into_inner();
+    while let Some(step) = steps.message().await? {
+        output.print(&step, || line(&step))?;
+    }
+    Ok(())
+}
+
+fn line(step: &ShutdownSidecarResponse) -> String {
+    let kind = step.step().as_str_name().trim_start_matches("SIDECAR_STEP_");
+    let separator = if step.container.is_empty() { "" } else { ": " };
+    let text = format!("{}{separator}{}", step.container, step.message);
+    format!("{}  {kind:<10} {}\n", output::time(step.time), printable(&text))
+}

@@ -1,0 +1,117 @@
+//! The sidecars that podherd knows, and how each is told to quit.
+
+use std::collections::HashSet;
+
+use serde::Deserialize;
+
+use super::{Config, endpoint::Endpoint};
+use crate::model::{Container, ContainerPattern, Glob, check_dns_label, time::Period};
+
+/// Stands for the endpoint's port in a command.
+pub const PORT_PLACEHOLDER: &str = "{port}";
+
+/// A kind of sidecar. In the configuration: a new one, or changes to the built-in one of that name.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Entry {
+    pub name: String,
+    containers: Option<Vec<Glob>>,
+    images: Option<Vec<Glob>>,
+    pub http: Option<Endpoint>,
+    exec: Option<Vec<String>>,
+    pub signal: Option<Signal>,
+    stop_last: Option<bool>,
+    pub exit_timeout: Option<Period>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum Signal {
+    Term,
+    Int,
+    Quit,
+    Hup,
+    Usr1,
+    Usr2,
+}
+
+impl Signal {
+    pub fn name(self) -> String {
+        format!("{self:?}").to_uppercase()
+    }
+}
+
+impl Entry {
+    /// Empty where there is none.
+    pub fn command(&self) -> &[String] {
+        self.exec.as_deref().unwrap_or_default()
+    }
+
+    pub fn stops_last(&self) -> bool {
+        self.stop_last == Some(true)
+    }
+
+    fn pattern(&self) -> ContainerPattern {
+        ContainerPattern {
+            names: self.containers.clone().unwrap_or_default(),
+            images: self.images.clone().unwrap_or_default(),
+        }
+    }
+
+    fn over(self, base: Self) -> Self {
+        Self {
+            name: self.name,
+            containers: self.containers.or(base.containers),
+            images: self.images.or(base.images),
+            http: self.http.or(base.http),
+            exec: self.exec.or(base.exec),
+            signal: self.signal.or(base.signal),
+            stop_last: self.stop_last.or(base.stop_last),
+            exit_timeout: self.exit_timeout.or(base.exit_timeout),
+        }
+    }
+
+    fn check(&self) -> Result<(), String> {
+        let problem = if self.containers.is_none() && self.images.is_none() {
+            "is not built in, so it needs `containers` or `images`"
+        } else if self.http.is_none() && self.command().is_empty() && self.signal.is_none() {
+            "needs `http`, `exec` or `signal`"
+        } else if self.http.is_none() && self.command().iter().any(|word| word.contains(PORT_PLACEHOLDER)) {
+            "has {port} in `exec`, so it needs `http`"
+        } else {
+            return Ok(());
+        };
+        Err(format!("the catalog entry {:?} {problem}", self.name))
+    }
+}
+
+/// In the order in which entries are tried: the configured ones first.
+pub struct Catalog(Vec<(ContainerPattern, Entry)>);
+
+impl Catalog {
+    pub fn new(config: &Config) -> Result<Self, String> {
+        let mut built_in: Vec<Entry> =
+            serde_saphyr::from_str(include_str!("catalog.yaml")).map_err(|error| error.to_string())?;
+        let (mut entries, mut names) = (Vec::new(), HashSet::new());
+        for entry in &config.catalog {
+            check_dns_label(&entry.name).map_err(|problem| format!("catalog entry name: {problem}"))?;
+            if !names.insert(&entry.name) {
+                return Err(format!("the catalog entry {:?} is given twice", entry.name));
+            }
+            let base = built_in.extract_if(.., |base| base.name == entry.name).next();
+            entries.push(base.into_iter().fold(entry.clone(), Entry::over));
+        }
+        entries.append(&mut built_in);
+        entries.iter().try_for_each(Entry::check)?;
+        Ok(Self(entries.into_iter().map(|entry| (entry.pattern(), entry)).collect()))
+    }
+
+    /// The containers that are known sidecars, and so never a task's main one by default.
+    pub fn patterns(&self) -> Vec<ContainerPattern> {
+        self.0.iter().map(|(pattern, _)| pattern.clone()).collect()
+    }
+
+    pub(super) fn entry_for(&self, container: &Container) -> Option<&Entry> {
+        self.0.iter().find(|(pattern, _)| pattern.matches(container)).map(|(_, entry)| entry)
+    }
+}

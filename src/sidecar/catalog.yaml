@@ -1,0 +1,97 @@
+# The built-in sidecars. docs/sidecars.md explains the fields.
+#
+# A match makes a container not a task's main one, so list an image only if it can do no work of its own.
+
+- name: istio
+  containers: [istio-proxy]
+  images: ["*/proxyv2"]
+  stop_last: true
+  http:
+    port: 15020
+    path: /quitquitquit
+    port_from:
+      - flag:statusPort
+      - annotation:status.sidecar.istio.io/port
+      - annotation:proxy.istio.io/config#statusPort
+      - env:PROXY_CONFIG#statusPort
+    hint: the status port must not be 0, and one that only the mesh config sets must be named in podherd.dev/quit-ports
+  exec: [pilot-agent, request, "--debug-port={port}", POST, quitquitquit]
+
+- name: linkerd
+  containers: [linkerd-proxy]
+  images: ["*/linkerd/proxy"]
+  stop_last: true
+  http:
+    port: 4191
+    path: /shutdown
+    port_from: ["port:linkerd-admin", "annotation:config.linkerd.io/admin-port"]
+    hint: "create the pod with the annotation config.linkerd.io/proxy-admin-shutdown: enabled"
+
+- name: cloud-sql-proxy
+  containers: [cloud-sql-proxy, cloudsql-proxy]
+  images: ["*/cloud-sql-proxy"]
+  http:
+    port: 9091
+    path: /quitquitquit
+    port_from: ["flag:admin-port", "env:CSQL_PROXY_ADMIN_PORT"]
+    hint: start the proxy, version 2 or later, with the flag --quitquitquit
+
+- name: alloydb-auth-proxy
+  containers: [alloydb-auth-proxy, alloydb-proxy]
+  images: ["*/alloydb-auth-proxy"]
+  http:
+    port: 9091
+    path: /quitquitquit
+    port_from: ["flag:admin-port", "env:ALLOYDB_PROXY_ADMIN_PORT"]
+    hint: start the proxy with the flag --quitquitquit
+
+- name: vault-agent
+  containers: [vault-agent]
+  http:
+    port: 8200
+    path: /agent/v1/quit
+    port_from: ["annotation:vault.hashicorp.com/agent-cache-listener-port"]
+    hint: >-
+      create the pod with the annotation vault.hashicorp.com/agent-enable-quit: "true",
+      or set agent_api.enable_quit in the agent's listener
+
+- name: dapr
+  containers: [daprd]
+  images: ["*/daprd"]
+  http:
+    port: 3500
+    path: /v1.0/shutdown
+    port_from: ["flag:dapr-http-port", "port:dapr-http"]
+    hint: podherd sends no API token, so create the pod without the annotation dapr.io/api-token-secret
+
+- name: consul-dataplane
+  containers: [consul-dataplane, "consul-dataplane-*"]
+  images: ["*/consul-dataplane"]
+  stop_last: true
+  # It answers at once, and exits after a grace period that Consul's chart sets to 30 s.
+  exit_timeout: 60s
+  http:
+    # The program's own default. The injector passes 20600 by the flag.
+    port: 20300
+    path: /graceful_shutdown
+    port_from: ["flag:graceful-port", "env:DP_GRACEFUL_PORT"]
+    path_from: ["flag:graceful-shutdown-path", "env:DP_GRACEFUL_SHUTDOWN_PATH"]
+
+- name: kuma
+  containers: [kuma-sidecar]
+  images: ["*/kuma-dp"]
+  stop_last: true
+  http:
+    port: 9901
+    path: /quitquitquit
+    port_from: ["annotation:kuma.io/envoy-admin-port"]
+    hint: Envoy's admin interface must be on a TCP port; from Kuma 2.14 it is on a Unix socket by default
+
+- name: envoy
+  containers: [envoy, envoy-sidecar]
+  stop_last: true
+  http:
+    port: 9901
+    path: /quitquitquit
+    port_from: ["port:envoy-admin", "port:admin"]
+    hint: set admin.address in Envoy's bootstrap config, and name a port other than 9901 in podherd.dev/quit-ports
