@@ -1,0 +1,160 @@
+package main
+
+import (
+	"context"
+	"log"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/protobuf/encoding/protowire"
+)
+
+const podherd = "podherd"
+
+// server is podherd as users run it: with a data directory, and its default log, which goes to a file.
+type server struct {
+	process
+	address string
+	data    string
+	// ctx ends the subscribers before the server, so that any other end of a stream is an error.
+	ctx    context.Context
+	cancel context.CancelFunc
+}
+
+func startPodherd(kubeconfig string) *server {
+	free := must(net.Listen("tcp", "127.0.0.1:0"))
+	s := &server{address: free.Addr().String(), data: must(os.MkdirTemp(*work, "data"))}
+	check(free.Close())
+	s.ctx, s.cancel = context.WithCancel(ctx)
+
+	command := exec.Command(*podherdBin, "serve", "--kubeconfig", kubeconfig, "--data-dir", s.data,
+		"--listen", s.address, "--admin-listen", "127.0.0.1:0")
+	logFile := must(os.Create(filepath.Join(*work, "podherd.log")))
+	defer logFile.Close()
+	command.Stderr = logFile
+	s.process = start(command)
+	poll("podherd to listen", time.Millisecond, func() bool {
+		connection, err := net.Dial("tcp", s.address)
+		return err == nil && connection.Close() == nil
+	})
+	return s
+}
+
+func (s *server) stop() {
+	s.cancel()
+	s.process.stop()
+	check(os.RemoveAll(s.data))
+}
+
+// task is what the benchmark reads of a podherd.v1.Task.
+type task struct {
+	name     string
+	state    uint64
+	exitCode int32
+	gone     bool
+}
+
+// Values of podherd.v1.TaskState.
+const (
+	stateRunning   = 4
+	stateSucceeded = 6
+	stateFailed    = 7
+)
+
+// ending is the exit code, if the task has the verdict that goes with it.
+func (t task) ending() (code int32, ok bool) {
+	return t.exitCode, t.state == stateSucceeded && t.exitCode == 0 || t.state == stateFailed && t.exitCode != 0
+}
+
+// subscribe watches all tasks, on a connection of its own. It returns the size of the snapshot once it
+// has synced, and passes each later change to handle.
+func (s *server) subscribe(handle func(task)) int {
+	connection := must(grpc.NewClient(s.address, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy()))
+	stream := must(connection.NewStream(s.ctx, &grpc.StreamDesc{ServerStreams: true},
+		"/podherd.v1.PodLifecycleService/WatchTaskStates", grpc.ForceCodec(rawCodec{})))
+	check(stream.SendMsg(new([]byte)))
+	check(stream.CloseSend())
+
+	synced := make(chan int, 1)
+	go func() {
+		defer connection.Close()
+		snapshot, isLive := 0, false
+		for {
+			var message []byte
+			if err := stream.RecvMsg(&message); s.ctx.Err() != nil {
+				return
+			} else if err != nil {
+				log.Fatalf("a subscriber's stream ended: %v", err)
+			}
+			eachField(message, func(tag protowire.Number, body []byte, _ uint64) {
+				const taskTag, syncedTag, resetTag = 2, 5, 6
+				switch {
+				case tag == taskTag && isLive:
+					handle(readTask(body))
+				case tag == taskTag:
+					snapshot++
+				case tag == syncedTag:
+					isLive = true
+					synced <- snapshot
+				case tag == resetTag:
+					log.Fatal("a subscriber was reset")
+				}
+			})
+		}
+	}()
+	return receive(synced, "a subscriber to sync")
+}
+
+// mustSubscribe also requires a complete snapshot.
+func (s *server) mustSubscribe(tasks int, handle func(task)) {
+	if got := s.subscribe(handle); got != tasks {
+		log.Fatalf("podherd's snapshot has %d tasks, not %d", got, tasks)
+	}
+}
+
+func readTask(message []byte) (t task) {
+	eachField(message, func(tag protowire.Number, body []byte, number uint64) {
+		switch tag {
+		case 4:
+			t.name = string(body)
+		case 7:
+			t.state = number
+		case 13:
+			t.exitCode = int32(number)
+		case 22:
+			t.gone = number != 0
+		}
+	})
+	return t
+}
+
+// eachField reads the two wire types that podherd's messages have, which spares the benchmark generated code.
+func eachField(message []byte, visit func(tag protowire.Number, body []byte, number uint64)) {
+	for len(message) > 0 {
+		tag, kind, length := protowire.ConsumeField(message)
+		check(protowire.ParseError(length))
+		value := message[protowire.SizeTag(tag):length]
+		if kind == protowire.BytesType {
+			body, _ := protowire.ConsumeBytes(value)
+			visit(tag, body, 0)
+		} else {
+			number, _ := protowire.ConsumeVarint(value)
+			visit(tag, nil, number)
+		}
+		message = message[length:]
+	}
+}
+
+type rawCodec struct{}
+
+func (rawCodec) Name() string                        { return "proto" }
+func (rawCodec) Marshal(message any) ([]byte, error) { return *message.(*[]byte), nil }
+func (rawCodec) Unmarshal(data []byte, into any) error {
+	*into.(*[]byte) = data
+	return nil
+}

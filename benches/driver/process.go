@@ -1,0 +1,73 @@
+package main
+
+import (
+	"bytes"
+	"fmt"
+	"log"
+	"os"
+	"os/exec"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// process is a contender, which the kernel accounts for.
+type process struct {
+	*exec.Cmd
+	began time.Time
+}
+
+func start(command *exec.Cmd) process {
+	command.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	began := time.Now()
+	check(command.Start())
+	return process{command, began}
+}
+
+func (p process) stop() {
+	check(p.Process.Kill())
+	_ = p.Wait()
+}
+
+// cpu is the user and system time of all its threads so far, in microseconds.
+func (p process) cpu() float64 {
+	// What clock_getcpuclockid(3) returns.
+	clock := int32(^p.Process.Pid<<3 | 2)
+	var used unix.Timespec
+	check(unix.ClockGettime(clock, &used))
+	return float64(used.Nano()) / 1e3
+}
+
+// settledCPU waits for the work that follows a burst: podherd's checkpoint, and Go's collector.
+func (p process) settledCPU() float64 {
+	time.Sleep(2500 * time.Millisecond)
+	used := 0.0
+	poll("a contender to go quiet", 300*time.Millisecond, func() bool {
+		before := used
+		used = p.cpu()
+		return used-before < 3000
+	})
+	return used
+}
+
+// peakMiB is its largest resident size so far.
+func (p process) peakMiB() float64 {
+	return mebibytes(fmt.Sprintf("/proc/%d/status", p.Process.Pid), "VmHWM:")
+}
+
+func mebibytes(file, field string) float64 {
+	_, rest, _ := bytes.Cut(must(os.ReadFile(file)), []byte(field))
+	var kibibytes float64
+	must(fmt.Sscan(string(rest), &kibibytes))
+	return kibibytes / 1024
+}
+
+// guardMemory gives up long before the kernel would have to kill something.
+func guardMemory() {
+	for range time.Tick(200 * time.Millisecond) {
+		if mebibytes("/proc/meminfo", "MemAvailable:") < mebibytes("/proc/meminfo", "MemTotal:")/5 {
+			log.Fatal("less than a fifth of the machine's memory is left; try fewer -pods")
+		}
+	}
+}

@@ -1,0 +1,104 @@
+package main
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"encoding/json"
+	"fmt"
+	"os"
+	"regexp"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"podherd.dev/benches/pods"
+)
+
+const (
+	namespace = "batch"
+	nodeCount = 100
+	traceFile = "tests/traces/airflow-istio-worker.jsonl"
+)
+
+// stage is an index into the recorded versions of an Airflow worker pod with an Istio sidecar.
+type stage int
+
+const (
+	created     stage = 0
+	taken       stage = 2
+	initialized stage = 3
+	running     stage = 4
+	exited      stage = 5
+	stopped     stage = 8
+)
+
+// Placeholders are as long as their values, so that they can be replaced inside protobuf.
+const (
+	numberMark = "#number"
+	nodeMark   = "#nd"
+	uidMark    = "#uid################################"
+)
+
+// trace holds each recorded version in protobuf, with placeholders for what tells pods apart.
+type trace [][]byte
+
+func readTrace() (versions trace) {
+	now := time.Now().UTC().Format(`"` + time.RFC3339 + `"`)
+	text := regexp.MustCompile(`"\d{4}-\d\d-\d\dT[\d:]{8}Z"`).ReplaceAll(must(os.ReadFile(traceFile)), []byte(now))
+	text = bytes.ReplaceAll(text, []byte("airflow-istio-worker"), []byte(namePrefix+numberMark))
+	text = bytes.ReplaceAll(text, []byte("load_orders"), []byte("load_orders_"+numberMark))
+	for line := range bytes.Lines(text) {
+		var header struct{ Object struct{ Kind string } }
+		if check(json.Unmarshal(line, &header)); header.Object.Kind != "Pod" {
+			continue
+		}
+		var event struct{ Object corev1.Pod }
+		check(json.Unmarshal(line, &event))
+		pod := &event.Object
+		pod.UID, pod.ResourceVersion = uidMark, ""
+		if pod.Spec.NodeName != "" {
+			pod.Spec.NodeName = "node-" + nodeMark
+		}
+		versions = append(versions, must(pod.Marshal()))
+	}
+	return versions
+}
+
+const namePrefix = "daily-sales-load-orders-"
+
+func podName(number int) string  { return fmt.Sprintf("%s%07d", namePrefix, number) }
+func nodeName(number int) string { return fmt.Sprintf("node-%03d", number%nodeCount) }
+
+// exitCode fails every tenth task, so that a contender can't be right by guessing.
+func exitCode(number int) int32 {
+	if number%10 == 0 {
+		return 3
+	}
+	return 0
+}
+
+// encoded is one pod at one stage, as the API server would store it. All of a stage have one length.
+func (t trace) encoded(number int, at stage) []byte {
+	id := sha256.Sum256(fmt.Append(nil, number))
+	pod := bytes.ReplaceAll(t[at], []byte(numberMark), fmt.Appendf(nil, "%07d", number))
+	copy(pod[bytes.Index(pod, []byte(uidMark)):], fmt.Sprintf("%x-%x-%x-%x-%x", id[:4], id[4:6], id[6:8], id[8:10], id[10:16]))
+	if at != created {
+		copy(pod[bytes.Index(pod, []byte("node-"+nodeMark)):], nodeName(number))
+	}
+	return pod
+}
+
+// manifest is one pod at one stage, as a client would write it.
+func (t trace) manifest(number int, at stage) *corev1.Pod {
+	var pod corev1.Pod
+	check(pod.Unmarshal(t.encoded(number, at)))
+	pod.UID, pod.ManagedFields = "", nil
+	pod.DeletionTimestamp, pod.DeletionGracePeriodSeconds = nil, nil
+	if exit := pods.Main(&pod).Terminated; exit != nil && exitCode(number) != 0 {
+		exit.ExitCode, exit.Reason = exitCode(number), "Error"
+		if pod.Status.Phase == corev1.PodSucceeded {
+			pod.Status.Phase = corev1.PodFailed
+		}
+	}
+	return &pod
+}
