@@ -14,6 +14,8 @@ mod runs;
 mod stats;
 mod steps;
 mod stop;
+#[cfg(test)]
+mod tests;
 mod ways;
 
 use std::sync::Arc;

@@ -7,6 +7,7 @@
 mod support;
 
 mod operation;
+mod sidecars;
 mod tasks;
 mod watch;
 mod wire;

@@ -5,4 +5,6 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod sidecar_stand_ins;
+mod sidecars;
 mod verdicts;

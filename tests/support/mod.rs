@@ -8,11 +8,12 @@ mod node_lock;
 pub mod pods;
 mod proxy;
 mod server;
+mod sidecars;
 mod watcher;
 
 use std::time::Duration;
 
-pub use self::{cluster::*, node_lock::*, proxy::*, server::*, watcher::*};
+pub use self::{cluster::*, node_lock::*, proxy::*, server::*, sidecars::*, watcher::*};
 
 /// Only a test that fails waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(90);
