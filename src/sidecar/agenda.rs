@@ -7,6 +7,7 @@ use std::{
 
 use tokio::time::Instant;
 
+use super::reason::*;
 use crate::{error::Error, model::Uid};
 
 /// A backoff doubles this many times at most.
@@ -69,9 +70,9 @@ impl Agenda {
         let (Some(item), Some(error)) = (self.take(uid), error) else { return false };
         let wait = self.backoff * 2_u32.pow(item.failures.min(MAX_DOUBLINGS));
         // Each further restart would count against a Job's backoffLimit.
-        let due = (error.reason != "SIDECAR_RESTARTS").then(|| now + wait);
+        let due = (error.reason != SIDECAR_RESTARTS).then(|| now + wait);
         // An unknown container may just be finishing, and the rest mean that the cache is behind.
-        let may_pass = matches!(error.reason, "SIDECAR_UNKNOWN" | "WORK_NOT_DONE" | "POD_NOT_FOUND" | "CACHE_STALE");
+        let may_pass = matches!(error.reason, SIDECAR_UNKNOWN | WORK_NOT_DONE | POD_NOT_FOUND | CACHE_STALE);
         let resists = item.failures > 0 || !may_pass;
         self.put(uid, Item { due, failures: item.failures.saturating_add(1), resists, ..item });
         resists
@@ -125,7 +126,7 @@ mod tests {
         for seconds in [10, 20, 40, 80, 160, 320, 640, 640] {
             agenda.observe(&uid, running(2), now);
             assert_eq!(agenda.begin(now), None, "it is being worked on");
-            assert!(agenda.finish(&uid, Some(&Error::unavailable("QUIT_FAILED", "")), now));
+            assert!(agenda.finish(&uid, Some(&Error::unavailable(QUIT_FAILED, "")), now));
             agenda.observe(&uid, running(2), now);
             now += Duration::from_secs(seconds);
             assert_eq!((agenda.next_due(), agenda.resisting()), (Some(now), 1));
@@ -139,7 +140,7 @@ mod tests {
     #[test]
     fn an_unknown_container_that_ends_soon_raises_no_alarm_and_causes_no_delay() {
         let (mut agenda, uid, now) = begun();
-        assert!(!agenda.finish(&uid, Some(&Error::precondition("SIDECAR_UNKNOWN", "")), now));
+        assert!(!agenda.finish(&uid, Some(&Error::precondition(SIDECAR_UNKNOWN, "")), now));
         agenda.observe(&uid, running(1), now);
         assert_eq!((agenda.begin(now), agenda.resisting()), (Some(uid), 0));
     }
@@ -147,7 +148,7 @@ mod tests {
     #[test]
     fn a_sidecar_that_comes_back_is_not_stopped_again() {
         let (mut agenda, uid, now) = begun();
-        assert!(agenda.finish(&uid, Some(&Error::precondition("SIDECAR_RESTARTS", "")), now));
+        assert!(agenda.finish(&uid, Some(&Error::precondition(SIDECAR_RESTARTS, "")), now));
         agenda.observe(&uid, Some(Hold { sidecars: 2, all_run: false }), now);
         agenda.observe(&uid, running(2), now);
         assert_eq!((agenda.next_due(), agenda.resisting()), (None, 1));

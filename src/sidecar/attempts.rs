@@ -4,14 +4,12 @@ use std::time::Duration;
 
 use tonic::Code;
 
-use super::{Config, plan::Target, ways::Way};
+use super::{Config, plan::Target, reason::*, ways::Way};
 use crate::{
     cluster::{ApiError, Reply},
     error::Error,
     model::time::friendly,
 };
-
-pub const STILL_RUNNING: &str = "SIDECAR_STILL_RUNNING";
 
 /// One try goes through each of a sidecar's ways that can still work.
 pub struct Attempts<'a> {
@@ -55,7 +53,7 @@ impl<'a> Attempts<'a> {
         self.is_free_try |= is_starting && reply == Ok(Reply::NothingListens);
         let failure = self.failure(&self.target.ways[current], reply);
         let patience = match failure.error.reason {
-            STILL_RUNNING => exit_timeout,
+            SIDECAR_STILL_RUNNING => exit_timeout,
             _ if was_cut_off => request_timeout,
             _ => Duration::ZERO,
         };
@@ -89,12 +87,12 @@ impl<'a> Attempts<'a> {
             Way::Post { hints, .. } => ("portforward", hints.iter().map(|hint| format!("; {hint}")).collect()),
             Way::Exec { .. } => ("exec", String::new()),
         };
-        let off = |what: String| Error::precondition("QUIT_ENDPOINT_OFF", what + &hints);
-        let failed = |what: String| Error::unavailable("QUIT_FAILED", what);
+        let off = |what: String| Error::precondition(QUIT_ENDPOINT_OFF, what + &hints);
+        let failed = |what: String| Error::unavailable(QUIT_FAILED, what);
         let stays = || {
             let waited = friendly(self.exit_timeout());
             let what = format!("it said yes, but still runs after {waited}; see its log, or raise its exit_timeout");
-            Error::new(Code::DeadlineExceeded, STILL_RUNNING, what)
+            Error::new(Code::DeadlineExceeded, SIDECAR_STILL_RUNNING, what)
         };
         let (mut error, is_final) = match reply {
             Ok(Reply::Exited(0)) => (stays(), true),
@@ -105,12 +103,12 @@ impl<'a> Attempts<'a> {
             Ok(Reply::Http(status)) => (off(format!("it answered {status}")), true),
             Ok(Reply::NothingListens) => (off("nothing listens there".into()), false),
             Ok(Reply::Exited(code)) => (failed(format!("the command exited with code {code}")), false),
-            Ok(Reply::NoSuchCommand) => (Error::precondition("NO_WAY_TO_STOP", "the image has no such program"), true),
+            Ok(Reply::NoSuchCommand) => (Error::precondition(NO_WAY_TO_STOP, "the image has no such program"), true),
             Ok(Reply::Dropped) => (failed("the connection ended with no answer".into()), false),
             Ok(Reply::TimedOut) => {
                 let what =
                     format!("no answer in {} (sidecars.request_timeout)", friendly(self.config.request_timeout.0));
-                (Error::new(Code::DeadlineExceeded, "QUIT_TIMED_OUT", what), false)
+                (Error::new(Code::DeadlineExceeded, QUIT_TIMED_OUT, what), false)
             }
             Err(error) if error.code() == Some(403) => {
                 let mut error = Error::from(error);
@@ -127,8 +125,8 @@ impl<'a> Attempts<'a> {
     /// Tells of every way, under the code of the one that got furthest or else came first.
     fn error(&self) -> Error {
         let errors = || self.failures.iter().flatten().map(|failure| &failure.error);
-        let telling = errors().min_by_key(|error| error.reason != STILL_RUNNING);
-        let (code, reason) = telling.map_or((Code::Internal, "QUIT_FAILED"), |error| (error.code, error.reason));
+        let telling = errors().min_by_key(|error| error.reason != SIDECAR_STILL_RUNNING);
+        let (code, reason) = telling.map_or((Code::Internal, QUIT_FAILED), |error| (error.code, error.reason));
         let story: Vec<&str> = errors().map(|error| &*error.message).collect();
         Error::new(code, reason, format!("{} did not stop. {}", self.target.container.name, story.join(". Then ")))
     }

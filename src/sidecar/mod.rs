@@ -10,6 +10,7 @@ mod config;
 mod endpoint;
 mod istio;
 mod plan;
+mod reason;
 mod runs;
 mod stats;
 mod steps;
@@ -25,6 +26,7 @@ use futures::StreamExt;
 pub use self::{catalog::Catalog, config::Config};
 use self::{
     plan::{Plan, Subject},
+    reason::POD_NOT_FOUND,
     runs::Runs,
     stop::Shutdown,
 };
@@ -34,8 +36,6 @@ use crate::{
     herd::Herd,
     model::{Pod, check_dns_label, check_dns_subdomain},
 };
-
-const POD_NOT_FOUND: &str = "POD_NOT_FOUND";
 
 /// One cluster's sidecar shutdowns.
 pub struct Sidecars {

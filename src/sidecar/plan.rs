@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::{
     Catalog,
+    reason::*,
     ways::{self, Way},
 };
 use crate::{
@@ -91,7 +92,7 @@ impl Subject<'_> {
             Some((_, ContainerRole::Sidecar | ContainerRole::NativeSidecar)) => return Ok(()),
             Some((_, role)) => describe(role),
         };
-        Err(Error::precondition("NOT_A_SIDECAR", format!("the {what} {name} is not a sidecar, and is never stopped")))
+        Err(Error::precondition(NOT_A_SIDECAR, format!("the {what} {name} is not a sidecar, and is never stopped")))
     }
 }
 
@@ -119,7 +120,7 @@ pub fn require_work_done(pod: &Pod, roles: &Roles<'_>) -> Result<()> {
         _ => "has not started",
     };
     let message = format!("the {} {} {doing}; call again once it has ended", describe(role), worker.name);
-    Err(Error::precondition("WORK_NOT_DONE", message))
+    Err(Error::precondition(WORK_NOT_DONE, message))
 }
 
 fn is_live(pod: &Pod, container: &Container) -> bool {
@@ -135,7 +136,7 @@ fn require_staying_down(sidecar: &Container) -> Result<()> {
     } else {
         return Ok(());
     };
-    Err(Error::precondition("SIDECAR_RESTARTS", format!("{} can't be stopped: {why}", sidecar.name)))
+    Err(Error::precondition(SIDECAR_RESTARTS, format!("{} can't be stopped: {why}", sidecar.name)))
 }
 
 fn describe(role: ContainerRole) -> &'static str {

@@ -8,9 +8,10 @@ use tokio::time::{Instant, sleep, timeout};
 use tonic::Code;
 
 use super::{
-    POD_NOT_FOUND, Sidecars,
+    Sidecars,
     attempts::Attempts,
     plan::{Fate, Plan, Target},
+    reason::*,
     runs::Reporter,
     stats, steps,
     ways::Way,
@@ -112,7 +113,7 @@ impl Shutdown {
                 Some(_) if !may_act => {
                     let shown = timeout(CACHE_LAG, herd.wait_for(|| has_verdict().then_some(()))).await;
                     let message = "the pod's work has ended, but podherd's watch has not shown that yet";
-                    shown.map_err(|_| Error::unavailable("CACHE_STALE", message))?;
+                    shown.map_err(|_| Error::unavailable(CACHE_STALE, message))?;
                 }
                 _ => return Ok(fate),
             }
@@ -131,7 +132,7 @@ impl Shutdown {
         match looked {
             Ok((_, plan)) => {
                 let fate = plan.into_iter().find(|(planned, _)| planned == name).map(|(_, fate)| fate);
-                fate.ok_or_else(|| Error::precondition("NOT_A_SIDECAR", format!("{name} is no longer a sidecar")))
+                fate.ok_or_else(|| Error::precondition(NOT_A_SIDECAR, format!("{name} is no longer a sidecar")))
             }
             Err(error) if error.reason == POD_NOT_FOUND => self.exit_before_deletion(name).await.map(Fate::Ended),
             Err(error) => Err(error),
@@ -192,12 +193,12 @@ fn came_back(sidecar: &Container) -> Error {
         "{} exited{code}, and the kubelet restarts it; make it exit 0, or use restartPolicy Never",
         sidecar.name
     );
-    Error::precondition("SIDECAR_RESTARTS", message)
+    Error::precondition(SIDECAR_RESTARTS, message)
 }
 
 fn never_started(sidecar: &Container, waited: Duration) -> Error {
     let message = format!("{} {} after {} (sidecars.start_timeout)", sidecar.name, idleness(sidecar), friendly(waited));
-    Error::new(Code::DeadlineExceeded, "SIDECAR_NOT_STARTED", message)
+    Error::new(Code::DeadlineExceeded, SIDECAR_NOT_STARTED, message)
 }
 
 fn idleness(sidecar: &Container) -> String {

@@ -6,6 +6,7 @@ use super::{
     catalog::{Entry, PORT_PLACEHOLDER},
     endpoint::{Address, Endpoint, QUIT_PORTS, annotated_port},
     istio,
+    reason::*,
 };
 use crate::{
     cluster::Manifest,
@@ -39,14 +40,14 @@ impl fmt::Display for Way {
 /// At least one way, in the order in which to try them.
 pub fn find(pod: &Pod, manifest: &Manifest, container: &Container, entry: Option<&Entry>) -> Result<Vec<Way>> {
     let name = &container.name;
-    let impossible = |why: String| Error::precondition("NO_WAY_TO_STOP", format!("{name} can't be stopped: {why}"));
+    let impossible = |why: String| Error::precondition(NO_WAY_TO_STOP, format!("{name} can't be stopped: {why}"));
     let annotated = annotated_port(pod, name).map_err(impossible)?;
     let endpoint = entry.and_then(|entry| entry.http.clone()).or(annotated.map(Endpoint::at));
     let too_old = entry.filter(|entry| entry.name == "istio").and_then(|_| istio::too_old(&container.image));
     if let Some(found) = too_old {
         let first = istio::FIRST_WITH_ENDPOINT;
         let message = format!("{name} is Istio {found}, which has no quit endpoint; upgrade to {first} or later");
-        return Err(Error::precondition("SIDECAR_TOO_OLD", message));
+        return Err(Error::precondition(SIDECAR_TOO_OLD, message));
     }
 
     let address = endpoint.as_ref().map(|endpoint| endpoint.locate(manifest, name, annotated));
@@ -78,7 +79,7 @@ pub fn unknown(container: &Container) -> Error {
         "{name} has not ended and is not a sidecar that podherd knows; if it is one, add it to sidecars.catalog in \
          the config file, or annotate the pod with {QUIT_PORTS}: {name}=PORT if it exits on POST /quitquitquit"
     );
-    Error::precondition("SIDECAR_UNKNOWN", message)
+    Error::precondition(SIDECAR_UNKNOWN, message)
 }
 
 const HOST_NETWORK: &str =
