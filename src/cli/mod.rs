@@ -1,6 +1,7 @@
 //! The command line.
 
 mod connection;
+mod drain;
 mod explain;
 mod info;
 mod output;
@@ -29,6 +30,12 @@ enum Command {
     Kill(tasks::KillArgs),
     /// Stop the sidecars that keep a finished pod alive
     ShutdownSidecar(sidecar::Args),
+    /// Cordon a node and empty it, or join its drain
+    Drain(drain::DrainArgs),
+    /// List drains, and what holds each
+    Drains(drain::DrainsArgs),
+    /// Lift podherd's cordons, and wait for the nodes to be healthy
+    Resume(drain::ResumeArgs),
     /// Describe a server
     Info(info::Args),
 }
@@ -42,6 +49,9 @@ impl Command {
             Self::Get(args) => tasks::get(args).await,
             Self::Kill(args) => tasks::kill(args).await,
             Self::ShutdownSidecar(args) => sidecar::run(args).await,
+            Self::Drain(args) => drain::drain(args).await,
+            Self::Drains(args) => drain::drains(args).await,
+            Self::Resume(args) => drain::resume(args).await,
             Self::Info(args) => info::run(args).await,
         }
     }

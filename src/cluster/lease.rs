@@ -56,6 +56,19 @@ impl Leases {
         }
     }
 
+    /// Fails where podherd would not be allowed to take and keep a lease. Changes nothing.
+    pub async fn check_access(&self) -> Result<(), ApiError> {
+        let name = "podherd-access-check";
+        let (path, lease) = (self.path_of(name), json!({"metadata": {"name": name}}));
+        // Replacing a lease that doesn't exist needs both `update` and `create`.
+        let rehearsal = format!("{path}?dryRun=All");
+        let (read, written) = tokio::join!(
+            self.api.call(Method::GET, &path, None::<&()>),
+            self.api.call(Method::PUT, &rehearsal, Some(&lease))
+        );
+        unless_absent(read).and(written).map(drop)
+    }
+
     async fn try_acquire(
         &self,
         name: &str,

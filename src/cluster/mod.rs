@@ -4,10 +4,12 @@ mod api;
 mod connect;
 mod error;
 mod events;
+mod evict;
 mod informer;
 mod lease;
 mod list;
 mod manifest;
+mod nodes;
 mod pods;
 mod rate;
 mod tunnel;
@@ -18,6 +20,7 @@ pub use self::{
     connect::{ConnectError, connect},
     error::{ApiError, Refusal},
     events::{Severity, Subject},
+    evict::Obstacle,
     informer::{Informer, Update},
     lease::{Leases, Tenure},
     list::{Freshness, Listing},

@@ -34,8 +34,8 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
 }
 
 /// A duration as the configuration file writes it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize, serde::Serialize)]
+#[serde(try_from = "String", into = "String")]
 pub struct Period(pub Duration);
 
 impl Period {
@@ -44,12 +44,24 @@ impl Period {
     }
 }
 
+impl From<Duration> for Period {
+    fn from(duration: Duration) -> Self {
+        // Timers add these to the present, which must not overflow.
+        const MAX: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+        Self(duration.min(MAX))
+    }
+}
+
+impl From<Period> for String {
+    fn from(period: Period) -> Self {
+        friendly(period.0).replace(' ', "")
+    }
+}
+
 impl TryFrom<String> for Period {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        // Timers add these to the present, which must not overflow.
-        const MAX: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
-        Ok(Self(parse_duration(&text)?.min(MAX)))
+        parse_duration(&text).map(Self::from)
     }
 }

@@ -5,7 +5,7 @@ use std::{fmt::Debug, pin::pin, sync::Arc};
 use futures::{StreamExt, stream::BoxStream};
 use tonic::{Request, Response, Status};
 
-use super::{info, tasks, watch::Watch};
+use super::{info, requests, tasks, watch::Watch};
 use crate::{
     api::*,
     config::Config,
@@ -126,6 +126,8 @@ impl PodLifecycleService for Service {
     async fn resume_nodes(&self, request: Request<ResumeNodesRequest>) -> Reply<Stream<ResumeNodesResponse>> {
         let cluster = self.cluster(&request.get_ref().cluster)?;
         self.admit_mutation("ResumeNodes", &request, request.get_ref().dry_run)?;
+        requests::set("nodes", &request.get_ref().nodes, &self.config.limits)?;
+        requests::selector("label_selector", &request.get_ref().label_selector, &self.config.limits)?;
         self.stream(cluster.drains.resume(request.into_inner()).await?)
     }
 

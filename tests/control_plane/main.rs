@@ -6,6 +6,11 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod drain;
+mod drain_answers;
+mod drain_replicas;
+mod drain_resume;
+mod drain_rig;
 mod operation;
 mod sidecars;
 mod tasks;

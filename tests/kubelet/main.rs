@@ -5,6 +5,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod drain;
 mod sidecar_stand_ins;
 mod sidecars;
 mod verdicts;

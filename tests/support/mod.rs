@@ -4,6 +4,7 @@
 #![allow(dead_code, unused_imports)]
 
 mod cluster;
+mod draining;
 mod node_lock;
 pub mod pods;
 mod proxy;
@@ -13,7 +14,7 @@ mod watcher;
 
 use std::time::Duration;
 
-pub use self::{cluster::*, node_lock::*, proxy::*, server::*, sidecars::*, watcher::*};
+pub use self::{cluster::*, draining::*, node_lock::*, proxy::*, server::*, sidecars::*, watcher::*};
 
 /// Only a test that fails waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(90);
