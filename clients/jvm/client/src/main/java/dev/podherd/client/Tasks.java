@@ -1,0 +1,45 @@
+package dev.podherd.client;
+
+import dev.podherd.v1.ContainerRole;
+import dev.podherd.v1.ContainerState;
+import dev.podherd.v1.ShutdownSidecarRequest;
+import dev.podherd.v1.Task;
+
+/** Common questions about a task. */
+public final class Tasks {
+  private Tasks() {}
+
+  /** Whether the task has its verdict: SUCCEEDED, FAILED, KILLED or LOST. */
+  public static boolean hasEnded(Task task) {
+    switch (task.getState()) {
+      case TASK_STATE_SUCCEEDED:
+      case TASK_STATE_FAILED:
+      case TASK_STATE_KILLED:
+      case TASK_STATE_LOST:
+        return true;
+      default:
+        return false;
+    }
+  }
+
+  /** Whether the task has ended, and a sidecar keeps its pod alive. */
+  public static boolean isHeldBySidecar(Task task) {
+    return hasEnded(task)
+        && !task.getPodDeleted()
+        && !task.getPodPhase().equals("Succeeded")
+        && !task.getPodPhase().equals("Failed")
+        && task.getContainersList().stream()
+            .filter(container -> container.getRole() == ContainerRole.CONTAINER_ROLE_SIDECAR)
+            .anyMatch(sidecar -> sidecar.getState() != ContainerState.CONTAINER_STATE_TERMINATED);
+  }
+
+  /** The request that stops this task's sidecars, and never those of a later pod of its name. */
+  public static ShutdownSidecarRequest shutdownRequest(Task task) {
+    return ShutdownSidecarRequest.newBuilder()
+        .setCluster(task.getCluster())
+        .setNamespace(task.getNamespace())
+        .setPodName(task.getPodName())
+        .setUid(task.getUid())
+        .build();
+  }
+}

@@ -1,0 +1,64 @@
+package dev.podherd.client;
+
+import dev.podherd.v1.PodLifecycleServiceGrpc;
+import dev.podherd.v1.WatchTaskStatesRequest;
+import dev.podherd.v1.WatchTaskStatesResponse;
+import io.grpc.CallOptions;
+import io.grpc.Channel;
+import io.grpc.ClientCall;
+import io.grpc.Metadata;
+import io.grpc.Status;
+import java.util.concurrent.BlockingQueue;
+import java.util.concurrent.LinkedBlockingQueue;
+import java.util.concurrent.TimeUnit;
+import java.util.function.Supplier;
+
+/** One call of WatchTaskStates, read a message at a time, with a timeout. */
+final class WatchStream implements AutoCloseable {
+  /** How far gRPC may read ahead of the listener, which bounds {@link #inbox}. */
+  private static final int READ_AHEAD = 64;
+
+  private final BlockingQueue<Supplier<WatchTaskStatesResponse>> inbox =
+      new LinkedBlockingQueue<>();
+  private final ClientCall<WatchTaskStatesRequest, WatchTaskStatesResponse> call;
+
+  WatchStream(Channel channel, CallOptions options, WatchTaskStatesRequest request) {
+    call = channel.newCall(PodLifecycleServiceGrpc.getWatchTaskStatesMethod(), options);
+    call.start(
+        new ClientCall.Listener<WatchTaskStatesResponse>() {
+          @Override
+          public void onMessage(WatchTaskStatesResponse message) {
+            inbox.add(() -> message);
+          }
+
+          @Override
+          public void onClose(Status status, Metadata trailers) {
+            Status end =
+                status.isOk() ? Status.UNAVAILABLE.withDescription("the stream ended") : status;
+            inbox.add(
+                () -> {
+                  throw PodherdException.from(end.asRuntimeException(trailers));
+                });
+          }
+        },
+        new Metadata());
+    call.request(READ_AHEAD);
+    call.sendMessage(request);
+    call.halfClose();
+  }
+
+  /** The next message, or null if none comes in time. Throws once the call has ended. */
+  WatchTaskStatesResponse next(long timeoutMillis) throws InterruptedException {
+    Supplier<WatchTaskStatesResponse> next = inbox.poll(timeoutMillis, TimeUnit.MILLISECONDS);
+    if (next == null) {
+      return null;
+    }
+    call.request(1);
+    return next.get();
+  }
+
+  @Override
+  public void close() {
+    call.cancel("the client left", null);
+  }
+}

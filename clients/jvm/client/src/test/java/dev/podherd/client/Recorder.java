@@ -1,0 +1,63 @@
+package dev.podherd.client;
+
+import dev.podherd.testing.Await;
+import dev.podherd.v1.Task;
+import java.util.List;
+import java.util.concurrent.CopyOnWriteArrayList;
+
+/** Keeps what a watch reports as lines, such as "ended etl-1 FAILED Error". */
+class Recorder implements WatchListener {
+  final List<String> lines = new CopyOnWriteArrayList<>();
+
+  void await(String line) {
+    Await.until(line, () -> lines, seen -> seen.contains(line));
+  }
+
+  List<String> sorted(String kind) {
+    return lines.stream().filter(line -> line.startsWith(kind)).sorted().toList();
+  }
+
+  @Override
+  public void onEnded(Task task) {
+    lines.add(("ended " + describe(task) + " " + task.getReason()).trim());
+  }
+
+  @Override
+  public void onChanged(Task task) {
+    lines.add("changed " + describe(task));
+  }
+
+  @Override
+  public void onUpdatedAfterEnd(Task task) {
+    lines.add("updated " + task.getPodName() + (task.getPodDeleted() ? " deleted" : ""));
+  }
+
+  @Override
+  public void onRemoved(Task task) {
+    lines.add("removed " + task.getPodName());
+  }
+
+  @Override
+  public void onMissing(String key) {
+    lines.add("missing " + key);
+  }
+
+  @Override
+  public void onSynced() {
+    lines.add("synced");
+  }
+
+  @Override
+  public void onStale(String why) {
+    lines.add("stale");
+  }
+
+  @Override
+  public void onLive() {
+    lines.add("live");
+  }
+
+  private static String describe(Task task) {
+    return task.getPodName() + " " + task.getState().name().replace("TASK_STATE_", "");
+  }
+}

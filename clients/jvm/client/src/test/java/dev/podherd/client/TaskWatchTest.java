@@ -1,0 +1,194 @@
+package dev.podherd.client;
+
+import static dev.podherd.client.Messages.*;
+import static dev.podherd.v1.TaskState.*;
+import static org.junit.jupiter.api.Assertions.*;
+
+import dev.podherd.testing.Await;
+import dev.podherd.v1.*;
+import io.grpc.CallOptions;
+import io.grpc.Status;
+import io.grpc.inprocess.InProcessChannelBuilder;
+import io.grpc.inprocess.InProcessServerBuilder;
+import io.grpc.stub.ServerCallStreamObserver;
+import io.grpc.stub.StreamObserver;
+import java.io.IOException;
+import java.time.Duration;
+import java.util.List;
+import java.util.concurrent.BlockingQueue;
+import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.ExecutionException;
+import java.util.concurrent.LinkedBlockingQueue;
+import org.junit.jupiter.api.AfterEach;
+import org.junit.jupiter.api.BeforeEach;
+import org.junit.jupiter.api.Test;
+
+/** Against a simulated server, for the faults that the real one can't be made to show on cue. */
+class TaskWatchTest {
+  private record Call(
+      WatchTaskStatesRequest request, ServerCallStreamObserver<WatchTaskStatesResponse> out) {
+    void send(WatchTaskStatesResponse... messages) {
+      List.of(messages).forEach(out::onNext);
+    }
+
+    void fail(Status status) {
+      out.onError(status.asException());
+    }
+  }
+
+  private final BlockingQueue<Call> calls = new LinkedBlockingQueue<>();
+  private final BlockingQueue<StreamObserver<GetTaskResponse>> lookUps =
+      new LinkedBlockingQueue<>();
+  private final Recorder seen = new Recorder();
+  private io.grpc.Server server;
+  private PodherdClient client;
+
+  @BeforeEach
+  void connect() throws IOException {
+    var service =
+        new PodLifecycleServiceGrpc.PodLifecycleServiceImplBase() {
+          @Override
+          public void watchTaskStates(
+              WatchTaskStatesRequest request, StreamObserver<WatchTaskStatesResponse> out) {
+            var call = new Call(request, (ServerCallStreamObserver<WatchTaskStatesResponse>) out);
+            call.out.setOnCancelHandler(() -> {});
+            calls.add(call);
+          }
+
+          @Override
+          public void getTask(GetTaskRequest request, StreamObserver<GetTaskResponse> out) {
+            lookUps.add(out);
+          }
+        };
+    String name = InProcessServerBuilder.generateName();
+    server = InProcessServerBuilder.forName(name).addService(service).build().start();
+    var channel = InProcessChannelBuilder.forName(name).build();
+    client =
+        new PodherdClient(new Connection(channel, CallOptions.DEFAULT, Duration.ofHours(1)), 9);
+  }
+
+  @AfterEach
+  void disconnect() {
+    client.close();
+    server.shutdownNow();
+  }
+
+  /** Takes the next call, with an interval so long that a slow machine does not end it. */
+  private Call accept() throws InterruptedException {
+    Call call = calls.take();
+    call.send(heartbeat(true, 3600));
+    return call;
+  }
+
+  @Test
+  void aSilentStreamIsLeftAndResumed() throws Exception {
+    client.watch(ALL, seen);
+    Call silent = calls.take();
+    silent.send(SYNCED, heartbeat(true, 0).toBuilder().setResumeToken("42").build());
+
+    assertEquals("42", accept().request.getResumeToken());
+    Await.until("the silent call's end", silent.out::isCancelled);
+    seen.await("live");
+    assertEquals(List.of("synced", "stale", "live"), seen.lines);
+  }
+
+  @Test
+  void onlyNotFoundMeansLost() throws Exception {
+    client.watch(ALL, seen);
+    Call call = accept();
+    call.send(of("a", TASK_STATE_RUNNING), SYNCED, RESET, SYNCED);
+    lookUps.take().onError(Status.UNAVAILABLE.asException());
+    call.send(heartbeat(false, 3600));
+    seen.await("stale");
+    assertEquals(List.of(), seen.sorted("ended"));
+
+    call.send(heartbeat(true, 3600));
+    lookUps.take().onError(Status.NOT_FOUND.asException());
+    seen.await("ended a LOST PodNotFound");
+  }
+
+  @Test
+  void aRefusedLookUpEndsTheWatchAndLosesNoTask() throws Exception {
+    TaskWatch watch = client.watch(ALL, seen);
+    accept().send(of("a", TASK_STATE_RUNNING), SYNCED, RESET, SYNCED);
+    lookUps.take().onError(Status.PERMISSION_DENIED.asException());
+
+    assertEquals(Status.Code.PERMISSION_DENIED, Await.failure(watch.done()).code());
+    assertEquals(List.of(), seen.sorted("ended"));
+  }
+
+  @Test
+  void aRefusedTokenIsTriedAgainButNotForEver() throws Exception {
+    TaskWatch watch = client.watch(ALL, seen);
+    for (int attempt = 0; attempt < 5; attempt++) {
+      calls.take().fail(Status.UNAUTHENTICATED);
+    }
+    assertEquals(Status.Code.UNAUTHENTICATED, Await.failure(watch.synced()).code());
+  }
+
+  @Test
+  void aSlowListenerHoldsTheStreamBack() throws Exception {
+    CompletableFuture<Void> entered = new CompletableFuture<>();
+    CompletableFuture<Void> released = new CompletableFuture<>();
+    client.watch(
+        ALL,
+        task -> {
+          entered.complete(null);
+          released.join();
+          seen.onEnded(task);
+        });
+    Call call = accept();
+    call.send(of("first", TASK_STATE_FAILED));
+    entered.get();
+
+    int sent = 1;
+    while (call.out.isReady() && sent < 1000) {
+      call.send(of("task" + sent++, TASK_STATE_FAILED));
+    }
+    released.complete(null);
+
+    int total = sent;
+    assertTrue(total < 100, total + " messages were taken while the listener was busy");
+    Await.until("every ending", () -> seen.lines.size() == total);
+  }
+
+  @Test
+  void aListenersExceptionEndsTheWatchEvenIfItLooksTransient() throws Exception {
+    RuntimeException thrown = new PodherdException(Status.UNAVAILABLE, "");
+    TaskWatch watch =
+        client.watch(
+            ALL,
+            task -> {
+              throw thrown;
+            });
+    accept().send(of("a", TASK_STATE_FAILED));
+
+    assertSame(thrown, assertThrows(ExecutionException.class, watch.done()::get).getCause());
+  }
+
+  @Test
+  void waitForSeesPastAnEarlierPodOfTheKey() throws Exception {
+    CompletableFuture<Task> ending = client.waitFor("etl", "nightly");
+    Call call = accept();
+    call.send(of("first", TASK_STATE_KILLED), of("retry", TASK_STATE_RUNNING), SYNCED);
+    call.send(of("retry", TASK_STATE_SUCCEEDED));
+
+    assertEquals("retry", ending.get().getUid());
+    Await.until("the watch's end", call.out::isCancelled);
+  }
+
+  @Test
+  void cancellingAWaitOrClosingTheClientEndsTheCalls() throws Exception {
+    CompletableFuture<Task> cancelled = client.waitFor("etl", "a");
+    Call call = accept();
+    cancelled.cancel(true);
+    Await.until("the watch's end", call.out::isCancelled);
+
+    CompletableFuture<Task> waiting = client.waitFor("etl", "b");
+    TaskWatch watch = client.watch(ALL, seen);
+    client.close();
+    assertEquals(Status.Code.CANCELLED, Await.failure(waiting).code());
+    assertNull(watch.done().get());
+    assertEquals(Status.Code.UNAVAILABLE, Await.failure(client.watch(ALL, seen).done()).code());
+  }
+}

@@ -1,0 +1,33 @@
+package dev.podherd
+
+import java.util.concurrent.{CompletableFuture, CompletionException}
+
+import scala.concurrent.{Future, Promise}
+
+import dev.podherd.client.Tasks
+import dev.podherd.v1.{ShutdownSidecarRequest, Task}
+
+package object scaladsl {
+  implicit final class TaskOps(private val task: Task) extends AnyVal {
+    def hasEnded: Boolean = Tasks.hasEnded(task)
+    def isHeldBySidecar: Boolean = Tasks.isHeldBySidecar(task)
+    def shutdownRequest: ShutdownSidecarRequest = Tasks.shutdownRequest(task)
+
+    /** `getExitCode` gives 0 where there is none. */
+    def exitCode: Option[Int] = if (task.hasExitCode) Some(task.getExitCode) else None
+    def attribute(name: String): Option[String] = Option(task.getAttributesMap.get(name))
+    def label(name: String): Option[String] = Option(task.getLabelsMap.get(name))
+  }
+
+  private[scaladsl] def toScala[A](future: CompletableFuture[A]): Future[A] = {
+    val promise = Promise[A]()
+    future.whenComplete { (value: A, error: Throwable) =>
+      error match {
+        case null => promise.success(value)
+        case wrapped: CompletionException => promise.failure(wrapped.getCause)
+        case _ => promise.failure(error)
+      }
+    }
+    promise.future
+  }
+}
