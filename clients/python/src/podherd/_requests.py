@@ -1,0 +1,78 @@
+"""Keyword arguments, and the requests made of them. The proto files describe each field."""
+
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from typing import Any, TypedDict, TypeVar
+
+from google.protobuf.duration_pb2 import Duration
+from google.protobuf.message import Message
+
+from podherd import v1
+
+Seconds = float | timedelta
+RequestT = TypeVar("RequestT", bound=Message)
+
+
+class Filters(TypedDict, total=False):
+    namespaces: Iterable[str]
+    label_selector: str
+    profiles: Iterable[str]
+    keys: Iterable[str]
+
+
+class TaskName(TypedDict, total=False):
+    namespace: str
+    uid: str
+    key: str
+    pod_name: str
+    profile: str
+
+
+class SidecarOptions(TypedDict, total=False):
+    uid: str
+    containers: Iterable[str]
+    dry_run: bool
+
+
+class DrainOptions(TypedDict, total=False):
+    dry_run: bool
+    wait_for_tasks: Seconds | None
+    timeout: Seconds | None
+    evict_unmanaged: bool | None
+    override_budgets: v1.OverrideBudgets | None
+    override_markers: bool | None
+    honor_safe_to_evict: bool | None
+    wait_for_volumes: bool | None
+
+
+class ResumeOptions(TypedDict, total=False):
+    label_selector: str
+    min_nodes: int
+    timeout: Seconds | None
+    dry_run: bool
+    lift_other_cordons: bool
+
+
+def seconds(duration: Seconds | None) -> float | None:
+    return duration.total_seconds() if isinstance(duration, timedelta) else duration
+
+
+def build(kind: type[RequestT], options: Mapping[str, Any], /, **fields: Any) -> RequestT:
+    """A request of that kind. `None` leaves a field unset."""
+    blank, values = kind(), {}
+    for name, value in {**options, **fields}.items():
+        if name not in kind.DESCRIPTOR.fields_by_name:
+            raise TypeError(f"unexpected keyword argument {name!r}")
+        if value is None:
+            continue
+        default = getattr(blank, name)
+        if isinstance(default, Duration):
+            default.FromTimedelta(value if isinstance(value, timedelta) else timedelta(seconds=value))
+            value = default
+        elif hasattr(default, "extend"):
+            # protobuf would take a string for a list of its letters.
+            if isinstance(value, str):
+                raise TypeError(f"{name} must be a list of strings, not a string")
+            value = list(value)
+        values[name] = value
+    return kind(**values)

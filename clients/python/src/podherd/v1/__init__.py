@@ -1,0 +1,9 @@
+"""Every message, enum and enum value of the podherd.v1 API."""
+# ruff: noqa: F403
+
+from podherd.v1.drain_pb2 import *
+from podherd.v1.info_pb2 import *
+from podherd.v1.sidecar_pb2 import *
+from podherd.v1.task_calls_pb2 import *
+from podherd.v1.task_pb2 import *
+from podherd.v1.watch_pb2 import *

@@ -1,0 +1,115 @@
+"""The throwaway cluster of `scripts/cluster run`. Without a node, the tests play the kubelet by writing statuses."""
+
+import json
+import uuid
+from datetime import UTC, datetime
+
+from kubernetes import client, config
+from kubernetes.client.rest import ApiException
+
+IMAGE = "podherd.test/busybox:1"
+
+
+def now():
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def running():
+    return {"running": {"startedAt": now()}}
+
+
+def exited(code):
+    reason = "Error" if code else "Completed"
+    return {"terminated": {"exitCode": code, "reason": reason, "startedAt": now(), "finishedAt": now()}}
+
+
+def waiting(reason, message=""):
+    return {"waiting": {"reason": reason, "message": message}}
+
+
+def container(name):
+    return {"name": name, "image": IMAGE}
+
+
+def statuses(states):
+    blank = {"ready": False, "restartCount": 0, "image": IMAGE, "imageID": ""}
+    return [{"name": name, "state": state, **blank} for name, state in states.items()]
+
+
+def _json(call, *args, **options):
+    return json.loads(call(*args, _preload_content=False, **options).data)
+
+
+class Namespace:
+    """A new namespace, and a node of the same name that has no kubelet."""
+
+    def __init__(self, kubeconfig):
+        self.kubeconfig = kubeconfig
+        self.name = self.node = f"python-{uuid.uuid4().hex[:8]}"
+        self.api = client.CoreV1Api(config.new_client_from_config(kubeconfig))
+        _json(self.api.create_namespace, {"metadata": {"name": self.name}})
+        _json(self.api.create_node, {"metadata": {"name": self.node}})
+
+    def report_node_ready(self):
+        ready = {"type": "Ready", "status": "True", "lastHeartbeatTime": now(), "lastTransitionTime": now()}
+        _json(self.api.patch_node_status, self.node, {"status": {"conditions": [ready]}})
+
+    def start(self, name, *sidecars, labels=None, annotations=None, main="base"):
+        """Creates a pod, reports it running, and returns its UID."""
+        spec = {"restartPolicy": "Never", "nodeName": self.node, "containers": list(map(container, (main, *sidecars)))}
+        metadata = {"name": name, "labels": labels or {}, "annotations": annotations or {}}
+        pod = _json(self.api.create_namespaced_pod, self.name, {"metadata": metadata, "spec": spec})
+        self.report(name, "Running", {each: running() for each in (main, *sidecars)})
+        return pod["metadata"]["uid"]
+
+    def report(self, name, phase, states, **more):
+        status = {"phase": phase, "startTime": now(), "containerStatuses": statuses(states), **more}
+        patch = [{"op": "add", "path": f"/status/{key}", "value": value} for key, value in status.items()]
+        _json(self.api.patch_namespaced_pod_status, name, self.name, patch, _content_type="application/json-patch+json")
+
+    def finish(self, name, code=0):
+        self.report(name, "Failed" if code else "Succeeded", {"base": exited(code)})
+
+    def preempt(self, name, code=0):
+        """In the order of tests/traces/preempted-exits-0.jsonl, up to the kubelet's last delete."""
+        cause = {"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}
+        self.report(name, "Running", {"base": running()}, conditions=[cause | {"lastTransitionTime": now()}])
+        self.delete(name, grace=30)
+        self.finish(name, code)
+
+    def label(self, name, labels):
+        _json(self.api.patch_namespaced_pod, name, self.name, {"metadata": {"labels": labels}})
+
+    def delete(self, name, grace=0):
+        _json(self.api.delete_namespaced_pod, name, self.name, grace_period_seconds=grace)
+
+    def pods(self, selector=""):
+        return _json(self.api.list_namespaced_pod, self.name, label_selector=selector)["items"]
+
+    def pod(self, name):
+        try:
+            return _json(self.api.read_namespaced_pod, name, self.name)
+        except ApiException as error:
+            if error.status != 404:
+                raise
+            return None
+
+    def is_deleted(self, name):
+        """Or would be, if there were a kubelet."""
+        pod = self.pod(name)
+        return pod is None or "deletionTimestamp" in pod["metadata"]
+
+    def allow(self, user, verbs, resources):
+        rbac = client.RbacAuthorizationV1Api(self.api.api_client)
+        metadata = {"name": uuid.uuid4().hex}
+        rule = {"apiGroups": [""], "verbs": verbs, "resources": resources}
+        _json(rbac.create_namespaced_role, self.name, {"metadata": metadata, "rules": [rule]})
+        role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", **metadata}
+        binding = {"metadata": metadata, "roleRef": role, "subjects": [{"kind": "User", "name": user}]}
+        _json(rbac.create_namespaced_role_binding, self.name, binding)
+
+    def token(self, account):
+        """A real token, of a service account that this creates."""
+        _json(self.api.create_namespaced_service_account, self.name, {"metadata": {"name": account}})
+        request = {"spec": {"audiences": []}}
+        return _json(self.api.create_namespaced_service_account_token, account, self.name, request)["status"]["token"]

@@ -1,0 +1,95 @@
+"""Both clients against a real podherd and API server."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+
+import podherd
+from podherd import keys, v1
+from support.clients import Recorder
+from support.cluster import exited, running
+from support.waiting import eventually
+
+KYUUBI = {"kyuubi-unique-tag": "batch-1", "spark-app-selector": "app"}
+
+
+def test_tasks_are_listed_in_pages_got_and_killed(client, space):
+    uids = {space.start(f"task-{number}") for number in range(3)}
+    eventually("the tasks", lambda: {t.uid for t in client.list_tasks(namespaces=[space.name], page_size=2)} == uids)
+    killed = client.kill_task(namespace=space.name, key="task-0", grace_period=0, reason="not needed")
+    assert killed.reason == "Cancelled"
+    assert client.wait_for("task-0", namespace=space.name).state == v1.TASK_STATE_KILLED
+    assert "not needed" in client.get_task(uid=killed.uid).task.message
+
+
+def test_errors_are_typed_and_carry_the_reason(client, server, space):
+    with pytest.raises(podherd.NotFound) as raised:
+        client.get_task(namespace=space.name, pod_name="absent")
+    assert (raised.value.code, raised.value.reason) == (grpc.StatusCode.NOT_FOUND, "TASK_NOT_FOUND")
+    with pytest.raises(podherd.InvalidArgument) as raised:
+        list(client.watch(label_selector="a in ("))
+    assert (raised.value.reason, raised.value.field) == ("INVALID_FIELD", "label_selector")
+    server.kill()
+    with pytest.raises(podherd.Unavailable):
+        client.get_server_info()
+
+
+def test_a_sidecar_is_stopped_only_after_the_work(client, space):
+    space.start("held", "istio-proxy")
+    with pytest.raises(podherd.FailedPrecondition) as raised:
+        list(client.shutdown_sidecar(space.name, "held"))
+    assert raised.value.reason == "WORK_NOT_DONE"
+    space.report("held", "Running", {"base": exited(0), "istio-proxy": running()})
+    steps = [step.step for step in client.shutdown_sidecar(space.name, "held", dry_run=True)]
+    assert steps == [v1.SIDECAR_STEP_PLANNED, v1.SIDECAR_STEP_DONE]
+
+
+def test_a_drain_is_listed_cancelled_and_resumed(client, space):
+    space.start("busy")
+    next(step for step in client.drain_node(space.node) if step.step == v1.DRAIN_STEP_WAITING)
+    eventually("the drain", lambda: space.node in [drain.node for drain in client.list_drains()])
+    assert client.cancel_drain(space.node).state == v1.DRAIN_STATE_CANCELLED
+    space.report_node_ready()
+    assert list(client.resume_nodes([space.node], timeout=60))[-1].step == v1.RESUME_STEP_DONE
+
+
+def test_wait_for_gives_the_newest_pod_of_a_key(client, space):
+    watch = Recorder(client.watch(namespaces=[space.name]))
+    first = space.start("first", labels=KYUUBI)
+    space.finish("first", 1)
+    second = space.start("second", labels=KYUUBI)
+    watch.until_task(podherd.Updated, "second")
+    assert client.wait_for("batch-1", namespace=space.name, uid=first).reason == "Error"
+    with pytest.raises(podherd.DeadlineExceeded):
+        client.wait_for("batch-1", namespace=space.name, timeout=0.3)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(client.wait_for, "batch-1", namespace=space.name, timeout=90)
+        space.finish("second")
+        assert (waiting.result().uid, waiting.result().state) == (second, v1.TASK_STATE_SUCCEEDED)
+
+
+def test_wait_for_gives_up_on_a_key_with_no_pod(serve, connect, space):
+    client = connect(serve(watch={"missing_after": "10ms"}).address)
+    with pytest.raises(podherd.NotFound):
+        client.wait_for("absent", namespace=space.name)
+
+
+def test_built_keys_are_the_servers(server, space):
+    ids = {"dag_id": "d", "task_id": "t", "run_id": "r", "try_number": "2"}
+    spark = {"spark-role": "executor", "spark-app-selector": "app", "spark-exec-id": "0"}
+    flyte = {"flyte.org/managed": "true", "run": "r", "action": "a", "attempt": "1"}
+    job = {"batch.kubernetes.io/job-name": "j", "batch.kubernetes.io/controller-uid": "u"}
+    cases = {
+        keys.airflow_executor("d", "t", "r", 2, 0): ({"kubernetes_executor": "True"}, ids | {"map_index": "0"}),
+        keys.airflow_pod_operator("d", "t", "r", 2): (ids | {"kubernetes_pod_operator": "True"}, {}),
+        keys.spark("app"): ({"spark-role": "driver", "spark-app-selector": "app"}, {}),
+        keys.spark("app", 0): (spark, {}),
+        keys.flyte("r", "a", 1): (flyte, {}),
+        keys.job("u"): (job, {}),
+        keys.job("u", 0): (job, {"batch.kubernetes.io/job-completion-index": "0"}),
+    }
+    with podherd.Client(server.address) as client:
+        for number, (key, (labels, annotations)) in enumerate(cases.items()):
+            space.start(f"pod-{number}", labels=labels, annotations=annotations)
+            assert client.get_task(namespace=space.name, pod_name=f"pod-{number}").task.key == key

@@ -1,0 +1,114 @@
+"""Both watches through faults of a real podherd."""
+
+import signal
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from podherd import Amended, Ended, Health, Removed, Synced, Updated, v1
+from support.clients import Recorder
+from support.waiting import eventually
+
+MINE = {"owner": "me"}
+
+
+def test_every_ending_arrives_once_when_podherd_is_killed_and_restarted(client, server, space):
+    watch = Recorder(client.watch(namespaces=[space.name], label_selector="owner=me"))
+    for name in ["before", "gone-before", "during", "vanishes", "replaced", "leaves", "ends-and-leaves", "after"]:
+        space.start(name, labels=MINE)
+    space.finish("before")
+    space.finish("gone-before", 1)
+    space.delete("gone-before")
+    watch.until_task(Amended, "gone-before", lambda task: task.pod_deleted)
+
+    server.kill()
+    space.finish("during", 3)
+    space.delete("vanishes")
+    space.delete("replaced")
+    space.start("replaced", labels=MINE)
+    space.finish("replaced")
+    space.finish("ends-and-leaves")
+    for name in ("leaves", "ends-and-leaves"):
+        space.label(name, {"owner": "another"})
+    eventually("the outage to show", lambda: any(not health.live for health in watch.of(Health)))
+    synced = len(watch.of(Synced))
+    server.start()
+    watch.until(Synced, synced + 1)
+    space.delete("before")
+    space.finish("after")
+    watch.until_task(Ended, "after")
+
+    assert watch.endings() == [
+        ("after", "Completed"),
+        ("before", "Completed"),
+        ("during", "Error"),
+        ("ends-and-leaves", "Completed"),
+        ("gone-before", "Error"),
+        ("replaced", "Completed"),
+        ("replaced", "PodNotFound"),
+        ("vanishes", "PodNotFound"),
+    ]
+    assert [event.task.pod_name for event in watch.of(Removed)] == ["leaves"]
+    eventually("the watch to be live", lambda: watch.of(Health)[-1].live)
+
+
+def test_a_silent_server_is_noticed_and_the_watch_resumes_from_its_token(client, server, space):
+    space.start("untouched")
+    space.start("ends")
+    watch = Recorder(client.watch(namespaces=[space.name]))
+    watch.until_task(Updated, "ends", lambda task: task.state == v1.TASK_STATE_RUNNING)
+    watch.until(Synced)
+    seen = len(watch.events)
+    # Until a heartbeat has told their interval, the watch is patient for much longer.
+    time.sleep(1)
+
+    server.process.send_signal(signal.SIGSTOP)
+    eventually("the silence to show", lambda: any("heartbeats stopped" in e.problem for e in watch.of(Health)))
+    space.finish("ends")
+    server.process.send_signal(signal.SIGCONT)
+    watch.until(Synced, 2)
+    watch.until(Ended)
+
+    assert watch.endings() == [("ends", "Completed")]
+    assert "untouched" not in [event.task.pod_name for event in watch.events[seen:] if isinstance(event, Updated)]
+
+
+def test_closing_the_client_ends_a_watch_even_in_an_outage(client, server, space):
+    watch = Recorder(client.watch(namespaces=[space.name]))
+    watch.until(Synced)
+    server.kill()
+    watch.until(Health)
+    client.close()
+    eventually("the watch to end", lambda: not watch.thread.is_alive())
+    assert watch.error is None
+
+
+def test_the_job_manager_example_mirrors_tasks_through_its_own_restart(server, space, tmp_path):
+    @contextmanager
+    def manager():
+        example = Path(__file__).parent.parent / "examples/job_manager.py"
+        with subprocess.Popen([sys.executable, example, tmp_path / "db", space.name, server.address]) as process:
+            try:
+                yield
+            finally:
+                process.kill()
+
+    def table():
+        with closing(sqlite3.connect(tmp_path / "db")) as db:
+            exists = db.execute("SELECT 1 FROM sqlite_master").fetchone()
+            return exists and dict(db.execute("SELECT key, state FROM tasks"))
+
+    with manager():
+        for name in "abc":
+            space.start(name)
+        space.finish("a")
+        eventually("the first states", lambda: table() == {"a": "SUCCEEDED", "b": "RUNNING", "c": "RUNNING"})
+    server.kill()
+    space.finish("b", 1)
+    space.delete("c")
+    server.start()
+    with manager():
+        eventually("the endings", lambda: table() == {"a": "SUCCEEDED", "b": "FAILED", "c": "LOST"})
