@@ -1,0 +1,198 @@
+"""Which pod speaks for which task instance, and what to do about each piece of news. It does no I/O.
+
+One of Airflow's keys can have several pods: a launch is retried, a deferred task resumes, and podherd
+remembers pods that are long gone. Only the key's current pod gives its result, and only once.
+"""
+
+from collections.abc import Collection, Container, Hashable, Mapping
+from dataclasses import dataclass
+
+from airflow.providers.cncf.kubernetes.executors.kubernetes_executor_types import (
+    POD_EXECUTOR_DONE_KEY,
+    POD_REVOKED_KEY,
+    FailureDetails,
+)
+
+from podherd import Amended, Ended, Event, Removed, Updated, has_ended, v1
+from podherd.airflow import _outcomes
+
+# Identifies a pod that this executor launched, since the provider discards the UID and names can be reused.
+LAUNCH_LABEL = "podherd.dev/launch"
+WORKER_LABEL = "airflow-worker"
+# A pod that the watch has not shown is looked for this often.
+SEARCH_INTERVAL = 30.0
+
+
+@dataclass(frozen=True)
+class Pod:
+    key: Hashable
+    namespace: str
+    name: str
+    # Its launch label, or the UID of an adopted pod.
+    mark: str
+
+    def is_same(self, uid: str, labels: Mapping[str, str]) -> bool:
+        return self.mark in (uid, labels.get(LAUNCH_LABEL))
+
+
+@dataclass(frozen=True)
+class Stray:
+    """An ended task that a sidecar holds, and that no living scheduler waits for."""
+
+    task: v1.Task
+
+
+@dataclass(frozen=True)
+class Freed:
+    """A task's sidecars have stopped."""
+
+    uid: str
+
+
+@dataclass(frozen=True)
+class Found:
+    """What a search turned up. The watch may still not know the task, and so can't be relied on for its ending."""
+
+    task: v1.Task
+
+
+@dataclass(frozen=True)
+class Vanished:
+    """Neither podherd nor the API server knows the pod."""
+
+    pod: Pod
+
+
+News = Event | Stray | Freed | Found | Vanished
+
+
+@dataclass(frozen=True)
+class Report:
+    pod: Pod
+    failure: FailureDetails | None
+
+
+@dataclass(frozen=True)
+class Release:
+    """Free the slot and report nothing: the pod is someone else's now."""
+
+    pod: Pod
+
+
+@dataclass(frozen=True)
+class CleanUp:
+    """Treat the pod as after a result, and report nothing."""
+
+    task: v1.Task
+
+
+@dataclass(frozen=True)
+class StopSidecars:
+    task: v1.Task
+
+
+@dataclass(frozen=True)
+class Search:
+    pod: Pod
+
+
+Action = Report | Release | CleanUp | StopSidecars | Search
+
+
+class Ledger:
+    def __init__(self, worker: str, fatal_reasons: Collection[str], sidecar_timeout: float) -> None:
+        self.selector = f"{WORKER_LABEL}={worker},{POD_EXECUTOR_DONE_KEY}!=True,!{POD_REVOKED_KEY}"
+        self._worker = worker
+        self._fatal_reasons = fatal_reasons
+        self._sidecar_timeout = sidecar_timeout
+        self._by_key: dict[Hashable, Pod] = {}
+        self._by_mark: dict[str, Pod] = {}
+        self._search_at: dict[Pod, float] = {}
+        # By UID, each with the time at which the wait for its sidecars ends.
+        self._held: dict[str, tuple[v1.Task, float]] = {}
+
+    def track(self, pod: Pod, now: float) -> None:
+        self.forget(pod.key)
+        self._by_key[pod.key] = self._by_mark[pod.mark] = pod
+        self._search_at[pod] = now + SEARCH_INTERVAL
+
+    def forget(self, key: Hashable) -> None:
+        if pod := self._by_key.pop(key, None):
+            del self._by_mark[pod.mark]
+            self._search_at.pop(pod, None)
+
+    def keep_only(self, keys: Container[Hashable]) -> None:
+        for key in [key for key in self._by_key if key not in keys]:
+            self.forget(key)
+
+    def current(self, uid: str, labels: Mapping[str, str]) -> Pod | None:
+        return self._by_mark.get(uid) or self._by_mark.get(labels.get(LAUNCH_LABEL, ""))
+
+    def hear(self, news: News, now: float) -> list[Action]:
+        match news:
+            case Updated(task) | Ended(task) | Amended(task) | Removed(task):
+                if pod := self.current(task.uid, task.labels):
+                    self._search_at.pop(pod, None)
+                return self._observe(news, task, now)
+            case Found(task):
+                return self._observe(Amended(task) if has_ended(task) else Updated(task), task, now)
+            case Stray(task) if task.state == v1.TASK_STATE_SUCCEEDED:
+                return self._finish(task, now)
+            # As in stock Airflow, a failed pod is left for whoever adopts its task instance.
+            case Stray(task):
+                return [StopSidecars(task)]
+            case Freed(uid) if uid in self._held:
+                return self._conclude(self._held.pop(uid)[0])
+            case Vanished(pod) if pod in self._search_at:
+                self.forget(pod.key)
+                message = "the pod vanished before podherd saw it"
+                return [Report(pod, FailureDetails(pod_reason="PodNotFound", pod_message=message))]
+        return []
+
+    def tick(self, now: float) -> list[Action]:
+        actions: list[Action] = []
+        for uid in [uid for uid, (_, deadline) in self._held.items() if deadline <= now]:
+            actions += self._conclude(self._held.pop(uid)[0])
+        for pod in [pod for pod, due in self._search_at.items() if due <= now]:
+            self._search_at[pod] = now + SEARCH_INTERVAL
+            actions.append(Search(pod))
+        return actions
+
+    def _observe(self, event: Event, task: v1.Task, now: float) -> list[Action]:
+        pod = self.current(task.uid, task.labels)
+        if isinstance(event, Removed) or not self._is_ours(task.labels):
+            if pod:
+                self.forget(pod.key)
+            return [Release(pod)] if pod else []
+        if isinstance(event, Updated):
+            if pod and (failure := _outcomes.fatal_start(task, self._fatal_reasons)):
+                self.forget(pod.key)
+                return [Report(pod, failure)]
+            return []
+        # A pod can be adopted back after this watch has reported its ending.
+        is_awaited = pod or task.uid in self._held
+        return self._finish(task, now) if isinstance(event, Ended) or is_awaited else []
+
+    def _is_ours(self, labels: Mapping[str, str]) -> bool:
+        """The selector again, for tasks that were looked up."""
+        return (
+            labels.get(WORKER_LABEL) == self._worker
+            and labels.get(POD_EXECUTOR_DONE_KEY) != "True"
+            and POD_REVOKED_KEY not in labels
+        )
+
+    def _finish(self, task: v1.Task, now: float) -> list[Action]:
+        """The sidecars come first, since the result has the pod deleted under them."""
+        if not _outcomes.is_held(task):
+            self._held.pop(task.uid, None)
+            return self._conclude(task)
+        if task.uid in self._held:
+            return []
+        self._held[task.uid] = (task, now + self._sidecar_timeout)
+        return [StopSidecars(task)]
+
+    def _conclude(self, task: v1.Task) -> list[Action]:
+        if pod := self.current(task.uid, task.labels):
+            self.forget(pod.key)
+            return [Report(pod, _outcomes.failure(task))]
+        return [] if task.pod_deleted else [CleanUp(task)]

@@ -1,0 +1,118 @@
+"""The provider's pod scheduler, fed by podherd."""
+
+import time
+import uuid
+from queue import SimpleQueue
+from typing import Any
+
+from airflow.exceptions import AirflowException
+from airflow.providers.cncf.kubernetes.executors.kubernetes_executor_types import (
+    ADOPTED,
+    ALL_NAMESPACES,
+    FailureDetails,
+    KubernetesJob,
+    KubernetesResults,
+)
+from airflow.providers.cncf.kubernetes.executors.kubernetes_executor_utils import AirflowKubernetesScheduler
+from airflow.utils.state import TaskInstanceState
+
+from podherd import v1
+from podherd.airflow._errands import Errands, Watcher
+from podherd.airflow._ledger import (
+    LAUNCH_LABEL,
+    Action,
+    CleanUp,
+    Ledger,
+    News,
+    Pod,
+    Release,
+    Report,
+    Search,
+    StopSidecars,
+)
+from podherd.airflow._settings import Settings
+
+
+class PodherdScheduler(AirflowKubernetesScheduler):
+    """Other threads only fill the inbox. Every decision is made in `sync`, on the scheduler's own."""
+
+    def __init__(self, settings: Settings, *, kube_config: Any, scheduler_job_id: str, **others: Any) -> None:
+        self._settings = settings
+        self._inbox: SimpleQueue[News] = SimpleQueue()
+        self._built: dict[Any, Pod] = {}
+        fatal_reasons = kube_config.worker_pod_pending_fatal_container_state_reasons
+        self.ledger = Ledger(scheduler_job_id, fatal_reasons, settings.sidecar_timeout)
+        # A thread for every slot, so that no sidecar waits for another's.
+        self.errands = Errands(settings.client, self._inbox, threads=kube_config.parallelism + 8)
+        super().__init__(kube_config=kube_config, scheduler_job_id=scheduler_job_id, **others)
+
+    def _make_kube_watcher(self, namespace: str) -> Any:
+        namespaces = [] if namespace == ALL_NAMESPACES else [namespace.strip()]
+        watch = self._settings.client.watch(namespaces=namespaces, label_selector=self.ledger.selector)
+        watcher = Watcher(watch, self._inbox)
+        watcher.start()
+        return watcher
+
+    def _build_pod_request(self, next_job: KubernetesJob) -> Any:
+        request: Any = super()._build_pod_request(next_job)
+        mark = request.metadata.labels[LAUNCH_LABEL] = uuid.uuid4().hex
+        self._built[next_job.key] = Pod(next_job.key, request.metadata.namespace, request.metadata.name, mark)
+        return request
+
+    def run_next(self, next_job: KubernetesJob) -> None:
+        self._built.clear()
+        super().run_next(next_job)
+        self.ledger.track(self._built[next_job.key], time.monotonic())
+
+    def run_next_batch(self, next_jobs: list[KubernetesJob]) -> list[tuple[KubernetesJob, Exception | None]]:
+        self._built.clear()
+        results = super().run_next_batch(next_jobs)
+        for job, error in results:
+            if error is None:
+                self.ledger.track(self._built[job.key], time.monotonic())
+        return results
+
+    def sync(self) -> None:
+        # A watch rides out any outage. One that has ended was refused, and a new one would be too.
+        for namespace, watcher in self.kube_watchers.items():
+            if isinstance(watcher, Watcher) and watcher.error:
+                raise AirflowException(f"Can't watch {namespace} through podherd: {watcher.error}") from watcher.error
+        now = time.monotonic()
+        for _ in range(self._inbox.qsize()):
+            for action in self.ledger.hear(self._inbox.get(), now):
+                self._act(action)
+        for action in self.ledger.tick(now):
+            self._act(action)
+
+    def terminate(self) -> None:
+        self.errands.close()
+        super().terminate()
+
+    def _act(self, action: Action) -> None:
+        match action:
+            case Report(pod, failure):
+                self._queue(pod, TaskInstanceState.FAILED if failure else None, failure)
+            case Release(pod):
+                self._queue(pod, ADOPTED, None)
+            case CleanUp(task):
+                self._clean_up(task)
+            case StopSidecars(task):
+                self.errands.stop_sidecars(task, self._settings.sidecar_timeout)
+            case Search(pod):
+                self.errands.search(pod, self._read_pod)
+
+    def _queue(self, pod: Pod, state: str | None, failure: FailureDetails | None) -> None:
+        self.result_queue.put(KubernetesResults(pod.key, state, pod.name, pod.namespace, "0", failure))
+
+    def _clean_up(self, task: v1.Task) -> None:
+        try:
+            if not self.kube_config.delete_worker_pods:
+                self.patch_pod_executor_done(pod_name=task.pod_name, namespace=task.namespace)
+            elif task.state == v1.TASK_STATE_SUCCEEDED or self.kube_config.delete_worker_pods_on_failure:
+                self.delete_pod(task.pod_name, task.namespace)
+        except Exception:
+            self.log.exception("Could not clean up the pod %s/%s", task.namespace, task.pod_name)
+
+    def _read_pod(self, pod: Pod) -> Any:
+        options = {"_request_timeout": 30} | self.kube_config.kube_client_request_args
+        return self.kube_client.read_namespaced_pod(pod.name, pod.namespace, **options)

@@ -1,0 +1,155 @@
+"""Real Airflow, on SQLite. No worker runs: where one would write its task's state, the tests do."""
+
+import functools
+import itertools
+import json
+import os
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+from airflow.executors.executor_loader import ExecutorLoader
+from airflow.executors.workloads import ExecuteTask
+from airflow.models.serialized_dag import SerializedDagModel
+from airflow.models.taskinstance import TaskInstance
+from airflow.sdk import timezone
+from airflow.utils.session import create_session
+from airflow.utils.state import DagRunState
+from airflow.utils.types import DagRunTriggeredByType, DagRunType
+
+from support.cluster import container, running
+from support.waiting import eventually
+
+DAG = """
+from airflow.sdk import DAG, task
+
+with DAG("sales", schedule=None, is_paused_upon_creation=False):
+    task(lambda: None, task_id="load")()
+"""
+
+_job_ids = itertools.count(1000)
+
+
+@functools.cache
+def prepare_database():
+    dags = Path(os.environ["AIRFLOW_HOME"]) / "dags"
+    dags.mkdir()
+    (dags / "sales.py").write_text(DAG)
+    for command in (["db", "migrate"], ["dags", "reserialize"]):
+        subprocess.run([sys.executable, "-m", "airflow", *command], check=True)
+
+
+def new_task(**columns):
+    """A new run's one task instance."""
+    with create_session() as session:
+        run = SerializedDagModel.get_dag("sales", session=session).create_dagrun(
+            run_id=f"manual__{timezone.utcnow().isoformat()}_{uuid.uuid4().hex[:4]}",
+            run_after=timezone.utcnow(),
+            start_date=timezone.utcnow(),
+            run_type=DagRunType.MANUAL,
+            triggered_by=DagRunTriggeredByType.TEST,
+            state=DagRunState.RUNNING,
+            session=session,
+        )
+        [ti] = run.get_task_instances(session=session)
+    return update(ti, **columns)
+
+
+def update(ti, **columns):
+    """Returns the row as it is now."""
+    with create_session() as session:
+        row = session.get(TaskInstance, ti.id)
+        for column, value in columns.items():
+            setattr(row, column, value)
+        return row
+
+
+class Deployment:
+    """Airflow's configuration for one test, all of it in environment variables."""
+
+    def __init__(self, space, directory, monkeypatch):
+        prepare_database()
+        self.space = space
+        self.schedulers = []
+        self._template = directory / "pod.json"
+        self._monkeypatch = monkeypatch
+        self.use_pods_with()
+        self.configure(
+            "kubernetes_executor",
+            in_cluster=False,
+            config_file=space.kubeconfig,
+            namespace=space.name,
+            pod_template_file=self._template,
+        )
+
+    def configure(self, section, **settings):
+        for key, value in settings.items():
+            self._monkeypatch.setenv(f"AIRFLOW__{section}__{key}".upper(), str(value))
+
+    def use_pods_with(self, *sidecars, **spec):
+        containers = [container(name) for name in ("base", *sidecars)]
+        spec = {"restartPolicy": "Never", "nodeName": self.space.node, "containers": containers} | spec
+        self._template.write_text(json.dumps({"apiVersion": "v1", "kind": "Pod", "metadata": {}, "spec": spec}))
+
+    def start_scheduler(self, job_id=None):
+        self.schedulers.append(Scheduler(self.space, job_id or next(_job_ids)))
+        return self.schedulers[-1]
+
+
+class Scheduler:
+    """The executor as Airflow loads it, driven as Airflow's scheduler loop drives it."""
+
+    def __init__(self, space, job_id):
+        self.space = space
+        self.events = []
+        self.executor = ExecutorLoader.get_default_executor()
+        self.executor.job_id = job_id
+        self.executor.start()
+
+    def queue(self, ti=None, **columns):
+        ti = update(ti or new_task(try_number=1), state="queued", queued_by_job_id=self.executor.job_id, **columns)
+        with create_session() as session:
+            self.executor.queue_workload(ExecuteTask.make(session.get(TaskInstance, ti.id)), session=session)
+        return ti
+
+    def launch(self, ti=None, space=None, **columns):
+        """Returns the task instance and the name of its new pod."""
+        space = space or self.space
+        known = {pod["metadata"]["name"] for pod in space.pods()}
+        ti = self.queue(ti, **columns)
+        return ti, self.next_pod(known, space)
+
+    def run(self, *sidecars, ti=None):
+        """Launches a task, and plays its start."""
+        ti, pod = self.launch(ti)
+        self.space.report(pod, "Running", {name: running() for name in ("base", *sidecars)})
+        return update(ti, state="running"), pod
+
+    def next_pod(self, known, space=None):
+        pods = (space or self.space).pods
+        [name] = self.until("a new pod", lambda: {pod["metadata"]["name"] for pod in pods()} - set(known))
+        return name
+
+    def until(self, what, probe):
+        def beat():
+            self.executor.heartbeat()
+            self.events += [(key, *event) for key, event in self.executor.get_event_buffer().items()]
+            return probe()
+
+        return eventually(what, beat)
+
+    def results(self, ti):
+        return [(state, info) for key, state, info in self.events if key == ti.key and state != "queued"]
+
+    def result(self, ti):
+        [result] = self.until("the task's result", lambda: self.results(ti))
+        assert ti.key not in self.executor.running
+        return result
+
+    def catch_up(self):
+        """Runs a task to its end. The watch is ordered, so all that came before has been handled by then."""
+        ti, pod = self.run()
+        update(ti, state="success")
+        self.space.finish(pod)
+        assert self.result(ti) == ("success", None)
