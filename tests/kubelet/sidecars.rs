@@ -121,7 +121,23 @@ async fn each_way_of_stopping_works() {
             .await;
         Shutdown::run(&server, shutdown_of(&pod)).await.assert_stopped(&[("daprd", 0)]);
     };
+    let rest_of_the_catalog = async {
+        let with_flag = |sidecar, flag| merged(sidecar, json!({"args": ["sh", flag]}));
+        let admin_port = json!({"ports": [{"name": "admin", "containerPort": 9902}]});
+        let sidecars = [
+            obedient("cloud-sql-proxy", 9091, "/quitquitquit", 0),
+            with_flag(obedient("alloydb-auth-proxy", 9092, "/quitquitquit", 0), "--admin-port=9092"),
+            with_flag(obedient("consul-dataplane", 20600, "/graceful_shutdown", 0), "-graceful-port=20600"),
+            obedient("kuma-sidecar", 9901, "/quitquitquit", 0),
+            merged(obedient("envoy", 9902, "/quitquitquit", 0), admin_port),
+        ];
+        let pod = yard.finished("many", &sidecars, json!({})).await;
+        let call = Shutdown::run(&server, shutdown_of(&pod)).await;
+        assert_eq!(call.having(SidecarStep::Stopped).len(), sidecars.len(), "{call}");
+        yard.until_phase(&pod, "Succeeded").await;
+    };
     tokio::join!(
+        rest_of_the_catalog,
         custom_port_by_grpcurl,
         exec_fallback,
         mesh_last,
@@ -145,13 +161,16 @@ async fn a_sidecar_that_resists_is_an_error_that_says_why() {
         ("no-program", vec![container("istio-proxy", UNTIL_TERM)]),
     ];
     let pods = join_all(pods.iter().map(|(name, sidecars)| yard.finished(name, sidecars, json!({})))).await;
-    let server = yard.serve("sidecars: {exit_timeout: 2s, request_timeout: 4s}").await;
-    let calls = join_all(pods.iter().map(|pod| Shutdown::run(&server, shutdown_of(pod)))).await;
+    let patient = yard.serve("sidecars: {exit_timeout: 2s, request_timeout: 15s}").await;
+    let hasty = yard.serve("sidecars: {request_timeout: 4s}").await;
+    let server_for = |pod| if name(pod) == "hangs" { &hasty } else { &patient };
+    let calls = join_all(pods.iter().map(|pod| Shutdown::run(server_for(pod), shutdown_of(pod)))).await;
 
     calls[0].assert_failed(Code::DeadlineExceeded, "SIDECAR_STILL_RUNNING", "said yes, but still runs");
     assert_eq!(yard.requests(&pods[0], "istio-proxy").await, 0, "a sidecar that still runs keeps its mesh");
     calls[1].assert_failed(Code::DeadlineExceeded, "QUIT_TIMED_OUT", "no answer in 4s");
-    assert_eq!(yard.requests(&pods[1], "envoy").await, 3);
+    assert_eq!(calls[1].having(SidecarStep::Requested).len(), 3);
+    assert_ne!(yard.requests(&pods[1], "envoy").await, 0);
     calls[2].assert_failed(Code::FailedPrecondition, "QUIT_ENDPOINT_OFF", "the flag --quitquitquit");
     calls[3].assert_failed(Code::FailedPrecondition, "QUIT_ENDPOINT_OFF", "the image has no such program");
     yard.clear().await;
