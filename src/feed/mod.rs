@@ -2,6 +2,7 @@
 //!
 //! A subscriber is a position in one shared log. It has no queue, so one that stalls costs nothing.
 
+mod draft;
 mod filter;
 mod frame;
 mod log;

@@ -3,13 +3,15 @@
 use std::{
     collections::BTreeMap,
     fmt::Display,
+    fs::{self, File},
     path::{Path, PathBuf},
     sync::Arc,
 };
 
 use prost::Message;
-use redb::{Database, DatabaseError, ReadableDatabase, ReadableTable, TableDefinition, TableError};
+use redb::{Builder, Database, DatabaseError, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
 
+use super::draft::Draft;
 use crate::{
     api::Task,
     model::{Uid, Version},
@@ -54,28 +56,17 @@ pub struct Batch {
 impl Store {
     /// Checks, without writing, that the file is absent or usable for the cluster `identity`.
     pub fn check(path: &Path, identity: Option<&str>) -> Result<(), StoreError> {
-        let checked = match path.metadata() {
-            Ok(file) if file.len() > 0 => match Database::builder().set_cache_size(CACHE_BYTES).open_read_only(path) {
-                Ok(database) => check_meta(&database, identity),
-                // After a crash the file can't be read until `open` has recovered it.
-                Err(DatabaseError::RepairAborted) => Ok(()),
-                Err(error) => Err(unopenable(error)),
-            },
-            _ => Ok(()),
-        };
-        checked.map_err(|problem| StoreError { path: path.into(), problem })
+        check(path, identity).map_err(|problem| StoreError { path: path.into(), problem })
     }
 
     /// Opens or creates the file. `identity` is `None` where podherd may not read the cluster's.
     pub fn open(path: &Path, identity: Option<&str>) -> Result<(Self, Contents), StoreError> {
-        Self::check(path, identity)?;
         let open = || {
-            let database = Database::builder()
-                .set_cache_size(CACHE_BYTES)
-                .set_check_integrity_on_open(true)
-                .create(path)
-                .map_err(unopenable)?;
-            check_meta(&database, identity)?;
+            if !path.exists() {
+                create(path).map_err(unwritable)?;
+            }
+            check(path, identity)?;
+            let database = builder().open(path).map_err(unopenable)?;
             let contents = read(&database).map_err(damaged)?;
             write_meta(&database, identity).map_err(unwritable)?;
             Ok((Self { path: path.into(), database }, contents))
@@ -89,14 +80,48 @@ impl Store {
     }
 }
 
-fn check_meta(database: &impl ReadableDatabase, identity: Option<&str>) -> Result<(), String> {
-    let transaction = database.begin_read().map_err(damaged)?;
-    let meta = match transaction.open_table(META) {
-        Err(TableError::TableDoesNotExist(_)) if transaction.list_tables().map_err(damaged)?.next().is_none() => {
-            return Ok(());
+fn builder() -> Builder {
+    let mut builder = Database::builder();
+    builder.set_cache_size(CACHE_BYTES);
+    builder
+}
+
+/// The file gets its name only once it is whole, so that an empty or cut-off one is always damage.
+fn create(path: &Path) -> anyhow::Result<()> {
+    let directory = File::open(std::path::absolute(path)?.with_file_name("."))?;
+    // Where a file system has no such lock, only two first starts at one moment can clash.
+    let _ = directory.lock();
+    if path.exists() {
+        return Ok(());
+    }
+    let unfinished = path.with_added_extension("new");
+    File::create(&unfinished)?;
+    write_meta(&builder().create(&unfinished)?, None)?;
+    fs::rename(&unfinished, path)?;
+    // Or a power cut could take the name away again.
+    Ok(directory.sync_all()?)
+}
+
+fn check(path: &Path, identity: Option<&str>) -> Result<(), String> {
+    if !path.exists() {
+        return Ok(());
+    }
+    // Without its checksums, redb trusts what it reads, and may panic.
+    let mut builder = builder();
+    builder.set_check_integrity_on_open(true);
+    match builder.open_read_only(path) {
+        Ok(database) => check_meta(&database, identity),
+        // After a crash it can be read only once it is recovered, which writes.
+        Err(DatabaseError::RepairAborted) => {
+            let recovered = Draft::of(path).map_err(Into::into).and_then(|draft| builder.create_with_backend(draft));
+            check_meta(&recovered.map_err(unopenable)?, identity)
         }
-        other => other.map_err(damaged)?,
-    };
+        Err(error) => Err(unopenable(error)),
+    }
+}
+
+fn check_meta(database: &impl ReadableDatabase, identity: Option<&str>) -> Result<(), String> {
+    let meta = database.begin_read().map_err(damaged)?.open_table(META).map_err(damaged)?;
     let get = |key| meta.get(key).map(|value| value.map(|value| value.value().to_owned())).map_err(damaged);
     match (get("format")?, get("cluster")?.zip(identity)) {
         (None, _) => Err(damaged("it has no format version")),
@@ -110,8 +135,15 @@ fn check_meta(database: &impl ReadableDatabase, identity: Option<&str>) -> Resul
     }
 }
 
+fn begin_write(database: &Database) -> anyhow::Result<WriteTransaction> {
+    let mut transaction = database.begin_write()?;
+    // In one phase, a damaged last commit would pass for an interrupted one, and be dropped in silence.
+    transaction.set_two_phase_commit(true);
+    Ok(transaction)
+}
+
 fn write_meta(database: &Database, identity: Option<&str>) -> anyhow::Result<()> {
-    let transaction = database.begin_write()?;
+    let transaction = begin_write(database)?;
     {
         let mut meta = transaction.open_table(META)?;
         meta.insert("format", FORMAT)?;
@@ -124,9 +156,6 @@ fn write_meta(database: &Database, identity: Option<&str>) -> anyhow::Result<()>
 
 fn read(database: &Database) -> anyhow::Result<Contents> {
     let (transaction, mut contents) = (database.begin_read()?, Contents::default());
-    if transaction.list_tables()?.next().is_none() {
-        return Ok(contents);
-    }
     for row in transaction.open_table(TASKS)?.iter()? {
         let (_, value) = row?;
         let (task, evidence) = value.value();
@@ -140,7 +169,7 @@ fn read(database: &Database) -> anyhow::Result<Contents> {
 }
 
 fn write(database: &Database, batch: &Batch) -> anyhow::Result<()> {
-    let transaction = database.begin_write()?;
+    let transaction = begin_write(database)?;
     {
         let mut tasks = transaction.open_table(TASKS)?;
         for (uid, task) in &batch.tasks {
