@@ -92,7 +92,7 @@ impl<K: Kind> Informer<K> {
     ) -> Result<Version, ApiError> {
         let listing = self.api.list::<K>(self.namespace.as_deref(), K::FILTER, freshness, |_| true).await?;
         if let Some(position) = resume_from.as_mut().filter(|version| !version.0.is_empty()) {
-            match self.replay(position, &listing.version, sink).await {
+            match self.replay(position, &listing, sink).await {
                 Err(error) if needs_relist(&error) => {
                     tracing::warn!(
                         kind = K::PLURAL,
@@ -113,15 +113,21 @@ impl<K: Kind> Informer<K> {
     async fn replay(
         &self,
         position: &mut Version,
-        until: &Version,
+        listing: &Listing<K>,
         sink: &mut impl FnMut(Vec<Update<K>>),
     ) -> Result<(), ApiError> {
-        while !position.is_at_least(until) {
-            let before = position.clone();
-            self.watch(position, Some(until), sink).await?;
-            if *position == before {
+        while !position.is_at_least(&listing.version) {
+            let (before, began) = (position.clone(), Instant::now());
+            self.watch(position, Some(&listing.version), sink).await?;
+            if *position != before {
+                continue;
+            }
+            // A watch that was closed early is no silence. Nor is one that lags behind an object of the list.
+            let is_ahead = |version: &Version| version != position && version.is_at_least(position);
+            if began.elapsed() >= REPLAY_WINDOW && !listing.objects.iter().any(|it| is_ahead(&it.meta().version)) {
                 break;
             }
+            tokio::time::sleep_until(began + REPLAY_WINDOW).await;
         }
         Ok(())
     }

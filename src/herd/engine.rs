@@ -10,7 +10,7 @@ use super::{Changed, Herd, audit, health::Source, journal::Journal, stats};
 use crate::{
     cache::{Cache, Delta, Grouped, Table},
     cluster::{ApiError, Listing, Update, wire::Kind},
-    model::{Budget, Event, Node, Pod, Service, time},
+    model::{Budget, Event, Node, Pod, Service, Version, time},
     task::{Change, Snapshot, Tracker},
 };
 
@@ -99,7 +99,7 @@ impl Herd {
         let (now, namespace) = (Timestamp::now(), source.1.as_deref());
         let is_pod = K::PLURAL == Pod::PLURAL;
         let engine = &mut *self.engine.lock();
-        let mut listed = false;
+        let (mut listed, mut reached) = (false, Version::default());
         for update in updates {
             let mut unreadable = None;
             match &update {
@@ -108,6 +108,7 @@ impl Herd {
                     if let Some(journal) = engine.journal.as_mut().filter(|_| is_pod) {
                         journal.reach(namespace, version);
                     }
+                    reached = version.clone();
                 }
                 Update::Listed(Listing { unreadable: uids, .. }) => (listed, unreadable) = (true, Some(uids.clone())),
                 _ => {}
@@ -125,7 +126,7 @@ impl Herd {
                 self.pass_on(engine);
             }
         }
-        self.report_success(source, listed, now);
+        self.report_success(source, listed, reached, now);
         if listed && is_pod {
             self.open_when_complete(engine);
         }
@@ -164,13 +165,13 @@ impl Herd {
         let _ = self.changes.send(Changed::Task(snapshot));
     }
 
-    /// Opens the feed once every pod is listed and no first verdict waits for the disk.
+    /// Opens the feed once every pod is listed and stored.
     pub(super) fn open_when_complete(&self, engine: &mut Engine) {
         let is_complete = {
             let health = self.health.borrow();
             !health.is_synced() && health.has_listed::<Pod>()
         };
-        if is_complete && engine.journal.as_mut().is_none_or(Journal::has_stored_first_verdicts) {
+        if is_complete && engine.journal.as_mut().is_none_or(Journal::has_stored_first_snapshot) {
             self.feed.open();
             self.health.send_modify(super::Health::set_synced);
             tracing::info!(cluster = self.name(), tasks = engine.tracker.tasks().count(), "synced");
@@ -195,12 +196,12 @@ impl Herd {
         }
     }
 
-    fn report_success(&self, source: &Source, listed: bool, now: Timestamp) {
+    fn report_success(&self, source: &Source, listed: bool, reached: Version, now: Timestamp) {
         self.health.send_if_modified(|health| {
             if health.has_problem(|other, _| other == source) {
                 tracing::info!(cluster = self.name(), kind = source.0, namespace = source.1, "the watch is up again");
             }
-            health.heard(source, listed, now)
+            health.heard(source, listed, reached, now)
         });
     }
 

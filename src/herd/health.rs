@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use crate::{
     cluster::{ApiError, wire::Kind},
     error::{Error, Result},
-    model::{Budget, Event, Node, Pod, Service},
+    model::{Budget, Event, Node, Pod, Service, Version},
 };
 
 /// One informer: a kind's plural, and its namespace unless it covers all.
@@ -25,6 +25,7 @@ struct Watch {
     has_listed: bool,
     problem: Option<ApiError>,
     last_heard: Timestamp,
+    reached: Version,
 }
 
 impl Health {
@@ -35,7 +36,8 @@ impl Health {
         // Only a drain reads budgets, and a confined podherd does not drain.
         let whole = [(Node::PLURAL, None)].into_iter().chain((!is_confined).then_some((Budget::PLURAL, None)));
         let sources = [Pod::PLURAL, Event::PLURAL, Service::PLURAL].into_iter().flat_map(scoped).chain(whole);
-        let watch = Watch { has_listed: false, problem: None, last_heard: Timestamp::now() };
+        let watch =
+            Watch { has_listed: false, problem: None, last_heard: Timestamp::now(), reached: Version::default() };
         Self {
             sources: sources.map(|source| (source, watch.clone())).collect(),
             is_synced: false,
@@ -43,7 +45,7 @@ impl Health {
         }
     }
 
-    /// The first lists are complete, and their verdicts stored.
+    /// The first lists are complete, and stored.
     pub fn is_synced(&self) -> bool {
         self.is_synced
     }
@@ -107,6 +109,11 @@ impl Health {
         self.sources.keys().filter(|(kind, _)| *kind == K::PLURAL).map(|(_, scope)| scope.clone()).collect()
     }
 
+    /// The version up to which the pods of this scope have been passed on.
+    pub(super) fn reached(&self, scope: &Option<String>) -> Option<&Version> {
+        self.sources.get(&(Pod::PLURAL, scope.clone())).map(|watch| &watch.reached)
+    }
+
     pub(super) fn has_listed<K: Kind>(&self) -> bool {
         self.watches::<K>().all(|watch| watch.has_listed)
     }
@@ -122,10 +129,10 @@ impl Health {
     }
 
     /// Notes that `source` works. Returns whether that is news.
-    pub(super) fn heard(&mut self, source: &Source, listed: bool, now: Timestamp) -> bool {
+    pub(super) fn heard(&mut self, source: &Source, listed: bool, reached: Version, now: Timestamp) -> bool {
         let Some(watch) = self.sources.get_mut(source) else { return false };
         let was_up = watch.is_up();
-        *watch = Watch { has_listed: watch.has_listed || listed, problem: None, last_heard: now };
+        *watch = Watch { has_listed: watch.has_listed || listed, problem: None, last_heard: now, reached };
         watch.is_up() != was_up
     }
 

@@ -27,10 +27,11 @@ pub struct Journal {
     /// Verdicts, and what followed them for the same tasks, in order.
     held: VecDeque<Change>,
     held_tasks: HashSet<Uid>,
-    released: usize,
-    /// What `released` has to reach before the first snapshot is complete.
-    first_verdicts: Option<usize>,
-    has_verdicts: Arc<Notify>,
+    batches_cut: u64,
+    batches_stored: u64,
+    /// The batch that completes the first snapshot.
+    first_snapshot: Option<u64>,
+    is_due: Arc<Notify>,
 }
 
 impl Journal {
@@ -46,7 +47,7 @@ impl Journal {
         if is_held {
             self.held_tasks.insert(uid.clone());
             self.held.push_back(change.clone());
-            self.has_verdicts.notify_one();
+            self.is_due.notify_one();
         }
         is_held
     }
@@ -58,9 +59,13 @@ impl Journal {
         })
     }
 
-    /// Whether all that was held at the first call has been released.
-    pub fn has_stored_first_verdicts(&mut self) -> bool {
-        self.released >= *self.first_verdicts.get_or_insert(self.released + self.held.len())
+    /// Whether all that was noted before the first call is on disk. Until then, a restart could not catch up.
+    pub fn has_stored_first_snapshot(&mut self) -> bool {
+        let batch = self.first_snapshot.get_or_insert_with(|| {
+            self.is_due.notify_one();
+            self.batches_cut + 1
+        });
+        self.batches_stored >= *batch
     }
 
     /// All that changed since the last batch, and how many held changes it covers.
@@ -69,13 +74,14 @@ impl Journal {
             let task = tracker.get(&uid).map(|snapshot| (snapshot.clone(), tracker.evidence(&uid).cloned()));
             (uid, task)
         };
+        self.batches_cut += 1;
         let tasks = std::mem::take(&mut self.dirty).into_iter().map(row).collect();
         (Batch { tasks, positions: std::mem::take(&mut self.positions) }, self.held.len())
     }
 
     fn release(&mut self, count: usize) -> Vec<Change> {
         let released = self.held.drain(..count).collect();
-        self.released += count;
+        self.batches_stored = self.batches_cut;
         self.held_tasks = self.held.iter().map(|change| change.uid().clone()).collect();
         released
     }
@@ -84,12 +90,12 @@ impl Journal {
 impl Herd {
     /// From now on, stores the tasks in `store`.
     pub(super) fn start_journal(self: &Arc<Self>, store: Store) {
-        let has_verdicts = self.engine.lock().journal.insert(Journal::default()).has_verdicts.clone();
+        let is_due = self.engine.lock().journal.insert(Journal::default()).is_due.clone();
         let (herd, store) = (self.clone(), Arc::new(store));
         self.lifecycle.spawn_graceful(async move {
             let mut is_last = false;
             while !is_last {
-                let due = tokio::time::timeout(CHECKPOINT_INTERVAL, has_verdicts.notified());
+                let due = tokio::time::timeout(CHECKPOINT_INTERVAL, is_due.notified());
                 is_last = herd.lifecycle.unless_stopping(due).await.is_none();
                 let began = Instant::now();
                 if let Err(error) = herd.commit(&store).await {

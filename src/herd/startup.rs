@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 
 use backon::{ConstantBuilder, Retryable};
+use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Health, Herd, engine::Watched};
 use crate::{
@@ -12,6 +13,7 @@ use crate::{
 };
 
 const RETRY: ConstantBuilder = ConstantBuilder::new().with_delay(Duration::from_secs(1)).without_max_times();
+const SIGXFSZ: SignalKind = SignalKind::from_raw(25);
 
 impl Herd {
     pub(super) async fn start_up(self: Arc<Self>) {
@@ -28,7 +30,7 @@ impl Herd {
                 Err(error) => return self.lifecycle.fail(error.to_string()),
             }
         }
-        self.inform::<Pod>(|namespace| Some(positions.as_ref()?.get(namespace).cloned().unwrap_or_default()));
+        self.inform::<Pod>(|namespace| Some(position_of(namespace, positions.as_ref()?)));
         self.lifecycle.spawn(self.clone().run_alarms());
         if self.rules.has_chores() && !self.options.read_only {
             let herd = self.clone();
@@ -61,6 +63,8 @@ impl Herd {
                 )
             })
             .ok();
+        // Past a limit on file size, a write then fails with an error instead of killing podherd.
+        drop(signal(SIGXFSZ)?);
         let path = path.to_owned();
         let (store, contents) = tokio::task::spawn_blocking(move || Store::open(&path, identity.as_deref())).await??;
 
@@ -76,6 +80,12 @@ impl Herd {
         self.start_journal(store);
         Ok((!contents.positions.is_empty()).then_some(contents.positions))
     }
+}
+
+/// A watch on all namespaces covered this one too, and may have been the last to.
+fn position_of(namespace: &str, positions: &BTreeMap<String, Version>) -> Version {
+    let candidates = [namespace, ""].into_iter().filter_map(|scope| positions.get(scope));
+    candidates.reduce(|own, all| if all.is_at_least(own) { all } else { own }).cloned().unwrap_or_default()
 }
 
 fn is_passing(error: &ApiError) -> bool {

@@ -114,7 +114,8 @@ impl Tracker {
     /// Takes up a stored task. That is no change.
     pub fn restore(&mut self, snapshot: Arc<Snapshot>, evidence: Evidence) {
         self.retained.extend(evidence.gone_at.map(|gone_at| (gone_at, snapshot.uid.clone())));
-        self.entries.insert(snapshot.uid.clone(), Entry { snapshot, evidence: Some(evidence.into()), alarm: None });
+        let evidence = (evidence != Evidence::default()).then(|| Box::new(evidence));
+        self.entries.insert(snapshot.uid.clone(), Entry { snapshot, evidence, alarm: None });
     }
 
     pub fn on_pod(&mut self, cache: &Cache, delta: &Delta<Pod>, now: Timestamp) {
