@@ -8,11 +8,13 @@ use super::Herd;
 use crate::{
     cluster::{ApiError, Freshness},
     feed::{Filter, Query},
-    model::Pod,
+    model::{Pod, Version},
 };
 
 /// A list is dear, so all subscribers that wait for one share the next.
 const SCAN_SPACING: Duration = Duration::from_secs(5);
+/// A watch that is up and brings nothing for this long has no backlog.
+const STILLNESS: Duration = Duration::from_secs(1);
 
 /// The tasks that the API server had and the feed did not.
 pub struct Scan {
@@ -84,7 +86,25 @@ impl Herd {
                     key: profile.key(self.name(), pod),
                 })
             }));
+            // A pod that came and went before the list is only in the watch.
+            self.until_caught_up(&namespace, &listing.version).await;
         }
         Ok(scan)
+    }
+
+    /// A list's version counts every kind's changes, so the watch may never reach it.
+    async fn until_caught_up(&self, scope: &Option<String>, version: &Version) {
+        let position = || self.health.borrow().reached(scope).cloned().unwrap_or_default();
+        loop {
+            self.until_live().await;
+            let before = position();
+            if before.is_at_least(version) {
+                return;
+            }
+            tokio::time::sleep(STILLNESS).await;
+            if position() == before && self.health.borrow().is_live() {
+                return;
+            }
+        }
     }
 }
