@@ -14,7 +14,7 @@ use crate::{
     cluster::wire::{Decoder, Format},
     drain, input,
     model::{check_dns_label, check_label_value, time::Period},
-    server::Limits,
+    server::{AuthConfig, Limits, TlsConfig},
     sidecar,
     task::{ProfileConfig, Rules, TaskConfig},
 };
@@ -29,6 +29,11 @@ pub struct Config {
     pub data_dir: Option<PathBuf>,
     pub log_format: LogFormat,
     pub read_only: bool,
+    /// Allows listening beyond loopback without authentication or TLS.
+    pub insecure: bool,
+    pub tls: Option<TlsConfig>,
+    #[serde(deserialize_with = "section")]
+    pub auth: AuthConfig,
     /// For each cluster that names none of its own.
     pub namespaces: Vec<Namespace>,
     /// The first is the default one.
@@ -165,12 +170,34 @@ impl Config {
         if let Some(twice) = config.clusters.iter().find(|cluster| !names.insert(&cluster.name.0)) {
             bail!("the cluster {:?} is given twice", twice.name.0);
         }
+        if let Some(tls) = &config.tls {
+            ensure!(
+                tls.client_ca_file.is_some() || !tls.require_client_cert,
+                "tls.require_client_cert needs tls.client_ca_file"
+            );
+            ensure!(
+                tls.client_ca_file.is_none() || config.auth.enabled,
+                "tls.client_ca_file needs auth.enabled, or callers would go unchecked"
+            );
+        }
         config.sidecars.check_profiles(&config.rules()?).map_err(|problem| anyhow!("sidecars: {problem}"))?;
         Ok(config)
     }
 
     pub fn listen(&self) -> SocketAddr {
         self.listen.unwrap_or((Ipv4Addr::LOCALHOST, 50051).into())
+    }
+
+    /// Whoever can reach podherd can evict any pod, unless it checks who they are.
+    pub fn check_exposure(&self) -> anyhow::Result<()> {
+        let listen = self.listen();
+        let lacks = match (self.auth.enabled, &self.tls) {
+            _ if self.insecure || listen.ip().to_canonical().is_loopback() => return Ok(()),
+            (true, Some(_)) => return Ok(()),
+            (true, None) => "TLS, since callers' tokens would travel in the clear",
+            (false, _) => "authentication",
+        };
+        bail!("refusing to listen on {listen} without {lacks}; configure `auth` and `tls`, or pass --insecure")
     }
 
     pub fn catalog(&self) -> anyhow::Result<sidecar::Catalog> {

@@ -1,11 +1,12 @@
 //! The one error that calls end with, and its gRPC form.
 
-use std::{collections::HashMap, fmt::Display};
+use std::{collections::HashMap, fmt::Display, sync::LazyLock};
 
+use prometheus_client::metrics::{counter::Counter, family::Family};
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, StatusExt};
 
-use crate::cluster::ApiError;
+use crate::{cluster::ApiError, metrics};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -14,6 +15,9 @@ pub type Steps<T> = futures::stream::BoxStream<'static, Result<T>>;
 
 /// Messages travel in a header, and clients refuse more than 8 KiB of those.
 const MAX_MESSAGE_BYTES: usize = 1200;
+
+static ERRORS: LazyLock<Family<[(&str, &str); 1], Counter>> =
+    LazyLock::new(|| metrics::register("call_errors", "gRPC calls that ended with an error", Family::default()));
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{message}")]
@@ -71,6 +75,7 @@ impl From<ApiError> for Error {
 
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
+        ERRORS.get_or_create(&[("reason", error.reason)]).inc();
         let message = crate::model::shorten(&error.message, MAX_MESSAGE_BYTES);
         let mut details = ErrorDetails::with_error_info(error.reason, "podherd.dev", HashMap::new());
         if let Some(field) = error.field {

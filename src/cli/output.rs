@@ -23,7 +23,7 @@ enum Format {
 #[derive(Clone, Copy, clap::Args)]
 pub struct Output {
     /// How to print
-    #[arg(short = 'o', long = "output", value_name = "FORMAT", default_value = "text")]
+    #[arg(short = 'o', long = "output", value_name = "FORMAT", default_value = "text", help_heading = None)]
     format: Format,
 }
 

@@ -42,6 +42,9 @@ pub struct Args {
     /// Refuse every call that would change a cluster
     #[arg(long)]
     read_only: bool,
+    /// Allow listening beyond loopback without authentication or TLS
+    #[arg(long)]
+    insecure: bool,
     /// How to log [default: text]
     #[arg(long, value_name = "FORMAT")]
     log_format: Option<LogFormat>,
@@ -64,6 +67,7 @@ impl Args {
         config.admin_listen = self.admin_listen.or(config.admin_listen);
         config.data_dir = self.data_dir.or(config.data_dir);
         config.log_format = self.log_format.unwrap_or(config.log_format);
+        config.insecure |= self.insecure;
         config.read_only |= self.read_only;
         if self.auto_shutdown_sidecars {
             config.sidecars.enable_auto();

@@ -121,7 +121,8 @@ pub async fn watch(args: WatchArgs) -> anyhow::Result<()> {
                 continue;
             }
             Ok(None) => "the server ended the stream".into(),
-            Err(status) if is_passing(&status) => status.message().to_owned(),
+            // A token that expired under the stream may have a successor in its file.
+            Err(status) if is_passing(&status) || status.code() == Code::Unauthenticated => status.message().to_owned(),
             Err(status) => return Err(status.into()),
         };
         eprintln!("podherd: {}; reconnecting", printable(&broken));

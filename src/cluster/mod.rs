@@ -12,6 +12,7 @@ mod manifest;
 mod nodes;
 mod pods;
 mod rate;
+mod review;
 mod tunnel;
 pub mod wire;
 
@@ -25,5 +26,6 @@ pub use self::{
     lease::{Leases, Tenure},
     list::{Freshness, Listing},
     manifest::{Launch, Manifest},
+    review::{Right, User},
     tunnel::Reply,
 };

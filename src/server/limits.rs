@@ -12,6 +12,9 @@ pub struct Limits {
     pub selector_bytes: NonZeroUsize,
     /// Items in each of a request's lists, such as `expected_keys`.
     pub list_items: NonZeroUsize,
+    pub streams: NonZeroUsize,
+    pub streams_per_caller: NonZeroUsize,
+    pub concurrent_mutations: NonZeroUsize,
     pub api_requests_per_second: NonZeroU32,
     /// The size of each cluster's log of changes, and so how far a subscriber can fall behind.
     pub log_bytes: NonZeroUsize,
@@ -27,6 +30,9 @@ impl Default for Limits {
             request_bytes: size(8 << 20),
             selector_bytes: size(8 << 10),
             list_items: size(50_000),
+            streams: size(10_000),
+            streams_per_caller: size(2_000),
+            concurrent_mutations: size(512),
             api_requests_per_second: NonZeroU32::MIN.saturating_add(500 - 1),
             log_bytes: size(16 << 20),
         }

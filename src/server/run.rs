@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, anyhow, ensure};
+use futures::FutureExt;
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
@@ -16,8 +17,11 @@ use tonic::transport::{Server, server::TcpIncoming};
 use tonic_health::ServingStatus;
 
 use super::{
+    access::Guard,
     admin::{self, Readiness},
+    quota::Quotas,
     service::{Cluster, Service},
+    tls::Tls,
 };
 use crate::{
     api::{DESCRIPTORS, PodLifecycleServiceServer},
@@ -39,6 +43,8 @@ const DEFAULT_ADMIN_PORT: u16 = 50052;
 
 pub async fn serve(config: Config) -> anyhow::Result<()> {
     ensure!(!config.clusters.is_empty(), "no cluster is configured");
+    config.check_exposure()?;
+    let tls = config.tls.as_ref().map(Tls::load).transpose()?;
     let lifecycle = Lifecycle::default();
     stop_on_signals(&lifecycle)?;
     let (grpc, admin) = (bind(config.listen()).await?, bind_admin(&config).await?);
@@ -62,7 +68,13 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
     tracing::info!(grpc = %grpc.local_addr()?, admin = %admin.local_addr()?, version = env!("CARGO_PKG_VERSION"), "listening");
     let admin = axum::serve(admin, admin::router(readiness.clone()));
     lifecycle.spawn(async move { drop(admin.await) });
-    serve_grpc(grpc, Service { clusters, config, lifecycle: lifecycle.clone() }, readiness).await?;
+    serve_grpc(
+        grpc,
+        tls,
+        Service { clusters, quotas: Quotas::new(&config.limits), config, lifecycle: lifecycle.clone() },
+        readiness,
+    )
+    .await?;
 
     lifecycle.stopping().await;
     let _ = tokio::time::timeout(SHUTDOWN_DEADLINE, lifecycle.finished()).await;
@@ -133,13 +145,20 @@ async fn start_cluster(
         log_bytes: config.limits.log_bytes.get(),
         read_only: config.read_only,
     };
+    let guard =
+        config.auth.enabled.then(|| Guard::new(&api, &config.auth, config.limits.api_requests_per_second.get()));
     let herd = Herd::start(options, api, leases, rules.clone(), lifecycle.clone());
     let sidecars = Sidecars::start(herd.clone(), catalog.clone(), &config.sidecars);
     let drains = Drains::start(herd.clone(), sidecars.clone(), &config.drain);
-    Ok(Cluster { herd, sidecars, drains })
+    Ok(Cluster { herd, sidecars, drains, guard })
 }
 
-async fn serve_grpc(listener: TcpListener, service: Service, readiness: Readiness) -> anyhow::Result<()> {
+async fn serve_grpc(
+    listener: TcpListener,
+    tls: Option<Tls>,
+    service: Service,
+    readiness: Readiness,
+) -> anyhow::Result<()> {
     let lifecycle = service.lifecycle.clone();
     let (reporter, health) = tonic_health::server::health_reporter();
     let report = async move |status| {
@@ -167,11 +186,17 @@ async fn serve_grpc(listener: TcpListener, service: Service, readiness: Readines
     let server = Server::builder()
         .http2_keepalive_interval(Some(KEEPALIVE))
         .http2_keepalive_timeout(Some(KEEPALIVE))
+        // Past the limit on streams, a call should be refused with a reason, not queued by HTTP/2.
+        .max_concurrent_streams(u32::try_from(service.config.limits.streams.get().saturating_add(1000)).ok())
         .add_service(health)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?)
-        .add_service(PodLifecycleServiceServer::new(service).max_decoding_message_size(request_bytes))
-        .serve_with_incoming_shutdown(TcpIncoming::from(listener).with_nodelay(Some(true)), lifecycle.stopping());
+        .add_service(PodLifecycleServiceServer::new(service).max_decoding_message_size(request_bytes));
+    let connections = TcpIncoming::from(listener).with_nodelay(Some(true));
+    let server = match tls {
+        Some(tls) => server.serve_with_incoming_shutdown(tls.secure(connections), lifecycle.stopping()).boxed(),
+        None => server.serve_with_incoming_shutdown(connections, lifecycle.stopping()).boxed(),
+    };
     lifecycle.clone().spawn_graceful(async move {
         if let Err(error) = server.await {
             lifecycle.fail(format!("the gRPC server failed: {error}"));

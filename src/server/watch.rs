@@ -3,10 +3,10 @@
 use std::{collections::BTreeSet, pin::pin, sync::Arc, time::Duration};
 
 use futures::{FutureExt, StreamExt};
-use tokio::time::{Instant, MissedTickBehavior};
 
 use super::{
     Limits,
+    admission::every,
     requests::{self, FilterFields},
 };
 use crate::{
@@ -60,8 +60,7 @@ impl Watch {
 
             let mut subscription = Subscription::new(herd.feed.clone(), filter.clone(), resume);
             let mut missing = pin!(tokio::time::sleep(missing_after).then(|()| herd.missing(&filter, expected_keys)).fuse());
-            let mut ticks = tokio::time::interval_at(Instant::now() + heartbeat_interval, heartbeat_interval);
-            ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+            let mut ticks = every(heartbeat_interval);
             // Starting from "live" makes a stream that opens on a stale cache say so at once.
             let mut liveness = pin!(liveness_changes(herd.health()));
             let (mut frames, mut events) = (Vec::new(), Vec::new());

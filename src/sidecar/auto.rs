@@ -95,7 +95,7 @@ impl Sidecars {
         if self.hold_on(&pod).is_none() {
             return Ok(());
         }
-        let outcome = self.run(pod, plan, Vec::new()).try_collect::<Vec<_>>().await;
+        let outcome = self.run(pod, plan, Vec::new(), super::Exec::Allowed).try_collect::<Vec<_>>().await;
         tracing::info!(
             target: "audit",
             action = "shutdown_sidecars",

@@ -37,6 +37,13 @@ use crate::{
     model::{Pod, check_dns_label, check_dns_subdomain},
 };
 
+/// Whether a shutdown may run commands in the pod.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exec {
+    Allowed,
+    Forbidden,
+}
+
 /// One cluster's sidecar shutdowns.
 pub struct Sidecars {
     herd: Arc<Herd>,
@@ -59,6 +66,15 @@ impl Sidecars {
 
     /// Once this has returned a stream, the shutdown goes on even if that is dropped.
     pub async fn shutdown(self: &Arc<Self>, request: ShutdownSidecarRequest) -> Result<Steps<ShutdownSidecarResponse>> {
+        self.shutdown_with(request, Exec::Allowed).await
+    }
+
+    /// As `shutdown`, for a caller who may lack the right to exec in the pod.
+    pub async fn shutdown_with(
+        self: &Arc<Self>,
+        request: ShutdownSidecarRequest,
+        exec: Exec,
+    ) -> Result<Steps<ShutdownSidecarResponse>> {
         let ShutdownSidecarRequest { namespace, pod_name, uid, containers, dry_run, .. } = request;
         check_dns_label(&namespace).map_err(|problem| Error::invalid("namespace", problem))?;
         check_dns_subdomain(&pod_name).map_err(|problem| Error::invalid("pod_name", problem))?;
@@ -73,7 +89,7 @@ impl Sidecars {
             let steps: Vec<_> = steps::of_plan(&plan).chain([steps::done(&plan, true)]).map(Ok).collect();
             return Ok(futures::stream::iter(steps).boxed());
         }
-        Ok(self.run(pod, plan, containers))
+        Ok(self.run(pod, plan, containers, exec))
     }
 
     /// Plans for the pod as the API server has it now. An empty `uid` fits any pod.
@@ -88,9 +104,9 @@ impl Sidecars {
         Ok((pod, plan))
     }
 
-    fn run(self: &Arc<Self>, pod: Pod, plan: Plan, wanted: Vec<String>) -> Steps<ShutdownSidecarResponse> {
-        self.runs.join(&self.herd.lifecycle, pod.meta.uid.clone(), wanted.into_iter().collect(), |reporter| {
-            Shutdown { sidecars: self.clone(), pod, reporter }.carry_out(plan)
+    fn run(self: &Arc<Self>, pod: Pod, plan: Plan, wanted: Vec<String>, exec: Exec) -> Steps<ShutdownSidecarResponse> {
+        self.runs.join(&self.herd.lifecycle, pod.meta.uid.clone(), (wanted.into_iter().collect(), exec), |reporter| {
+            Shutdown { sidecars: self.clone(), pod, exec, reporter }.carry_out(plan)
         })
     }
 }

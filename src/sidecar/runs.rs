@@ -30,9 +30,11 @@ impl Reporter {
     }
 }
 
+/// Which sidecars a call wants stopped, none meaning all, and by what means.
+pub type Order = (BTreeSet<String>, super::Exec);
+
 struct Run {
-    /// Empty means all.
-    sidecars: BTreeSet<String>,
+    order: Order,
     progress: watch::Receiver<Progress>,
 }
 
@@ -41,22 +43,22 @@ struct Run {
 pub struct Runs(Arc<Mutex<HashMap<Uid, Vec<Run>>>>);
 
 impl Runs {
-    /// Follows the pod's run for these sidecars from its first step. If there is none, `work` becomes it.
+    /// Follows the pod's run for this order from its first step. If there is none, `work` becomes it.
     pub fn join<F: Future<Output = Result<()>> + Send + 'static>(
         &self,
         lifecycle: &Lifecycle,
         uid: Uid,
-        sidecars: BTreeSet<String>,
+        order: Order,
         work: impl FnOnce(Reporter) -> F,
     ) -> Steps<Step> {
         let mut all = self.0.lock();
         let runs = all.entry(uid.clone()).or_default();
-        if let Some(run) = runs.iter().find(|run| run.sidecars == sidecars) {
+        if let Some(run) = runs.iter().find(|run| run.order == order) {
             return follow(run.progress.clone());
         }
         let previous = runs.last().map(|run| run.progress.clone());
         let (sender, progress) = watch::channel(Progress::default());
-        runs.push(Run { sidecars, progress: progress.clone() });
+        runs.push(Run { order, progress: progress.clone() });
         let (this, work) = (self.clone(), work(Reporter(sender.clone())));
         lifecycle.spawn(async move {
             if let Some(mut previous) = previous {

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tonic::Code;
 
 use super::{
-    Sidecars,
+    Exec, Sidecars,
     attempts::Attempts,
     plan::{Fate, Plan, Target},
     reason::*,
@@ -30,6 +30,7 @@ const CACHE_LAG: Duration = Duration::from_secs(15);
 pub struct Shutdown {
     pub sidecars: Arc<Sidecars>,
     pub pod: Pod,
+    pub exec: Exec,
     pub reporter: Reporter,
 }
 
@@ -60,7 +61,7 @@ impl Shutdown {
         let config = &self.sidecars.config;
         let start_deadline = Instant::now() + config.start_timeout.0;
         let mut attempts = match self.until_due(name, start_deadline).await? {
-            Fate::Stop(target) => Attempts::new(config, target),
+            Fate::Stop(target) => Attempts::new(config, self.within_rights(target)?),
             fate => return Ok(fate),
         };
         let mut is_ready = attempts.target.is_ready;
@@ -84,6 +85,15 @@ impl Shutdown {
             attempts.next_way()?;
             self.say(SidecarStep::Retrying, name, problem);
         }
+    }
+
+    fn within_rights(&self, mut target: Box<Target>) -> Result<Box<Target>> {
+        target.ways.retain(|way| self.exec == Exec::Allowed || !matches!(way, Way::Exec { .. }));
+        if target.ways.is_empty() {
+            let message = format!("only an exec can stop {}, and you may not create pods/exec", target.container.name);
+            return Err(Error::new(Code::PermissionDenied, "CALLER_FORBIDDEN", message));
+        }
+        Ok(target)
     }
 
     /// Waits until the sidecar runs and the task's verdict is out, so that the stop can't bear on it.

@@ -6,11 +6,14 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod access;
 mod drain;
 mod drain_answers;
 mod drain_replicas;
 mod drain_resume;
 mod drain_rig;
+mod grpcurl;
+mod limits;
 mod operation;
 mod sidecars;
 mod tasks;

@@ -53,3 +53,16 @@ fn a_file_is_read_however_windows_saved_it() {
     }
     assert!(Config::parse("# only a comment\n").unwrap().namespaces.is_empty());
 }
+
+#[test]
+fn listening_beyond_loopback_needs_authentication_and_tls_or_consent() {
+    let exposure = |text: &str| Config::parse(text).unwrap().check_exposure().map_err(|error| error.to_string());
+    let (open, auth, tls) = ("listen: 0.0.0.0:1\n", "auth: {enabled: true}\n", "tls: {cert_file: c, key_file: k}\n");
+    assert!(exposure(open).unwrap_err().contains("without authentication"));
+    assert!(exposure(&[open, tls].concat()).unwrap_err().contains("without authentication"));
+    assert!(exposure(&[open, auth].concat()).unwrap_err().contains("without TLS"));
+    for allowed in ["", "listen: '[::1]:1'", &[open, auth, tls].concat(), &[open, "insecure: true"].concat()] {
+        assert_eq!(exposure(allowed), Ok(()));
+    }
+    assert!(error("tls: {cert_file: c, key_file: k, client_ca_file: a}").contains("needs auth.enabled"));
+}

@@ -19,7 +19,10 @@ pub fn in_namespace(namespace: &str) -> WatchTaskStatesRequest {
 
 impl Watcher {
     pub async fn open(server: &Podherd, request: WatchTaskStatesRequest) -> Self {
-        let stream = server.client().await.watch_task_states(request).await.unwrap().into_inner();
+        Self::of(server.client().await.watch_task_states(request).await.unwrap().into_inner())
+    }
+
+    pub fn of(stream: Streaming<WatchTaskStatesResponse>) -> Self {
         Self { stream, events: Vec::new(), token: String::new() }
     }
 
@@ -34,6 +37,16 @@ impl Watcher {
         let message = self.stream.message().await?.expect("a watch never ends with OK");
         self.token = message.resume_token;
         Ok(self.events.push_mut(message.event.unwrap()).clone())
+    }
+
+    /// Reads on until the stream fails.
+    pub async fn end(&mut self) -> Result<(), Status> {
+        let reading = async {
+            loop {
+                self.next().await?;
+            }
+        };
+        super::within("the stream to end", reading).await
     }
 
     /// Reads on until `pick` gives something.

@@ -1,0 +1,87 @@
+//! Asking the API server who a caller is, and what they may do.
+
+use std::{collections::BTreeMap, fmt};
+
+use http::Method;
+use k8s_openapi::api::{authentication::v1::TokenReview, authorization::v1::SubjectAccessReview};
+use serde_json::json;
+
+use super::{Api, ApiError};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct User {
+    pub name: String,
+    pub uid: String,
+    pub groups: Vec<String>,
+    pub extra: BTreeMap<String, Vec<String>>,
+}
+
+/// A permission in the core API group. An empty namespace or name means all.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Right {
+    pub verb: &'static str,
+    /// Such as `pods` or `pods/eviction`.
+    pub resource: &'static str,
+    pub namespace: String,
+    pub name: String,
+}
+
+impl Right {
+    pub fn to(verb: &'static str, resource: &'static str) -> Self {
+        Self { verb, resource, namespace: String::new(), name: String::new() }
+    }
+
+    pub fn within(&self, namespace: &str) -> Self {
+        Self { namespace: namespace.into(), ..self.clone() }
+    }
+
+    pub fn named(self, name: &str) -> Self {
+        Self { name: name.into(), ..self }
+    }
+}
+
+impl fmt::Display for Right {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.verb, self.resource)?;
+        if !self.name.is_empty() {
+            write!(f, " {:?}", self.name)?;
+        }
+        match self.namespace.as_str() {
+            "" if self.resource.starts_with("nodes") => Ok(()),
+            "" => f.write_str(" in all namespaces"),
+            namespace => write!(f, " in the namespace {namespace:?}"),
+        }
+    }
+}
+
+impl Api {
+    /// The token's user, or `None` if it is not valid for any of `audiences`. With none, the API server's own apply.
+    pub async fn review_token(&self, token: &str, audiences: &[String]) -> Result<Option<User>, ApiError> {
+        let request = json!({"spec": {"token": token, "audiences": audiences}});
+        let review: TokenReview =
+            self.call_json(Method::POST, "/apis/authentication.k8s.io/v1/tokenreviews", Some(&request)).await?;
+        let status = review.status.unwrap_or_default();
+        // An authenticator that knows nothing of audiences accepts the token and returns none.
+        let is_for_us = audiences.is_empty() || status.audiences.iter().flatten().any(|it| audiences.contains(it));
+        Ok(status.user.filter(|_| status.authenticated == Some(true) && is_for_us).map(|user| User {
+            name: user.username.unwrap_or_default(),
+            uid: user.uid.unwrap_or_default(),
+            groups: user.groups.unwrap_or_default(),
+            extra: user.extra.unwrap_or_default(),
+        }))
+    }
+
+    pub async fn review_access(&self, user: &User, right: &Right) -> Result<bool, ApiError> {
+        let (resource, subresource) = right.resource.split_once('/').unwrap_or((right.resource, ""));
+        let request = json!({"spec": {
+            "user": user.name, "uid": user.uid, "groups": user.groups, "extra": user.extra,
+            "resourceAttributes": {
+                "verb": right.verb, "version": "v1", "resource": resource, "subresource": subresource,
+                "namespace": right.namespace, "name": right.name,
+            },
+        }});
+        let path = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
+        let review: SubjectAccessReview = self.call_json(Method::POST, path, Some(&request)).await?;
+        Ok(review.status.is_some_and(|status| status.allowed))
+    }
+}

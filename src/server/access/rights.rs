@@ -1,0 +1,90 @@
+//! What each call needs: the rights that the same act needs with kubectl.
+
+use std::{collections::BTreeSet, fmt::Debug};
+
+use crate::{api::*, cluster::Right};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
+    Reads,
+    /// The dry run of a call that changes the cluster.
+    Rehearses,
+    Changes,
+}
+
+pub trait Call: Debug {
+    const NAME: &'static str;
+
+    fn cluster(&self) -> &str;
+    fn effect(&self) -> Effect;
+    /// `watched` are the namespaces that podherd is confined to, if any.
+    fn rights(&self, watched: &[String]) -> Vec<Right>;
+}
+
+/// `right` in each namespace that a request reaches. One that names none reaches all that podherd watches.
+fn across(right: Right, named: &[String], watched: &[String]) -> Vec<Right> {
+    let named: BTreeSet<&String> = named.iter().filter(|namespace| !namespace.is_empty()).collect();
+    match (named.is_empty(), watched.is_empty()) {
+        (true, true) => vec![right],
+        (true, false) => watched.iter().map(|namespace| right.within(namespace)).collect(),
+        (false, _) => named.iter().map(|namespace| right.within(namespace)).collect(),
+    }
+}
+
+fn unless(dry_run: bool) -> Effect {
+    if dry_run { Effect::Rehearses } else { Effect::Changes }
+}
+
+macro_rules! calls {
+    ($($name:literal: |$request:ident: $type:ty, $watched:pat_param| $effect:expr => $rights:expr;)*) => {$(
+        impl Call for $type {
+            const NAME: &'static str = $name;
+
+            fn cluster(&self) -> &str {
+                &self.cluster
+            }
+            fn effect(&self) -> Effect {
+                #[allow(unused_variables)]
+                let $request = self;
+                $effect
+            }
+            fn rights(&self, $watched: &[String]) -> Vec<Right> {
+                #[allow(unused_variables)]
+                let $request = self;
+                $rights
+            }
+        }
+    )*};
+}
+
+calls! {
+    "WatchTaskStates": |it: WatchTaskStatesRequest, watched| Effect::Reads =>
+        across(Right::to("watch", "pods"), &it.namespaces, watched);
+    "ListTasks": |it: ListTasksRequest, watched| Effect::Reads =>
+        across(Right::to("list", "pods"), &it.namespaces, watched);
+    "GetTask": |it: GetTaskRequest, watched| Effect::Reads =>
+        across(Right::to("get", "pods").named(&it.pod_name), std::slice::from_ref(&it.namespace), watched);
+    "KillTask": |it: KillTaskRequest, watched| Effect::Changes =>
+        across(Right::to("delete", "pods").named(&it.pod_name), std::slice::from_ref(&it.namespace), watched);
+    "ShutdownSidecar": |it: ShutdownSidecarRequest, _| unless(it.dry_run) =>
+        [Right::to("get", "pods"), Right::to("create", "pods/portforward")]
+            .map(|right| right.within(&it.namespace).named(&it.pod_name))
+            .into();
+    "DrainNode": |it: DrainNodeRequest, _| unless(it.dry_run) =>
+        [Right::to("patch", "nodes").named(&it.node), Right::to("list", "pods"), Right::to("create", "pods/eviction")]
+            .into_iter()
+            .chain(it.override_budgets.map(|_| Right::to("delete", "pods")))
+            .collect();
+    "ListDrains": |it: ListDrainsRequest, _| Effect::Reads =>
+        vec![Right::to("list", "nodes"), Right::to("list", "pods")];
+    "CancelDrain": |it: CancelDrainRequest, _| Effect::Changes =>
+        vec![Right::to("patch", "nodes").named(&it.node), Right::to("list", "pods")];
+    "ResumeNodes": |it: ResumeNodesRequest, _| unless(it.dry_run) =>
+        if it.label_selector.is_empty() {
+            it.nodes.iter().map(|node| Right::to("patch", "nodes").named(node)).collect()
+        } else {
+            vec![Right::to("list", "nodes"), Right::to("patch", "nodes")]
+        };
+    "GetServerInfo": |it: GetServerInfoRequest, _| Effect::Reads =>
+        Vec::new();
+}

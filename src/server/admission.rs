@@ -1,0 +1,154 @@
+//! The checks that every call passes, and that an open stream goes on passing.
+
+use std::{
+    pin::pin,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
+
+use futures::{StreamExt, stream::BoxStream};
+use prometheus_client::metrics::{counter::Counter, family::Family};
+use tokio::time::{Instant, MissedTickBehavior};
+use tonic::{Request, Status};
+
+use super::{
+    access::{Call, Credentials, Effect, Guard},
+    quota::Permit,
+    service::{Cluster, Service},
+};
+use crate::{
+    cluster::{Right, User},
+    error::{Error, Result, Steps},
+    metrics,
+    model::shorten,
+};
+
+static CALLS: LazyLock<Family<[(&str, &str); 1], Counter>> =
+    LazyLock::new(|| metrics::register("calls", "gRPC calls received", Family::default()));
+
+/// An admitted call.
+pub struct Pass<'a> {
+    pub cluster: &'a Cluster,
+    /// The user's name, or without authentication the caller's IP address.
+    caller: String,
+    grant: Option<Grant>,
+    /// Held for as long as the pass is.
+    pub mutation: Option<Permit>,
+}
+
+/// What the caller has shown, and what it has to go on allowing.
+struct Grant {
+    guard: Guard,
+    credentials: Credentials,
+    user: Arc<User>,
+    rights: Vec<Right>,
+}
+
+impl Pass<'_> {
+    /// Whether the caller also has a right that the call can do without.
+    pub async fn allows(&self, right: Right) -> Result<bool> {
+        match &self.grant {
+            Some(grant) => grant.guard.allows(&grant.user, right).await,
+            None => Ok(true),
+        }
+    }
+}
+
+impl Grant {
+    async fn check_again(&self) -> Result<()> {
+        let checked =
+            async { self.guard.authorize(&self.guard.authenticate(&self.credentials).await?, &self.rights).await };
+        // The stream was fine, so its client should come back.
+        checked.await.map_err(|error| match error.code {
+            tonic::Code::ResourceExhausted => Error::unavailable("CANNOT_CHECK_ACCESS", error),
+            _ => error,
+        })
+    }
+}
+
+impl Service {
+    pub(super) async fn admit<Q: Call>(&self, request: Request<Q>) -> Result<(Pass<'_>, Q)> {
+        CALLS.get_or_create(&[("call", Q::NAME)]).inc();
+        let peer = request.remote_addr();
+        let credentials = Credentials::of(&request);
+        let request = request.into_inner();
+        let mut user = None;
+        let checks = async {
+            // An unknown cluster's error lists the others, which is not for strangers.
+            let cluster = self.cluster(request.cluster());
+            let mut grant = None;
+            if let Some(guard) = &cluster.as_ref().map_or(&self.clusters[0], |cluster| cluster).guard {
+                let credentials = credentials?;
+                let user = user.insert(guard.authenticate(&credentials).await?).clone();
+                let rights = request.rights(&cluster.clone()?.herd.options.namespaces);
+                guard.authorize(&user, &rights).await?;
+                grant = Some(Grant { guard: guard.clone(), credentials, user, rights });
+            }
+            let mutation = match request.effect() {
+                Effect::Changes if self.config.read_only => {
+                    return Err(Error::precondition(
+                        "READ_ONLY",
+                        format!("this podherd is read-only and refuses {}", Q::NAME),
+                    ));
+                }
+                Effect::Changes | Effect::Rehearses => Some(self.quotas.mutation()?),
+                Effect::Reads => None,
+            };
+            Ok((cluster?, grant, mutation))
+        };
+        let checked = checks.await;
+
+        let user = user.as_ref().map(|user| &*user.name);
+        let refusal = checked.as_ref().err();
+        if request.effect() != Effect::Reads || refusal.is_some() {
+            tracing::info!(
+                target: "audit",
+                call = Q::NAME,
+                caller = user,
+                peer = peer.map(|peer| peer.to_string()),
+                request = (request.effect() != Effect::Reads).then(|| shorten(&format!("{request:?}"), 2048).into_owned()),
+                refused = refusal.map(|error| shorten(&error.message, 512).into_owned()),
+                "call"
+            );
+        }
+        let (cluster, grant, mutation) = checked?;
+        let caller = user.map(String::from).or(peer.map(|peer| peer.ip().to_string())).unwrap_or_default();
+        Ok((Pass { cluster, caller, grant, mutation }, request))
+    }
+
+    /// Opens a stream within the limits. It ends when the caller loses access, and at shutdown with UNAVAILABLE.
+    pub(super) async fn stream<T: Send + 'static>(
+        &self,
+        pass: Pass<'_>,
+        open: impl Future<Output = Result<Steps<T>>>,
+    ) -> Result<BoxStream<'static, Result<T, Status>>> {
+        let permits = (self.quotas.stream(&pass.caller)?, pass.mutation);
+        let mut steps = open.await?;
+        let (grant, stopping, period) = (pass.grant, self.lifecycle.stopping(), self.config.auth.cache_for.0);
+        let stream = async_stream::try_stream! {
+            let (_permits, mut stopping, mut checks) = (permits, pin!(stopping), every(period));
+            loop {
+                let step = tokio::select! {
+                    biased;
+                    () = &mut stopping => Some(Err(Error::shutting_down())),
+                    // Nothing is sent while the check runs.
+                    _ = checks.tick(), if grant.is_some() => match &grant {
+                        Some(grant) if let Err(error) = grant.check_again().await => Some(Err(error)),
+                        _ => continue,
+                    },
+                    step = steps.next() => step,
+                };
+                let Some(step) = step else { break };
+                yield step?;
+            }
+        };
+        Ok(stream.boxed())
+    }
+}
+
+/// Ticks after each `period`, and makes up for none that it missed.
+pub fn every(period: Duration) -> tokio::time::Interval {
+    let mut interval = tokio::time::interval_at(Instant::now() + period, period);
+    interval.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    interval
+}
