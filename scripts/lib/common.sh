@@ -25,6 +25,18 @@ use_tools() {
   export PATH=$prefix:$PATH
 }
 
+# Exports PODHERD_BIN, after building podherd unless that names one. Needs jq.
+find_podherd() {
+  if [[ -z ${PODHERD_BIN:-} ]]; then
+    echo "Building podherd."
+    PODHERD_BIN=$(cd "$scripts/.." && cargo build --locked --bin podherd --message-format json-render-diagnostics |
+      jq -r '.executable // empty')
+  fi
+  [[ -f $PODHERD_BIN && -x $PODHERD_BIN ]] || die "not a program: $PODHERD_BIN"
+  PODHERD_BIN=$(realpath "$PODHERD_BIN")
+  export PODHERD_BIN
+}
+
 cannot_run_status=77
 
 # Ends a tier that this machine can't run.

@@ -1,0 +1,7 @@
+apiVersion: v2
+name: podherd
+description: Pod-lifecycle handling for batch schedulers, behind gRPC
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+kubeVersion: ">=1.29.0-0"
