@@ -58,7 +58,7 @@ impl<K: Kind> Informer<K> {
         let mut freshness = if resume_from.is_some() { Freshness::Current } else { Freshness::Cached };
         let mut position = None;
         loop {
-            let began = Instant::now();
+            let (began, is_listing) = (Instant::now(), position.is_none());
             let outcome = match &mut position {
                 Some(position) => self.watch(position, None, &mut sink).await,
                 None => self.sync(freshness, &mut resume_from, &mut sink).await.map(|version| {
@@ -69,8 +69,9 @@ impl<K: Kind> Informer<K> {
             let lasted = began.elapsed() >= Duration::from_secs(1);
             match outcome {
                 Ok(()) if lasted => backoff = delays.build(),
-                // A fresh list, or a watch that a proxy closed at once.
-                Ok(()) => tokio::time::sleep_until(began + Duration::from_millis(10)).await,
+                Ok(()) if is_listing => {}
+                // Something in between closed the watch at once.
+                Ok(()) => tokio::time::sleep(backoff.next().unwrap_or_default()).await,
                 Err(error) => {
                     if needs_relist(&error) {
                         position = None;
