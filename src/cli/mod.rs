@@ -19,7 +19,7 @@ use clap::Parser;
 #[command(version)]
 enum Command {
     /// Run the server
-    Serve(serve::Args),
+    Serve(Box<serve::Args>),
     /// Say what happened to the pods in files, with no cluster or server
     Explain(explain::Args),
     /// Follow task states
@@ -43,7 +43,7 @@ enum Command {
 impl Command {
     async fn run(self) -> anyhow::Result<()> {
         match self {
-            Self::Serve(args) => serve::run(args).await,
+            Self::Serve(args) => serve::run(*args).await,
             Self::Explain(args) => explain::run(&args),
             Self::Watch(args) => tasks::watch(args).await,
             Self::Get(args) => tasks::get(args).await,
