@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from airflow.exceptions import AirflowConfigException, AirflowException
@@ -16,7 +17,7 @@ from sqlalchemy import select
 
 import podherd
 from compare_watchers import compare
-from podherd.airflow import _ledger
+from podherd.airflow import _errands, _ledger
 from support.airflow import new_task, update
 from support.cluster import Namespace, container, exited, running, statuses, waiting
 from support.waiting import eventually
@@ -118,9 +119,10 @@ def test_a_launch_is_retried_and_its_first_pod_speaks_no_more(airflow, server, s
     space.preempt(first, code=143)
     second = scheduler.next_pod([first])
     update(ti, state="running")
-    space.delete(first)
     server.kill()
     server.start()
+    scheduler.catch_up()
+    space.delete(first)
     scheduler.catch_up()
     assert scheduler.results(ti) == []
     update(ti, state="success")
@@ -251,6 +253,17 @@ def test_tasks_wait_while_podherd_is_down(airflow, server, space, monkeypatch):
     space.delete(runs_pod)
     server.start()
     assert scheduler.result(runs) == failed("PodNotFound")
+
+
+def test_a_pod_that_podherd_does_not_know_is_not_failed_while_it_exists(airflow, serve, monkeypatch):
+    monkeypatch.setattr(_ledger, "SEARCH_INTERVAL", 0.1)
+    monkeypatch.setattr(_errands, "log", log := Mock())
+    blind = serve(profiles=[{"name": name, "selectors": ["never"]} for name in ("airflow-executor", "generic")])
+    airflow.configure("podherd", address=blind.address)
+    scheduler = airflow.start_scheduler()
+    ti, _ = scheduler.run()
+    scheduler.until("two searches", lambda: log.error.call_count >= 2)
+    assert scheduler.executor.running == {ti.key}
 
 
 def test_a_refused_watch_stops_the_scheduler(airflow):

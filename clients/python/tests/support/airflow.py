@@ -4,16 +4,16 @@ import functools
 import itertools
 import json
 import os
-import subprocess
-import sys
 import uuid
 from pathlib import Path
 
+from airflow.cli.cli_parser import get_parser
 from airflow.executors.executor_loader import ExecutorLoader
 from airflow.executors.workloads import ExecuteTask
 from airflow.models.serialized_dag import SerializedDagModel
 from airflow.models.taskinstance import TaskInstance
 from airflow.sdk import timezone
+from airflow.utils.db import initdb
 from airflow.utils.session import create_session
 from airflow.utils.state import DagRunState
 from airflow.utils.types import DagRunTriggeredByType, DagRunType
@@ -36,8 +36,9 @@ def prepare_database():
     dags = Path(os.environ["AIRFLOW_HOME"]) / "dags"
     dags.mkdir()
     (dags / "sales.py").write_text(DAG)
-    for command in (["db", "migrate"], ["dags", "reserialize"]):
-        subprocess.run([sys.executable, "-m", "airflow", *command], check=True)
+    initdb()
+    command = get_parser().parse_args(["dags", "reserialize"])
+    command.func(command)
 
 
 def new_task(**columns):
