@@ -3,6 +3,7 @@ package dev.podherd.kyuubi
 import java.util.concurrent.{Executors, TimeUnit}
 
 import scala.collection.concurrent.TrieMap
+import scala.util.Try
 import scala.util.control.NonFatal
 
 import com.google.common.cache.CacheBuilder
@@ -78,8 +79,14 @@ private final class Steward(drivers: Drivers, metadata: MetadataManager) extends
 
     override def onEnded(task: Task): Unit = {
       unfinished -= task.getUid
-      val record = Translation.record(task, place.context, System.currentTimeMillis)
-      metadata.upsertKubernetesMetadata(record)
+      // LOST says only that this server missed the ending. Another may have stored it.
+      def isStored = Try(
+        metadata.getKubernetesApplicationInfo(task.getKey)
+      ).toOption.flatten.nonEmpty
+      if (task.getState != TaskState.TASK_STATE_LOST || !isStored) {
+        val record = Translation.record(task, place.context, System.currentTimeMillis)
+        metadata.upsertKubernetesMetadata(record)
+      }
     }
   }
 }

@@ -3,6 +3,7 @@ package dev.podherd.kyuubi
 import java.nio.file.Path
 
 import dev.podherd.testing.{Await, Certificates, Cluster, Server, Shell}
+import dev.podherd.v1.{Task, TaskState}
 import org.apache.kyuubi.engine.ApplicationState._
 import org.apache.kyuubi.engine._
 import org.apache.kyuubi.server.metadata.MetadataManager
@@ -53,6 +54,9 @@ class OperationIT {
 
   private def await(spark: Spark, state: ApplicationState.Value): ApplicationInfo =
     Await.until[ApplicationInfo](state.toString, () => get(spark), _.state == state)
+
+  private def awaitStored(spark: Spark): Unit =
+    Await.until("a stored state", () => metadata.getKubernetesApplicationInfo(spark.tag).nonEmpty)
 
   private def batch(spark: Spark, state: String) =
     Metadata(
@@ -115,26 +119,28 @@ class OperationIT {
 
   @Test def anOutageIsUnknownAndFinalStatesOutliveIt(): Unit = {
     start()
-    val failed, running = new Spark(cluster).submit()
-    running.run()
-    await(running, RUNNING)
+    val lost, storedByAPeer, failed, running = new Spark(cluster).submit()
+    await(running, PENDING)
     failed.exit(3)
-    Await.until(
-      "the stored state",
-      () => metadata.getKubernetesApplicationInfo(failed.tag).nonEmpty
-    )
+    awaitStored(failed)
 
     server.kill()
     assertEquals(UNKNOWN, get(running).state)
     assertEquals(UNKNOWN, get(running, submitted = Some(0)).state)
     assertFalse(kill(running)._1)
-    cluster.remove(failed.pod)
+    val succeeded =
+      Task.newBuilder.setKey(storedByAPeer.tag).setState(TaskState.TASK_STATE_SUCCEEDED)
+    metadata.upsertKubernetesMetadata(Translation.record(succeeded.build, None, 1))
+    List(lost, storedByAPeer, failed).foreach(spark => cluster.remove(spark.pod))
 
     server.start()
-    await(running, RUNNING)
+    awaitStored(lost)
+    running.exit(0)
+    awaitStored(running)
     val stored = get(failed)
     assertEquals((failed.id, FAILED), (stored.id, stored.state))
     assertTrue(stored.error.get.contains("Error"), stored.toString)
+    assertEquals(List(FAILED, FINISHED), List(lost, storedByAPeer).map(get(_).state))
   }
 
   @Test def onlyTheDriversOfCancelledBatchesAreKilledUnasked(): Unit = {
