@@ -52,6 +52,8 @@ class TaskWatchTest {
               WatchTaskStatesRequest request, StreamObserver<WatchTaskStatesResponse> out) {
             var call = new Call(request, (ServerCallStreamObserver<WatchTaskStatesResponse>) out);
             call.out.setOnCancelHandler(() -> {});
+            // An interval so long that a slow machine is never taken for a silent server.
+            call.send(heartbeat(true, 3600));
             calls.add(call);
           }
 
@@ -61,8 +63,9 @@ class TaskWatchTest {
           }
         };
     String name = InProcessServerBuilder.generateName();
-    server = InProcessServerBuilder.forName(name).addService(service).build().start();
-    var channel = InProcessChannelBuilder.forName(name).build();
+    server =
+        InProcessServerBuilder.forName(name).directExecutor().addService(service).build().start();
+    var channel = InProcessChannelBuilder.forName(name).directExecutor().build();
     client =
         new PodherdClient(new Connection(channel, CallOptions.DEFAULT, Duration.ofHours(1)), 9);
   }
@@ -73,20 +76,13 @@ class TaskWatchTest {
     server.shutdownNow();
   }
 
-  /** Takes the next call, with an interval so long that a slow machine does not end it. */
-  private Call accept() throws InterruptedException {
-    Call call = calls.take();
-    call.send(heartbeat(true, 3600));
-    return call;
-  }
-
   @Test
   void aSilentStreamIsLeftAndResumed() throws Exception {
     client.watch(ALL, seen);
     Call silent = calls.take();
     silent.send(SYNCED, heartbeat(true, 0).toBuilder().setResumeToken("42").build());
 
-    assertEquals("42", accept().request.getResumeToken());
+    assertEquals("42", calls.take().request.getResumeToken());
     Await.until("the silent call's end", silent.out::isCancelled);
     seen.await("live");
     assertEquals(List.of("synced", "stale", "live"), seen.lines);
@@ -95,7 +91,7 @@ class TaskWatchTest {
   @Test
   void onlyNotFoundMeansLost() throws Exception {
     client.watch(ALL, seen);
-    Call call = accept();
+    Call call = calls.take();
     call.send(of("a", TASK_STATE_RUNNING), SYNCED, RESET, SYNCED);
     lookUps.take().onError(Status.UNAVAILABLE.asException());
     call.send(heartbeat(false, 3600));
@@ -110,7 +106,7 @@ class TaskWatchTest {
   @Test
   void aRefusedLookUpEndsTheWatchAndLosesNoTask() throws Exception {
     TaskWatch watch = client.watch(ALL, seen);
-    accept().send(of("a", TASK_STATE_RUNNING), SYNCED, RESET, SYNCED);
+    calls.take().send(of("a", TASK_STATE_RUNNING), SYNCED, RESET, SYNCED);
     lookUps.take().onError(Status.PERMISSION_DENIED.asException());
 
     assertEquals(Status.Code.PERMISSION_DENIED, Await.failure(watch.done()).code());
@@ -137,7 +133,7 @@ class TaskWatchTest {
           released.join();
           seen.onEnded(task);
         });
-    Call call = accept();
+    Call call = calls.take();
     call.send(of("first", TASK_STATE_FAILED));
     entered.get();
 
@@ -161,7 +157,7 @@ class TaskWatchTest {
             task -> {
               throw thrown;
             });
-    accept().send(of("a", TASK_STATE_FAILED));
+    calls.take().send(of("a", TASK_STATE_FAILED));
 
     assertSame(thrown, assertThrows(ExecutionException.class, watch.done()::get).getCause());
   }
@@ -169,7 +165,7 @@ class TaskWatchTest {
   @Test
   void waitForSeesPastAnEarlierPodOfTheKey() throws Exception {
     CompletableFuture<Task> ending = client.waitFor("etl", "nightly");
-    Call call = accept();
+    Call call = calls.take();
     call.send(of("first", TASK_STATE_KILLED), of("retry", TASK_STATE_RUNNING), SYNCED);
     call.send(of("retry", TASK_STATE_SUCCEEDED));
 
@@ -180,7 +176,7 @@ class TaskWatchTest {
   @Test
   void cancellingAWaitOrClosingTheClientEndsTheCalls() throws Exception {
     CompletableFuture<Task> cancelled = client.waitFor("etl", "a");
-    Call call = accept();
+    Call call = calls.take();
     cancelled.cancel(true);
     Await.until("the watch's end", call.out::isCancelled);
 

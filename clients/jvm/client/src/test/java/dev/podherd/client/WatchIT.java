@@ -43,6 +43,9 @@ class WatchIT {
       server.start();
 
       seen.await("live");
+      seen.await("updated before");
+      seen.await("removed leaves");
+      seen.await("ended vanishes LOST PodNotFound");
       cluster.finish("after", 0);
       seen.await("ended after SUCCEEDED Completed");
       cluster.remove("after");
@@ -59,7 +62,6 @@ class WatchIT {
         seen.sorted("ended"));
     assertEquals(List.of("removed leaves"), seen.sorted("removed"));
     assertEquals(List.of("missing never"), seen.sorted("missing"));
-    assertEquals(List.of("updated before"), seen.sorted("updated before"));
   }
 
   @Test
