@@ -25,6 +25,8 @@ mod scene;
 mod session;
 mod stats;
 mod story;
+#[cfg(test)]
+mod tests;
 
 use std::{sync::Arc, time::Duration};
 

@@ -112,8 +112,8 @@ impl Drains {
 
     fn attend(self: &Arc<Self>, node: &Arc<Node>) {
         match Record::read(node, Timestamp::now()) {
-            Ok(Some(_)) if !node.unschedulable && !self.herd.options.read_only => {
-                self.herd.lifecycle.spawn(self.clone().clear_after_uncordon(node.meta.name.clone()));
+            Ok(Some(record)) if !node.unschedulable && !self.herd.options.read_only => {
+                self.herd.lifecycle.spawn(self.clone().clear_after_uncordon(Key::of(node, &record)));
             }
             Ok(Some(record)) if node.unschedulable && record.state == State::Draining => {
                 self.follow(Key::of(node, &record));
@@ -136,10 +136,10 @@ impl Drains {
     }
 
     /// Left there, the record would bring the drain back with the node's next cordon.
-    async fn clear_after_uncordon(self: Arc<Self>, name: Text) {
+    async fn clear_after_uncordon(self: Arc<Self>, key: Key) {
         let clear = || {
-            self.edit_node(&name, |node| {
-                let record = Record::read(node, Timestamp::now()).ok().flatten().filter(|_| !node.unschedulable);
+            self.edit_node(&key.node, |node| {
+                let record = Record::read(node, Timestamp::now()).ok().flatten().filter(|record| record.id == key.id);
                 let was_draining = record.as_ref().is_some_and(|record| record.state == State::Draining);
                 Ok((record.map(|record| Record::erasure(node, Some(&record))), was_draining))
             })
@@ -148,7 +148,7 @@ impl Drains {
         match clear.retry(ExponentialBuilder::new().with_max_times(8)).when(may_pass).await {
             Ok((node, true)) => self.announce(&node, Severity::Normal, "DrainCancelled", "the node was uncordoned"),
             Err(error) if may_pass(&error) => {
-                let (cluster, node) = (self.herd.name(), &*name);
+                let (cluster, node) = (self.herd.name(), &*key.node);
                 tracing::warn!(cluster, node, error = error.to_string(), "cannot clear an uncordoned node's drain");
             }
             _ => {}

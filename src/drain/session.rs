@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
+use tokio::sync::Notify;
 
 use super::{
     Drains,
@@ -40,11 +41,9 @@ impl Session {
         let (cluster, node) = (herd.name(), self.key.node.to_string());
         let mut lease_problem = None;
         loop {
-            let has_failed = lease_problem.is_some();
+            let (has_failed, needs_driver) = (lease_problem.is_some(), Notify::new());
             let acquiring = async {
-                if herd.options.read_only {
-                    std::future::pending::<()>().await;
-                }
+                needs_driver.notified().await;
                 if has_failed {
                     tokio::time::sleep(LEASE_RETRY).await;
                 }
@@ -53,7 +52,7 @@ impl Session {
             let acquired = tokio::select! {
                 biased;
                 () = herd.lifecycle.stopping() => return,
-                () = self.follow(lease_problem.as_deref()) => return,
+                () = self.follow(&needs_driver, lease_problem.as_deref()) => return,
                 acquired = acquiring => acquired,
             };
             match acquired {
@@ -77,7 +76,7 @@ impl Session {
     }
 
     /// Tells what the cache and the driver's notes show, until the drain ends.
-    async fn follow(&mut self, lease_problem: Option<&str>) {
+    async fn follow(&mut self, needs_driver: &Notify, lease_problem: Option<&str>) {
         let (mut overdue, mut last_forced_pod) = (None, None);
         loop {
             let scene = self.lookout.look();
@@ -96,13 +95,20 @@ impl Session {
             apply_notes(&mut plan, &scene);
 
             let standstill = self.lookout.standstill(&scene).or_else(|| scene.record.notes.get("").cloned());
+            // A long queue would otherwise spend all the requests that leases have.
+            let is_idle = standstill.as_ref().is_some_and(|hold| hold.reason == Hold::QUEUED)
+                && plan.remaining() > 0
+                && scene.record.is_open(scene.now);
+            if !is_idle && !self.drains.herd.options.read_only {
+                needs_driver.notify_one();
+            }
             let is_drivers_move = plan.remaining() == 0 || plan.decisions.iter().any(|it| it.action.is_some());
             let patience = overdue.unwrap_or(time::after(scene.now, DRIVER_PATIENCE));
             overdue = (is_drivers_move && standstill.is_none()).then_some(patience);
             let unattended = overdue.filter(|overdue| *overdue <= scene.now).map(|_| self.unattended(lease_problem));
             self.narrator.tell(scene.record.options, &plan, standstill.or(unattended), |_| false);
 
-            let alarms = [plan.look_again, overdue, self.keep_deadline(&scene)];
+            let alarms = [plan.look_again, overdue, scene.record.deadline(), self.keep_deadline(&scene)];
             self.lookout.news(alarms.into_iter().flatten().filter(|alarm| scene.now < *alarm).min()).await;
             self.lookout.rest().await;
         }

@@ -91,7 +91,7 @@ async fn a_second_replica_follows_a_drain_and_takes_it_over() {
     attached.done().await;
     assert_eq!(attached.pods(Forced), ["b"]);
 
-    // With leases that outlast the test, the one that begins these drains keeps them.
+    // With a lease that outlasts the test, the one that begins this drain keeps it.
     other.kill().await;
     let driver =
         Podherd::start(&cluster, "{leases: {duration: 1h}, drain: {max_concurrent: 1, retry_interval: 1s}}").await;
@@ -102,7 +102,6 @@ async fn a_second_replica_follows_a_drain_and_takes_it_over() {
     assert!(
         Draining::start(&driver, queued.request()).await.waits("", "Queued").await.contains("drain.max_concurrent")
     );
-    eventually("both leases", async || (driver.metric("podherd_drains_driven").await == 2.0).then_some(())).await;
 
     let follower = Podherd::start(&cluster, CONFIG).await;
     let mut followed =
@@ -117,7 +116,9 @@ async fn a_second_replica_follows_a_drain_and_takes_it_over() {
         drain.done().await;
         assert_eq!(drain.pods(Gone), [pod]);
     }
-    assert_eq!(follower.metric("podherd_drain_evictions_total").await, 0.0);
+    assert!(
+        !follower.log_lines().iter().any(|line| line["message"] == "driving a drain" && line["node"] == site.name())
+    );
 }
 
 #[tokio::test]
