@@ -1,5 +1,6 @@
 """TLS, client certificates and real service-account tokens, against a podherd that checks its callers."""
 
+import os
 import subprocess
 
 import pytest
@@ -42,6 +43,16 @@ def write_token(space, file, account, may_read):
     return file
 
 
+def replace_while_read(pipe, new):
+    try:
+        descriptor = os.open(pipe, os.O_WRONLY | os.O_NONBLOCK)
+    except OSError:
+        return False
+    new.replace(pipe)
+    os.close(descriptor)
+    return True
+
+
 def may_list(client, space):
     try:
         return list(client.list_tasks(namespaces=[space.name])) == []
@@ -61,9 +72,14 @@ def test_refusals_are_raised_and_a_rotated_token_is_used(connect, server, space,
     eventually("the first token to be let in", lambda: may_list(client, space))
     watch = Recorder(client.watch(namespaces=[space.name]))
     watch.until(podherd.Synced)
-    write_token(space, token_file, "second", may_read=True)
-    eventually("the second token to be let in", lambda: may_list(client, space))
+    second = write_token(space, tmp_path / "second", "second", may_read=True)
+    other = connect(server.address, ca_file=ca_file, token_file=second)
+    eventually("the second token to be let in", lambda: may_list(other, space))
+    # A pipe opens for writing only if it has a reader, so the watch is known to have read an empty token.
+    token_file.unlink()
+    os.mkfifo(token_file)
     space.api.delete_namespaced_service_account("first", space.name)
+    eventually("the watch to read an empty token", lambda: replace_while_read(token_file, second))
     watch.until(podherd.Synced, 2)
     assert "UNAUTHENTICATED" in watch.of(podherd.Health)[0].problem
 

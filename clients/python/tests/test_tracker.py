@@ -90,18 +90,23 @@ def test_a_lookup_that_fails_loses_nothing_and_goes_last_at_the_next_heartbeat()
 @pytest.mark.parametrize("kind", [podherd.InvalidArgument, podherd.PermissionDenied, podherd.Unauthenticated])
 def test_a_refusal_is_raised(kind):
     with pytest.raises(kind):
-        tracker().disconnected(kind("no"))
+        tracker().disconnected(kind("no"), now=0)
     with pytest.raises(kind):
         tracker(task("a")).lookup_failed(task("a"), kind("no"))
 
 
-def test_a_token_that_expires_mid_stream_gets_one_more_call():
+@pytest.mark.parametrize("error", [podherd.Unauthenticated("expired"), podherd.ConfigurationError("empty")])
+def test_bad_credentials_get_a_minute_each_time_once_the_watch_was_accepted(error):
     watch = tracker()
-    send(watch, synced={})
-    assert watch.disconnected(podherd.Unauthenticated("expired")) == [Health(False, "UNAUTHENTICATED: expired")]
-    watch.connecting()
-    with pytest.raises(podherd.Unauthenticated):
-        watch.disconnected(podherd.Unauthenticated("expired"))
+    with pytest.raises(type(error)):
+        watch.disconnected(error, now=0)
+    for start in (100, 200):
+        send(watch, heartbeat={"live": True})
+        assert watch.disconnected(error, start) == [Health(False, str(error))]
+        watch.connecting()
+        assert watch.disconnected(error, start + 59) == []
+    with pytest.raises(type(error)):
+        watch.disconnected(error, now=260)
 
 
 def test_a_new_call_has_the_last_token_and_only_the_keys_still_expected():

@@ -1,6 +1,7 @@
 """The asyncio watch: it moves messages between gRPC and a `Tracker`."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import TYPE_CHECKING, cast
 
@@ -8,7 +9,7 @@ import grpc
 
 from podherd import v1
 from podherd._endpoint import Channels, Endpoint
-from podherd._errors import Error, NotFound, Unavailable, translated
+from podherd._errors import ConfigurationError, Error, NotFound, Unavailable, translated
 from podherd._events import Event
 from podherd._tracker import Tracker
 from podherd.v1.service_pb2_grpc import PodLifecycleServiceStub
@@ -33,8 +34,8 @@ async def events(
                             yield event
                     for event in tracker.caught_up():
                         yield event
-        except Error as error:
-            for event in tracker.disconnected(error):
+        except (Error, ConfigurationError) as error:
+            for event in tracker.disconnected(error, time.monotonic()):
                 yield event
             await asyncio.sleep(tracker.next_delay())
 

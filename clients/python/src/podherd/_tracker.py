@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 
 from podherd import v1
-from podherd._errors import Error, Unauthenticated, Unavailable, is_transient
+from podherd._errors import ConfigurationError, Error, Unauthenticated, Unavailable, is_transient
 from podherd._events import Amended, Ended, Event, Health, Missing, Removed, Synced, Updated, has_ended
 
 log = logging.getLogger("podherd")
@@ -17,6 +17,7 @@ _HEARTBEATS_TO_MISS = 3
 _FIRST_HEARTBEAT_INTERVAL = 10.0
 _MIN_PATIENCE = 1.0
 _FIRST_DELAY, _MAX_DELAY = 0.1, 5.0
+_CREDENTIALS_GRACE = 60.0
 
 
 class Verdicts:
@@ -64,6 +65,8 @@ class Tracker:
         self._owes_synced = False
         self._lookups_are_due = False
         self._is_live = True
+        self._was_accepted = False
+        self._refused_since: float | None = None
         self._has_heard = False
         self._has_heartbeat = False
         self._delay = _FIRST_DELAY
@@ -85,10 +88,17 @@ class Tracker:
             self._heartbeat_interval *= 2
         return Unavailable("podherd's heartbeats stopped")
 
-    def disconnected(self, error: Error) -> list[Event]:
+    def disconnected(self, error: Error | ConfigurationError, now: float) -> list[Event]:
         """Raises the error if calling again can't help."""
-        # A stream can outlive its token, and the next call reads the new one.
-        if not is_transient(error) and not (self._has_heard and isinstance(error, Unauthenticated)):
+        # A stream can outlive its credentials, and their files can be late, or empty while they are replaced.
+        if isinstance(error, Unauthenticated | ConfigurationError):
+            if self._refused_since is None:
+                self._refused_since = now
+            if not self._was_accepted or now - self._refused_since >= _CREDENTIALS_GRACE:
+                raise error
+        elif is_transient(error):
+            self._refused_since = None
+        else:
             raise error
         return self._health(live=False, problem=str(error))
 
@@ -97,7 +107,8 @@ class Tracker:
         return random.uniform(delay / 2, delay)
 
     def received(self, message: v1.WatchTaskStatesResponse) -> list[Event]:
-        self._has_heard = True
+        self._has_heard = self._was_accepted = True
+        self._refused_since = None
         self._request.resume_token = message.resume_token
         match message.WhichOneof("event"):
             case "task":

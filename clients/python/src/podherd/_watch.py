@@ -10,7 +10,7 @@ import grpc
 
 from podherd import v1
 from podherd._endpoint import Channels
-from podherd._errors import Error, NotFound, Unavailable, translated
+from podherd._errors import ConfigurationError, Error, NotFound, Unavailable, translated
 from podherd._events import Event
 from podherd._tracker import Tracker
 from podherd.v1.service_pb2_grpc import PodLifecycleServiceStub
@@ -58,9 +58,9 @@ class _Follower:
             try:
                 with _Connection(self._channels.open(), self._tracker, self._closed) as connection:
                     yield from self._follow(connection)
-            except Error as error:
+            except (Error, ConfigurationError) as error:
                 if not self._closed.is_set():
-                    yield from self._tracker.disconnected(error)
+                    yield from self._tracker.disconnected(error, time.monotonic())
             self._closed.wait(self._tracker.next_delay())
 
     def _follow(self, connection: "_Connection") -> Iterator[Event]:
