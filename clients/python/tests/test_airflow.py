@@ -73,6 +73,21 @@ def test_a_result_waits_for_its_own_sidecar_and_no_other(airflow, server, space)
     assert space.pod(slow_pod) is None
 
 
+def test_a_helper_holds_its_pod_until_it_has_ended(airflow, serve, space):
+    server = serve(profiles=[{"name": "airflow-executor", "never_stop": ["uploader"]}]).ready()
+    airflow.configure("podherd", address=server.address, sidecar_timeout=1)
+    airflow.use_pods_with("uploader")
+    scheduler = airflow.start_scheduler()
+    ti, pod = scheduler.run("uploader")
+    update(ti, state="success")
+    space.report(pod, "Running", {"base": exited(0), "uploader": running()})
+    airflow.use_pods_with()
+    scheduler.catch_up()
+    assert not space.is_deleted(pod)
+    space.report(pod, "Succeeded", {"base": exited(0), "uploader": exited(0)})
+    assert scheduler.result(ti) == SUCCESS
+
+
 def test_a_sidecar_that_never_stops_only_delays_the_result(airflow, space):
     airflow.configure("podherd", sidecar_timeout=1)
     airflow.use_pods_with(ISTIO)

@@ -22,10 +22,13 @@ from podherd.airflow._ledger import (
 POD = Pod("key", "batch", "pod", "mark")
 SUCCEEDED = v1.TASK_STATE_SUCCEEDED
 SIDECAR = v1.Container(name="istio-proxy", role=v1.CONTAINER_ROLE_SIDECAR, state=v1.CONTAINER_STATE_RUNNING)
+HELPER = v1.Container(name="upload", role=v1.CONTAINER_ROLE_HELPER, state=v1.CONTAINER_STATE_RUNNING)
+OURS = {"airflow-worker": "1", LAUNCH_LABEL: "mark"}
+THEIRS = OURS | {"airflow-worker": "0"}
 
 
 def task(state, *containers, labels=(), **fields):
-    labels = {"airflow-worker": "1", LAUNCH_LABEL: "mark", **dict(labels)}
+    labels = OURS | dict(labels)
     return v1.Task(uid="uid", state=state, containers=containers, labels=labels, **fields)
 
 
@@ -39,7 +42,7 @@ def ledger():
 def test_a_pod_is_searched_for_until_the_watch_itself_has_shown_it(ledger):
     running = task(v1.TASK_STATE_RUNNING)
     assert ledger.tick(SEARCH_INTERVAL) == [Search(POD)]
-    ledger.hear(Found(running), SEARCH_INTERVAL)
+    ledger.hear(Found(running, running.labels), SEARCH_INTERVAL)
     assert ledger.tick(2 * SEARCH_INTERVAL) == [Search(POD)]
     ledger.hear(Updated(running), 2 * SEARCH_INTERVAL)
     assert ledger.tick(3 * SEARCH_INTERVAL) == []
@@ -63,6 +66,44 @@ def test_a_resumed_task_does_not_get_the_result_of_its_held_first_pod(ledger):
     assert ledger.tick(4) == []
     assert ledger.tick(5) == [CleanUp(held)]
     assert ledger.hear(Freed("uid"), 6) == []
+
+
+@pytest.mark.parametrize("live_labels", [OURS, None])
+def test_labels_that_podherd_cached_before_an_adoption_do_not_release_the_pod(ledger, live_labels):
+    assert ledger.hear(Found(task(v1.TASK_STATE_RUNNING, labels=THEIRS), live_labels), 0) == []
+    assert ledger.tick(SEARCH_INTERVAL) == [Search(POD)]
+    [report] = ledger.hear(Found(task(v1.TASK_STATE_FAILED, labels=THEIRS, exit_code=2), live_labels), 31)
+    assert (report.pod, report.failure["exit_code"]) == (POD, 2)
+
+
+def test_the_api_servers_labels_release_a_pod(ledger):
+    assert ledger.hear(Found(task(v1.TASK_STATE_RUNNING), THEIRS), 0) == [Release(POD)]
+
+
+def test_the_wait_for_sidecars_starts_when_the_helpers_have_ended(ledger):
+    assert ledger.hear(Ended(task(SUCCEEDED, HELPER, SIDECAR)), 0) == []
+    assert ledger.tick(20) == []
+    held = task(SUCCEEDED, v1.Container(role=HELPER.role, state=v1.CONTAINER_STATE_TERMINATED), SIDECAR)
+    assert ledger.hear(Amended(held), 20) == [StopSidecars(held)]
+    assert ledger.tick(24) == []
+    assert ledger.tick(25) == [Report(POD, None)]
+
+
+def test_a_pod_that_vanishes_while_its_helper_works_keeps_its_verdict(ledger):
+    assert ledger.hear(Ended(task(SUCCEEDED, HELPER)), 0) == []
+    assert ledger.tick(SEARCH_INTERVAL) == [Search(POD)]
+    assert ledger.hear(Vanished(POD), SEARCH_INTERVAL) == [Report(POD, None)]
+
+
+def test_a_helper_that_cannot_start_holds_nothing(ledger):
+    stuck = v1.Container(role=HELPER.role, state=v1.CONTAINER_STATE_WAITING, reason="InvalidImageName")
+    assert ledger.hear(Ended(task(SUCCEEDED, stuck)), 0) == [Report(POD, None)]
+
+
+@pytest.mark.parametrize("state", [SUCCEEDED, v1.TASK_STATE_FAILED])
+def test_a_stray_is_left_alone_while_its_helper_works(ledger, state):
+    ledger.forget("key")
+    assert ledger.hear(Stray(task(state, HELPER, SIDECAR)), 0) + ledger.tick(100) == []
 
 
 def test_a_failed_stray_only_loses_its_sidecar(ledger):

@@ -92,10 +92,11 @@ class Errands:
 
     def _search(self, pod: Pod, read_pod: Callable[[Pod], Any]) -> None:
         task = self._find(namespace=pod.namespace, pod_name=pod.name)
+        labels = _live_labels(pod, read_pod)
         if task and pod.is_same(task.uid, task.labels):
-            self._inbox.put(Found(task))
+            self._inbox.put(Found(task, labels))
         # A podherd that watches the wrong cluster must not get running tasks failed.
-        elif _exists(pod, read_pod):
+        elif labels is not None:
             log.error("podherd does not know the pod %s/%s. Does it watch this cluster?", pod.namespace, pod.name)
         else:
             self._inbox.put(Vanished(pod))
@@ -113,11 +114,13 @@ class Errands:
             return None
 
 
-def _exists(pod: Pod, read_pod: Callable[[Pod], Any]) -> bool:
+def _live_labels(pod: Pod, read_pod: Callable[[Pod], Any]) -> dict[str, str] | None:
+    """None if the pod is gone."""
     try:
         metadata = read_pod(pod).metadata
     except ApiException as error:
         if error.status == HTTPStatus.NOT_FOUND:
-            return False
+            return None
         raise
-    return pod.is_same(metadata.uid, metadata.labels or {})
+    labels = metadata.labels or {}
+    return labels if pod.is_same(metadata.uid, labels) else None

@@ -19,7 +19,7 @@ from podherd.airflow import _outcomes
 # Identifies a pod that this executor launched, since the provider discards the UID and names can be reused.
 LAUNCH_LABEL = "podherd.dev/launch"
 WORKER_LABEL = "airflow-worker"
-# A pod that the watch has not shown is looked for this often.
+# A pod that the watch has not shown, or that a helper holds, is looked for this often.
 SEARCH_INTERVAL = 30.0
 
 
@@ -54,6 +54,8 @@ class Found:
     """What a search turned up. The watch may still not know the task, and so can't be relied on for its ending."""
 
     task: v1.Task
+    # From the API server, since podherd's can date from before an adoption. None if the pod is gone.
+    labels: Mapping[str, str] | None
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,8 @@ class Ledger:
         self._search_at: dict[Pod, float] = {}
         # By UID, each with the time at which the wait for its sidecars ends.
         self._held: dict[str, tuple[v1.Task, float]] = {}
+        # By UID: ended tasks whose helpers still work, for however long that takes.
+        self._helped: dict[str, v1.Task] = {}
 
     def track(self, pod: Pod, now: float) -> None:
         self.forget(pod.key)
@@ -134,8 +138,12 @@ class Ledger:
                 if pod := self.current(task.uid, task.labels):
                     self._search_at.pop(pod, None)
                 return self._observe(news, task, now)
-            case Found(task):
+            case Found(cached, labels) if labels is not None or has_ended(cached):
+                task = self._relabelled(cached, labels)
                 return self._observe(Amended(task) if has_ended(task) else Updated(task), task, now)
+            # No watch shows this pod, so it is left for the next search for strays.
+            case Stray(task) if _outcomes.has_working_helper(task, self._fatal_reasons):
+                return []
             case Stray(task) if task.state == v1.TASK_STATE_SUCCEEDED:
                 return self._finish(task, now)
             # As in stock Airflow, a failed pod is left for whoever adopts its task instance.
@@ -144,6 +152,9 @@ class Ledger:
             case Freed(uid) if uid in self._held:
                 return self._conclude(self._held.pop(uid)[0])
             case Vanished(pod) if pod in self._search_at:
+                for uid, task in self._helped.items():
+                    if pod.is_same(uid, task.labels):
+                        return self._conclude(self._helped.pop(uid))
                 self.forget(pod.key)
                 message = "the pod vanished before podherd saw it"
                 return [Report(pod, FailureDetails(pod_reason="PodNotFound", pod_message=message))]
@@ -161,6 +172,7 @@ class Ledger:
     def _observe(self, event: Event, task: v1.Task, now: float) -> list[Action]:
         pod = self.current(task.uid, task.labels)
         if isinstance(event, Removed) or not self._is_ours(task.labels):
+            self._helped.pop(task.uid, None)
             if pod:
                 self.forget(pod.key)
             return [Release(pod)] if pod else []
@@ -170,8 +182,19 @@ class Ledger:
                 return [Report(pod, failure)]
             return []
         # A pod can be adopted back after this watch has reported its ending.
-        is_awaited = pod or task.uid in self._held
+        is_awaited = pod or task.uid in self._held or task.uid in self._helped
         return self._finish(task, now) if isinstance(event, Ended) or is_awaited else []
+
+    def _relabelled(self, cached: v1.Task, labels: Mapping[str, str] | None) -> v1.Task:
+        """Nothing can show that a pod that is gone was taken from us, and its ending must not be lost."""
+        task = v1.Task()
+        task.CopyFrom(cached)
+        if labels is None:
+            task.labels[WORKER_LABEL] = self._worker
+        else:
+            task.labels.clear()
+            task.labels.update(labels)
+        return task
 
     def _is_ours(self, labels: Mapping[str, str]) -> bool:
         """The selector again, for tasks that were looked up."""
@@ -182,7 +205,14 @@ class Ledger:
         )
 
     def _finish(self, task: v1.Task, now: float) -> list[Action]:
-        """The sidecars come first, since the result has the pod deleted under them."""
+        """Helpers and then sidecars come first, since the result has the pod deleted under them."""
+        if task.uid not in self._held and _outcomes.has_working_helper(task, self._fatal_reasons):
+            self._helped[task.uid] = task
+            # A watch says nothing of an ended task that leaves its selector, or that a new server lacks.
+            if pod := self.current(task.uid, task.labels):
+                self._search_at[pod] = now + SEARCH_INTERVAL
+            return []
+        self._helped.pop(task.uid, None)
         if not _outcomes.is_held(task):
             self._held.pop(task.uid, None)
             return self._conclude(task)
