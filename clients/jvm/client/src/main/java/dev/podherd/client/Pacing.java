@@ -14,9 +14,15 @@ final class Pacing {
   /** A token can be refused in the moment before its file is replaced. */
   private static final int MAX_REFUSED_TOKENS = 5;
 
+  /** A watch that has worked is worth a longer wait for a new token. */
+  private static final long TOKEN_GRACE_MILLIS = Duration.ofMinutes(1).toMillis();
+
   private long delayMillis = FIRST_DELAY_MILLIS;
   private long patienceMillis = MISSED_HEARTBEATS * 5_000;
   private int refusedTokens;
+  private long waitedForTokenMillis;
+  private boolean isTokenRefused;
+  private boolean hasWorked;
 
   long patienceMillis() {
     return patienceMillis;
@@ -33,19 +39,27 @@ final class Pacing {
 
   void onProgress() {
     delayMillis = FIRST_DELAY_MILLIS;
-    refusedTokens = 0;
+    waitedForTokenMillis = 0;
+    hasWorked = true;
   }
 
   boolean shouldRetry(PodherdException error) {
-    return error.code() == Status.Code.UNAUTHENTICATED
-        ? ++refusedTokens < MAX_REFUSED_TOKENS
-        : error.isTransient();
+    isTokenRefused = error.code() == Status.Code.UNAUTHENTICATED;
+    if (!isTokenRefused) {
+      return error.isTransient();
+    }
+    return hasWorked
+        ? waitedForTokenMillis < TOKEN_GRACE_MILLIS
+        : ++refusedTokens < MAX_REFUSED_TOKENS;
   }
 
   /** Doubles each time. {@code random}, from 0 to 1, keeps clients from returning together. */
   long nextDelayMillis(double random) {
     long delay = (long) (delayMillis * (1 + random) / 2);
     delayMillis = Math.min(delayMillis * 2, MAX_DELAY_MILLIS);
+    if (isTokenRefused) {
+      waitedForTokenMillis += delay;
+    }
     return delay;
   }
 

@@ -2,6 +2,8 @@ package dev.podherd.client;
 
 import dev.podherd.v1.GetTaskRequest;
 import dev.podherd.v1.Heartbeat;
+import dev.podherd.v1.ListTasksRequest;
+import dev.podherd.v1.ListTasksResponse;
 import dev.podherd.v1.PodLifecycleServiceGrpc;
 import dev.podherd.v1.Task;
 import dev.podherd.v1.WatchTaskStatesRequest;
@@ -9,6 +11,7 @@ import dev.podherd.v1.WatchTaskStatesResponse;
 import io.grpc.Status;
 import java.time.Duration;
 import java.time.Instant;
+import java.util.Optional;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.ExecutionException;
 import java.util.concurrent.ThreadLocalRandom;
@@ -167,7 +170,9 @@ public final class TaskWatch implements AutoCloseable {
         return;
       }
       try {
-        tracker.found(lookUp(task));
+        Task found = lookUp(task);
+        Optional<ListTasksRequest> check = tracker.selectorCheck(found);
+        tracker.found(found, !check.isPresent() || isListed(found.getUid(), check.get()));
       } catch (ExecutionException failed) {
         PodherdException error = (PodherdException) failed.getCause();
         if (error.code() == Status.Code.NOT_FOUND) {
@@ -194,6 +199,21 @@ public final class TaskWatch implements AutoCloseable {
         .unary(PodLifecycleServiceGrpc.getGetTaskMethod(), request, Function.identity())
         .get()
         .getTask();
+  }
+
+  private boolean isListed(String uid, ListTasksRequest request)
+      throws ExecutionException, InterruptedException {
+    while (true) {
+      ListTasksResponse page =
+          connection
+              .unary(PodLifecycleServiceGrpc.getListTasksMethod(), request, Function.identity())
+              .get();
+      boolean isOnPage = page.getTasksList().stream().anyMatch(task -> task.getUid().equals(uid));
+      if (isOnPage || page.getNextPageToken().isEmpty()) {
+        return isOnPage;
+      }
+      request = request.toBuilder().setPageToken(page.getNextPageToken()).build();
+    }
   }
 
   private void becomeStale(String why) {

@@ -2,6 +2,7 @@ package dev.podherd.client;
 
 import com.google.protobuf.Timestamp;
 import dev.podherd.v1.Fault;
+import dev.podherd.v1.ListTasksRequest;
 import dev.podherd.v1.Task;
 import dev.podherd.v1.TaskState;
 import dev.podherd.v1.Transition;
@@ -13,6 +14,7 @@ import java.util.HashSet;
 import java.util.LinkedHashSet;
 import java.util.List;
 import java.util.Map;
+import java.util.Optional;
 import java.util.Set;
 import java.util.stream.Collectors;
 
@@ -89,14 +91,28 @@ final class Tracker {
     return doubtful.stream().map(unfinished::get).collect(Collectors.toList());
   }
 
+  /** A list that tells whether a doubtful task with new labels still matches the selector. */
+  Optional<ListTasksRequest> selectorCheck(Task found) {
+    if (Tasks.hasEnded(found) || !mayHaveLeftSelector(found)) {
+      return Optional.empty();
+    }
+    return Optional.of(
+        ListTasksRequest.newBuilder()
+            .setCluster(request.getCluster())
+            .setLabelSelector(request.getLabelSelector())
+            .addNamespaces(found.getNamespace())
+            .addKeys(found.getKey())
+            .build());
+  }
+
   /** A look-up found a doubtful task. */
-  void found(Task task) {
+  void found(Task task, boolean isSelected) {
     String uid = task.getUid();
     if (Tasks.hasEnded(task)) {
       doubtful.remove(uid);
       report(task);
       endings.putGone(uid);
-    } else if (mayHaveLeftSelector(task)) {
+    } else if (!isSelected) {
       remove(uid);
     }
     // Otherwise it still matches, and the stream's replica is behind the one that answered.
@@ -116,7 +132,8 @@ final class Tracker {
             .clearExitCode()
             .clearReasonContainer()
             .addHistory(Transition.newBuilder().setState(TaskState.TASK_STATE_LOST).setTime(time))
-            .build());
+            .build(),
+        true);
   }
 
   /** A look-up got no answer. The task goes last, so that it can't hold up the others. */

@@ -39,6 +39,7 @@ class TaskWatchTest {
   private final BlockingQueue<Call> calls = new LinkedBlockingQueue<>();
   private final BlockingQueue<StreamObserver<GetTaskResponse>> lookUps =
       new LinkedBlockingQueue<>();
+  private final BlockingQueue<ListTasksRequest> lists = new LinkedBlockingQueue<>();
   private final Recorder seen = new Recorder();
   private io.grpc.Server server;
   private PodherdClient client;
@@ -60,6 +61,20 @@ class TaskWatchTest {
           @Override
           public void getTask(GetTaskRequest request, StreamObserver<GetTaskResponse> out) {
             lookUps.add(out);
+          }
+
+          /** Only the task "kept" matches, and it is on the second page. */
+          @Override
+          public void listTasks(ListTasksRequest request, StreamObserver<ListTasksResponse> out) {
+            lists.add(request);
+            var page = ListTasksResponse.newBuilder();
+            if (request.getPageToken().isEmpty()) {
+              page.setNextPageToken("2");
+            } else {
+              page.addTasks(task("kept", TASK_STATE_RUNNING));
+            }
+            out.onNext(page.build());
+            out.onCompleted();
           }
         };
     String name = InProcessServerBuilder.generateName();
@@ -101,6 +116,25 @@ class TaskWatchTest {
     call.send(heartbeat(true, 3600));
     lookUps.take().onError(Status.NOT_FOUND.asException());
     seen.await("ended a LOST PodNotFound");
+  }
+
+  @Test
+  void newLabelsRemoveATaskOnlyIfTheSelectorNoLongerListsIt() throws Exception {
+    client.watch(ALL.toBuilder().setLabelSelector("!adopted").build(), seen);
+    Call call = calls.take();
+    for (String name : List.of("left", "kept")) {
+      Task task = task(name, TASK_STATE_RUNNING);
+      call.send(of(task), RESET, SYNCED);
+      StreamObserver<GetTaskResponse> out = lookUps.take();
+      out.onNext(
+          GetTaskResponse.newBuilder().setTask(task.toBuilder().putLabels("a", "b")).build());
+      out.onCompleted();
+    }
+    call.send(of("kept", TASK_STATE_SUCCEEDED));
+    Await.until("the ending", () -> !seen.sorted("ended").isEmpty());
+
+    assertEquals(List.of("removed left"), seen.sorted("removed"));
+    assertEquals("!adopted", lists.take().getLabelSelector());
   }
 
   @Test

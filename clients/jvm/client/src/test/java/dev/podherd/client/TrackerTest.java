@@ -47,15 +47,16 @@ class TrackerTest {
   }
 
   @Test
-  void aTaskFoundOutsideTheSnapshotWasRemovedOnlyIfItsLabelsChanged() {
+  void aTaskFoundOutsideTheSnapshotWasRemovedOnlyIfItLeftTheSelector() {
     tracker = new Tracker(ALL.toBuilder().setLabelSelector("!adopted").build(), seen, 2);
     Task task = task("a", TASK_STATE_RUNNING);
     feed(of(task), SYNCED, RESET, SYNCED);
 
-    tracker.found(task);
+    assertTrue(tracker.selectorCheck(task).isEmpty());
+    tracker.found(task.toBuilder().putLabels("other", "yes").build(), true);
     assertEquals(List.of(task), tracker.doubtful());
 
-    tracker.found(task.toBuilder().putLabels("adopted", "yes").build());
+    tracker.found(task.toBuilder().putLabels("adopted", "yes").build(), false);
     feed(removed("a"), removed("unknown"));
     assertEquals(List.of("changed a RUNNING", "removed a"), seen.lines);
     assertEquals(List.of(), tracker.doubtful());
