@@ -17,7 +17,11 @@ import org.slf4j.LoggerFactory
  * The work that no call of Kyuubi's asks for: it stores each driver's final state, and kills the
  * drivers of cancelled batches.
  */
-private final class Steward(drivers: Drivers, metadata: MetadataManager) extends AutoCloseable {
+private final class Steward(
+    drivers: Drivers,
+    metadata: MetadataManager,
+    retryAfterNanos: Long = TimeUnit.MINUTES.toNanos(1)
+) extends AutoCloseable {
   import Steward._
 
   private val watches = TrieMap.empty[Place, Watch]
@@ -36,19 +40,24 @@ private final class Steward(drivers: Drivers, metadata: MetadataManager) extends
 
   /** Watches the place from now on. A watch that podherd refused is tried again after a while. */
   def follow(place: Place): Unit = synchronized {
-    if (watches.get(place).forall(_.isDueForRetry)) {
+    if (!sweeper.isShutdown && watches.get(place).forall(_.isDueForRetry(retryAfterNanos))) {
       watches(place) = new Watch(drivers.watch(place, new Listener(place)))
     }
   }
 
   def onFailedKill(tag: String): Unit = tagsOfFailedKills.put(tag, tag)
 
-  override def close(): Unit = {
+  override def close(): Unit = synchronized {
     sweeper.shutdownNow()
     watches.values.foreach(_.watch.close())
   }
 
-  private def sweep(): Unit = unfinished.foreach { case (uid, driver) =>
+  private def sweep(): Unit = {
+    watches.keys.foreach(follow)
+    checkDrivers()
+  }
+
+  private def checkDrivers(): Unit = unfinished.foreach { case (uid, driver) =>
     if (!driver.isChecked || tagsOfFailedKills.containsKey(driver.tag)) {
       try {
         if (killIfCancelled(driver)) unfinished.remove(uid)
@@ -96,7 +105,6 @@ private object Steward {
 
   private val SweepSeconds = 1L
   private val MaxFailedKills = 10000L
-  private val RetryAfterNanos = TimeUnit.MINUTES.toNanos(1)
 
   private final case class Driver(place: Place, tag: String, state: TaskState, isChecked: Boolean)
 
@@ -104,6 +112,7 @@ private object Steward {
     private val done = watch.done
     private val startNanos = System.nanoTime
 
-    def isDueForRetry: Boolean = done.isDone && System.nanoTime - startNanos > RetryAfterNanos
+    def isDueForRetry(afterNanos: Long): Boolean =
+      done.isDone && System.nanoTime - startNanos > afterNanos
   }
 }
