@@ -1,12 +1,10 @@
-use std::{
-    collections::{HashMap, HashSet},
-    mem,
-    sync::Arc,
-};
+use std::{mem, sync::Arc};
+
+use foldhash::{HashMap, HashMapExt, HashSet};
 
 use crate::{
     cluster::{Listing, Update},
-    model::{Object, Text, Uid},
+    model::{Meta, Object, Text, Uid},
 };
 
 /// A kind's one extra index, such as a pod's node. Empty means none.
@@ -77,8 +75,10 @@ impl<K: Grouped> Table<K> {
         match update {
             Update::Listed(listing) => self.replace(namespace, listing, &mut deltas),
             Update::Applied(object) => self.insert(Arc::new(object), &mut deltas),
-            Update::Deleted(object) => {
-                self.remove(&object.meta().uid);
+            Update::Deleted(mut object) => {
+                if let Some(old) = self.remove(&object.meta().uid) {
+                    share_unchanged(old.meta(), object.meta_mut());
+                }
                 deltas.push(Delta::Deleted(Arc::new(object)));
             }
             Update::Vanished(uid) => deltas.extend(self.remove(&uid).map(Delta::Vanished)),
@@ -100,7 +100,11 @@ impl<K: Grouped> Table<K> {
     }
 
     fn insert(&mut self, mut object: Arc<K>, deltas: &mut Vec<Delta<K>>) {
-        let delta: Option<fn(Arc<K>) -> Delta<K>> = match self.remove(&object.meta().uid) {
+        let old = self.remove(&object.meta().uid);
+        if let Some(old) = &old {
+            share_unchanged(old.meta(), Arc::make_mut(&mut object).meta_mut());
+        }
+        let delta: Option<fn(Arc<K>) -> Delta<K>> = match old {
             None => Some(Delta::Added),
             Some(old) if same_but_for_version(&*old, Arc::make_mut(&mut object)) => None,
             Some(_) => Some(Delta::Changed),
@@ -136,6 +140,14 @@ impl<K: Grouped> Table<K> {
     }
 }
 
+/// Tasks and their logged versions hold on to these, and so all hold the same copy.
+fn share_unchanged(old: &Meta, new: &mut Meta) {
+    new.uid = old.uid.clone();
+    if new.labels == old.labels {
+        new.labels = old.labels.clone();
+    }
+}
+
 fn same_but_for_version<K: Object>(old: &K, new: &mut K) -> bool {
     let version = mem::replace(&mut new.meta_mut().version, old.meta().version.clone());
     let same = old == new;
@@ -146,7 +158,7 @@ fn same_but_for_version<K: Object>(old: &K, new: &mut K) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{Meta, Pod, Version};
+    use crate::model::{Pod, Version};
 
     fn pod(namespace: &str, name: &str, uid: &str) -> Pod {
         let meta = Meta { uid: uid.into(), namespace: namespace.into(), name: name.into(), ..Meta::default() };

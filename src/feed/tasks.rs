@@ -2,10 +2,12 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    hash::{BuildHasher, RandomState},
+    hash::BuildHasher,
     ops::Bound,
     sync::Arc,
 };
+
+use foldhash::quality::RandomState;
 
 use super::Query;
 use crate::{api::TaskState, model::Uid, task::Snapshot};

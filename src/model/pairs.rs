@@ -1,20 +1,29 @@
-use std::{fmt, sync::Arc};
+use std::{fmt, mem::replace, sync::Arc};
+
+use memchr::{memchr, memchr_iter};
 
 /// Labels or annotations, sorted and packed into one shared allocation.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Pairs(Arc<str>);
 
 /// Ends each key and each value. Kubernetes allows it only in annotation values, which lose it.
-const END: char = '\0';
+const END: u8 = 0;
 
 impl Pairs {
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
-        let mut parts = self.0.split_terminator(END);
+        // Several times as fast as `split`, and every update reads these many times.
+        let mut start = 0;
+        let mut parts = memchr_iter(END, self.0.as_bytes()).map(move |end| &self.0[replace(&mut start, end + 1)..end]);
         std::iter::from_fn(move || Some((parts.next()?, parts.next()?)))
     }
 
     pub fn get(&self, key: &str) -> Option<&str> {
         self.iter().find(|(candidate, _)| *candidate == key).map(|(_, value)| value)
+    }
+
+    /// In bytes.
+    pub fn size(&self) -> usize {
+        self.0.len()
     }
 
     /// The items of a comma-separated value.
@@ -30,8 +39,11 @@ impl<'a> FromIterator<(&'a str, &'a str)> for Pairs {
         let size = pairs.iter().map(|(key, value)| key.len() + value.len() + 2).sum();
         let mut packed = String::with_capacity(size);
         for text in pairs.into_iter().flat_map(<[&str; 2]>::from) {
-            packed.extend(text.split(END));
-            packed.push(END);
+            match memchr(END, text.as_bytes()) {
+                None => packed.push_str(text),
+                Some(_) => packed.extend(text.split(char::from(END))),
+            }
+            packed.push(END.into());
         }
         Self(packed.into())
     }

@@ -54,7 +54,7 @@ impl Template {
     }
 
     pub fn render(&self, sources: Sources<'_>) -> Result<String, Unfilled> {
-        let mut text = String::new();
+        let mut text = String::with_capacity(128);
         for part in &self.parts {
             match part {
                 Part::Literal(literal) => text.push_str(literal),

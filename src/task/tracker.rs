@@ -1,10 +1,8 @@
 //! All tasks of one cluster: follows the cache's deltas and the clock, and says what changed.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    sync::Arc,
-};
+use std::{collections::BTreeSet, sync::Arc};
 
+use foldhash::{HashMap, HashMapExt};
 use jiff::Timestamp;
 
 use super::{

@@ -19,13 +19,24 @@ pub enum Value<'a> {
 }
 
 /// Takes a varint off the front of `input`.
-#[inline]
+#[inline(always)]
 pub fn varint(input: &mut &[u8]) -> Result<u64, DecodeError> {
-    prost::encoding::decode_varint(input).map_err(|_| DecodeError::new("a truncated or overlong varint"))
+    let number;
+    (number, *input) = match **input {
+        [low @ ..0x80, ref rest @ ..] => (low.into(), rest),
+        [low, high @ ..0x80, ref rest @ ..] => (u64::from(high) << 7 | u64::from(low & 0x7f), rest),
+        _ => long_varint(input).ok_or_else(|| DecodeError::new("a truncated or overlong varint"))?,
+    };
+    Ok(number)
 }
 
-/// Takes the next field off the front of `input`.
-#[inline]
+#[inline(never)]
+fn long_varint(mut input: &[u8]) -> Option<(u64, &[u8])> {
+    Some((prost::encoding::decode_varint(&mut input).ok()?, input))
+}
+
+/// Takes the next field off the front of `input`. A pod has hundreds, and most are only skipped.
+#[inline(always)]
 pub fn next_field<'a>(input: &mut &'a [u8]) -> Result<(u64, Value<'a>), DecodeError> {
     let key = varint(input)?;
     let take = |input: &mut &'a [u8], length: u64| {
@@ -135,8 +146,16 @@ impl<'a, T: Field<'a>> Field<'a> for Option<T> {
 /// Kubernetes does not pack repeated numbers, so each occurrence is one item.
 impl<'a, T: Field<'a>> Field<'a> for Vec<T> {
     fn merge(&mut self, value: Value<'a>) -> Result<(), DecodeError> {
-        self.push_mut(T::default()).merge(value)
+        append(self).merge(value)
     }
+}
+
+/// These lists last for one object only, so they start with room to spare and seldom have to grow.
+fn append<T: Default>(list: &mut Vec<T>) -> &mut T {
+    if list.is_empty() {
+        list.reserve_exact(1024 / size_of::<T>());
+    }
+    list.push_mut(T::default())
 }
 
 /// A string. Go does not check that it is UTF-8, so bad bytes are replaced and cost nothing else.
@@ -249,7 +268,7 @@ impl Map<'_> {
 
 impl<'a, V: Field<'a>> Field<'a> for Map<'a, V> {
     fn merge(&mut self, value: Value<'a>) -> Result<(), DecodeError> {
-        let entry = self.0.push_mut(Default::default());
+        let entry = append(&mut self.0);
         let mut input = value.bytes()?;
         while !input.is_empty() {
             match next_field(&mut input)? {

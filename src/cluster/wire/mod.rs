@@ -8,7 +8,9 @@ mod pod;
 #[cfg(test)]
 mod tests;
 
-use std::{borrow::Cow, collections::BTreeSet};
+use std::borrow::Cow;
+
+use foldhash::HashSet;
 
 pub use self::frames::{ListPage, ListReader, WatchEvent, WatchReader};
 use self::{field::Lazy, meta::Header};
@@ -112,7 +114,7 @@ pub trait Kind: Object {
 /// Knows which pod annotations to keep. The rest can be large, and can hold secrets.
 #[derive(Clone, Debug, Default)]
 pub struct Decoder {
-    wanted_annotations: BTreeSet<String>,
+    wanted_annotations: HashSet<String>,
 }
 
 impl Decoder {
