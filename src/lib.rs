@@ -12,6 +12,7 @@ pub mod feed;
 pub mod herd;
 pub mod input;
 pub mod lifecycle;
+pub mod log;
 pub mod metrics;
 pub mod model;
 pub mod server;

@@ -7,7 +7,7 @@ use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::Sub
 
 use crate::{
     config::{ClusterConfig, ClusterName, Config, LogFormat, Namespace},
-    server,
+    log, server,
 };
 
 /// kube's own lines can quote whole response bodies, env values included.
@@ -101,7 +101,7 @@ fn parse_address(text: &str) -> Result<SocketAddr, String> {
 
 fn start_logging(format: LogFormat, levels: Targets) -> anyhow::Result<()> {
     let levels = levels.with_targets(SILENCED.map(|target| (target, tracing::level_filters::LevelFilter::OFF)));
-    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
+    let lines = tracing_subscriber::fmt::layer().with_writer(|| log::Writer).log_internal_errors(false);
     let lines = match format {
         LogFormat::Text => lines.with_ansi(std::io::stderr().is_terminal()).boxed(),
         LogFormat::Json => lines.json().flatten_event(true).boxed(),

@@ -1,6 +1,6 @@
 //! The audit log's line for each pod event.
 
-use std::fmt::Write;
+use compact_str::ToCompactString;
 
 use crate::{
     api::TaskState,
@@ -38,13 +38,13 @@ fn container_states(pod: &Pod) -> String {
     let mut text = String::with_capacity(96);
     for container in &pod.containers {
         let (separator, name) = (if text.is_empty() { "" } else { " " }, &container.name);
-        // Writing to a string can't fail.
-        let _ = match &container.state {
-            State::Unreported => write!(text, "{separator}{name}=unreported"),
-            State::Waiting { reason, .. } => write!(text, "{separator}{name}=waiting({reason})"),
-            State::Running { .. } => write!(text, "{separator}{name}=running"),
-            State::Terminated(exit) => write!(text, "{separator}{name}=terminated({})", exit.code),
-        };
+        text.extend([separator, name, "="]);
+        match &container.state {
+            State::Unreported => text.push_str("unreported"),
+            State::Waiting { reason, .. } => text.extend(["waiting(", reason, ")"]),
+            State::Running { .. } => text.push_str("running"),
+            State::Terminated(exit) => text.extend(["terminated(", &exit.code.to_compact_string(), ")"]),
+        }
     }
     text
 }

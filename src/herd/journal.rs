@@ -1,7 +1,7 @@
 //! Keeps each verdict from subscribers until it is on disk, and holds up nothing else.
 
 use std::{
-    collections::{BTreeMap, HashSet, VecDeque},
+    collections::{BTreeMap, BTreeSet, HashSet, VecDeque},
     sync::Arc,
     time::Duration,
 };
@@ -22,7 +22,8 @@ const COMMIT_SPACING: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
 pub struct Journal {
-    dirty: HashSet<Uid>,
+    /// In the store's own order, so that a large batch writes each page once.
+    dirty: BTreeSet<Uid>,
     positions: BTreeMap<String, Version>,
     /// Verdicts, and what followed them for the same tasks, in order.
     held: VecDeque<Change>,
