@@ -50,7 +50,7 @@ impl Message for Frame {
     fn encode_raw(&self, buffer: &mut impl BufMut) {
         put_field(TOKEN_TAG, &self.token.to_bytes(), buffer);
         match &self.body {
-            Body::Task(snapshot) => put_field(TASK_TAG, snapshot.encoded(), buffer),
+            Body::Task(snapshot) => put_field(TASK_TAG, &snapshot.encoded(), buffer),
             Body::Other(event) => event.encode(buffer),
         }
     }
@@ -58,7 +58,7 @@ impl Message for Frame {
     fn encoded_len(&self) -> usize {
         field_length(Token::LENGTH)
             + match &self.body {
-                Body::Task(snapshot) => field_length(snapshot.encoded().len()),
+                Body::Task(snapshot) => field_length(snapshot.encoded_len()),
                 Body::Other(event) => event.encoded_len(),
             }
     }

@@ -25,8 +25,11 @@ impl Record {
         filter.matches_with(&self.snapshot, self.labels_before.as_ref()?).then_some(Relevance::Left)
     }
 
+    /// A task's versions share their labels, so those count where the log may become their last owner.
     fn size(&self) -> usize {
-        size_of::<Snapshot>() + self.snapshot.encoded().len()
+        let replaced = self.labels_before.as_ref().map_or(0, Pairs::size);
+        let deleted = if self.snapshot.pod_deleted { self.snapshot.labels.size() } else { 0 };
+        self.snapshot.own_size() + replaced + deleted
     }
 }
 

@@ -174,9 +174,9 @@ fn write(database: &Database, batch: &Batch) -> anyhow::Result<()> {
         let mut tasks = transaction.open_table(TASKS)?;
         for (uid, task) in &batch.tasks {
             match task {
-                Some((snapshot, None)) => tasks.insert(&**uid, (snapshot.encoded(), &b"{}"[..]))?,
+                Some((snapshot, None)) => tasks.insert(&**uid, (&*snapshot.encoded(), &b"{}"[..]))?,
                 Some((snapshot, Some(evidence))) => {
-                    tasks.insert(&**uid, (snapshot.encoded(), &*serde_json::to_vec(evidence)?))?
+                    tasks.insert(&**uid, (&*snapshot.encoded(), &*serde_json::to_vec(evidence)?))?
                 }
                 None => tasks.remove(&**uid)?,
             };

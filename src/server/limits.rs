@@ -34,7 +34,7 @@ impl Default for Limits {
             streams_per_caller: size(2_000),
             concurrent_mutations: size(512),
             api_requests_per_second: NonZeroU32::MIN.saturating_add(500 - 1),
-            log_bytes: size(16 << 20),
+            log_bytes: size(8 << 20),
         }
     }
 }

@@ -48,7 +48,7 @@ pub fn list(herd: &Herd, request: &ListTasksRequest, limits: &Limits) -> Result<
     let mut bytes = 0;
     let fits = found.iter().take(page_size).take_while(|task| {
         let has_room = bytes < MAX_PAGE_BYTES;
-        bytes += task.encoded().len();
+        bytes += task.encoded_len();
         has_room
     });
     let tasks: Vec<Task> = fits.map(|task| task.task()).collect();

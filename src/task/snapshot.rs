@@ -1,9 +1,10 @@
 //! One version of a task, encoded once and shared by everything that sends or stores it.
 
+use bytes::Bytes;
 use jiff::Timestamp;
 use prost::{
     Message,
-    encoding::{WireType, encode_key, encode_varint, encoded_len_varint},
+    encoding::{WireType, encode_key, encode_varint, encoded_len_varint, key_len},
 };
 
 use crate::{
@@ -26,30 +27,16 @@ pub struct Snapshot {
     pub state: TaskState,
     pub created: Timestamp,
     pub pod_deleted: bool,
-    encoded: Box<[u8]>,
-    /// The labels come last, written straight from `labels`, so that no update has to copy them out and back.
-    length_without_labels: usize,
+    /// The labels are as large as all the rest, so they stay in `labels`, which the pod and other versions share.
+    encoded_without_labels: Box<[u8]>,
+    encoded_len: usize,
 }
 
 impl Snapshot {
     /// `task.labels` must be empty: `labels` takes its place.
     pub(super) fn new(uid: Uid, task: &Task, labels: Pairs) -> Self {
-        let field_length = |length: usize| 1 + encoded_len_varint(length as u64) + length;
-        let entry_length = |(key, value): (&str, &str)| field_length(key.len()) + field_length(value.len());
-        let length_without_labels = task.encoded_len();
-        let labels_length: usize = labels.iter().map(|label| 1 + field_length(entry_length(label))).sum();
-
-        let mut encoded = Vec::with_capacity(length_without_labels + labels_length);
-        task.encode_raw(&mut encoded);
-        for label in labels.iter() {
-            encode_key(LABELS_TAG, WireType::LengthDelimited, &mut encoded);
-            encode_varint(entry_length(label) as u64, &mut encoded);
-            for (tag, text) in [(1, label.0), (2, label.1)] {
-                encode_key(tag, WireType::LengthDelimited, &mut encoded);
-                encode_varint(text.len() as u64, &mut encoded);
-                encoded.extend_from_slice(text.as_bytes());
-            }
-        }
+        let encoded = task.encode_to_vec();
+        let labels_length: usize = labels.iter().map(|label| field_length(LABELS_TAG, entry_length(label))).sum();
         Self {
             uid,
             namespace: task.namespace.as_str().into(),
@@ -61,8 +48,8 @@ impl Snapshot {
             state: task.state(),
             created: task.history.first().and_then(|first| api::from_timestamp(first.time?)).unwrap_or_default(),
             pod_deleted: task.pod_deleted,
-            encoded: encoded.into(),
-            length_without_labels,
+            encoded_len: encoded.len() + labels_length,
+            encoded_without_labels: encoded.into(),
         }
     }
 
@@ -71,16 +58,49 @@ impl Snapshot {
         Self::new(task.uid.as_str().into(), &task, labels.iter().map(|(key, value)| (&**key, &**value)).collect())
     }
 
-    pub fn encoded(&self) -> &[u8] {
-        &self.encoded
+    /// The whole `Task`.
+    pub fn encoded(&self) -> Bytes {
+        let mut encoded = Vec::with_capacity(self.encoded_len);
+        encoded.extend_from_slice(&self.encoded_without_labels);
+        for label in self.labels.iter() {
+            start_field(LABELS_TAG, entry_length(label), &mut encoded);
+            for (tag, text) in [(1, label.0), (2, label.1)] {
+                start_field(tag, text.len(), &mut encoded);
+                encoded.extend_from_slice(text.as_bytes());
+            }
+        }
+        encoded.into()
+    }
+
+    pub fn encoded_len(&self) -> usize {
+        self.encoded_len
+    }
+
+    /// The memory that this version takes, apart from its labels.
+    pub fn own_size(&self) -> usize {
+        size_of::<Self>() + self.key.len() + self.encoded_without_labels.len()
     }
 
     pub fn task(&self) -> Task {
-        // These bytes were encoded in `new`, so they decode.
+        // These bytes were encoded here, so they decode.
         Task::decode(self.encoded()).unwrap_or_default()
     }
 
     pub(super) fn task_without_labels(&self) -> Task {
-        Task::decode(&self.encoded[..self.length_without_labels]).unwrap_or_default()
+        Task::decode(&*self.encoded_without_labels).unwrap_or_default()
     }
+}
+
+fn entry_length((key, value): (&str, &str)) -> usize {
+    field_length(1, key.len()) + field_length(2, value.len())
+}
+
+fn field_length(tag: u32, length: usize) -> usize {
+    key_len(tag) + encoded_len_varint(length as u64) + length
+}
+
+#[inline]
+fn start_field(tag: u32, length: usize, encoded: &mut Vec<u8>) {
+    encode_key(tag, WireType::LengthDelimited, encoded);
+    encode_varint(length as u64, encoded);
 }
