@@ -13,6 +13,7 @@ mod tasks;
 use std::process::ExitCode;
 
 use clap::Parser;
+use tokio::runtime::{self, Runtime};
 
 /// Pod-lifecycle handling for batch schedulers on Kubernetes, behind gRPC.
 #[derive(Parser)]
@@ -59,7 +60,13 @@ impl Command {
 
 pub fn main() -> ExitCode {
     let command = Command::parse();
-    let result = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
+    let runtime = match command {
+        // An update passes through four tasks, and waking another thread for each costs more than their work.
+        Command::Serve(_) => runtime::Builder::new_current_thread().enable_all().build(),
+        // A client's connection has to stay served while its output blocks.
+        _ => Runtime::new(),
+    };
+    let result = runtime.map_err(Into::into).and_then(|runtime| {
         let result = runtime.block_on(command.run());
         runtime.shutdown_background();
         result
