@@ -74,7 +74,9 @@ func (t task) ending() (code int32, ok bool) {
 // subscribe watches all tasks, on a connection of its own. It returns the size of the snapshot once it
 // has synced, and passes each later change to handle.
 func (s *server) subscribe(handle func(task)) int {
-	connection := must(grpc.NewClient(s.address, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy()))
+	// With a window that adapts, grpc-go answers nearly every message with a ping.
+	connection := must(grpc.NewClient(s.address, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy(),
+		grpc.WithStaticStreamWindowSize(1<<20), grpc.WithStaticConnWindowSize(1<<20)))
 	stream := must(connection.NewStream(s.ctx, &grpc.StreamDesc{ServerStreams: true},
 		"/podherd.v1.PodLifecycleService/WatchTaskStates", grpc.ForceCodec(rawCodec{})))
 	check(stream.SendMsg(new([]byte)))
