@@ -28,7 +28,7 @@ func main() {
 	if err := errors.Join(badPods, badDeletions, err); err != nil {
 		log.Fatal(err)
 	}
-	client, err := pods.Client(config)
+	client, err := pods.Client(config, os.Args[1])
 	if err != nil {
 		log.Fatal(err)
 	}

@@ -33,7 +33,7 @@ type cluster struct {
 
 func connect() *cluster {
 	config := must(pods.Config())
-	c := &cluster{must(pods.Client(config)), config, os.Getenv("PODHERD_TEST_KUBECONFIG"), readTrace()}
+	c := &cluster{must(pods.Client(config, pods.Stock)), config, os.Getenv("PODHERD_TEST_KUBECONFIG"), readTrace()}
 	do(c.Post().Resource("namespaces").Body(&corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: namespace}}))
 	return c
 }

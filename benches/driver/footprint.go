@@ -17,11 +17,12 @@ import (
 
 const (
 	stock    = "client-go " + pods.Stock
+	http1    = "client-go " + pods.HTTP1
 	stripped = "client-go " + pods.Stripped
 	paged    = "client-go " + pods.Paged
 	python   = "Python"
 
-	livesPerSecond = 15
+	livesPerSecond = 10
 )
 
 // follower is a contender that has synced, and goes on watching.
@@ -36,7 +37,7 @@ type follower struct {
 
 // footprint measures the first sync of each contender alone, and then all of them under the same churn.
 func footprint(c *cluster) {
-	contenders, lives := []string{podherd, stock, stripped, paged, python}, *podCount/10
+	contenders, lives := []string{podherd, stock, http1, stripped, paged, python}, *podCount/10
 	c.addNodes()
 	c.seed(*podCount, running)
 
@@ -67,7 +68,7 @@ func footprint(c *cluster) {
 		written[podName(*podCount+life)] = exitCode(*podCount + life)
 	}
 	began, events := time.Now(), float64(lives*eventsPerLife)
-	paced(lives, time.Second/livesPerSecond, func(life int) { c.live(*podCount+life, 200*time.Millisecond) })
+	paced(lives, time.Second/livesPerSecond, func(life int) { c.live(*podCount+life, 210*time.Millisecond) })
 	log.Printf("churn  %.0f events, %.0f a second", events, events/time.Since(began).Seconds())
 	for _, name := range contenders {
 		f := followers[name]
@@ -80,13 +81,13 @@ func footprint(c *cluster) {
 		f.stop()
 	}
 
-	syncCPU.compare("CPU a pod at the first sync", "%.0f µs", syncCPU.best(stock, stripped, paged), 0.25)
+	syncCPU.compare("CPU a pod at the first sync", "%.0f µs", syncCPU.best(stock, http1, stripped, paged), 0.25)
 	syncCPU.compare("CPU a pod at the first sync", "%.0f µs", python, 0.025)
-	churnCPU.compare("CPU an event under churn", "%.0f µs", churnCPU.best(stock, stripped, paged), 0.25)
+	churnCPU.compare("CPU an event under churn", "%.0f µs", churnCPU.best(stock, http1, stripped, paged), 0.25)
 	churnCPU.compare("CPU an event under churn", "%.0f µs", python, 0.025)
 	peak.compare("peak memory", "%.0f MiB", stock, 0.1)
 	peak.compare("peak memory", "%.0f MiB", peak.best(stripped, paged), 1)
-	syncTime.compare("time to synced", "%.2f s", syncTime.best(stock, stripped, paged), 1)
+	syncTime.compare("time to synced", "%.2f s", syncTime.best(stock, http1, stripped, paged), 1)
 }
 
 func follow(c *cluster, name string, deletions int) follower {

@@ -111,10 +111,7 @@ func (w *stopwatch) subscriber() func(task) {
 func (w *stopwatch) inform(c *cluster) (stop func()) {
 	saw := w.handler()
 	ctx, stop := context.WithCancel(ctx)
-	// Another TLS setting gives the watch a connection of its own, apart from the writes.
-	config := *c.config
-	config.ServerName = "localhost"
-	check(pods.Inform(ctx, must(pods.Client(&config)), pods.Stock, func(pod *corev1.Pod, _ bool) {
+	check(pods.Inform(ctx, must(pods.Client(c.config, pods.HTTP1)), pods.HTTP1, func(pod *corev1.Pod, _ bool) {
 		if main := pods.Main(pod); main.Terminated != nil {
 			saw(pod.Name, exited, main.Terminated.ExitCode)
 		} else if main.Running != nil {

@@ -17,10 +17,12 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 )
 
-// The kinds of informer.
+// The kinds of informer. Each builds on the one before.
 const (
 	// Stock keeps whole pods.
 	Stock = "stock"
+	// HTTP1 does without HTTP/2, which costs more for each event.
+	HTTP1 = "HTTP/1.1"
 	// Stripped has a transform that drops what podherd drops.
 	Stripped = "stripped"
 	// Paged also lists in pages and strips each, so that it never holds all the pods whole.
@@ -37,7 +39,7 @@ func Config() (*rest.Config, error) {
 }
 
 // Client has client-go's cheapest settings: protobuf, no gzip, no rate limit and a small scheme.
-func Client(config *rest.Config) (*rest.RESTClient, error) {
+func Client(config *rest.Config, kind string) (*rest.RESTClient, error) {
 	scheme := runtime.NewScheme()
 	if err := errors.Join(corev1.AddToScheme(scheme), policyv1.AddToScheme(scheme)); err != nil {
 		return nil, err
@@ -48,6 +50,9 @@ func Client(config *rest.Config) (*rest.RESTClient, error) {
 	config.ContentType = runtime.ContentTypeProtobuf
 	config.DisableCompression = true
 	config.QPS = -1
+	if kind != Stock {
+		config.NextProtos = []string{"http/1.1"}
+	}
 	return rest.RESTClientFor(config)
 }
 
@@ -59,7 +64,7 @@ func Inform(ctx context.Context, client *rest.RESTClient, kind string, handle fu
 		source.ListWithContextFunc = inStrippedPages(source.ListWithContextFunc)
 	}
 	informer := cache.NewSharedIndexInformer(source, &corev1.Pod{}, 0, nil)
-	if kind != Stock {
+	if kind == Stripped || kind == Paged {
 		if err := informer.SetTransform(func(pod any) (any, error) { return strip(pod.(*corev1.Pod)), nil }); err != nil {
 			return err
 		}
