@@ -2,16 +2,26 @@
 
 #![allow(clippy::unwrap_used)]
 
+#[path = "../support/parsers.rs"]
+mod parsers;
 #[allow(dead_code)]
 #[path = "../support/pods.rs"]
 mod pods;
+#[path = "../support/promises.rs"]
+mod promises;
+#[allow(dead_code)]
+#[path = "../support/record.rs"]
+mod record;
 mod stage;
 
+mod checkers;
 mod config;
 mod explain;
 mod feed;
+mod mutations;
 mod profiles;
 mod progress;
 mod properties;
+mod store;
 mod traces;
 mod verdicts;

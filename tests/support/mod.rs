@@ -7,7 +7,9 @@ mod cluster;
 mod draining;
 mod node_lock;
 pub mod pods;
+pub mod promises;
 mod proxy;
+pub mod record;
 mod server;
 mod sidecars;
 mod watcher;
@@ -43,6 +45,10 @@ pub fn unique(prefix: &str) -> String {
 /// A variable that `scripts/cluster run` sets. Tests never fall back to the current kube context.
 pub fn required_env(name: &str) -> String {
     std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set: run this tier through scripts/test"))
+}
+
+pub fn number_from_env(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |text| text.parse().unwrap_or_else(|_| panic!("{name} must be a number")))
 }
 
 /// Asserts that a call failed with `code`, and that its message contains `text`.

@@ -1,0 +1,113 @@
+//! The data file: what earlier releases wrote still opens, and damage is never believed.
+
+use std::{collections::BTreeMap, fs, path::Path, process::Command};
+
+use podherd::{
+    api::TaskState::{self, *},
+    feed::{Contents, Store},
+};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::stage::Stage;
+
+const CLUSTER: &str = "e439097f-7452-4510-a787-d6d4e8f51c99";
+
+fn format_1() -> Vec<u8> {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/samples/format-1.redb.gz");
+    Command::new("gzip").args(["-dc", path]).output().unwrap().stdout
+}
+
+fn open(path: &Path, bytes: &[u8]) -> Result<Contents, String> {
+    fs::write(path, bytes).unwrap();
+    Store::open(path, Some(CLUSTER)).map(|(_, contents)| contents).map_err(|error| error.to_string())
+}
+
+#[test]
+fn a_file_of_format_1_opens_with_its_verdicts_and_its_evidence() {
+    let directory = TempDir::new().unwrap();
+    let contents = open(&directory.path().join("data"), &format_1()).unwrap();
+    assert_eq!(Vec::from_iter(contents.positions.iter().map(|(scope, at)| (&**scope, &*at.0))), [("", "222")]);
+
+    let by_name: BTreeMap<_, _> =
+        contents.tasks.iter().map(|(task, evidence)| (&*task.pod_name, (task.task(), evidence))).collect();
+    let failed = &by_name["failed"].0;
+    assert_eq!((failed.exit_code, failed.pod_deleted, failed.history.len()), (Some(3), true, 5));
+    assert_eq!((&*failed.message, &*failed.labels["team"]), ("container worker exited with code 3", "ads"));
+    // Evidence that is no longer understood would be dropped without an error.
+    for (name, pointer, value) in [
+        ("failed", "/decided_at", None),
+        ("failed", "/gone_at", None),
+        ("evicted", "/causes/0/origin", Some("deletion")),
+        ("evicted", "/causes/0/began", None),
+        ("half-failed", "/exits/0/container", Some("worker")),
+        ("half-failed", "/exits/0/exit/finished", None),
+        ("node-gone", "/node_gone_since", None),
+    ] {
+        let evidence = serde_json::to_value(by_name[name].1).unwrap();
+        let found = evidence.pointer(pointer).and_then(Value::as_str);
+        assert!(found.is_some() && (value.is_none() || found == value), "{name}{pointer} in {evidence}");
+    }
+
+    let Stage { tracker, cache, now, .. } = &mut Stage::new("");
+    contents.tasks.iter().for_each(|(task, evidence)| tracker.restore(task.clone(), evidence.clone()));
+    tracker.vanish_unlisted(cache, None, &[], *now);
+    let expected: [(&str, TaskState, TaskState, &str); 6] = [
+        // The pod, its stored state, and its verdict if the pod is gone.
+        ("succeeded", Succeeded, Succeeded, "Completed"),
+        ("failed", Failed, Failed, "Error"),
+        ("running", Running, Lost, "PodNotFound"),
+        ("evicted", Terminating, Killed, "Evicted"),
+        ("half-failed", Running, Failed, "Error"),
+        ("node-gone", Running, Lost, "PodNotFound"),
+    ];
+    assert_eq!(by_name.len(), expected.len());
+    for (name, stored, state, reason) in expected {
+        let (before, _) = &by_name[name];
+        let after = tracker.get(&before.uid).unwrap().task();
+        assert_eq!((before.state(), after.state(), &*after.reason), (stored, state, reason), "{name}");
+    }
+}
+
+#[test]
+fn a_damaged_file_is_refused_untouched_unless_the_damage_is_harmless() {
+    let directory = TempDir::new().unwrap();
+    let (path, crashed) = (directory.path().join("data"), format_1());
+    let intact = open(&path, &crashed).unwrap();
+    let closed = fs::read(&path).unwrap();
+
+    let mut rng = fastrand::Rng::with_seed(1);
+    for file in [crashed, closed] {
+        let used = Vec::from_iter((0..file.len()).filter(|at| file[*at] != 0));
+        let mut refusals = 0;
+        for round in 0..60 {
+            let mut damaged = file.clone();
+            match round % 6 {
+                0 => damaged.truncate(*rng.choice(&used).unwrap()),
+                // The header.
+                1 | 2 => damaged[rng.usize(..320)] ^= 1 << rng.u8(..8),
+                _ => damaged[*rng.choice(&used).unwrap()] ^= 1 << rng.u8(..8),
+            }
+            match open(&path, &damaged) {
+                Ok(read) => assert!(read.tasks == intact.tasks && read.positions == intact.positions, "round {round}"),
+                Err(error) => {
+                    assert!(error.contains("it is damaged"), "round {round}: {error}");
+                    assert!(fs::read(&path).unwrap() == damaged, "round {round} changed the file");
+                    refusals += 1;
+                }
+            }
+        }
+        assert!(refusals > 10, "{refusals}");
+    }
+}
+
+#[test]
+fn a_file_whose_creation_was_cut_short_is_made_anew() {
+    let directory = TempDir::new().unwrap();
+    fs::write(directory.path().join("east.redb.new"), "redb").unwrap();
+
+    let (_store, contents) = Store::open(&directory.path().join("east.redb"), None).unwrap();
+
+    assert!(contents.tasks.is_empty());
+    assert_eq!(Vec::from_iter(directory.path().read_dir().unwrap().map(|it| it.unwrap().file_name())), ["east.redb"]);
+}
