@@ -34,7 +34,7 @@ async fn live_and_go(cluster: &Cluster, namespace: &str, name: String) {
 #[tokio::test]
 #[ignore = "takes minutes"]
 async fn memory_levels_off_beside_a_subscriber_that_never_reads() {
-    let pods_per_sample = number_from_env("PODHERD_CHURN_PODS", 2400) / SAMPLES;
+    let pods_per_sample = number_from_env("PODHERD_CHURN_PODS", 6000) / SAMPLES;
     let cluster = Cluster::shared().await;
     let (namespace, data) = (cluster.new_namespace().await, tempfile::tempdir().unwrap());
     let args = ["-n", &namespace, "--data-dir", data.path().to_str().unwrap()];
