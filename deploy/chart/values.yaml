@@ -51,7 +51,7 @@ storage:
   storageClassName: ""
 
 rbac:
-  # Off, an administrator grants the few cluster-wide permissions: see docs/operations.md.
+  # Off, an administrator grants the few cluster-wide permissions: see docs/deploy.md.
   createClusterRole: true
 
 # More of podherd's configuration file: see docs/configuration.md.

@@ -99,6 +99,7 @@ impl Herd {
         let (now, namespace) = (Timestamp::now(), source.1.as_deref());
         let is_pod = K::PLURAL == Pod::PLURAL;
         let engine = &mut *self.engine.lock();
+        engine.tracker.set_current(self.health.borrow().is_live());
         let (mut listed, mut reached) = (false, Version::default());
         for update in updates {
             let mut unreadable = None;

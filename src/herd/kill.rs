@@ -23,6 +23,13 @@ impl Herd {
         note: String,
     ) -> Result<Arc<Snapshot>> {
         let mut found = self.find(&query).await?;
+        // An ended task must not hide a successor that the cache has yet to show.
+        if query.uid.is_empty()
+            && found.iter().all(|task| task.state.is_terminal())
+            && let Some(uid) = self.upstream_uid(&query).await?
+        {
+            found = self.find(&Query { uid: uid.to_string(), ..query.clone() }).await?;
+        }
         found.sort_by_key(|task| !task.state.is_terminal());
         let task = match found.as_slice() {
             [.., other, newest] if !other.state.is_terminal() => {

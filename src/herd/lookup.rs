@@ -6,7 +6,7 @@ use super::Herd;
 use crate::{
     error::{Error, Result},
     feed::Query,
-    model::Pod,
+    model::{Pod, Uid},
     task::Snapshot,
 };
 
@@ -22,7 +22,7 @@ impl Herd {
         let is_held = self.is_held(|task| query.matches(task));
         let found = match look() {
             Some(found) => found,
-            None if is_held || self.exists_upstream(query).await? => {
+            None if is_held || self.upstream_uid(query).await?.is_some() => {
                 let arrived = tokio::time::timeout(CACHE_LAG, self.wait_for(look)).await;
                 arrived.map_err(|_| {
                     Error::unavailable(
@@ -47,18 +47,20 @@ impl Herd {
         self.engine.lock().journal.as_ref().is_some_and(|journal| journal.held_tasks().any(|task| is_it(task)))
     }
 
+    /// The UID of the named task's pod as of now.
     /// Fails where an absence can't be trusted. Only a named pod can be checked with the API server.
-    async fn exists_upstream(&self, query: &Query) -> Result<bool> {
+    pub(super) async fn upstream_uid(&self, query: &Query) -> Result<Option<Uid>> {
         self.health.borrow().require::<Pod>()?;
         if query.namespace.is_empty() || query.pod_name.is_empty() {
-            return Ok(false);
+            return Ok(None);
         }
-        let Some(pod) = self.api.get::<Pod>(&query.namespace, &query.pod_name).await? else { return Ok(false) };
+        let Some(pod) = self.api.get::<Pod>(&query.namespace, &query.pod_name).await? else { return Ok(None) };
         let fits = |wanted: &str, actual: &str| wanted.is_empty() || wanted == actual;
-        Ok(self.rules.profile_for(&pod).is_some_and(|profile| {
+        let is_it = self.rules.profile_for(&pod).is_some_and(|profile| {
             fits(&query.uid, &pod.meta.uid)
                 && fits(&query.profile, &profile.name)
                 && fits(&query.key, &profile.key(self.name(), &pod))
-        }))
+        });
+        Ok(is_it.then_some(pod.meta.uid))
     }
 }

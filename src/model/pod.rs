@@ -214,7 +214,8 @@ impl Container {
             || match self.restart_policy {
                 RestartPolicy::Never => false,
                 RestartPolicy::Always if self.kind != ContainerKind::Init => true,
-                RestartPolicy::Always | RestartPolicy::OnFailure => exit.code != 0,
+                RestartPolicy::Always | RestartPolicy::OnFailure => {
+ exit.code != 0 || self.kind == ContainerKind::Init && exit.is_oom_kill() }
             }
     }
 

@@ -40,7 +40,7 @@ pub struct Observation<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Waits {
     ByClock,
-    /// More recorded input follows.
+    /// More recorded input follows, or the pod may have changed unseen.
     Never,
     /// The recorded input has ended.
     Now,
@@ -129,7 +129,7 @@ impl Step<'_> {
         }
         // A kubelet can register its node anew and keep its pods, so a deleted node gets a moment.
         let node_gone_since = self.evidence.node_gone_since;
-        let node_lost = node_gone_since.filter(|since| self.has_come(time::after(*since, node_lost_after)));
+        let node_lost = node_gone_since.filter(|since| self.is_wait_over(time::after(*since, node_lost_after)));
         let mut causes = [
             cause::from_status(pod),
             cause::from_events(&self.seen.events),
@@ -138,7 +138,7 @@ impl Step<'_> {
         ];
         if let [Some(status), _, Some(deletion), _] = &causes
             && deletion.began < status.began
-            && pod.deletion.is_some_and(|deletion| !deletion.grace_period.is_zero())
+            && cause::exact_deletion_time(pod).is_some()
         {
             // Both show at once, and the deletion's time is no estimate.
             causes.swap(0, 2);
@@ -165,11 +165,19 @@ impl Step<'_> {
 
     /// Whether `deadline` has passed. If not, the task is looked at again then.
     fn has_come(&mut self, deadline: Timestamp) -> bool {
-        let has_come = deadline <= self.seen.now;
-        if !has_come {
-            self.follow_up.alarm = self.follow_up.alarm.into_iter().chain([deadline]).min();
+        self.alarm_unless(deadline <= self.seen.now, deadline)
+    }
+
+    /// As `has_come`, for a deadline that would end the task.
+    fn is_wait_over(&mut self, deadline: Timestamp) -> bool {
+        self.alarm_unless(deadline <= self.seen.now && self.seen.waits != Waits::Never, deadline)
+    }
+
+    fn alarm_unless(&mut self, is_time: bool, alarm: Timestamp) -> bool {
+        if !is_time {
+            self.follow_up.alarm = self.follow_up.alarm.into_iter().chain([alarm]).min();
         }
-        has_come
+        is_time
     }
 
     fn has_started(&self) -> bool {
@@ -202,7 +210,7 @@ impl Step<'_> {
         if !is_over {
             self.evidence.settling_since = None;
             let give_up_at = self.kill_deadline().zip(self.profile.give_up_terminating_after);
-            return give_up_at.is_some_and(|(deadline, patience)| self.has_come(time::after(deadline, patience)));
+            return give_up_at.is_some_and(|(deadline, patience)| self.is_wait_over(time::after(deadline, patience)));
         }
         let wait = match self.pod.phase.is_terminal() {
             false if runs_undisturbed(self.pod) => return true,
@@ -211,11 +219,7 @@ impl Step<'_> {
             true => return true,
         };
         let since = *self.evidence.settling_since.get_or_insert(self.seen.now);
-        match self.seen.waits {
-            Waits::ByClock => self.has_come(time::after(since, wait)),
-            Waits::Never => false,
-            Waits::Now => true,
-        }
+        self.seen.waits == Waits::Now || self.is_wait_over(time::after(since, wait))
     }
 
     /// A container that exits by itself shows that before the phase does. An evicted one shows both at once.
@@ -239,7 +243,7 @@ impl Step<'_> {
             reason: verdict.outcome.reason.clone(),
             message: verdict.outcome.message.clone(),
             container: verdict.container.clone(),
-            expires: None,
+            ..Holdup::default()
         });
         let holdup = heading_for
             .or_else(|| holdup::of_node(self.pod, self.seen.sources.node, self.evidence.node_gone_since.is_some()))
@@ -256,12 +260,12 @@ impl Step<'_> {
     }
 
     fn is_start_stuck(&mut self, holdup: &Holdup) -> bool {
-        let has_expired = holdup.expires.is_some_and(|expires| self.has_come(expires));
+        let has_expired = holdup.expires().is_some_and(|expires| self.has_come(expires));
         let deadline =
             holdup::last_progress(self.pod, self.roles).map(|since| time::after(since, self.profile.stuck_after));
         let is_stuck =
             !has_expired && !holdup.is_deliberate() && deadline.is_some_and(|deadline| self.has_come(deadline));
-        if is_stuck && self.profile.fail_stuck_start {
+        if is_stuck && self.profile.fail_stuck_start && deadline.is_some_and(|deadline| holdup.is_certain_at(deadline)) {
             let mark = Mark::StuckStart { reason: holdup.reason.clone(), note: holdup.message.as_str().into() };
             self.follow_up.chore = Some(Chore::FailStart(mark));
         }

@@ -1,6 +1,6 @@
 //! Outside causes: everything that can end a task other than its own containers.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -10,6 +10,9 @@ use crate::{
     api::Fault,
     model::{Condition, Container, Event, Phase, Pod, time},
 };
+
+/// How long after the last container's exit the kubelet may get round to reporting a stop.
+const REPORT_LAG: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Cause {
@@ -35,10 +38,7 @@ pub fn from_status(pod: &Pod) -> Option<Cause> {
     let stamp = |reason: &str| pod.disruption.as_deref().filter(|it| it.reason == reason && pod.phase.is_terminal());
     let by_kubelet = stamp("TerminationByKubelet");
     let message = by_kubelet.filter(|_| pod.message.is_empty()).map_or(&pod.message, |it| &it.message);
-    // The kubelet reports after the containers have stopped, which may have taken the grace period.
-    let last_exit = || pod.containers.iter().filter_map(|container| container.exit()?.finished).max();
-    let stop_began =
-        by_kubelet.and_then(|it| it.since).or_else(last_exit).map(|stopped| time::before(stopped, pod.grace_period));
+    let stop_began = stop_began(pod, by_kubelet.and_then(|it| it.since));
     let killed = |reason: &str, what: &str| (Outcome::killed(reason, Fault::Infrastructure, what, message), stop_began);
 
     let (outcome, began) = match pod.reason.as_str() {
@@ -64,6 +64,13 @@ pub fn from_status(pod: &Pod) -> Option<Cause> {
         _ => (eviction_by_kubelet(message), stop_began),
     };
     Some(Cause { origin: Origin::Status, outcome, began })
+}
+
+/// The kubelet reports a stop after the containers have exited, which may have taken the grace period.
+fn stop_began(pod: &Pod, reported: Option<Timestamp>) -> Option<Timestamp> {
+    let last_exit = pod.containers.iter().filter_map(|container| container.exit()?.finished).max();
+    let its_exit = last_exit.filter(|exit| reported.is_none_or(|reported| time::between(*exit, reported) <= REPORT_LAG));
+    its_exit.into_iter().chain(reported).min().map(|stopped| time::before(stopped, pod.grace_period))
 }
 
 fn was_rejected(pod: &Pod) -> bool {
@@ -111,21 +118,31 @@ pub fn node_lost(pod: &Pod) -> Outcome {
     Outcome::killed("NodeLost", Fault::Infrastructure, &format!("the node {} is gone", pod.node), "")
 }
 
+/// When the pod's deletion began, unless a later delete may have overwritten that.
+pub fn exact_deletion_time(pod: &Pod) -> Option<Timestamp> {
+    // The kubelet's last delete leaves a grace period of zero, and any other that shortens it past the present, one second.
+    let is_original = |grace: Duration| !grace.is_zero() && (grace.as_secs() > 1 || grace == pod.grace_period);
+    let deletion = pod.deletion.filter(|deletion| is_original(deletion.grace_period))?;
+    Some(time::before(deletion.deadline, deletion.grace_period))
+}
+
 pub fn from_deletion(pod: &Pod, is_gone: bool, node_is_gone: bool) -> Option<Cause> {
-    let mark = Mark::on(pod);
+    let (mark, exact) = (Mark::on(pod), exact_deletion_time(pod));
+    let disrupted = pod.disruption.as_ref().and_then(|condition| condition.since);
     let began = match pod.deletion {
         None if !is_gone => return None,
         // With no graceful deletion, whatever the last status shows happened before it.
         None => Some(Timestamp::MAX),
-        Some(_) if pod.disruption.as_ref().is_some_and(|it| it.since.is_some()) => pod.disruption.as_ref()?.since,
-        Some(deletion) if !deletion.grace_period.is_zero() => {
-            Some(time::before(deletion.deadline, deletion.grace_period))
-        }
+        // A pod that is being deleted can still be evicted.
+        Some(_) if exact.or(disrupted).is_some() => exact.into_iter().chain(disrupted).min(),
         Some(deletion) if (1..pod.meta.generation).contains(&pod.observed_generation) => Some(deletion.deadline),
-        // The kubelet's last delete has overwritten the first, whose grace period podherd may have lengthened.
+        // podherd may have given a longer grace period than the pod's own.
         Some(_) if mark.is_some() => None,
-        Some(deletion) => Some(time::before(deletion.deadline, pod.grace_period)),
+        Some(deletion) => stop_began(pod, Some(deletion.deadline)),
     };
+    // A mark that a crash left behind must not claim someone else's disruption.
+    let was_disrupted_first = disrupted.zip(exact).is_some_and(|(disrupted, deleted)| disrupted <= deleted);
+    let mark = mark.filter(|mark| *mark == Mark::Drain || !was_disrupted_first);
     Some(Cause { origin: Origin::Deletion, outcome: name_deletion(pod, mark, node_is_gone), began })
 }
 

@@ -27,13 +27,23 @@ pub struct Holdup {
     pub reason: Text,
     pub message: String,
     pub container: Text,
-    /// When it stops counting unless it is reported again.
-    pub expires: Option<Timestamp>,
+    /// When it was last reported, if only Events show it.
+    pub reported: Option<Timestamp>,
 }
 
 impl Holdup {
     fn new(reason: &str, message: impl Into<String>) -> Self {
         Self { reason: reason.into(), message: message.into(), ..Self::default() }
+    }
+
+    /// When it stops counting unless it is reported again.
+    pub fn expires(&self) -> Option<Timestamp> {
+        self.reported.map(|reported| time::after(reported, EVENT_LIFETIME))
+    }
+
+    /// Whether it is known to have lasted until `time`. On a node that is silent, the pod may be doing fine.
+    pub fn is_certain_at(&self, time: Timestamp) -> bool {
+        !matches!(&*self.reason, "NodeUnreachable" | "NodeLost") && self.reported.is_none_or(|reported| time <= reported)
     }
 
     /// A scheduling gate is someone's decision to wait, not a failure.
@@ -81,10 +91,8 @@ fn of_setup(pod: &Pod, events: &[&Arc<Event>], now: Timestamp) -> Option<Holdup>
     }
     let failures = events.iter().filter(|event| SETUP_FAILURES.contains(&event.reason.as_str()));
     let event = failures.max_by_key(|event| (event.last_time, &event.meta.name))?;
-    let expires = event.last_time.map(|last| time::after(last, EVENT_LIFETIME));
-    expires
-        .is_none_or(|expires| now < expires)
-        .then(|| Holdup { expires, ..Holdup::new(&event.reason, &*event.message) })
+    let holdup = Holdup { reported: event.last_time, ..Holdup::new(&event.reason, &*event.message) };
+    holdup.expires().is_none_or(|expires| now < expires).then_some(holdup)
 }
 
 /// When the pod last got a step further, from which a stuck start is timed.
@@ -100,7 +108,7 @@ pub fn fault_of(reason: &str, message: &str) -> Fault {
         "ErrImagePull" | "ImagePullBackOff" | "ErrImageNeverPull" | "InvalidImageName" => Fault::User,
         "CreateContainerConfigError" | "CreateContainerError" | "RunContainerError" | "CrashLoopBackOff" => Fault::User,
         "FailedMount" if message.contains("not found") => Fault::User,
-        "NodeUnreachable" | "NodeLost" | "RegistryUnavailable" => Fault::Infrastructure,
+        "RegistryUnavailable" => Fault::Infrastructure,
         _ if SETUP_FAILURES.contains(&reason) => Fault::Infrastructure,
         _ => Fault::Unknown,
     }

@@ -79,6 +79,11 @@ impl Tracker {
         Self { waits: Waits::Never, ..Self::new("", rules) }
     }
 
+    /// While the pods are not current, no wait ends a task.
+    pub fn set_current(&mut self, is_current: bool) {
+        self.waits = if is_current { Waits::ByClock } else { Waits::Never };
+    }
+
     /// Gives the verdicts that waited for more recorded input.
     pub fn finish(&mut self, cache: &Cache, now: Timestamp) {
         self.waits = Waits::Now;
@@ -176,6 +181,7 @@ impl Tracker {
 
     /// Lets time pass. Call it only while the cache is current.
     pub fn tick(&mut self, cache: &Cache, now: Timestamp) {
+        self.set_current(true);
         let due: Vec<_> = self.alarms.iter().take_while(|(alarm, _)| *alarm <= now).cloned().collect();
         for alarm in due {
             self.alarms.remove(&alarm);

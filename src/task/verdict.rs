@@ -166,7 +166,7 @@ impl Case<'_> {
     /// The last resort, for a pod whose containers say nothing that counts.
     fn by_phase(&self) -> Option<Verdict> {
         let contradicts = |main: &Container| match &main.state {
-            State::Terminated(exit) => exit.code != 0 || exit.is_oom_kill(),
+            State::Terminated(exit) => exit.code != 0 || exit.is_oom_kill() || main.restarts_after(exit),
             State::Waiting { .. } => true,
             State::Running { .. } | State::Unreported => false,
         };

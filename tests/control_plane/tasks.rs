@@ -154,6 +154,27 @@ async fn kill_is_idempotent_audited_and_leaves_a_verdict_and_a_successor_alone()
 }
 
 #[tokio::test]
+async fn a_kill_by_name_is_not_answered_with_a_predecessor() {
+    let cluster = Cluster::shared().await;
+    let namespace = cluster.new_namespace().await;
+    let proxy = Proxy::to(cluster.address()).await;
+    let kubeconfig = cluster.kubeconfig_with(Some(&proxy.address), None);
+    let server = Podherd::spawn(kubeconfig.path(), "", &["-n", &namespace]).await.ready().await;
+    let mut watcher = Watcher::synced(&server, in_namespace(&namespace)).await;
+    cluster.delete(&start_task(&cluster, &namespace, "job").await, Some(0)).await;
+    watcher.verdict("job").await;
+    proxy.set(Link::Cut);
+    let successor = start_task(&cluster, &namespace, "job").await;
+
+    let request = KillTaskRequest { namespace, pod_name: "job".into(), ..Default::default() };
+    let kill = async || server.client().await.kill_task(request.clone()).await;
+    assert_fails(kill().await, Code::Unavailable, "API server");
+    proxy.set(Link::Open);
+    let killed = eventually("the kill", async || kill().await.ok()).await;
+    assert_eq!(killed.into_inner().task.unwrap().uid, uid(&successor));
+}
+
+#[tokio::test]
 async fn kill_refuses_a_key_with_two_unfinished_pods() {
     let (cluster, namespace, server, mut watcher) = stage("").await;
     cluster.create(&titus(&namespace, "old", "job-1")).await;

@@ -177,3 +177,16 @@ fn an_ended_task_is_remembered_up_to_an_age_and_a_count() {
     assert_eq!(remembered(stage.advance_to(9005)), [1, 3, 4].into());
     assert_eq!(remembered(stage.advance_to(9003 + 3600)), [1, 4].into());
 }
+
+#[test]
+fn a_start_is_not_given_up_on_for_a_trouble_that_may_be_over() {
+    let creating = || {
+        let mut stage = Stage::new("profiles: [{name: generic, fail_stuck_start: true}]");
+        stage.show(worker("Pending", waiting("ContainerCreating")));
+        stage
+    };
+    let mut stage = creating();
+    assert_eq!(stage.show(event("FailedMount", "timed out", 3)).advance_to(400).chore(), None);
+    assert!(stage.show(event("FailedMount", "timed out", 400)).chore().is_some());
+    assert_eq!(creating().show(node("Unknown")).advance_to(400).is(Starting, "NodeUnreachable").chore(), None);
+}

@@ -339,3 +339,40 @@ fn a_pod_that_vanishes_is_lost_only_if_nothing_pointed_to_its_end() {
         .vanish()
         .is(Killed, "Evicted");
 }
+
+#[test]
+fn a_stop_that_is_reported_late_is_dated_by_the_last_exit() {
+    let stopped = || beside_proxy("Failed", exited(0), ended(137, "Error", 132));
+    warm().show(stopped().disrupted("TerminationByKubelet", "node shutdown", 135)).is(Killed, "NodeShutdown");
+    cold(stopped().deleted(135, 0)).is(Killed, "Deleted");
+}
+
+#[test]
+fn a_second_delete_or_eviction_does_not_move_the_deletion() {
+    let stopping = || beside_proxy("Running", exited(0), running());
+    cold(stopping().deleted(99, 30).disrupted("EvictionByEvictionAPI", "", 110)).is(Killed, "Evicted");
+    cold(stopping().deleted(110, 1)).is(Killed, "Deleted");
+}
+
+#[test]
+fn a_mark_that_was_left_behind_does_not_claim_a_disruption() {
+    let marked = || worker("Running", running()).annotated("podherd.dev/ended-by", "kill").deleted(100, 30);
+    warm().show(marked().disrupted("PreemptionByScheduler", "", 100)).is(Terminating, "Preempted");
+    cold(marked().disrupted("EvictionByEvictionAPI", "", 110)).is(Terminating, "Cancelled");
+}
+
+#[test]
+fn neither_the_phase_nor_an_oom_kill_makes_a_restartable_exit_count() {
+    let always = json!({"metadata": {"labels": {"spark-role": "driver"}}, "spec": {"restartPolicy": "Always"}});
+    cold(worker("Succeeded", exited(0)).with(always)).is(Failed, "Unknown");
+    let initializing = pod("Pending", &[("init", oom(0)), ("worker", waiting("PodInitializing"))]);
+    cold(initializing.on_failure()).advance_to(250).is(Starting, "");
+}
+
+#[test]
+fn no_wait_ends_a_task_while_the_pods_are_not_current() {
+    let mut stage = warm();
+    stage.show(worker("Running", exited(0))).tracker.set_current(false);
+    stage.now = at(500);
+    stage.show(node("True")).is(Running, "").advance_to(501).is(Succeeded, "Completed");
+}
