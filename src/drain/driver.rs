@@ -18,7 +18,9 @@ use super::{
 };
 use crate::{
     cluster::{ApiError, Severity, Subject},
+    error::Error,
     model::{Pod, Uid, time},
+    sidecar,
     task::Mark,
 };
 
@@ -36,7 +38,7 @@ pub struct Driver<'a> {
     memory: Memory,
     /// Dropping these stops them, as losing the lease must.
     removals: JoinSet<(Resident, Result<Removal, ApiError>)>,
-    sidecar_stops: JoinSet<(Arc<Pod>, Option<String>)>,
+    sidecar_stops: JoinSet<(Arc<Pod>, Option<Error>)>,
     emptiness: Emptiness,
     /// What kept the last look from ending the drain, other than a pod.
     hindrance: Option<Hold>,
@@ -148,12 +150,12 @@ impl<'a> Driver<'a> {
                 && self.removals.len() < drains.config.parallel_evictions.get();
             match decision.action {
                 Some(Action::StopSidecars) => {
-                    let first = SidecarStop { began: scene.now, is_running: true, failure: None };
+                    let first = SidecarStop { began: scene.now, is_running: true, failure: None, is_futile: false };
                     self.memory.entry(pod).sidecars.get_or_insert(first).is_running = true;
                     let drains = drains.clone();
                     self.sidecar_stops.spawn(async move {
                         let problem = act::stop_sidecars(&drains, &resident.pod).await.err();
-                        (resident.pod, problem.map(|error| error.message))
+                        (resident.pod, problem)
                     });
                 }
                 Some(action) if has_turn => {
@@ -186,11 +188,14 @@ impl<'a> Driver<'a> {
         }
     }
 
-    fn on_sidecar_stop(&mut self, pod: &Pod, problem: Option<String>) {
+    fn on_sidecar_stop(&mut self, pod: &Pod, problem: Option<Error>) {
+        let is_futile = problem.as_ref().is_some_and(|error| error.reason == sidecar::SIDECAR_RESTARTS);
         // After a success this is only read if the pod's sidecars run again.
-        let problem = problem.unwrap_or_else(|| "they were stopped, but have not ended for good".into());
+        let problem =
+            problem.map_or_else(|| "they were stopped, but have not ended for good".into(), |error| error.message);
         if let Some(stop) = &mut self.memory.entry(pod).sidecars {
             (stop.is_running, stop.failure) = (false, Some((Timestamp::now(), problem)));
+            stop.is_futile = is_futile;
         }
     }
 

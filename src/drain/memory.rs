@@ -7,7 +7,7 @@ use std::{
 
 use jiff::Timestamp;
 
-use super::scene::{Resident, Scene};
+use super::scene::{Resident, Scene, Work};
 use crate::{
     cluster::{ApiError, Obstacle},
     model::{Pod, Text, Uid, Version, shorten, time},
@@ -36,6 +36,8 @@ pub struct Tried {
     pub request: Request,
     pub refusal: Option<Refusal>,
     pub sidecars: Option<SidecarStop>,
+    /// When its last container was first seen to have exited.
+    pub done_since: Option<Timestamp>,
     may_return: bool,
     has_budget: bool,
 }
@@ -75,6 +77,8 @@ pub struct SidecarStop {
     pub is_running: bool,
     /// When the last attempt ended with the sidecars still there, and why.
     pub failure: Option<(Timestamp, String)>,
+    /// The sidecar comes back, and each restart counts against a Job's `backoffLimit`.
+    pub is_futile: bool,
 }
 
 fn owner(pod: &Pod) -> [Text; 3] {
@@ -113,14 +117,17 @@ impl Memory {
                 self.siblings_by = settled;
             }
         }
-        for Resident { pod, budgets, .. } in &scene.residents {
+        for Resident { pod, budgets, work, .. } in &scene.residents {
             let tried = self.pods.entry(pod.meta.uid.clone()).or_insert_with(|| Tried {
                 since: Some(scene.now),
                 generation: self.generations.get(&owner(pod)).copied().unwrap_or_default(),
                 ..Tried::default()
             });
             tried.has_budget = !budgets.is_empty();
-            tried.may_return = pod.controller.is_some() && (pod.tolerates_cordon || tried.generation > 0);
+            tried.done_since = (*work == Work::Done).then(|| tried.done_since.unwrap_or(scene.now));
+            // A StatefulSet recreates a pod only once it is gone, and its template may name the node.
+            let could_land = pod.tolerates_cordon || tried.generation > 0 || pod.is_controlled_by("StatefulSet");
+            tried.may_return = pod.controller.is_some() && could_land;
         }
     }
 

@@ -23,6 +23,8 @@ const CRITICAL_PRIORITY: i32 = 2_000_000_000;
 const MAX_GENERATIONS: u32 = 3;
 /// What a sidecar's shutdown is given even when `wait_for_tasks` has run out.
 const SIDECAR_PATIENCE: Duration = Duration::from_secs(5);
+/// What the kubelet is given to end a Job's finished pod. Evicted before that, it counts as failed.
+const PHASE_PATIENCE: Duration = Duration::from_secs(10);
 const FIRST_BACKOFF: Duration = Duration::from_millis(50);
 
 pub struct Plan<'a> {
@@ -125,6 +127,13 @@ impl<'a> Planner<'a> {
             }
         } else if let Some(wait) = rules::task_wait(resident, self.scene) {
             return (Some(wait), None);
+        } else if resident.pod.is_controlled_by("Job")
+            && tried.done_since.is_some_and(|since| !self.has_come(time::after(since, PHASE_PATIENCE)))
+        {
+            return (
+                Some(Hold::new("Finishing", "its task has finished, and the kubelet has yet to end the pod")),
+                None,
+            );
         }
         let hold = rules::protection(resident, &self.scene.record.options, self.scene.now)
             .or_else(|| (tried.generation >= MAX_GENERATIONS).then(|| keeps_returning(&resident.pod)))
@@ -148,7 +157,8 @@ impl<'a> Planner<'a> {
         };
         let what = format!("its task has finished, but its sidecars could not be stopped: {problem}");
         let hold = rules::bounded_by_wait_for_tasks("SidecarNotStopped", &what, self.scene)?.private();
-        let is_due = !stop.is_running && self.has_come(time::after(*failed, self.config.retry_interval.0));
+        let is_due =
+            !stop.is_running && !stop.is_futile && self.has_come(time::after(*failed, self.config.retry_interval.0));
         Some((Some(hold), is_due.then_some(Action::StopSidecars)))
     }
 

@@ -224,11 +224,48 @@ fn work_holds_until_wait_for_tasks_ends_and_sidecars_get_their_chance() {
 
     let mut memory = Memory::default();
     for (began, expected) in [(now(), "StoppingSidecars"), (ago(5), "Evict")] {
-        memory.entry(&pod("d")).sidecars = Some(SidecarStop { began, is_running: true, failure: None });
+        memory.entry(&pod("d")).sidecars =
+            Some(SidecarStop { began, is_running: true, failure: None, is_futile: false });
         assert_eq!(outline(&scene, &memory)[3], expected);
     }
     scene.now -= TICK;
     assert_eq!(outline(&scene, &memory), ["RunningTask", "RunningHelper", "Finishing", "StoppingSidecars"]);
+}
+
+fn owned_by(kind: &str) -> Pod {
+    Pod { controller: Some(Box::new(Owner { kind: kind.into(), name: "owner".into() })), ..pod("a") }
+}
+
+#[test]
+fn a_finished_job_is_not_made_to_fail() {
+    let mut held = scene([owned_by("Job")], &[], Options::default());
+    held.residents[0].work = Work::Sidecars;
+    let mut memory = Memory::default();
+    for (is_futile, expected) in [(false, "StopSidecars"), (true, "SidecarNotStopped")] {
+        let failure = Some((ago(HOUR), String::new()));
+        memory.entry(&pod("a")).sidecars =
+            Some(SidecarStop { began: ago(HOUR), is_running: false, failure, is_futile });
+        assert_eq!(outline(&held, &memory), [expected]);
+    }
+
+    held.record.options.wait_for_tasks = Some(Period::secs(0));
+    held.residents[0].work = Work::Done;
+    memory.observe(&held);
+    assert_eq!(outline(&held, &memory), ["Finishing"]);
+    held.now += Duration::from_secs(10);
+    memory.observe(&held);
+    assert_eq!(outline(&held, &memory), ["Evict"]);
+}
+
+#[test]
+fn a_statefulset_gets_a_moment_to_put_its_pod_back() {
+    for (kind, is_awaited) in [("StatefulSet", true), ("ReplicaSet", false)] {
+        let (before, mut memory) = (scene([owned_by(kind)], &[], Options::default()), Memory::default());
+        memory.observe(&before);
+        memory.answered(&before.residents[0], Ok(()), now());
+        memory.observe(&scene([], &[], Options::default()));
+        assert_eq!(memory.returns_by > now(), is_awaited, "{kind}");
+    }
 }
 
 #[test]

@@ -45,11 +45,13 @@ pub struct Contents {
     pub positions: BTreeMap<String, Version>,
 }
 
+type Row = (Arc<Snapshot>, Option<Evidence>);
+
 /// All that changed since the last batch, so that what is on disk is always one moment's state.
 #[derive(Default)]
 pub struct Batch {
     /// `None` removes the task.
-    pub tasks: Vec<(Uid, Option<(Arc<Snapshot>, Option<Evidence>)>)>,
+    pub tasks: Vec<(Uid, Option<Row>)>,
     pub positions: BTreeMap<String, Version>,
 }
 

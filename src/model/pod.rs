@@ -215,7 +215,8 @@ impl Container {
                 RestartPolicy::Never => false,
                 RestartPolicy::Always if self.kind != ContainerKind::Init => true,
                 RestartPolicy::Always | RestartPolicy::OnFailure => {
- exit.code != 0 || self.kind == ContainerKind::Init && exit.is_oom_kill() }
+                    exit.code != 0 || self.kind == ContainerKind::Init && exit.is_oom_kill()
+                }
             }
     }
 

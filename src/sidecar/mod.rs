@@ -23,7 +23,7 @@ use std::sync::Arc;
 
 use futures::StreamExt;
 
-pub use self::{catalog::Catalog, config::Config};
+pub use self::{catalog::Catalog, config::Config, reason::SIDECAR_RESTARTS};
 use self::{
     plan::{Plan, Subject},
     reason::POD_NOT_FOUND,

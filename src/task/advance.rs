@@ -265,7 +265,8 @@ impl Step<'_> {
             holdup::last_progress(self.pod, self.roles).map(|since| time::after(since, self.profile.stuck_after));
         let is_stuck =
             !has_expired && !holdup.is_deliberate() && deadline.is_some_and(|deadline| self.has_come(deadline));
-        if is_stuck && self.profile.fail_stuck_start && deadline.is_some_and(|deadline| holdup.is_certain_at(deadline)) {
+        if is_stuck && self.profile.fail_stuck_start && deadline.is_some_and(|deadline| holdup.is_certain_at(deadline))
+        {
             let mark = Mark::StuckStart { reason: holdup.reason.clone(), note: holdup.message.as_str().into() };
             self.follow_up.chore = Some(Chore::FailStart(mark));
         }

@@ -69,7 +69,8 @@ pub fn from_status(pod: &Pod) -> Option<Cause> {
 /// The kubelet reports a stop after the containers have exited, which may have taken the grace period.
 fn stop_began(pod: &Pod, reported: Option<Timestamp>) -> Option<Timestamp> {
     let last_exit = pod.containers.iter().filter_map(|container| container.exit()?.finished).max();
-    let its_exit = last_exit.filter(|exit| reported.is_none_or(|reported| time::between(*exit, reported) <= REPORT_LAG));
+    let its_exit =
+        last_exit.filter(|exit| reported.is_none_or(|reported| time::between(*exit, reported) <= REPORT_LAG));
     its_exit.into_iter().chain(reported).min().map(|stopped| time::before(stopped, pod.grace_period))
 }
 

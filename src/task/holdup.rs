@@ -43,7 +43,8 @@ impl Holdup {
 
     /// Whether it is known to have lasted until `time`. On a node that is silent, the pod may be doing fine.
     pub fn is_certain_at(&self, time: Timestamp) -> bool {
-        !matches!(&*self.reason, "NodeUnreachable" | "NodeLost") && self.reported.is_none_or(|reported| time <= reported)
+        !matches!(&*self.reason, "NodeUnreachable" | "NodeLost")
+            && self.reported.is_none_or(|reported| time <= reported)
     }
 
     /// A scheduling gate is someone's decision to wait, not a failure.
