@@ -5,11 +5,15 @@ use std::sync::Arc;
 use bytes::{Buf, BufMut};
 use prost::{
     DecodeError, Message,
-    encoding::{DecodeContext, WireType, encode_key, encode_varint, encoded_len_varint, skip_field},
+    encoding::{DecodeContext, WireType, skip_field},
 };
 
 use super::Token;
-use crate::{api::watch_task_states_response::Event, task::Snapshot};
+use crate::{
+    api::watch_task_states_response::Event,
+    model::{field_length, start_field},
+    task::Snapshot,
+};
 
 const TOKEN_TAG: u32 = 1;
 const TASK_TAG: u32 = 2;
@@ -36,19 +40,14 @@ impl Frame {
     }
 }
 
-fn put_field(tag: u32, bytes: &[u8], buffer: &mut impl BufMut) {
-    encode_key(tag, WireType::LengthDelimited, buffer);
-    encode_varint(bytes.len() as u64, buffer);
-    buffer.put_slice(bytes);
-}
-
-fn field_length(length: usize) -> usize {
-    1 + encoded_len_varint(length as u64) + length
+fn put_field(tag: u32, pieces: &[&[u8]], buffer: &mut impl BufMut) {
+    start_field(tag, pieces.iter().map(|piece| piece.len()).sum(), buffer);
+    pieces.iter().for_each(|piece| buffer.put_slice(piece));
 }
 
 impl Message for Frame {
     fn encode_raw(&self, buffer: &mut impl BufMut) {
-        put_field(TOKEN_TAG, &self.token.to_bytes(), buffer);
+        put_field(TOKEN_TAG, &[&self.token.to_bytes()], buffer);
         match &self.body {
             Body::Task(snapshot) => put_field(TASK_TAG, &snapshot.encoded(), buffer),
             Body::Other(event) => event.encode(buffer),
@@ -56,9 +55,9 @@ impl Message for Frame {
     }
 
     fn encoded_len(&self) -> usize {
-        field_length(Token::LENGTH)
+        field_length(TOKEN_TAG, Token::LENGTH)
             + match &self.body {
-                Body::Task(snapshot) => field_length(snapshot.encoded_len()),
+                Body::Task(snapshot) => field_length(TASK_TAG, snapshot.encoded_len()),
                 Body::Other(event) => event.encoded_len(),
             }
     }

@@ -4,12 +4,16 @@ use std::{
     collections::BTreeMap,
     fmt::Display,
     fs::{self, File},
+    ops::Bound,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
 use prost::Message;
-use redb::{Builder, Database, DatabaseError, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
+use redb::{
+    Builder, Database, DatabaseError, ReadableDatabase, ReadableTable, ReadableTableMetadata, Table, TableDefinition,
+    WriteTransaction,
+};
 
 use super::draft::Draft;
 use crate::{
@@ -45,13 +49,13 @@ pub struct Contents {
     pub positions: BTreeMap<String, Version>,
 }
 
-type Row = (Arc<Snapshot>, Option<Evidence>);
+type Row = (Arc<Snapshot>, Option<Box<Evidence>>);
 
 /// All that changed since the last batch, so that what is on disk is always one moment's state.
 #[derive(Default)]
 pub struct Batch {
     /// `None` removes the task.
-    pub tasks: Vec<(Uid, Option<Row>)>,
+    pub tasks: BTreeMap<Uid, Option<Row>>,
     pub positions: BTreeMap<String, Version>,
 }
 
@@ -173,22 +177,36 @@ fn read(database: &Database) -> anyhow::Result<Contents> {
 fn write(database: &Database, batch: &Batch) -> anyhow::Result<()> {
     let transaction = begin_write(database)?;
     {
-        let mut tasks = transaction.open_table(TASKS)?;
-        for (uid, task) in &batch.tasks {
-            match task {
-                Some((snapshot, None)) => tasks.insert(&**uid, (&*snapshot.encoded(), &b"{}"[..]))?,
-                Some((snapshot, Some(evidence))) => {
-                    tasks.insert(&**uid, (&*snapshot.encoded(), &*serde_json::to_vec(evidence)?))?
-                }
-                None => tasks.remove(&**uid)?,
-            };
-        }
+        write_tasks(&mut transaction.open_table(TASKS)?, batch)?;
         let mut positions = transaction.open_table(POSITIONS)?;
         for (namespace, version) in &batch.positions {
             positions.insert(&**namespace, &*version.0)?;
         }
     }
     Ok(transaction.commit()?)
+}
+
+fn write_tasks(table: &mut Table<'_, &str, (&[u8], &[u8])>, batch: &Batch) -> anyhow::Result<()> {
+    if table.is_empty()? {
+        // The first batch has every task. Appended in order, they fill each page once.
+        let mut end = table.upper_bound_mut(Bound::<&str>::Unbounded)?;
+        for (uid, row) in batch.tasks.iter().filter_map(|(uid, row)| Some((uid, row.as_ref()?))) {
+            let (task, evidence) = encode(row)?;
+            end.insert_before(&**uid, (&*task, &*evidence))?;
+        }
+        return Ok(end.close()?);
+    }
+    for (uid, row) in &batch.tasks {
+        match row.as_ref().map(encode).transpose()? {
+            Some((task, evidence)) => table.insert(&**uid, (&*task, &*evidence))?,
+            None => table.remove(&**uid)?,
+        };
+    }
+    Ok(())
+}
+
+fn encode((snapshot, evidence): &Row) -> serde_json::Result<(Vec<u8>, Vec<u8>)> {
+    Ok((snapshot.encoded().concat(), evidence.as_ref().map_or_else(|| Ok("{}".into()), serde_json::to_vec)?))
 }
 
 fn unopenable(error: DatabaseError) -> String {

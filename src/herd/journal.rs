@@ -1,11 +1,12 @@
 //! Keeps each verdict from subscribers until it is on disk, and holds up nothing else.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashSet, VecDeque},
+    collections::{BTreeMap, VecDeque},
     sync::Arc,
     time::Duration,
 };
 
+use foldhash::HashSet;
 use tokio::{sync::Notify, time::Instant};
 
 use super::{Herd, stats};
@@ -17,13 +18,12 @@ use crate::{
 
 /// How often unfinished tasks and the watch position are stored when no verdict asks for it.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(2);
-/// Under a stream of verdicts, this spacing lets each commit carry several.
-const COMMIT_SPACING: Duration = Duration::from_millis(20);
+/// Under a stream of verdicts, this spacing lets each commit carry several, however fast the disk is.
+const COMMIT_SPACING: Duration = Duration::from_millis(5);
 
 #[derive(Default)]
 pub struct Journal {
-    /// In the store's own order, so that a large batch writes each page once.
-    dirty: BTreeSet<Uid>,
+    dirty: HashSet<Uid>,
     positions: BTreeMap<String, Version>,
     /// Verdicts, and what followed them for the same tasks, in order.
     held: VecDeque<Change>,
@@ -72,7 +72,8 @@ impl Journal {
     /// All that changed since the last batch, and how many held changes it covers.
     fn cut(&mut self, tracker: &Tracker) -> (Batch, usize) {
         let row = |uid: Uid| {
-            let task = tracker.get(&uid).map(|snapshot| (snapshot.clone(), tracker.evidence(&uid).cloned()));
+            let task =
+                tracker.get(&uid).map(|snapshot| (snapshot.clone(), tracker.evidence(&uid).cloned().map(Box::new)));
             (uid, task)
         };
         self.batches_cut += 1;
@@ -94,16 +95,18 @@ impl Herd {
         let is_due = self.engine.lock().journal.insert(Journal::default()).is_due.clone();
         let (herd, store) = (self.clone(), Arc::new(store));
         self.lifecycle.spawn_graceful(async move {
-            let mut is_last = false;
+            let (mut is_last, mut began) = (false, Instant::now());
             while !is_last {
                 let due = tokio::time::timeout(CHECKPOINT_INTERVAL, is_due.notified());
                 is_last = herd.lifecycle.unless_stopping(due).await.is_none();
-                let began = Instant::now();
+                if began.elapsed() < COMMIT_SPACING {
+                    tokio::time::sleep_until(began + COMMIT_SPACING).await;
+                }
+                began = Instant::now();
                 if let Err(error) = herd.commit(&store).await {
                     // A verdict that can't be stored must not be shown. A restart catches up.
                     return herd.lifecycle.fail(error.to_string());
                 }
-                tokio::time::sleep_until(began + COMMIT_SPACING).await;
             }
         });
     }

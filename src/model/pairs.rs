@@ -1,34 +1,42 @@
-use std::{fmt, mem::replace, sync::Arc};
+use std::{fmt, sync::Arc};
 
-use memchr::{memchr, memchr_iter};
+use prost::encoding::{WireType, decode_varint, encode_key, encode_varint, encoded_len_varint, key_len};
 
 /// Labels or annotations, sorted and packed into one shared allocation.
+///
+/// They are packed as the protobuf field `Task.labels`, so that sending or storing them is a plain copy.
 #[derive(Clone, Default, PartialEq, Eq)]
-pub struct Pairs(Arc<str>);
+pub struct Pairs(Arc<[u8]>);
 
-/// Ends each key and each value. Kubernetes allows it only in annotation values, which lose it.
-const END: u8 = 0;
+const ENTRY_TAG: u32 = 20;
+const KEY_TAG: u32 = 1;
+const VALUE_TAG: u32 = 2;
 
 impl Pairs {
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
-        // Several times as fast as `split`, and every update reads these many times.
-        let mut start = 0;
-        let mut parts = memchr_iter(END, self.0.as_bytes()).map(move |end| &self.0[replace(&mut start, end + 1)..end]);
-        std::iter::from_fn(move || Some((parts.next()?, parts.next()?)))
+        self.entries().map(|(key, value)| (text(key), text(value)))
     }
 
     pub fn get(&self, key: &str) -> Option<&str> {
-        self.iter().find(|(candidate, _)| *candidate == key).map(|(_, value)| value)
-    }
-
-    /// In bytes.
-    pub fn size(&self) -> usize {
-        self.0.len()
+        self.entries().find(|(candidate, _)| *candidate == key.as_bytes()).map(|(_, value)| text(value))
     }
 
     /// The items of a comma-separated value.
     pub fn list(&self, key: &str) -> impl Iterator<Item = &str> + use<'_> {
         self.get(key).unwrap_or_default().split(',').map(str::trim).filter(|item| !item.is_empty())
+    }
+
+    /// A `Task` that has only these, as its labels.
+    pub fn encoded(&self) -> &[u8] {
+        &self.0
+    }
+
+    fn entries(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
+        let mut rest = self.encoded();
+        std::iter::from_fn(move || {
+            let mut entry = take_field(ENTRY_TAG, &mut rest)?;
+            Some((take_field(KEY_TAG, &mut entry)?, take_field(VALUE_TAG, &mut entry)?))
+        })
     }
 }
 
@@ -36,14 +44,16 @@ impl<'a> FromIterator<(&'a str, &'a str)> for Pairs {
     fn from_iter<I: IntoIterator<Item = (&'a str, &'a str)>>(pairs: I) -> Self {
         let mut pairs = Vec::from_iter(pairs);
         pairs.sort_unstable();
-        let size = pairs.iter().map(|(key, value)| key.len() + value.len() + 2).sum();
-        let mut packed = String::with_capacity(size);
-        for text in pairs.into_iter().flat_map(<[&str; 2]>::from) {
-            match memchr(END, text.as_bytes()) {
-                None => packed.push_str(text),
-                Some(_) => packed.extend(text.split(char::from(END))),
+        let entry_length =
+            |(key, value): (&str, &str)| field_length(KEY_TAG, key.len()) + field_length(VALUE_TAG, value.len());
+        let mut packed =
+            Vec::with_capacity(pairs.iter().map(|pair| field_length(ENTRY_TAG, entry_length(*pair))).sum());
+        for (key, value) in pairs {
+            start_field(ENTRY_TAG, entry_length((key, value)), &mut packed);
+            for (tag, text) in [(KEY_TAG, key), (VALUE_TAG, value)] {
+                start_field(tag, text.len(), &mut packed);
+                packed.extend_from_slice(text.as_bytes());
             }
-            packed.push(END.into());
         }
         Self(packed.into())
     }
@@ -55,15 +65,47 @@ impl fmt::Debug for Pairs {
     }
 }
 
+/// These bytes were packed from strings.
+fn text(bytes: &[u8]) -> &str {
+    str::from_utf8(bytes).unwrap_or_default()
+}
+
+#[inline]
+fn take_field<'a>(tag: u32, input: &mut &'a [u8]) -> Option<&'a [u8]> {
+    input.split_off(..key_len(tag))?;
+    let length = decode_varint(input).ok()?;
+    input.split_off(..length.try_into().ok()?)
+}
+
+/// The encoded size of a protobuf field that holds `length` bytes.
+pub fn field_length(tag: u32, length: usize) -> usize {
+    key_len(tag) + encoded_len_varint(length as u64) + length
+}
+
+/// Writes what comes before a protobuf field's `length` bytes.
+#[inline]
+pub fn start_field(tag: u32, length: usize, buffer: &mut impl bytes::BufMut) {
+    encode_key(tag, WireType::LengthDelimited, buffer);
+    encode_varint(length as u64, buffer);
+}
+
 #[cfg(test)]
 mod tests {
+    use prost::Message;
+
     use super::*;
+    use crate::api::Task;
 
     #[test]
-    fn empty_values_and_separators_do_not_shift_other_pairs() {
-        let pairs = Pairs::from_iter([("z", ""), ("a", "x\0b\0y"), ("m", " one, ,two")]);
-        assert_eq!(Vec::from_iter(pairs.iter()), [("a", "xby"), ("m", " one, ,two"), ("z", "")]);
-        assert_eq!(pairs.get("b"), None);
+    fn pairs_of_any_length_read_back_in_order_and_as_a_tasks_labels() {
+        let long = "é".repeat(10_000);
+        let sorted = [("", "x\0y"), ("long", &long), ("m", " one, ,two"), ("z", "")];
+        let pairs = Pairs::from_iter(sorted.into_iter().rev());
+
+        assert_eq!(Vec::from_iter(pairs.iter()), sorted);
+        assert_eq!((pairs.get("z"), pairs.get("y")), (Some(""), None));
         assert_eq!(Vec::from_iter(pairs.list("m")), ["one", "two"]);
+        let labels = sorted.map(|(key, value)| (key.into(), value.into())).into();
+        assert_eq!(Task::decode(pairs.encoded()).unwrap(), Task { labels, ..Task::default() });
     }
 }

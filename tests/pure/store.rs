@@ -1,10 +1,14 @@
 //! The data file: what earlier releases wrote still opens, and damage is never believed.
 
-use std::{collections::BTreeMap, fs, path::Path, process::Command};
+use std::{collections::BTreeMap, fs, path::Path, process::Command, sync::Arc};
 
 use podherd::{
-    api::TaskState::{self, *},
-    feed::{Contents, Store},
+    api::{
+        Task,
+        TaskState::{self, *},
+    },
+    feed::{Batch, Contents, Store},
+    task::{Evidence, Snapshot},
 };
 use serde_json::Value;
 use tempfile::TempDir;
@@ -110,4 +114,35 @@ fn a_file_whose_creation_was_cut_short_is_made_anew() {
 
     assert!(contents.tasks.is_empty());
     assert_eq!(Vec::from_iter(directory.path().read_dir().unwrap().map(|it| it.unwrap().file_name())), ["east.redb"]);
+}
+
+/// A batch is appended to an empty table, and merged into any other.
+#[test]
+fn batches_read_back_whether_or_not_the_store_was_empty() {
+    let directory = TempDir::new().unwrap();
+    let (path, mut random) = (directory.path().join("data"), fastrand::Rng::with_seed(1));
+    let mut expected = BTreeMap::new();
+    // The first batch is larger than the store's cache, and the third empties the store.
+    for (count, kept_of_ten) in [(3000, 9), (300, 5), (3000, 0), (10, 10)] {
+        let mut batch = Batch::default();
+        for number in 0..count {
+            let uid = number.to_string();
+            let labels = [("random".into(), "x".repeat(random.usize(..3000)))].into();
+            let task = Task { uid: uid.clone(), labels, ..Task::default() };
+            let gone_at = random.bool().then(|| jiff::Timestamp::from_second(number).unwrap());
+            let evidence = gone_at
+                .map(|gone_at| serde_json::from_value::<Evidence>(serde_json::json!({"gone_at": gone_at})).unwrap());
+            let row = (Arc::new(Snapshot::from_task(task.clone())), evidence.clone().map(Box::new));
+            let is_kept = random.u8(..10) < kept_of_ten;
+            batch.tasks.insert(uid.as_str().into(), is_kept.then_some(row));
+            match is_kept {
+                true => expected.insert(uid, (task, evidence.unwrap_or_default())),
+                false => expected.remove(&uid),
+            };
+        }
+        Store::open(&path, None).unwrap().0.write(&batch).unwrap();
+
+        let stored = Store::open(&path, None).unwrap().1.tasks;
+        assert!(stored.into_iter().map(|(task, evidence)| (task.task(), evidence)).eq(expected.values().cloned()));
+    }
 }

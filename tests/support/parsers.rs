@@ -84,7 +84,7 @@ fn track(rules: Arc<Rules>, items: Vec<Item>) -> bool {
     let mut states = std::collections::HashMap::<String, TaskState>::new();
     for change in &changes {
         if let Change::Task { snapshot, .. } = change {
-            let task = Task::decode(snapshot.encoded()).unwrap();
+            let task = Task::decode(&*snapshot.encoded().concat()).unwrap();
             if let Some(before) = states.insert(task.uid.clone(), task.state()) {
                 assert!(before == task.state() || before < task.state() && !before.is_terminal());
             }
