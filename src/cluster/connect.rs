@@ -2,9 +2,18 @@
 
 use std::path::Path;
 
-use kube::config::{Config, KubeConfigOptions, Kubeconfig, KubeconfigError};
+use hyper_util::{
+    client::legacy::{self, connect::HttpConnector},
+    rt::{TokioExecutor, TokioIo, TokioTimer},
+};
+use kube::{
+    client::ConfigExt,
+    config::{Config, KubeConfigOptions, Kubeconfig, KubeconfigError},
+};
+use tokio::net::TcpStream;
+use tower::{BoxError, ServiceBuilder, ServiceExt};
 
-use super::error::root_cause;
+use super::{error::root_cause, socket::Socket};
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -33,10 +42,28 @@ pub async fn connect(
     // Hidden retries would hide a disruption budget's refusal for minutes.
     config.default_retry = false;
     let server = config.cluster_url.clone();
-    let client = config
-        .try_into()
+    let client = client(config)
         .map_err(|error| ConnectError(format!("cannot use the credentials for {server}: {}", root_cause(&error))))?;
     Ok((client, server))
+}
+
+/// kube's own client, but over `Socket`s. kube has no way to put those under its proxy support.
+fn client(config: Config) -> kube::Result<kube::Client> {
+    if config.proxy_url.is_some() {
+        return config.try_into();
+    }
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_connect_timeout(config.connect_timeout);
+    let sockets = tcp.map_response(|stream: TokioIo<TcpStream>| TokioIo::new(Socket::new(stream.into_inner())));
+    let tls = config.rustls_https_connector_with_connector(sockets)?;
+    let service = ServiceBuilder::new()
+        .layer(config.base_uri_layer())
+        .option_layer(config.auth_layer()?)
+        .layer(config.extra_headers_layer()?)
+        .map_err(BoxError::from)
+        .service(legacy::Client::builder(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(tls));
+    Ok(kube::Client::new(service, config.default_namespace))
 }
 
 fn unusable(error: KubeconfigError) -> ConnectError {

@@ -13,6 +13,7 @@ mod nodes;
 mod pods;
 mod rate;
 mod review;
+mod socket;
 mod tunnel;
 pub mod wire;
 

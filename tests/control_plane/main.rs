@@ -15,6 +15,7 @@ mod drain_rig;
 mod durability;
 mod faults;
 mod grpcurl;
+mod kubeconfig;
 mod limits;
 mod memory;
 mod operation;

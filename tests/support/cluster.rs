@@ -143,13 +143,22 @@ impl Cluster {
 
     /// The kubeconfig, with another address or another token.
     pub fn kubeconfig_with(&self, address: Option<&str>, token: Option<&str>) -> tempfile::NamedTempFile {
+        self.edited_kubeconfig(|cluster, user| {
+            if let Some(address) = address {
+                cluster["server"] = format!("https://{address}").into();
+            }
+            if let Some(token) = token {
+                *user = json!({"token": token});
+            }
+        })
+    }
+
+    /// The kubeconfig, after `edit` has had its cluster and its user.
+    pub fn edited_kubeconfig(&self, edit: impl FnOnce(&mut Value, &mut Value)) -> tempfile::NamedTempFile {
         let mut config = self.read_kubeconfig();
-        if let Some(address) = address {
-            config["clusters"][0]["cluster"]["server"] = format!("https://{address}").into();
-        }
-        if let Some(token) = token {
-            config["users"][0]["user"] = json!({"token": token});
-        }
+        let mut user = config["users"][0]["user"].take();
+        edit(&mut config["clusters"][0]["cluster"], &mut user);
+        config["users"][0]["user"] = user;
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, config.to_string()).unwrap();
         file

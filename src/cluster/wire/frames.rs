@@ -209,7 +209,7 @@ fn split_frame<'a>(format: Format, input: &mut &'a [u8]) -> Option<&'a [u8]> {
     (frame, *input) = match format {
         Format::Json => {
             let line = input.trim_ascii_start();
-            line.split_at(line.iter().position(|byte| *byte == b'\n')?)
+            line.split_at(memchr::memchr(b'\n', line)?)
         }
         Format::Protobuf => {
             let (length, rest) = input.split_first_chunk()?;
