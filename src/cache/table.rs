@@ -94,6 +94,7 @@ impl<K: Grouped> Table<K> {
             missing.remove(uid);
         }
         deltas.extend(missing.iter().filter_map(|uid| self.remove(uid)).map(Delta::Vanished));
+        self.by_uid.reserve(listing.objects.len().saturating_sub(self.by_uid.len()));
         for object in listing.objects {
             self.insert(object, deltas);
         }

@@ -156,7 +156,7 @@ impl Drains {
         if record.state == State::Draining {
             // The roster is about to start a session if it has not, unless the drain has ended meanwhile.
             let story = self.roster.story(&Key::of(node, record));
-            waits = tokio::time::timeout(super::CACHE_LAG / 10, story.waits()).await.unwrap_or_default();
+            waits = tokio::time::timeout(crate::herd::CACHE_LAG / 10, story.waits()).await.unwrap_or_default();
         }
         let state = match record.state {
             State::Draining if waits.iter().any(|wait| wait.reason == Hold::QUEUED) => DrainState::Queued,

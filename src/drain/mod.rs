@@ -28,7 +28,7 @@ mod story;
 #[cfg(test)]
 mod tests;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use serde_json::Value;
 
@@ -36,14 +36,13 @@ pub use self::{config::Config, rules::POD_ANNOTATIONS};
 use crate::{
     cluster::{ApiError, Listing, Severity, Subject},
     error::{Error, Result},
-    herd::{Health, Herd},
+    herd::{CACHE_LAG, Health, Herd},
     model::{Budget, Node, Pod},
     sidecar::Sidecars,
 };
 
 /// A write to a node loses against any other, such as a kubelet's status update.
 const EDIT_ATTEMPTS: usize = 8;
-const CACHE_LAG: Duration = Duration::from_secs(10);
 
 pub struct Drains {
     herd: Arc<Herd>,

@@ -22,7 +22,6 @@ use crate::{
     api::{self, ResumeNodesRequest, ResumeNodesResponse, ResumeStep},
     cluster::{Freshness, Severity},
     error::{Error, Result, Steps},
-    herd::Changed,
     model::{Node, Selector, Text, check_dns_subdomain, time},
 };
 
@@ -120,7 +119,7 @@ impl Drains {
 
 impl Resumption {
     fn run(mut self, deadline: Instant) -> impl futures::Stream<Item = Result<ResumeNodesResponse>> {
-        let (mut changes, mut health) = (self.drains.herd.changes(), self.drains.herd.health());
+        let (mut changes, mut health) = (self.drains.herd.node_changes(), self.drains.herd.health());
         async_stream::try_stream! {
             loop {
                 let is_current = health.borrow_and_update().require::<Node>();
@@ -144,10 +143,9 @@ impl Resumption {
                 if deadline <= Instant::now() {
                     Err(self.timed_out())?;
                 }
-                let node_changed = async { while !matches!(changes.next().await, Changed::Node(_) | Changed::Anything) {} };
-                let _ = tokio::time::timeout_at(deadline.min(Instant::now() + HEARTBEAT_POLL), node_changed).await;
+                let _ = tokio::time::timeout_at(deadline.min(Instant::now() + HEARTBEAT_POLL), changes.next()).await;
                 tokio::time::sleep(REST).await;
-                changes = self.drains.herd.changes();
+                changes = self.drains.herd.node_changes();
             }
         }
     }

@@ -77,7 +77,7 @@ impl Roster {
 impl Drains {
     pub(super) async fn supervise(self: Arc<Self>) {
         self.herd.until_live().await;
-        let (mut changes, mut changed) = (self.herd.changes(), Changed::Anything);
+        let (mut changes, mut changed) = (self.herd.node_changes(), Changed::Anything);
         loop {
             let names = match changed {
                 Changed::Node(node) => vec![node.meta.name.clone()],

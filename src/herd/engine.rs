@@ -119,7 +119,9 @@ impl Herd {
                 K::track(&mut engine.tracker, cache, &delta, now);
                 self.pass_on(engine);
                 K::audit(&engine.tracker, self.name(), &delta);
-                K::hint(delta.object()).map(|hint| self.changes.send(hint));
+                if let Some(changed) = K::hint(delta.object()) {
+                    self.hint(changed);
+                }
             }
             if let Some(unreadable) = unreadable.filter(|_| is_pod) {
                 // Stored tasks were never in the cache, so it can't tell that their pods are gone.
@@ -162,8 +164,7 @@ impl Herd {
 
     fn publish(&self, snapshot: Arc<Snapshot>) {
         self.feed.publish(snapshot.clone());
-        // Nobody may be listening.
-        let _ = self.changes.send(Changed::Task(snapshot));
+        self.hint(Changed::Task(snapshot));
     }
 
     /// Opens the feed once every pod is listed and stored.

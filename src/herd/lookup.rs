@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// How long a call waits for the watch to show what the API server already has.
-pub(super) const CACHE_LAG: Duration = Duration::from_secs(10);
+pub const CACHE_LAG: Duration = Duration::from_secs(10);
 
 impl Herd {
     /// The tasks that `query` names, oldest first: at least one, all of one namespace and profile.

@@ -18,7 +18,7 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use tokio::sync::{Notify, broadcast, watch};
 
 use self::engine::Engine;
-pub use self::{health::Health, stats::Stats};
+pub use self::{health::Health, lookup::CACHE_LAG, stats::Stats};
 use crate::{
     cache::Cache,
     cluster::{Api, Leases},
@@ -52,6 +52,7 @@ pub struct Herd {
     cache: RwLock<Cache>,
     health: watch::Sender<Health>,
     changes: broadcast::Sender<Changed>,
+    node_changes: broadcast::Sender<Changed>,
     alarm_moved: Notify,
     last_scan: tokio::sync::Mutex<Option<missing::Scan>>,
 }
@@ -101,6 +102,7 @@ impl Herd {
             cache: RwLock::default(),
             health: watch::Sender::new(Health::new(&options.namespaces)),
             changes: broadcast::Sender::new(1024),
+            node_changes: broadcast::Sender::new(1024),
             alarm_moved: Notify::new(),
             last_scan: tokio::sync::Mutex::default(),
             options,
@@ -129,6 +131,19 @@ impl Herd {
     /// Take this before reading the cache, so that no change falls in between.
     pub fn changes(&self) -> Changes {
         Changes(self.changes.subscribe())
+    }
+
+    /// As `changes`, for one who need not be woken by every pod.
+    pub fn node_changes(&self) -> Changes {
+        Changes(self.node_changes.subscribe())
+    }
+
+    /// Nobody may be listening.
+    fn hint(&self, changed: Changed) {
+        if let Changed::Node(_) = changed {
+            let _ = self.node_changes.send(changed.clone());
+        }
+        let _ = self.changes.send(changed);
     }
 
     /// Waits until `check` gives something, trying it now and after each change.

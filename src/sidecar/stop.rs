@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// How long the watch may take to show what the API server has, and a verdict to follow.
-const CACHE_LAG: Duration = Duration::from_secs(15);
+const VERDICT_LAG: Duration = Duration::from_secs(15);
 
 pub struct Shutdown {
     pub sidecars: Arc<Sidecars>,
@@ -121,7 +121,7 @@ impl Shutdown {
                     self.until_cached(name, left, |now| now.is_running() || now.state != sidecar.state).await;
                 }
                 Some(_) if !may_act => {
-                    let shown = timeout(CACHE_LAG, herd.wait_for(|| has_verdict().then_some(()))).await;
+                    let shown = timeout(VERDICT_LAG, herd.wait_for(|| has_verdict().then_some(()))).await;
                     let message = "the pod's work has ended, but podherd's watch has not shown that yet";
                     shown.map_err(|_| Error::unavailable(CACHE_STALE, message))?;
                 }
@@ -152,7 +152,7 @@ impl Shutdown {
     /// Schedulers delete a pod as soon as it has ended. Its task keeps the last status.
     async fn exit_before_deletion(&self, name: &str) -> Result<i32> {
         let (herd, uid) = (&self.sidecars.herd, &self.meta().uid);
-        self.until_cached(name, CACHE_LAG, |_| false).await;
+        self.until_cached(name, VERDICT_LAG, |_| false).await;
         let containers = herd.feed.get(uid).map(|task| task.task().containers).unwrap_or_default();
         let ended = containers.into_iter().find(|it| it.name == name && it.state() == ContainerState::Terminated);
         ended.and_then(|sidecar| sidecar.exit_code).ok_or_else(|| {
