@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use hyper_timeout::TimeoutConnector;
 use hyper_util::{
     client::legacy::{self, connect::HttpConnector},
     rt::{TokioExecutor, TokioIo, TokioTimer},
@@ -54,9 +55,10 @@ fn client(config: Config) -> kube::Result<kube::Client> {
     }
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
-    tcp.set_connect_timeout(config.connect_timeout);
     let sockets = tcp.map_response(|stream: TokioIo<TcpStream>| TokioIo::new(Socket::new(stream.into_inner())));
-    let tls = config.rustls_https_connector_with_connector(sockets)?;
+    let mut tls = TimeoutConnector::new(config.rustls_https_connector_with_connector(sockets)?);
+    tls.set_connect_timeout(config.connect_timeout);
+    tls.set_write_timeout(config.write_timeout);
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
         .option_layer(config.auth_layer()?)

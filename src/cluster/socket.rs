@@ -15,7 +15,7 @@ use tokio::{
 
 /// rustls asks for 4 KiB at a time, which would be four system calls for each pod.
 const BUFFER_BYTES: usize = 128 << 10;
-/// This much with no lull is a list or a burst of events. No single event is delayed for it.
+/// This much with no lull is a list or a burst of events. A trickle of events never reaches it, and is not delayed.
 const FLOOD_BYTES: usize = 256 << 10;
 const LULL: Duration = Duration::from_millis(4);
 const REST: Duration = Duration::from_millis(1);

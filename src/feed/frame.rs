@@ -11,7 +11,7 @@ use prost::{
 use super::Token;
 use crate::{
     api::watch_task_states_response::Event,
-    model::{field_length, start_field},
+    model::packing::{field_length, start_field},
     task::Snapshot,
 };
 

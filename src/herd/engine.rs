@@ -139,9 +139,6 @@ impl Herd {
     fn pass_on(&self, engine: &mut Engine) {
         for change in engine.tracker.take_changes() {
             let is_held = engine.journal.as_mut().is_some_and(|journal| journal.note(&change));
-            if let Change::Task { snapshot, ended: true } = &change {
-                stats::count_verdict(self.name(), snapshot);
-            }
             if !is_held {
                 self.release(change);
             }
@@ -156,7 +153,12 @@ impl Herd {
     /// Shows a change to callers.
     pub(super) fn release(&self, change: Change) {
         match change {
-            Change::Task { snapshot, .. } => self.publish(snapshot),
+            Change::Task { snapshot, ended } => {
+                if ended {
+                    stats::count_verdict(self.name(), &snapshot);
+                }
+                self.publish(snapshot);
+            }
             Change::Expired(uid) => self.feed.forget(&uid),
             Change::Evidence(_) => {}
         }

@@ -48,9 +48,9 @@ impl Herd {
             let resume_from = resume_from(namespace.as_deref().unwrap_or_default());
             let informer = Informer::<K>::new(self.api.clone(), namespace.clone(), self.options.upstream_timeout);
             let (herd, source) = (self.clone(), (K::PLURAL, namespace));
-            self.lifecycle.spawn(informer.run(resume_from, move |updates| match updates.as_slice() {
-                // A list or a burst, each of whose pods has a line in the audit log.
-                [Update::Listed(_), ..] | [_, _, _, ..] => log::in_bulk(|| herd.ingest(&source, updates)),
+            self.lifecycle.spawn(informer.run(resume_from, move |updates| match updates.first() {
+                // Each of a list's pods has a line in the audit log.
+                Some(Update::Listed(_)) => log::in_bulk(|| herd.ingest(&source, updates)),
                 _ => herd.ingest(&source, updates),
             }));
         }

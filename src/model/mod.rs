@@ -2,6 +2,7 @@
 
 mod names;
 mod objects;
+pub mod packing;
 mod pairs;
 mod pattern;
 mod pod;
@@ -12,7 +13,7 @@ use std::{borrow::Cow, sync::Arc};
 
 use jiff::Timestamp;
 
-pub use self::{names::*, objects::*, pairs::*, pattern::*, pod::*, selector::*};
+pub use self::{names::*, objects::*, pairs::Pairs, pattern::*, pod::*, selector::*};
 
 /// A string that needs no allocation up to 24 bytes, which most names and reasons are.
 pub type Text = compact_str::CompactString;

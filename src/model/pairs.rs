@@ -1,6 +1,6 @@
 use std::{fmt, sync::Arc};
 
-use prost::encoding::{WireType, decode_varint, encode_key, encode_varint, encoded_len_varint, key_len};
+use super::packing::{field_length, start_field, take_field};
 
 /// Labels or annotations, sorted and packed into one shared allocation.
 ///
@@ -68,25 +68,6 @@ impl fmt::Debug for Pairs {
 /// These bytes were packed from strings.
 fn text(bytes: &[u8]) -> &str {
     str::from_utf8(bytes).unwrap_or_default()
-}
-
-#[inline]
-fn take_field<'a>(tag: u32, input: &mut &'a [u8]) -> Option<&'a [u8]> {
-    input.split_off(..key_len(tag))?;
-    let length = decode_varint(input).ok()?;
-    input.split_off(..length.try_into().ok()?)
-}
-
-/// The encoded size of a protobuf field that holds `length` bytes.
-pub fn field_length(tag: u32, length: usize) -> usize {
-    key_len(tag) + encoded_len_varint(length as u64) + length
-}
-
-/// Writes what comes before a protobuf field's `length` bytes.
-#[inline]
-pub fn start_field(tag: u32, length: usize, buffer: &mut impl bytes::BufMut) {
-    encode_key(tag, WireType::LengthDelimited, buffer);
-    encode_varint(length as u64, buffer);
 }
 
 #[cfg(test)]

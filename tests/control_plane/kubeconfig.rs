@@ -1,4 +1,4 @@
-//! podherd puts its HTTP client together itself, so each part of a kubeconfig has to be seen to count.
+//! podherd puts its HTTP client together itself, so it could drop a kubeconfig's rarer settings unnoticed.
 
 use serde_json::{Value, json};
 use tokio::{
