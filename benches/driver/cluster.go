@@ -1,22 +1,14 @@
 package main
 
 import (
-	"bytes"
-	"encoding/json"
 	"fmt"
-	"io"
-	"log"
-	"net/http"
 	"os"
 	"path/filepath"
-	"slices"
-	"strings"
 	"sync"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 
@@ -73,39 +65,6 @@ func (c *cluster) addNodes() {
 			},
 		}))
 	}
-}
-
-// seed puts the first count pods at a stage, whether or not they exist. It writes straight to etcd,
-// since the API server would take minutes.
-func (c *cluster) seed(count int, at stage) {
-	type object = map[string]any
-	etcd := strings.TrimSpace(string(must(os.ReadFile(clusterFile("etcd.url")))))
-	var answer struct{ Header struct{ Revision string } }
-	var puts []object
-	for number := range count {
-		key := []byte("/registry/pods/" + namespace + "/" + podName(number))
-		puts = append(puts, object{"requestPut": object{"key": key, "value": envelope("Pod", c.trace.encoded(number, at))}})
-	}
-	for batch := range slices.Chunk(puts, 50) {
-		request := bytes.NewReader(must(json.Marshal(object{"success": batch})))
-		response := must(http.Post(etcd+"/v3/kv/txn", "application/json", request))
-		body := must(io.ReadAll(response.Body))
-		if check(response.Body.Close()); response.StatusCode != http.StatusOK {
-			log.Fatalf("etcd refused a write: %s", body)
-		}
-		check(json.Unmarshal(body, &answer))
-	}
-	poll("the API server's cache", 100*time.Millisecond, func() bool {
-		var last corev1.Pod
-		err := onPods(c.Get()).Name(podName(count-1)).Param("resourceVersion", "0").Do(ctx).Into(&last)
-		return err == nil && last.ResourceVersion == answer.Header.Revision
-	})
-}
-
-// envelope wraps an object as Kubernetes stores and sends it.
-func envelope(kind string, object []byte) []byte {
-	wrapped := runtime.Unknown{TypeMeta: runtime.TypeMeta{APIVersion: "v1", Kind: kind}, Raw: object}
-	return append([]byte("k8s\x00"), must(wrapped.Marshal())...)
 }
 
 func (c *cluster) statusWrite(number int, at stage) *rest.Request {

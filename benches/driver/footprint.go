@@ -23,6 +23,7 @@ const (
 	python   = "Python"
 
 	livesPerSecond = 10
+	burstWriters   = 2
 )
 
 // follower is a contender that has synced, and goes on watching.
@@ -31,17 +32,17 @@ type follower struct {
 	stop func()
 	// startCPU is what a peer used before its first request. podherd gets no such allowance.
 	startCPU float64
-	// endings waits for the last deletion, and returns the exit code of each pod that was seen to end.
+	// endings waits for the next round of deletions, and returns the exit code of each pod that was seen to end.
 	endings func() map[string]int32
 }
 
-// footprint measures the first sync of each contender alone, and then all of them under the same churn.
+// footprint measures the first sync of each contender alone, and then all of them under the same churn and burst.
 func footprint(c *cluster) {
 	contenders, lives := []string{podherd, stock, http1, stripped, paged, python}, *podCount/10
 	c.addNodes()
 	c.seed(*podCount, running)
 
-	syncTime, syncCPU, churnCPU, peak := figures{}, figures{}, figures{}, figures{}
+	syncTime, syncCPU, peak := figures{}, figures{}, figures{}
 	followers := map[string]follower{}
 	for round := 1; round <= *repeats; round++ {
 		for _, name := range contenders {
@@ -60,33 +61,57 @@ func footprint(c *cluster) {
 		}
 	}
 
-	before, written := map[string]float64{}, map[string]int32{}
-	for name, f := range followers {
-		before[name] = f.cpu()
-	}
-	for life := range lives {
-		written[podName(*podCount+life)] = exitCode(*podCount + life)
-	}
-	began, events := time.Now(), float64(lives*eventsPerLife)
-	paced(lives, time.Second/livesPerSecond, func(life int) { c.live(*podCount+life, 210*time.Millisecond) })
-	log.Printf("churn  %.0f events, %.0f a second", events, events/time.Since(began).Seconds())
-	for _, name := range contenders {
-		f := followers[name]
-		if seen := f.endings(); !maps.Equal(seen, written) {
-			log.Fatalf("%s saw %d endings, which are not the %d that were written", name, len(seen), lives)
+	written := map[string]int32{}
+	// cpuPerEvent has play take the next pods through their lives.
+	cpuPerEvent := func(phase string, play func(first int)) figures {
+		first, events := *podCount+len(written), float64(lives*eventsPerLife)
+		for number := first; number < first+lives; number++ {
+			written[podName(number)] = exitCode(number)
 		}
-		churnCPU.add(name, (f.settledCPU()-before[name])/events)
+		reader, before, used := c.startReader(), map[string]float64{}, figures{}
+		for name, f := range followers {
+			before[name] = f.cpu()
+		}
+		began := time.Now()
+		play(first)
+		log.Printf("%s  %.0f events, %.0f a second", phase, events, events/time.Since(began).Seconds())
+		for _, name := range contenders {
+			if seen := followers[name].endings(); !maps.Equal(seen, written) {
+				log.Fatalf("%s saw %d endings, which are not the %d that were written", name, len(seen), len(written))
+			}
+			used.add(name, (followers[name].settledCPU()-before[name])/events)
+			log.Printf("%s  %-20s %d endings %7.1f µs an event", phase, name, lives, used.median(name))
+		}
+		used.add(curl, reader.finish(events*float64(len(c.trace[created])))/events)
+		return used
+	}
+	churnCPU := cpuPerEvent("churn", func(first int) {
+		paced(lives, time.Second/livesPerSecond, func(life int) { c.live(first+life, 210*time.Millisecond) })
+	})
+	burstCPU := cpuPerEvent("burst", func(first int) {
+		paced(burstWriters, 0, func(writer int) {
+			for life := writer; life < lives; life += burstWriters {
+				c.rush(first + life)
+			}
+		})
+	})
+	for name, f := range followers {
 		peak.add(name, f.peakMiB())
-		log.Printf("churn  %-20s %d endings %7.1f µs an event %6.1f MiB", name, lives, churnCPU.median(name), f.peakMiB())
 		f.stop()
 	}
 
 	syncCPU.compare("CPU a pod at the first sync", "%.0f µs", syncCPU.best(stock, http1, stripped, paged), 0.25)
 	syncCPU.compare("CPU a pod at the first sync", "%.0f µs", python, 0.025)
-	churnCPU.compare("CPU an event under churn", "%.0f µs", churnCPU.best(stock, http1, stripped, paged), 0.25)
-	churnCPU.compare("CPU an event under churn", "%.0f µs", python, 0.025)
+	compareEvents := func(measure string, used figures) {
+		used.compare(measure, "%.0f µs", used.best(stock, http1, stripped, paged), 0.25)
+		used.compare(measure, "%.0f µs", python, 0.025)
+		used.compare(measure, "%.0f µs", curl, noTarget)
+	}
+	compareEvents("CPU an event under churn", churnCPU)
+	compareEvents("CPU an event in a burst", burstCPU)
 	peak.compare("peak memory", "%.0f MiB", stock, 0.1)
 	peak.compare("peak memory", "%.0f MiB", peak.best(stripped, paged), 1)
+	peak.compare("peak memory", "%.0f MiB", python, noTarget)
 	syncTime.compare("time to synced", "%.2f s", syncTime.best(stock, http1, stripped, paged), 1)
 }
 
@@ -110,7 +135,7 @@ func followPodherd(c *cluster, deletions int) follower {
 			endings[t.name] = code
 		}
 		if t.gone && !gone[t.name] {
-			if gone[t.name] = true; len(gone) == deletions {
+			if gone[t.name] = true; len(gone)%deletions == 0 {
 				done <- maps.Clone(endings)
 			}
 		}

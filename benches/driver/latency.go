@@ -19,56 +19,69 @@ const (
 	latencySubscribers = 100
 	writeInterval      = 20 * time.Millisecond
 	direct             = "one direct informer"
+	sameWrites         = "an informer on the same writes"
+	withInformer       = "podherd beside it"
 )
 
-// latency times a status write from just before its request to each handler. The contenders take
-// turns, so that podherd's subscribers never take CPU from the informer.
+// latency times a status write from just before its request to each handler. The informer and podherd take
+// turns, so that podherd's subscribers never take CPU from it. In a third turn both watch the same writes,
+// and so share the API server's own delays. That turn has no target, since the subscribers slow the informer.
 func latency(c *cluster) {
 	c.addNodes()
-	starts, endings := figures{}, figures{}
+	p50, p99 := map[stage]figures{running: {}, exited: {}}, map[stage]figures{running: {}, exited: {}}
 	for range *repeats {
-		for _, name := range []string{direct, podherd} {
+		for _, turn := range [][]string{{direct}, {podherd}, {sameWrites, withInformer}} {
 			c.seed(latencyPods, initialized)
-			clock := new(stopwatch)
-			handlers, stop := 1, func() {}
-			if name == podherd {
-				s := startPodherd(c.kubeconfig)
-				handlers, stop = latencySubscribers, s.stop
-				for range handlers {
-					s.mustSubscribe(latencyPods, clock.subscriber())
+			clock, stops := &stopwatch{pods: latencyPods}, []func(){}
+			for _, name := range turn {
+				if name == direct || name == sameWrites {
+					stops = append(stops, clock.inform(c, name))
+				} else {
+					s := startPodherd(c.kubeconfig)
+					clock.subscribe(s, name, latencySubscribers)
+					stops = append(stops, s.stop)
 				}
-			} else {
-				stop = clock.inform(c)
 			}
-			start := clock.time(c, latencyPods, running, handlers)
-			ending := clock.time(c, latencyPods, exited, handlers)
-			stop()
-			log.Printf("%-20s start p50 %5.1f p99 %5.1f ms, ending p50 %5.1f p99 %5.1f ms", name,
-				quantile(start, 0.5), quantile(start, 0.99), quantile(ending, 0.5), quantile(ending, 0.99))
-			starts.add(name, quantile(start, 0.99))
-			endings.add(name, quantile(ending, 0.99))
+			for _, at := range []stage{running, exited} {
+				for name, samples := range clock.time(c, at) {
+					p50[at].add(name, quantile(samples, 0.5))
+					p99[at].add(name, quantile(samples, 0.99))
+					log.Printf("%-32s %-6s p50 %5.1f p99 %5.1f ms", name, changeName[at], quantile(samples, 0.5), quantile(samples, 0.99))
+				}
+			}
+			for _, stop := range stops {
+				stop()
+			}
 		}
 	}
-	starts.compare("write to each of 100 subscribers, p99", "%.1f ms", direct, 2)
-	endings.compare("the same for an ending, which waits for the disk", "%.1f ms", direct, 2)
+	for _, at := range []stage{running, exited} {
+		measure := changeName[at] + ", write to each of 100 subscribers"
+		p99[at].compare(measure+", p99", "%.1f ms", direct, 2)
+		report(measure+", p99, in one turn", "%.1f ms", p99[at].median(withInformer), p99[at].median(sameWrites), sameWrites, noTarget)
+		p50[at].compare(measure+", p50", "%.1f ms", direct, noTarget)
+	}
 }
+
+var changeName = map[stage]string{running: "start", exited: "ending"}
 
 // stopwatch times the writes of one stage after another.
 type stopwatch struct {
-	lock    sync.Mutex
-	stage   stage
-	sent    map[int]time.Time
-	samples []float64
-	missing atomic.Int64
+	pods     int
+	lock     sync.Mutex
+	handlers int
+	stage    stage
+	sent     map[int]time.Time
+	samples  figures
+	missing  atomic.Int64
 }
 
-// time writes a stage to the first count pods, and returns the milliseconds to every handler.
-func (w *stopwatch) time(c *cluster, count int, at stage, handlers int) []float64 {
+// time writes a stage to every pod, and returns the milliseconds to every handler.
+func (w *stopwatch) time(c *cluster, at stage) figures {
 	w.lock.Lock()
-	w.stage, w.sent, w.samples = at, map[int]time.Time{}, make([]float64, 0, count*handlers)
+	w.stage, w.sent, w.samples = at, map[int]time.Time{}, figures{}
 	w.lock.Unlock()
-	w.missing.Store(int64(count * handlers))
-	paced(count, writeInterval, func(number int) {
+	w.missing.Store(int64(w.pods * w.handlers))
+	paced(w.pods, writeInterval, func(number int) {
 		write := c.statusWrite(number, at)
 		w.lock.Lock()
 		w.sent[number] = time.Now()
@@ -80,7 +93,8 @@ func (w *stopwatch) time(c *cluster, count int, at stage, handlers int) []float6
 }
 
 // handler returns the function by which one handler says what it saw. Only its first sight counts.
-func (w *stopwatch) handler() func(name string, at stage, code int32) {
+func (w *stopwatch) handler(contender string) func(name string, at stage, code int32) {
+	w.handlers++
 	seen := map[int]stage{}
 	return func(name string, at stage, code int32) {
 		now, number := time.Now(), must(strconv.Atoi(strings.TrimPrefix(name, namePrefix)))
@@ -91,25 +105,27 @@ func (w *stopwatch) handler() func(name string, at stage, code int32) {
 		defer w.lock.Unlock()
 		if at == w.stage && seen[number] != at {
 			seen[number] = at
-			w.samples = append(w.samples, now.Sub(w.sent[number]).Seconds()*1e3)
+			w.samples.add(contender, now.Sub(w.sent[number]).Seconds()*1e3)
 			w.missing.Add(-1)
 		}
 	}
 }
 
-func (w *stopwatch) subscriber() func(task) {
-	saw := w.handler()
-	return func(t task) {
-		if code, ok := t.ending(); ok {
-			saw(t.name, exited, code)
-		} else if t.state == stateRunning {
-			saw(t.name, running, 0)
-		}
+func (w *stopwatch) subscribe(s *server, contender string, subscribers int) {
+	for range subscribers {
+		saw := w.handler(contender)
+		s.mustSubscribe(w.pods, func(t task) {
+			if code, ok := t.ending(); ok {
+				saw(t.name, exited, code)
+			} else if t.state == stateRunning {
+				saw(t.name, running, 0)
+			}
+		})
 	}
 }
 
-func (w *stopwatch) inform(c *cluster) (stop func()) {
-	saw := w.handler()
+func (w *stopwatch) inform(c *cluster, contender string) (stop func()) {
+	saw := w.handler(contender)
 	ctx, stop := context.WithCancel(ctx)
 	check(pods.Inform(ctx, must(pods.Client(c.config, pods.HTTP1)), pods.HTTP1, func(pod *corev1.Pod, _ bool) {
 		if main := pods.Main(pod); main.Terminated != nil {

@@ -20,11 +20,9 @@ func load(c *cluster) {
 		defer meter.Close()
 		s := startPodherd(c.kubeconfigVia(meter.Addr().String()))
 		defer s.stop()
-		clock := new(stopwatch)
-		for range subscribers {
-			s.mustSubscribe(loadPods, clock.subscriber())
-		}
-		clock.time(c, loadPods, exited, subscribers)
+		clock := &stopwatch{pods: loadPods}
+		clock.subscribe(s, podherd, subscribers)
+		clock.time(c, exited)
 		log.Printf("%4d subscribers: %d connections, %d bytes sent, %d received; podherd peaks at %.0f MiB",
 			subscribers, meter.connections.Load(), meter.sent.Load(), meter.received.Load(), s.peakMiB())
 		return float64(meter.sent.Load()+meter.received.Load()) / 1024

@@ -16,7 +16,7 @@ import (
 var (
 	work       = flag.String("work", "", "the directory with the peers' programs, also used for data and logs")
 	podherdBin = flag.String("podherd", "", "the podherd binary")
-	repeats    = flag.Int("repeats", 3, "runs of each contender")
+	repeats    = flag.Int("repeats", 5, "runs of each contender")
 	podCount   = flag.Int("pods", 10_000, "pods in the footprint row")
 
 	ctx = context.Background()

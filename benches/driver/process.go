@@ -56,11 +56,12 @@ func (p process) peakMiB() float64 {
 	return mebibytes(fmt.Sprintf("/proc/%d/status", p.Process.Pid), "VmHWM:")
 }
 
-func mebibytes(file, field string) float64 {
+func mebibytes(file, field string) float64 { return procField(file, field) / 1024 }
+
+func procField(file, field string) (number float64) {
 	_, rest, _ := bytes.Cut(must(os.ReadFile(file)), []byte(field))
-	var kibibytes float64
-	must(fmt.Sscan(string(rest), &kibibytes))
-	return kibibytes / 1024
+	must(fmt.Sscan(string(rest), &number))
+	return number
 }
 
 // guardMemory gives up long before the kernel would have to kill something.

@@ -82,18 +82,16 @@ func (t trace) encoded(number int, at stage) []byte {
 	id := sha256.Sum256(fmt.Append(nil, number))
 	pod := bytes.ReplaceAll(t[at], []byte(numberMark), fmt.Appendf(nil, "%07d", number))
 	copy(pod[bytes.Index(pod, []byte(uidMark)):], fmt.Sprintf("%x-%x-%x-%x-%x", id[:4], id[4:6], id[6:8], id[8:10], id[10:16]))
-	if at != created {
-		copy(pod[bytes.Index(pod, []byte("node-"+nodeMark)):], nodeName(number))
+	if node := bytes.Index(pod, []byte("node-"+nodeMark)); node >= 0 {
+		copy(pod[node:], nodeName(number))
 	}
 	return pod
 }
 
-// manifest is one pod at one stage, as a client would write it.
-func (t trace) manifest(number int, at stage) *corev1.Pod {
+// stored is encoded, with the pod's own exit code.
+func (t trace) stored(number int, at stage) *corev1.Pod {
 	var pod corev1.Pod
 	check(pod.Unmarshal(t.encoded(number, at)))
-	pod.UID, pod.ManagedFields = "", nil
-	pod.DeletionTimestamp, pod.DeletionGracePeriodSeconds = nil, nil
 	if exit := pods.Main(&pod).Terminated; exit != nil && exitCode(number) != 0 {
 		exit.ExitCode, exit.Reason = exitCode(number), "Error"
 		if pod.Status.Phase == corev1.PodSucceeded {
@@ -101,4 +99,12 @@ func (t trace) manifest(number int, at stage) *corev1.Pod {
 		}
 	}
 	return &pod
+}
+
+// manifest is one pod at one stage, as a client would write it.
+func (t trace) manifest(number int, at stage) *corev1.Pod {
+	pod := t.stored(number, at)
+	pod.UID, pod.ManagedFields = "", nil
+	pod.DeletionTimestamp, pod.DeletionGracePeriodSeconds = nil, nil
+	return pod
 }

@@ -1,0 +1,66 @@
+package main
+
+// Writes that go straight to etcd. The API server would take minutes over them, and serves them as any other.
+
+import (
+	"bytes"
+	"encoding/json"
+	"io"
+	"log"
+	"net/http"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+)
+
+type object = map[string]any
+
+// transact applies operations as one revision, which it returns.
+func transact(operations ...object) (revision string) {
+	etcd := strings.TrimSpace(string(must(os.ReadFile(clusterFile("etcd.url")))))
+	request := bytes.NewReader(must(json.Marshal(object{"success": operations})))
+	response := must(http.Post(etcd+"/v3/kv/txn", "application/json", request))
+	body := must(io.ReadAll(response.Body))
+	if check(response.Body.Close()); response.StatusCode != http.StatusOK {
+		log.Fatalf("etcd refused a write: %s", body)
+	}
+	var answer struct{ Header struct{ Revision string } }
+	check(json.Unmarshal(body, &answer))
+	return answer.Header.Revision
+}
+
+func podKey(number int) []byte { return []byte("/registry/pods/" + namespace + "/" + podName(number)) }
+
+func putPod(number int, pod []byte) object {
+	wrapped := runtime.Unknown{TypeMeta: runtime.TypeMeta{APIVersion: "v1", Kind: "Pod"}, Raw: pod}
+	return object{"requestPut": object{"key": podKey(number), "value": append([]byte("k8s\x00"), must(wrapped.Marshal())...)}}
+}
+
+// seed puts the first count pods at a stage, whether or not they exist.
+func (c *cluster) seed(count int, at stage) {
+	var puts []object
+	for number := range count {
+		puts = append(puts, putPod(number, c.trace.encoded(number, at)))
+	}
+	var revision string
+	for batch := range slices.Chunk(puts, 50) {
+		revision = transact(batch...)
+	}
+	poll("the API server's cache", 100*time.Millisecond, func() bool {
+		var last corev1.Pod
+		err := onPods(c.Get()).Name(podName(count-1)).Param("resourceVersion", "0").Do(ctx).Into(&last)
+		return err == nil && last.ResourceVersion == revision
+	})
+}
+
+// rush is live with no pauses. Each event has its own revision, or a watch could not resume between them.
+func (c *cluster) rush(number int) {
+	for at := created; at <= stopped; at++ {
+		transact(putPod(number, must(c.trace.stored(number, at).Marshal())))
+	}
+	transact(object{"requestDeleteRange": object{"key": podKey(number)}})
+}
