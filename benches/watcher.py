@@ -28,7 +28,7 @@ def main(pods: int, deletions: int) -> None:
     config.load_kube_config()
     api = client.CoreV1Api()
     print("started", flush=True)
-    endings, deleted = {}, 0
+    endings = {}
     for count, event in enumerate(pod_events(api), start=1):
         pod = event["object"]
         for status in pod.status.container_statuses or []:
@@ -37,8 +37,8 @@ def main(pods: int, deletions: int) -> None:
         if count == pods:
             print("synced", count, flush=True)
         if event["type"] == "DELETED":
-            deleted += 1
-            if deleted % deletions == 0:
+            deletions -= 1
+            if deletions == 0:
                 print("ended", json.dumps(endings), flush=True)
 
 

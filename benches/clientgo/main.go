@@ -1,7 +1,7 @@
 // The client-go peer. Usage: clientgo KIND PODS DELETIONS
 //
 // It prints "started", then "synced" and a count once its handler has had PODS pods, then "ended"
-// and each pod's exit code after every DELETIONS deletions.
+// and each pod's exit code once it has seen DELETIONS deletions.
 package main
 
 import (
@@ -34,7 +34,7 @@ func main() {
 	}
 
 	fmt.Println("started")
-	count, deleted, endings := 0, 0, map[string]int32{}
+	count, endings := 0, map[string]int32{}
 	err = pods.Inform(context.Background(), client, os.Args[1], func(pod *corev1.Pod, gone bool) {
 		if exit := pods.Main(pod).Terminated; exit != nil {
 			endings[pod.Name] = exit.ExitCode
@@ -44,7 +44,7 @@ func main() {
 			fmt.Println("synced", count)
 		}
 		if gone {
-			if deleted++; deleted%deletions == 0 {
+			if deletions--; deletions == 0 {
 				text, _ := json.Marshal(endings)
 				fmt.Println("ended", string(text))
 			}

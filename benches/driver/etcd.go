@@ -33,11 +33,15 @@ func transact(operations ...object) (revision string) {
 	return answer.Header.Revision
 }
 
-func podKey(number int) []byte { return []byte("/registry/pods/" + namespace + "/" + podName(number)) }
-
 func putPod(number int, pod []byte) object {
+	key := []byte("/registry/pods/" + namespace + "/" + podName(number))
+	return object{"requestPut": object{"key": key, "value": envelope(pod)}}
+}
+
+// envelope wraps a pod as Kubernetes stores and sends it.
+func envelope(pod []byte) []byte {
 	wrapped := runtime.Unknown{TypeMeta: runtime.TypeMeta{APIVersion: "v1", Kind: "Pod"}, Raw: pod}
-	return object{"requestPut": object{"key": podKey(number), "value": append([]byte("k8s\x00"), must(wrapped.Marshal())...)}}
+	return append([]byte("k8s\x00"), must(wrapped.Marshal())...)
 }
 
 // seed puts the first count pods at a stage, whether or not they exist.
@@ -55,12 +59,4 @@ func (c *cluster) seed(count int, at stage) {
 		err := onPods(c.Get()).Name(podName(count-1)).Param("resourceVersion", "0").Do(ctx).Into(&last)
 		return err == nil && last.ResourceVersion == revision
 	})
-}
-
-// rush is live with no pauses. Each event has its own revision, or a watch could not resume between them.
-func (c *cluster) rush(number int) {
-	for at := created; at <= stopped; at++ {
-		transact(putPod(number, must(c.trace.stored(number, at).Marshal())))
-	}
-	transact(object{"requestDeleteRange": object{"key": podKey(number)}})
 }

@@ -17,7 +17,7 @@ var (
 	work       = flag.String("work", "", "the directory with the peers' programs, also used for data and logs")
 	podherdBin = flag.String("podherd", "", "the podherd binary")
 	repeats    = flag.Int("repeats", 5, "runs of each contender")
-	podCount   = flag.Int("pods", 10_000, "pods in the footprint row")
+	podCount   = flag.Int("pods", 10_000, "pods in the footprint and burst rows")
 
 	ctx = context.Background()
 )
@@ -30,6 +30,7 @@ func main() {
 	flag.Parse()
 	row := map[string]func(*cluster){
 		"footprint":       footprint,
+		"burst":           burst,
 		"latency":         latency,
 		"load":            load,
 		"growth":          growth,

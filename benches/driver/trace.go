@@ -30,6 +30,7 @@ const (
 	running     stage = 4
 	exited      stage = 5
 	stopped     stage = 8
+	deleted     stage = 10
 )
 
 // Placeholders are as long as their values, so that they can be replaced inside protobuf.

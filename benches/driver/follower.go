@@ -1,0 +1,103 @@
+package main
+
+import (
+	"bufio"
+	"encoding/json"
+	"log"
+	"maps"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"podherd.dev/benches/pods"
+)
+
+const (
+	stock    = "client-go " + pods.Stock
+	http1    = "client-go " + pods.HTTP1
+	stripped = "client-go " + pods.Stripped
+	paged    = "client-go " + pods.Paged
+	python   = "Python"
+)
+
+var contenders = []string{podherd, stock, http1, stripped, paged, python}
+
+// follower is a contender that has synced, and goes on watching.
+type follower struct {
+	process
+	stop func()
+	// startCPU is what a peer used before its first request. podherd gets no such allowance.
+	startCPU float64
+	// endings waits for the last deletion, and returns the exit code of each pod that was seen to end.
+	endings func() map[string]int32
+}
+
+// mustSeeEndings waits out the lives of the pods that follow the first *podCount.
+func (f follower) mustSeeEndings(name string, lives int) {
+	written := map[string]int32{}
+	for number := *podCount; number < *podCount+lives; number++ {
+		written[podName(number)] = exitCode(number)
+	}
+	if seen := f.endings(); !maps.Equal(seen, written) {
+		log.Fatalf("%s saw %d endings, which are not the %d that were written", name, len(seen), lives)
+	}
+}
+
+func follow(c *cluster, name string, deletions int) follower {
+	counts := []string{strconv.Itoa(*podCount), strconv.Itoa(deletions)}
+	switch name {
+	case podherd:
+		return followPodherd(c, deletions)
+	case python:
+		return followPeer(c, name, "venv/bin/python", append([]string{"benches/watcher.py"}, counts...))
+	default:
+		return followPeer(c, name, "clientgo", append([]string{strings.TrimPrefix(name, "client-go ")}, counts...))
+	}
+}
+
+func followPodherd(c *cluster, deletions int) follower {
+	s := startPodherd(c.kubeconfig)
+	endings, gone, done := map[string]int32{}, map[string]bool{}, make(chan map[string]int32, 1)
+	s.mustSubscribe(*podCount, func(t task) {
+		if code, ok := t.ending(); ok {
+			endings[t.name] = code
+		}
+		if t.gone && !gone[t.name] {
+			if gone[t.name] = true; len(gone) == deletions {
+				done <- maps.Clone(endings)
+			}
+		}
+	})
+	return follower{s.process, s.stop, 0, func() map[string]int32 { return receive(done, "podherd's last deletion") }}
+}
+
+func followPeer(c *cluster, name, program string, arguments []string) follower {
+	command := exec.Command(filepath.Join(*work, program), arguments...)
+	command.Stderr = os.Stderr
+	command.Env = append(os.Environ(), "KUBECONFIG="+c.kubeconfig, "PODHERD_TEST_KUBECONFIG="+c.kubeconfig)
+	output, lines := bufio.NewReader(must(command.StdoutPipe())), make(chan string, 3)
+	p := start(command)
+	go func() {
+		defer close(lines)
+		for line, err := output.ReadString('\n'); err == nil; line, err = output.ReadString('\n') {
+			lines <- line
+		}
+	}()
+	expect := func(word string) string {
+		rest, ok := strings.CutPrefix(receive(lines, name+" to have "+word), word)
+		if !ok {
+			log.Fatalf("%s printed %q, not %q", name, rest, word)
+		}
+		return rest
+	}
+
+	expect("started")
+	startCPU := p.cpu()
+	expect("synced")
+	return follower{p, p.stop, startCPU, func() (endings map[string]int32) {
+		check(json.Unmarshal([]byte(expect("ended")), &endings))
+		return endings
+	}}
+}

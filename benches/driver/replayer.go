@@ -1,0 +1,62 @@
+package main
+
+import (
+	"bufio"
+	"io"
+	"log"
+	"net"
+	"net/http"
+	"net/http/httputil"
+	"net/url"
+
+	"google.golang.org/protobuf/encoding/protowire"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/rest"
+)
+
+// startReplayer makes up the list of pods, and their watch if one is given.
+// It passes every other request to the real API server.
+func (c *cluster) startReplayer(count int, watch http.HandlerFunc) (server *http.Server, address string) {
+	quiet := log.New(io.Discard, "", 0)
+	real := httputil.NewSingleHostReverseProxy(must(url.Parse(c.config.Host)))
+	real.Transport, real.FlushInterval, real.ErrorLog = must(rest.TransportFor(c.config)), -1, quiet
+	server = &http.Server{ErrorLog: quiet, Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		isWatch := r.URL.Query().Has("watch")
+		switch {
+		case r.URL.Path != "/api/v1/pods" || isWatch && watch == nil:
+			real.ServeHTTP(w, r)
+		case isWatch:
+			watch(w, r)
+		default:
+			w.Header().Set("Content-Type", runtime.ContentTypeProtobuf)
+			c.writePodList(w, count)
+		}
+	})}
+	listener := must(net.Listen("tcp", "127.0.0.1:0"))
+	go server.ServeTLS(listener, clusterFile("apiserver.crt"), clusterFile("apiserver.key"))
+	return server, listener.Addr().String()
+}
+
+// writePodList streams the list, which at 150,000 pods has 2 GB.
+func (c *cluster) writePodList(to io.Writer, count int) {
+	var empty corev1.PodList
+	check(onPods(c.Get()).Do(ctx).Into(&empty))
+	// The list is field 2 of the envelope, and each pod is field 2 of the list.
+	field := func(length int) []byte {
+		return protowire.AppendVarint(protowire.AppendTag(nil, 2, protowire.BytesType), uint64(length))
+	}
+	metadata, size := must(empty.Marshal()), len(c.trace[running])
+	item := field(size)
+
+	w := bufio.NewWriterSize(to, 1<<16)
+	kind := must((&runtime.TypeMeta{APIVersion: "v1", Kind: "PodList"}).Marshal())
+	w.Write(protowire.AppendBytes(protowire.AppendTag([]byte("k8s\x00"), 1, protowire.BytesType), kind))
+	w.Write(field(len(metadata) + count*(len(item)+size)))
+	w.Write(metadata)
+	for number := range count {
+		w.Write(item)
+		w.Write(c.trace.encoded(number, running))
+	}
+	check(w.Flush())
+}
