@@ -18,8 +18,8 @@ import (
 // livesAtOnce is about how many of the churn's pods are alive at one time.
 const livesAtOnce = 20
 
-// burst replays the recorded lives to one contender at a time, as fast as it reads. The real API server can't
-// take writes much faster than the churn has them.
+// burst replays the recorded lives to one contender at a time, as fast as it reads. A real API server that shares
+// the contenders' cores could not feed them that fast.
 func burst(c *cluster) {
 	lives := *podCount / 10
 	c.addNodes()

@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"net/http/httputil"
 	"net/url"
+	"strconv"
 
 	"google.golang.org/protobuf/encoding/protowire"
 	corev1 "k8s.io/api/core/v1"
@@ -30,7 +31,7 @@ func (c *cluster) startReplayer(count int, watch http.HandlerFunc) (server *http
 			watch(w, r)
 		default:
 			w.Header().Set("Content-Type", runtime.ContentTypeProtobuf)
-			c.writePodList(w, count)
+			c.writePodList(w, count, r.URL.Query())
 		}
 	})}
 	listener := must(net.Listen("tcp", "127.0.0.1:0"))
@@ -39,9 +40,15 @@ func (c *cluster) startReplayer(count int, watch http.HandlerFunc) (server *http
 }
 
 // writePodList streams the list, which at 150,000 pods has 2 GB.
-func (c *cluster) writePodList(to io.Writer, count int) {
+// As the real API server does, it pages unless version 0 is asked for.
+func (c *cluster) writePodList(to io.Writer, count int, query url.Values) {
 	var empty corev1.PodList
 	check(onPods(c.Get()).Do(ctx).Into(&empty))
+	first, _ := strconv.Atoi(query.Get("continue"))
+	if limit, _ := strconv.Atoi(query.Get("limit")); limit > 0 && query.Get("resourceVersion") != "0" && first+limit < count {
+		count = first + limit
+		empty.Continue = strconv.Itoa(count)
+	}
 	// The list is field 2 of the envelope, and each pod is field 2 of the list.
 	field := func(length int) []byte {
 		return protowire.AppendVarint(protowire.AppendTag(nil, 2, protowire.BytesType), uint64(length))
@@ -52,9 +59,9 @@ func (c *cluster) writePodList(to io.Writer, count int) {
 	w := bufio.NewWriterSize(to, 1<<16)
 	kind := must((&runtime.TypeMeta{APIVersion: "v1", Kind: "PodList"}).Marshal())
 	w.Write(protowire.AppendBytes(protowire.AppendTag([]byte("k8s\x00"), 1, protowire.BytesType), kind))
-	w.Write(field(len(metadata) + count*(len(item)+size)))
+	w.Write(field(len(metadata) + (count-first)*(len(item)+size)))
 	w.Write(metadata)
-	for number := range count {
+	for number := first; number < count; number++ {
 		w.Write(item)
 		w.Write(c.trace.encoded(number, running))
 	}
