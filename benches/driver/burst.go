@@ -25,29 +25,23 @@ func burst(c *cluster) {
 	c.addNodes()
 	recording := c.record(lives)
 	events, cpu := float64(len(recording.protobuf)), figures{}
-	for round := 1; round <= *repeats; round++ {
-		for _, name := range contenders {
-			if name == python && round < *repeats {
-				continue
-			}
-			release := make(chan struct{})
-			replayer, address := c.startReplayer(*podCount, c.replayWatch(recording, release))
-			replayed := *c
-			replayed.kubeconfig = c.kubeconfigVia(address)
-			f := follow(&replayed, name, lives)
-			before, began := f.settledCPU(), time.Now()
-			close(release)
-			f.mustSeeEndings(name, lives)
-			rate := events / time.Since(began).Seconds()
-			perEvent := (f.settledCPU() - before) / events
-			log.Printf("burst  %-20s %6.0f events a second %7.1f µs an event", name, rate, perEvent)
-			cpu.add(name, perEvent)
-			f.stop()
-			check(replayer.Close())
-		}
+	for name := range turns() {
+		release := make(chan struct{})
+		replayer, address := c.startReplayer(*podCount, c.replayWatch(recording, release))
+		replayed := *c
+		replayed.kubeconfig = c.kubeconfigVia(address)
+		f := follow(&replayed, name, lives)
+		before, began := f.settledCPU(), time.Now()
+		close(release)
+		f.mustSeeEndings(name, lives)
+		rate := events / time.Since(began).Seconds()
+		perEvent := (f.settledCPU() - before) / events
+		log.Printf("burst  %-20s %6.0f events a second %7.1f µs an event", name, rate, perEvent)
+		cpu.add(name, perEvent)
+		f.stop()
+		check(replayer.Close())
 	}
-	cpu.compare("CPU an event in a burst", "%.0f µs", cpu.best(stock, http1, stripped, paged), 0.25)
-	cpu.compare("CPU an event in a burst", "%.0f µs", python, 0.025)
+	cpu.compareCPU("CPU an event in a burst")
 }
 
 // recording has the same watch events in both formats.

@@ -3,6 +3,7 @@ package main
 import (
 	"bufio"
 	"encoding/json"
+	"iter"
 	"log"
 	"maps"
 	"os"
@@ -23,6 +24,30 @@ const (
 )
 
 var contenders = []string{podherd, stock, http1, stripped, paged, python}
+
+// turns yields each contender once a round, and whether that round is the last.
+func turns() iter.Seq2[string, bool] {
+	return func(yield func(name string, isLast bool) bool) {
+		for round := 1; round <= *repeats; round++ {
+			for _, name := range contenders {
+				if name == python && round < *repeats {
+					continue // It takes longer than all the others together.
+				}
+				if !yield(name, round == *repeats) {
+					return
+				}
+			}
+		}
+	}
+}
+
+func (f figures) bestInformer() string { return f.best(stock, http1, stripped, paged) }
+
+// compareCPU holds microseconds against the two targets that every measure of CPU has.
+func (f figures) compareCPU(measure string) {
+	f.compare(measure, "%.0f µs", f.bestInformer(), 0.25)
+	f.compare(measure, "%.0f µs", python, 0.025)
+}
 
 // follower is a contender that has synced, and goes on watching.
 type follower struct {

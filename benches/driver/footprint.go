@@ -15,20 +15,15 @@ func footprint(c *cluster) {
 
 	syncTime, syncCPU, churnCPU, peak := figures{}, figures{}, figures{}, figures{}
 	followers := map[string]follower{}
-	for round := 1; round <= *repeats; round++ {
-		for _, name := range contenders {
-			if name == python && round < *repeats {
-				continue // It takes longer than all the others together.
-			}
-			f := follow(c, name, lives)
-			took := time.Since(f.began)
-			perPod := (f.settledCPU() - f.startCPU) / float64(*podCount)
-			log.Printf("sync   %-20s %6.2f s %7.1f µs a pod %6.1f MiB", name, took.Seconds(), perPod, f.peakMiB())
-			syncTime.add(name, took.Seconds())
-			syncCPU.add(name, perPod)
-			if followers[name] = f; round < *repeats {
-				f.stop()
-			}
+	for name, isLast := range turns() {
+		f := follow(c, name, lives)
+		took := time.Since(f.began)
+		perPod := (f.settledCPU() - f.startCPU) / float64(*podCount)
+		log.Printf("sync   %-20s %6.2f s %7.1f µs a pod %6.1f MiB", name, took.Seconds(), perPod, f.peakMiB())
+		syncTime.add(name, took.Seconds())
+		syncCPU.add(name, perPod)
+		if followers[name] = f; !isLast {
+			f.stop()
 		}
 	}
 
@@ -49,13 +44,11 @@ func footprint(c *cluster) {
 		f.stop()
 	}
 
-	syncCPU.compare("CPU a pod at the first sync", "%.0f µs", syncCPU.best(stock, http1, stripped, paged), 0.25)
-	syncCPU.compare("CPU a pod at the first sync", "%.0f µs", python, 0.025)
-	churnCPU.compare("CPU an event under churn", "%.0f µs", churnCPU.best(stock, http1, stripped, paged), 0.25)
-	churnCPU.compare("CPU an event under churn", "%.0f µs", python, 0.025)
+	syncCPU.compareCPU("CPU a pod at the first sync")
+	churnCPU.compareCPU("CPU an event under churn")
 	churnCPU.compare("CPU an event under churn", "%.0f µs", curl, noTarget)
 	peak.compare("peak memory", "%.0f MiB", stock, 0.1)
 	peak.compare("peak memory", "%.0f MiB", peak.best(stripped, paged), 1)
 	peak.compare("peak memory", "%.0f MiB", python, noTarget)
-	syncTime.compare("time to synced", "%.2f s", syncTime.best(stock, http1, stripped, paged), 1)
+	syncTime.compare("time to synced", "%.2f s", syncTime.bestInformer(), 1)
 }
