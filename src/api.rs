@@ -5,16 +5,13 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 pub use generated::{pod_lifecycle_service_client::PodLifecycleServiceClient as Client, *};
-pub use service::pod_lifecycle_service_server::{PodLifecycleService, PodLifecycleServiceServer};
+
+#[doc(hidden)]
+pub use crate::server::{PodLifecycleService, PodLifecycleServiceServer, from_duration};
 
 #[allow(clippy::all)]
 mod generated {
     include!(concat!(env!("OUT_DIR"), "/podherd.v1.rs"));
-}
-
-#[allow(clippy::all)]
-mod service {
-    include!(concat!(env!("OUT_DIR"), "/server/podherd.v1.rs"));
 }
 
 /// The contract with its comments, for reflection and proto3 JSON.
@@ -22,7 +19,30 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 
 impl TaskState {
     pub fn is_terminal(self) -> bool {
-        self >= Self::Succeeded
+        self == Self::Succeeded || self.is_unsuccessful()
+    }
+
+    /// Terminal, and not a success.
+    pub fn is_unsuccessful(self) -> bool {
+        matches!(self, Self::Failed | Self::Killed | Self::Lost)
+    }
+
+    /// Whether a task in this state can still get to `other`.
+    pub fn comes_before(self, other: Self) -> bool {
+        self.step() < other.step()
+    }
+
+    /// The state's place in a task's life, which is independent of its number in the protocol.
+    fn step(self) -> u8 {
+        match self {
+            Self::Unspecified => 0,
+            Self::Pending => 1,
+            Self::Scheduled => 2,
+            Self::Starting => 3,
+            Self::Running => 4,
+            Self::Terminating => 5,
+            Self::Succeeded | Self::Failed | Self::Killed | Self::Lost => 6,
+        }
     }
 
     /// The name without its prefix, such as `RUNNING`.
@@ -57,21 +77,6 @@ pub fn from_timestamp(time: prost_types::Timestamp) -> Option<Timestamp> {
 
 pub fn duration(duration: Duration) -> prost_types::Duration {
     duration.try_into().unwrap_or(prost_types::Duration { seconds: i64::MAX, nanos: 0 })
-}
-
-/// Reads a request's duration field.
-pub fn from_duration(
-    field: &'static str,
-    duration: Option<prost_types::Duration>,
-) -> crate::error::Result<Option<Duration>> {
-    // Protobuf's own range, which also keeps every sum with the present from overflowing.
-    const MAX_SECONDS: i64 = 315_576_000_000;
-    let read = |duration: prost_types::Duration| {
-        let in_range = (0..=MAX_SECONDS).contains(&duration.seconds) && (0..1_000_000_000).contains(&duration.nanos);
-        let converted = Duration::try_from(duration).ok().filter(|_| in_range);
-        converted.ok_or_else(|| crate::error::Error::invalid(field, "a duration must be between zero and 10,000 years"))
-    };
-    duration.map(read).transpose()
 }
 
 impl From<&crate::model::Event> for PodEvent {

@@ -19,6 +19,10 @@ const MAX_MESSAGE_BYTES: usize = 1200;
 static ERRORS: LazyLock<Family<[(&str, &str); 1], Counter>> =
     LazyLock::new(|| metrics::register("call_errors", "gRPC calls that ended with an error", Family::default()));
 
+pub(crate) fn declare_metrics() {
+    LazyLock::force(&ERRORS);
+}
+
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {

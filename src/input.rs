@@ -42,10 +42,12 @@ pub fn parse_yaml<T: serde::de::DeserializeOwned>(text: &str) -> anyhow::Result<
     // The file's size is already bounded, so only depth and aliases need a budget.
     let mut budget = serde_saphyr::Budget::default();
     budget.max_depth = MAX_YAML_DEPTH;
-    (budget.max_documents, budget.max_nodes, budget.max_events) =
-        (usize::MAX, 2 * text.len() + 1000, 4 * text.len() + 1000);
+    budget.max_documents = usize::MAX;
+    budget.max_nodes = 2 * text.len() + 1000;
+    budget.max_events = 4 * text.len() + 1000;
     budget.max_total_scalar_bytes = 4 * text.len() + 1000;
     let mut options = serde_saphyr::Options::default();
-    (options.budget, options.with_snippet) = (Some(budget), false);
+    options.budget = Some(budget);
+    options.with_snippet = false;
     serde_saphyr::from_str_multiple_with_options(text, options).map_err(|error| anyhow!("{error}"))
 }

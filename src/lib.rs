@@ -1,20 +1,30 @@
 //! podherd takes pod-lifecycle handling off batch schedulers. docs/architecture.md has the map.
+//!
+//! [`api`] is the Rust interface to build on: the messages and the client of `podherd.v1`. The other modules are
+//! public for podherd's own tests and benchmarks.
 
+pub mod actions;
 pub mod api;
+pub mod app;
 pub mod cache;
 pub mod cli;
+pub mod clock;
 pub mod cluster;
-pub mod config;
 pub mod drain;
+pub mod engine;
 pub mod error;
 pub mod explain;
 pub mod feed;
 pub mod herd;
 pub mod input;
 pub mod lifecycle;
-pub mod log;
 pub mod metrics;
 pub mod model;
+pub mod progress;
 pub mod server;
 pub mod sidecar;
+pub mod store;
 pub mod task;
+
+#[doc(hidden)]
+pub use self::app::{config, log};

@@ -9,7 +9,7 @@ mod sidecar;
 use std::sync::LazyLock;
 
 // What the files that `sidecar` borrows expect at the crate's root.
-use podherd::{cluster, input, model};
+use podherd::{input, model};
 
 static PARSER: LazyLock<fn(&[u8]) -> bool> = LazyLock::new(|| match std::env::var("PODHERD_FUZZ_PARSER").as_deref() {
     Ok("object") => parsers::object,

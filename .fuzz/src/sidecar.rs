@@ -2,9 +2,9 @@
 
 #![allow(dead_code)]
 
-#[path = "../../src/sidecar/endpoint.rs"]
+#[path = "../../src/sidecar/plan/endpoint.rs"]
 mod endpoint;
-#[path = "../../src/sidecar/istio.rs"]
+#[path = "../../src/sidecar/plan/istio.rs"]
 mod istio;
 
 use podherd::model::Pod;

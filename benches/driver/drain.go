@@ -13,8 +13,11 @@ import (
 	policyv1 "k8s.io/api/policy/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/tools/cache"
+	watchtools "k8s.io/client-go/tools/watch"
 
 	"podherd.dev/benches/pods"
 )
@@ -91,7 +94,9 @@ func runCommand(program string, arguments ...string) {
 func (c *cluster) evictAll(node string) {
 	c.setCordon(node, true)
 	list := c.listPods()
-	events := must(onPods(c.Get()).Param("watch", "true").Param("resourceVersion", list.ResourceVersion).Watch(ctx))
+	// The API server may close a watch at any time, so this one resumes.
+	source := cache.NewListWatchFromClient(c.RESTClient, "pods", namespace, fields.Everything())
+	events := must(watchtools.NewRetryWatcherWithContext(ctx, list.ResourceVersion, source))
 	defer events.Stop()
 	var evictions sync.WaitGroup
 	defer evictions.Wait()

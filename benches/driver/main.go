@@ -62,9 +62,10 @@ func receive[T any](from <-chan T, what string) (value T) {
 		if ok {
 			return value
 		}
+		log.Fatalf("the stream ended during the wait for %s", what)
 	case <-time.After(patience):
+		log.Fatalf("waited in vain for %s", what)
 	}
-	log.Fatalf("waited in vain for %s", what)
 	return
 }
 

@@ -50,6 +50,14 @@ storage:
   size: 2Gi
   storageClassName: ""
 
+# A PostgreSQL that the replicas share, so that they agree on every verdict: see docs/store.md.
+# What their volumes hold is imported once.
+store:
+  # A Secret with the database's URL. All its keys are mounted in /etc/podherd/store, so the URL
+  # can name one, as in sslrootcert=/etc/podherd/store/ca.crt.
+  secretName: ""
+  urlKey: url
+
 rbac:
   # Off, an administrator grants the few cluster-wide permissions: see docs/deploy.md.
   createClusterRole: true

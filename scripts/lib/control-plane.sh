@@ -73,11 +73,16 @@ api_get() {
   curl -q -fsS --noproxy '*' --max-time 5 --cacert "$dir/ca.crt" -H "@$dir/auth-header" "$(<"$dir/apiserver.url")$path"
 }
 
+etcd_control() {
+  local dir=$1
+  shift
+  no_proxy='*' etcdctl --endpoints "$(<"$dir/etcd.url")" "$@"
+}
+
 start_etcd() {
   local dir=$1 client peer
-  client=http://127.0.0.1:$(free_port)
-  peer=http://127.0.0.1:$(free_port)
-  echo "$client" >"$dir/etcd.url"
+  client=$(<"$dir/etcd.url") peer=$(<"$dir/etcd-peer.url")
+  : >"$dir/etcd.log"
   spawn "$dir" etcd --data-dir etcd --unsafe-no-fsync --heartbeat-interval 10 --election-timeout 100 \
     --listen-client-urls "$client" --advertise-client-urls "$client" \
     --listen-peer-urls "$peer" --initial-advertise-peer-urls "$peer" --initial-cluster "default=$peer"
@@ -106,6 +111,8 @@ start_controller_manager() {
 start_control_plane() {
   local dir=$1 port
   write_credentials "$dir"
+  echo "http://127.0.0.1:$(free_port)" >"$dir/etcd.url"
+  echo "http://127.0.0.1:$(free_port)" >"$dir/etcd-peer.url"
   start_etcd "$dir"
   port=$(free_port)
   echo "https://127.0.0.1:$port" >"$dir/apiserver.url"
@@ -122,7 +129,27 @@ stop_control_plane() {
 
 # The write tells the current revision, and makes it one that was never compacted.
 compact_etcd() {
-  local etcdctl=(env no_proxy='*' etcdctl --endpoints "$(<"$1/etcd.url")") revision
-  revision=$("${etcdctl[@]}" put /podherd/compact now -w fields | sed -n 's/^"Revision" : //p')
-  "${etcdctl[@]}" compact --physical "$revision"
+  local revision
+  revision=$(etcd_control "$1" put /podherd/compact now -w fields | sed -n 's/^"Revision" : //p')
+  etcd_control "$1" compact --physical "$revision"
+}
+
+# etcd commits to its file in batches, and a snapshot has only what is committed. Defragmenting commits.
+snapshot_etcd() {
+  local dir=$1
+  { etcd_control "$dir" defrag && etcd_control "$dir" snapshot save "$dir/snapshot.db"; } >>"$dir/etcdctl.log" 2>&1 ||
+    die "cannot take a snapshot: $(tail -n 3 "$dir/etcdctl.log")"
+}
+
+# Leaves the API server as it is, so that a test can choose whether it restarts.
+restore_etcd() {
+  local dir=$1 peer
+  [[ -e $dir/snapshot.db ]] || die "$dir has no snapshot"
+  peer=$(<"$dir/etcd-peer.url")
+  halt "$dir" etcd
+  rm -rf "$dir/etcd"
+  etcd_control "$dir" snapshot restore "$dir/snapshot.db" --data-dir "$dir/etcd" \
+    --initial-advertise-peer-urls "$peer" --initial-cluster "default=$peer" >>"$dir/etcdctl.log" 2>&1 ||
+    die "cannot restore the snapshot: $(tail -n 3 "$dir/etcdctl.log")"
+  start_etcd "$dir"
 }

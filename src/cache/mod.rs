@@ -22,11 +22,19 @@ impl Cache {
     }
 
     pub fn pods_on(&self, node: &str) -> impl Iterator<Item = &Arc<Pod>> + use<'_> {
-        self.pods.group(node)
+        self.pods.group("", node)
     }
 
-    pub fn events_of(&self, pod_uid: &str) -> impl Iterator<Item = &Arc<Event>> + use<'_> {
-        self.events.group(pod_uid)
+    /// The Events about a pod. Those of other namespaces never count: anyone can put any UID in an Event.
+    pub fn events_of(&self, namespace: &str, pod_uid: &str) -> impl Iterator<Item = &Arc<Event>> + use<'_> {
+        self.events.group(namespace, pod_uid)
+    }
+
+    /// The warning Events about a pod, oldest first.
+    pub fn warnings_of(&self, namespace: &str, pod_uid: &str) -> Vec<Arc<Event>> {
+        let mut warnings = Vec::from_iter(self.events_of(namespace, pod_uid).filter(|it| it.is_warning).cloned());
+        warnings.sort_by(|a, b| (a.first_time, &a.meta.name).cmp(&(b.first_time, &b.meta.name)));
+        warnings
     }
 
     pub fn budgets_of<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Arc<Budget>> {
@@ -35,26 +43,26 @@ impl Cache {
 
     /// The Service in front of a Spark driver.
     pub fn service_of(&self, pod: &Pod) -> Option<&Arc<Service>> {
-        let candidates = self.services.group(pod.meta.labels.get(SPARK_APP_LABEL)?);
+        let candidates = self.services.group(&pod.meta.namespace, pod.meta.labels.get(SPARK_APP_LABEL)?);
         candidates.filter(|service| service.selects(pod)).min_by_key(|service| &service.meta.name)
     }
 }
 
 impl Grouped for Pod {
-    fn group(&self) -> &str {
-        &self.node
+    fn group(&self) -> (&str, &str) {
+        ("", &self.node)
     }
 }
 
 impl Grouped for Event {
-    fn group(&self) -> &str {
-        &self.pod_uid
+    fn group(&self) -> (&str, &str) {
+        (&self.meta.namespace, &self.pod_uid)
     }
 }
 
 impl Grouped for Service {
-    fn group(&self) -> &str {
-        self.meta.labels.get(SPARK_APP_LABEL).unwrap_or_default()
+    fn group(&self) -> (&str, &str) {
+        (&self.meta.namespace, self.meta.labels.get(SPARK_APP_LABEL).unwrap_or_default())
     }
 }
 

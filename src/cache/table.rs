@@ -2,15 +2,14 @@ use std::{mem, sync::Arc};
 
 use foldhash::{HashMap, HashMapExt, HashSet};
 
-use crate::{
-    cluster::{Listing, Update},
-    model::{Meta, Object, Text, Uid},
-};
+use crate::model::{Listing, Meta, Object, Text, Uid, Update};
 
-/// A kind's one extra index, such as a pod's node. Empty means none.
+/// A kind's one extra index, such as a pod's node.
 pub trait Grouped: Object {
-    fn group(&self) -> &str {
-        ""
+    /// The namespace to which the group is confined, or "" for the whole cluster, and the group's name.
+    /// An empty name means no group.
+    fn group(&self) -> (&str, &str) {
+        ("", "")
     }
 }
 
@@ -39,7 +38,7 @@ impl<K> Delta<K> {
 pub struct Table<K> {
     by_uid: HashMap<Uid, Arc<K>>,
     by_name: HashMap<Text, HashMap<Text, Arc<K>>>,
-    by_group: HashMap<Text, HashSet<Uid>>,
+    by_group: HashMap<Text, HashMap<Text, HashSet<Uid>>>,
 }
 
 impl<K> Default for Table<K> {
@@ -65,8 +64,9 @@ impl<K: Grouped> Table<K> {
         self.by_name.get(namespace).into_iter().flat_map(HashMap::values)
     }
 
-    pub(super) fn group(&self, group: &str) -> impl Iterator<Item = &Arc<K>> + use<'_, K> {
-        self.by_group.get(group).into_iter().flatten().filter_map(|uid| self.by_uid.get(uid))
+    pub(super) fn group(&self, namespace: &str, name: &str) -> impl Iterator<Item = &Arc<K>> + use<'_, K> {
+        let members = self.by_group.get(namespace).and_then(|groups| groups.get(name));
+        members.into_iter().flatten().filter_map(|uid| self.by_uid.get(uid))
     }
 
     /// Applies an update from the informer of `namespace`, or of all namespaces.
@@ -82,7 +82,7 @@ impl<K: Grouped> Table<K> {
                 deltas.push(Delta::Deleted(Arc::new(object)));
             }
             Update::Vanished(uid) => deltas.extend(self.remove(&uid).map(Delta::Vanished)),
-            Update::Reached(_) | Update::Failed(_) => {}
+            Update::Reached(_) | Update::Failed(_) | Update::Interrupted | Update::CaughtUp => {}
         }
         deltas
     }
@@ -116,8 +116,10 @@ impl<K: Grouped> Table<K> {
         }
         self.by_uid.insert(meta.uid.clone(), object.clone());
         self.by_name.entry(meta.namespace.clone()).or_default().insert(meta.name.clone(), object.clone());
-        if !object.group().is_empty() {
-            self.by_group.entry(object.group().into()).or_default().insert(meta.uid.clone());
+        let (namespace, group) = object.group();
+        if !group.is_empty() {
+            let groups = self.by_group.entry(namespace.into()).or_default();
+            groups.entry(group.into()).or_default().insert(meta.uid.clone());
         }
         deltas.extend(delta.map(|delta| delta(object)));
     }
@@ -131,10 +133,16 @@ impl<K: Grouped> Table<K> {
                 self.by_name.remove(&meta.namespace);
             }
         }
-        if let Some(members) = self.by_group.get_mut(object.group()) {
+        let (namespace, group) = object.group();
+        if let Some(groups) = self.by_group.get_mut(namespace)
+            && let Some(members) = groups.get_mut(group)
+        {
             members.remove(uid);
             if members.is_empty() {
-                self.by_group.remove(object.group());
+                groups.remove(group);
+            }
+            if groups.is_empty() {
+                self.by_group.remove(namespace);
             }
         }
         Some(object)
@@ -183,7 +191,7 @@ mod tests {
         let deltas = table.apply(Some("a"), list(&[&kept, &new], &["4"]));
 
         assert_eq!(deltas, [Delta::Vanished(old.into()), Delta::Added(new.into())]);
-        assert_eq!(table.group("n1").count(), 4);
+        assert_eq!(table.group("", "n1").count(), 4);
         assert_eq!(&*table.named("a", "reused").unwrap().meta.uid, "3");
     }
 

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use clap::ArgGroup;
 use indicatif::{ProgressBar, ProgressStyle};
+use tonic::Status;
 
 use super::{
     connection::Connection,
@@ -144,13 +145,22 @@ pub async fn drain(args: DrainArgs) -> anyhow::Result<()> {
     };
     let mut steps = client.drain_node(request).await?.into_inner();
     let progress = spinner(output);
-    while let Some(step) = steps.message().await? {
+    while let Some(step) = steps.message().await.map_err(explain_break)? {
         progress.set_message(format!("pods left: {}; Ctrl-C leaves the drain running", step.remaining));
         let kind = step.step().as_str_name().trim_start_matches("DRAIN_STEP_");
         let text = || step_line(step.time, kind, &pod(&step.namespace, &step.pod_name), &step.message);
         progress.suspend(|| output.print(&step, text))?;
     }
     Ok(())
+}
+
+/// Calling again is left to the user, since it would start a drain anew that was cancelled meanwhile.
+fn explain_break(status: Status) -> Status {
+    let is_from_transport = std::error::Error::source(&status).is_some();
+    if !is_from_transport {
+        return status;
+    }
+    Status::unavailable("the connection to podherd broke, and the drain goes on; run this again to follow it")
 }
 
 pub async fn drains(args: DrainsArgs) -> anyhow::Result<()> {

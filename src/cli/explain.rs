@@ -9,7 +9,7 @@ use super::{
     task_view,
 };
 use crate::{
-    config::{self, Config},
+    app::config::{self, Config},
     explain::{self, Object},
     input,
 };
@@ -30,16 +30,21 @@ pub struct Args {
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
     let rules = Arc::new(Config::load(args.config.as_deref())?.rules()?);
-    let (decoder, mut items) = (config::decoder(&rules), Vec::new());
+    let decoder = config::decoder(&rules);
+    let mut items = Vec::new();
     for path in &args.files {
         let name = if path.as_os_str() == "-" { "standard input".into() } else { path.display().to_string() };
-        items.extend(
-            input::read_text(path, MAX_FILE_MIB).and_then(|text| explain::parse(&text, &decoder)).context(name)?,
-        );
+        let text = input::read_text(path, MAX_FILE_MIB).with_context(|| name.clone())?;
+        for item in explain::parse(&text, &decoder).with_context(|| name.clone())? {
+            match &item.object {
+                Object::Skipped(note) => eprintln!("{}", printable(&format!("skipped in {name}, {note}"))),
+                _ => items.push(item),
+            }
+        }
     }
     ensure!(
         items.iter().any(|item| matches!(item.object, Object::Pod(_))),
-        "the input has no pod; try: kubectl get pod NAME -o yaml | podherd explain -"
+        "the input has no pod that can be read; try: kubectl get pod NAME -o yaml | podherd explain -"
     );
 
     let explanation = explain::explain(rules, items);
@@ -52,6 +57,15 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     for pod in &explanation.other_pods {
         let name = format!("{}/{}", pod.meta.namespace, pod.meta.name);
         eprintln!("{} is not a task: its restartPolicy is Always, and no profile matches it", printable(&name));
+    }
+    if !explanation.other_events.is_empty() {
+        let names =
+            explanation.other_events.iter().map(|event| format!("{}/{}", event.meta.namespace, event.meta.name));
+        let names = Vec::from_iter(names).join(", ");
+        eprintln!(
+            "skipped these Events, whose namespace has no pod with their UID in the input: {}",
+            printable(&names)
+        );
     }
     Ok(())
 }

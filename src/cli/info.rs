@@ -44,7 +44,7 @@ fn cluster_row(cluster: &ClusterInfo) -> [String; 4] {
     let namespaces = if cluster.namespaces.is_empty() { "all".into() } else { cluster.namespaces.join(",") };
     let watch = match (cluster.synced, cluster.live) {
         (false, _) => "not synced".into(),
-        (true, false) => format!("down since {}", time(cluster.stale_since)),
+        (true, false) => format!("stale since {}", time(cluster.stale_since)),
         (true, true) => "live".into(),
     };
     [name, cluster.kubernetes_version.clone(), namespaces, watch]

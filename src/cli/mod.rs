@@ -12,7 +12,10 @@ mod tasks;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{
+    Parser,
+    error::{ContextKind, ContextValue},
+};
 use tokio::runtime::{self, Runtime};
 
 /// Pod-lifecycle handling for batch schedulers on Kubernetes, behind gRPC.
@@ -59,7 +62,7 @@ impl Command {
 }
 
 pub fn main() -> ExitCode {
-    let command = Command::parse();
+    let command = Command::try_parse().unwrap_or_else(|error| hide_database_url(error).exit());
     let runtime = match command {
         // An update passes through four tasks, and waking another thread for each costs more than their work.
         Command::Serve(_) => runtime::Builder::new_current_thread().enable_all().build(),
@@ -79,11 +82,32 @@ pub fn main() -> ExitCode {
         {
             ExitCode::SUCCESS
         }
+        Err(error) if error.is::<Reported>() => ExitCode::FAILURE,
         Err(error) => {
-            eprintln!("podherd: {}", output::printable(&describe(&error)));
+            eprintln!("{}", failure_line(&error));
             ExitCode::FAILURE
         }
     }
+}
+
+/// Keeps a usage error from quoting a misplaced database URL, which can hold a password.
+fn hide_database_url(mut error: clap::Error) -> clap::Error {
+    for kind in [ContextKind::InvalidArg, ContextKind::InvalidSubcommand, ContextKind::InvalidValue] {
+        let quoted = error.get(kind).map(ToString::to_string).unwrap_or_default();
+        if quoted.contains("postgres://") || quoted.contains("postgresql://") {
+            error.insert(kind, ContextValue::String("<a database URL>".into()));
+        }
+    }
+    error
+}
+
+/// A failure whose line the command has written itself.
+#[derive(Debug, thiserror::Error)]
+#[error("the command failed")]
+struct Reported;
+
+fn failure_line(error: &anyhow::Error) -> String {
+    format!("podherd: {}", output::printable(&describe(error)))
 }
 
 fn describe(error: &anyhow::Error) -> String {

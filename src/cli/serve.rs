@@ -1,17 +1,19 @@
-//! `podherd serve`: flags over the configuration file, and logging.
+//! `podherd serve`: flags over the configuration file.
 
-use std::{io::IsTerminal, net::SocketAddr, path::PathBuf};
+use std::{net::SocketAddr, path::PathBuf};
 
-use anyhow::{Context, ensure};
-use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
+use anyhow::ensure;
+use tracing_subscriber::filter::Targets;
 
+use super::{Reported, failure_line};
 use crate::{
-    config::{ClusterConfig, ClusterName, Config, LogFormat, Namespace},
-    log, server,
+    app::{
+        self,
+        config::{ClusterConfig, Config, LogFormat},
+        log,
+    },
+    model::Namespace,
 };
-
-/// kube's own lines can quote whole response bodies, env values included.
-const SILENCED: [&str; 2] = ["kube_client", "kube"];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,6 +29,10 @@ pub struct Args {
     /// Keep verdicts here, so that they survive a restart
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
+    /// Keep verdicts in this PostgreSQL, so that all replicas agree; with --data-dir too, that is imported once
+    // Parsed later, since clap would quote a bad one, password and all.
+    #[arg(long, value_name = "URL", env = "PODHERD_STORE", hide_env_values = true)]
+    store: Option<String>,
     /// Stop the sidecars of finished tasks without being asked
     #[arg(long)]
     auto_shutdown_sidecars: bool,
@@ -56,8 +62,13 @@ pub struct Args {
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let levels = args.log_level.clone();
     let config = args.into_config()?;
-    start_logging(config.log_format, levels)?;
-    server::serve(config).await
+    let log = log::start(config.log_format, levels)?;
+    if let Err(error) = app::serve(config).await {
+        // Through the log, so that it is the last line and an unread standard error can't hold up the exit.
+        log.write_line(&failure_line(&error));
+        return Err(Reported.into());
+    }
+    Ok(())
 }
 
 impl Args {
@@ -66,6 +77,10 @@ impl Args {
         config.listen = self.listen.or(config.listen);
         config.admin_listen = self.admin_listen.or(config.admin_listen);
         config.data_dir = self.data_dir.or(config.data_dir);
+        if let Some(url) = self.store.filter(|url| !url.is_empty()) {
+            config.store.url = Some(url.try_into().map_err(anyhow::Error::msg)?);
+            config.store.url_file = None;
+        }
         config.log_format = self.log_format.unwrap_or(config.log_format);
         config.insecure |= self.insecure;
         config.read_only |= self.read_only;
@@ -73,12 +88,7 @@ impl Args {
             config.sidecars.enable_auto();
         }
         if config.clusters.is_empty() {
-            config.clusters.push(ClusterConfig {
-                name: ClusterName("default".into()),
-                kubeconfig: None,
-                context: self.context,
-                namespaces: None,
-            });
+            config.clusters.push(ClusterConfig { context: self.context, ..ClusterConfig::default() });
         } else {
             ensure!(
                 self.context.is_none(),
@@ -86,9 +96,12 @@ impl Args {
             );
         }
         for cluster in &mut config.clusters {
-            cluster.kubeconfig = cluster.kubeconfig.take().or_else(|| self.kubeconfig.clone());
-            cluster.namespaces =
-                Some(self.namespaces.clone()).filter(|flags| !flags.is_empty()).or(cluster.namespaces.take());
+            if cluster.kubeconfig.is_none() {
+                cluster.kubeconfig = self.kubeconfig.clone();
+            }
+            if !self.namespaces.is_empty() {
+                cluster.namespaces = Some(self.namespaces.clone());
+            }
         }
         Ok(config)
     }
@@ -97,14 +110,4 @@ impl Args {
 fn parse_address(text: &str) -> Result<SocketAddr, String> {
     let literal = text.strip_prefix("localhost:").map_or(text.into(), |port| format!("127.0.0.1:{port}"));
     literal.parse().map_err(|_| "expected an IP address and a port, such as 127.0.0.1:50051".into())
-}
-
-fn start_logging(format: LogFormat, levels: Targets) -> anyhow::Result<()> {
-    let levels = levels.with_targets(SILENCED.map(|target| (target, tracing::level_filters::LevelFilter::OFF)));
-    let lines = tracing_subscriber::fmt::layer().with_writer(|| log::Writer).log_internal_errors(false);
-    let lines = match format {
-        LogFormat::Text => lines.with_ansi(std::io::stderr().is_terminal()).boxed(),
-        LogFormat::Json => lines.json().flatten_event(true).boxed(),
-    };
-    tracing_subscriber::registry().with(lines).with(levels).try_init().context("cannot set up logging")
 }

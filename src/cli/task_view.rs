@@ -26,6 +26,7 @@ pub fn details(task: &Task, events: &[PodEvent]) -> String {
         ("uid", task.uid.clone()),
         ("pod", phase),
         ("exit code", task.exit_code.map(|code| code.to_string()).unwrap_or_default()),
+        ("fault rule", task.fault_rule.clone()),
         ("node", node),
         ("pod IPs", task.pod_ips.join(", ")),
     ];
@@ -61,11 +62,11 @@ fn notes(task: &Task) -> impl Iterator<Item = &str> {
         (task.fault() == Fault::User, "The fault lies with the task or its owner."),
         (task.retryable, "The infrastructure is at fault: a retry may well succeed."),
         (task.fault() == Fault::Unknown, "Nothing on record says whose fault it is."),
-        (task.stuck, "It has been stuck for longer than it should be."),
+        (task.stuck, "It has made no progress for too long."),
         (is_terminal && !task.started, "The work never started."),
         (is_terminal && !task.stop_confirmed, "Nothing confirms that the process has stopped."),
         (
-            state > TaskState::Succeeded && phase == "Succeeded",
+            state.is_unsuccessful() && phase == "Succeeded",
             "The pod's phase says Succeeded, but the work did not finish by itself.",
         ),
         (

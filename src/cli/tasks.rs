@@ -143,7 +143,15 @@ fn is_passing(status: &tonic::Status) -> bool {
 
 #[derive(Default)]
 struct WatchView {
-    is_stale: bool,
+    liveness: Liveness,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Liveness {
+    #[default]
+    Live,
+    Stale,
+    StoreDown,
 }
 
 impl WatchView {
@@ -161,15 +169,28 @@ impl WatchView {
             Event::Missing(missing) => format!("{:<12} {}", "missing", missing.key),
             Event::Synced(_) => "synced".into(),
             Event::Reset(reset) => format!("{:<12} {}", "reset", reset.reason),
-            Event::Heartbeat(beat) => match (std::mem::replace(&mut self.is_stale, !beat.live), beat.live) {
-                (false, false) => {
-                    format!("{:<12} nothing from the API server since {}", "stale", output::time(beat.stale_since))
+            Event::Heartbeat(beat) => {
+                let (liveness, line) = describe_heartbeat(beat);
+                if liveness == self.liveness {
+                    return String::new();
                 }
-                (true, true) => "live".into(),
-                _ => return String::new(),
-            },
+                self.liveness = liveness;
+                line
+            }
         };
         format!("{:.0}  {}\n", jiff::Timestamp::now(), printable(line.trim_end()))
+    }
+}
+
+fn describe_heartbeat(beat: &Heartbeat) -> (Liveness, String) {
+    if beat.live {
+        (Liveness::Live, "live".into())
+    } else if beat.store_down_since.is_some() {
+        let since = output::time(beat.store_down_since);
+        (Liveness::StoreDown, format!("{:<12} verdicts wait for podherd's store, which is down since {since}", "stale"))
+    } else {
+        let since = output::time(beat.stale_since);
+        (Liveness::Stale, format!("{:<12} nothing from the API server since {since}", "stale"))
     }
 }
 

@@ -3,8 +3,12 @@
 use std::{error::Error, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use http::{Method, Request, Response, header};
-use kube::client::Body;
+use http::{HeaderValue, Method, Request, Response, header};
+use k8s_openapi::{api::core::v1::Namespace, apimachinery::pkg::version};
+use kube::{
+    client::Body,
+    core::params::{GetParams, Patch, PatchParams, PostParams},
+};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
@@ -17,7 +21,26 @@ use crate::model::shorten;
 
 pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// One cluster's API server. Paths must be built from validated names.
+/// A request as [`kube::core::Request`] builds it, which checks and escapes the object's name.
+pub(super) type Built = Result<Request<Vec<u8>>, kube::core::request::Error>;
+
+/// Builds the requests for one kind's objects in `namespace`, which kinds that have none ignore.
+pub(super) fn collection<K: Kind>(namespace: &str) -> kube::core::Request {
+    kube::core::Request::new(K::path(Some(namespace)))
+}
+
+/// As `collection`, for a kind that podherd reads whole. Kinds that have no namespace take `None`.
+pub(super) fn collection_of<R: kube::Resource<DynamicType = ()>>(namespace: Option<&str>) -> kube::core::Request {
+    kube::core::Request::new(R::url_path(&(), namespace))
+}
+
+/// The request that creates `object` in `collection`.
+pub(super) fn create(collection: &kube::core::Request, object: &impl Serialize) -> Built {
+    let body = serde_json::to_vec(object).map_err(kube::core::request::Error::SerializeBody)?;
+    collection.create(&PostParams::default(), body)
+}
+
+/// One cluster's API server. Namespaces go into paths as they are, so they must be validated.
 #[derive(Clone)]
 pub struct Api {
     pub(super) client: kube::Client,
@@ -38,7 +61,8 @@ impl Api {
         requests_per_second: u32,
     ) -> Self {
         std::sync::LazyLock::force(&super::list::UNDECODABLE);
-        let [rate, event_rate] = [requests_per_second, super::events::PER_SECOND].map(RateLimit::new).map(Arc::new);
+        let rate = Arc::new(RateLimit::new(requests_per_second));
+        let event_rate = Arc::new(RateLimit::new(super::events::PER_SECOND));
         Self { client, format, server, decoder: Arc::new(decoder), rate, event_rate }
     }
 
@@ -57,27 +81,26 @@ impl Api {
 
     /// The object as it is now, bypassing the cache.
     pub async fn get<K: Kind>(&self, namespace: &str, name: &str) -> Result<Option<K>, ApiError> {
-        let path = format!("{}/{name}", K::path(Some(namespace)));
-        let body = unless_absent(self.call(Method::GET, &path, None::<&()>).await)?;
+        let request = collection::<K>(namespace).get(name, &GetParams::default());
+        let body = unless_absent(self.execute(request).await)?;
         body.map(|body| self.decode(&body)).transpose()
     }
 
     /// Applies a JSON merge patch. A `uid` or `resourceVersion` in it is a precondition.
     pub async fn patch<K: Kind>(&self, namespace: &str, name: &str, patch: &serde_json::Value) -> Result<K, ApiError> {
-        let path = format!("{}/{name}", K::path(Some(namespace)));
-        self.decode(&self.call(Method::PATCH, &path, Some(patch)).await?)
+        let request = collection::<K>(namespace).patch(name, &PatchParams::default(), &Patch::Merge(patch));
+        self.decode(&self.execute(request).await?)
     }
 
     pub async fn server_version(&self) -> Result<String, ApiError> {
-        let info: k8s_openapi::apimachinery::pkg::version::Info =
-            self.call_json(Method::GET, "/version", None::<&()>).await?;
+        let info: version::Info = self.call_json(Method::GET, "/version", None::<&()>).await?;
         Ok(info.git_version)
     }
 
     /// What tells this cluster from any other: the UID of its `kube-system` namespace.
     pub async fn identity(&self) -> Result<String, ApiError> {
-        let namespace: k8s_openapi::api::core::v1::Namespace =
-            self.call_json(Method::GET, "/api/v1/namespaces/kube-system", None::<&()>).await?;
+        let request = collection_of::<Namespace>(None).get("kube-system", &GetParams::default());
+        let namespace: Namespace = self.execute_json(request).await?;
         namespace.metadata.uid.ok_or_else(|| ApiError::Malformed("a namespace with no UID".into()))
     }
 
@@ -86,29 +109,39 @@ impl Api {
         Ok(self.decoder.decode(&Encoded::body(Format::Json, body)?)?)
     }
 
-    pub(super) async fn call_json<T: DeserializeOwned>(
-        &self,
-        method: Method,
-        path: &str,
-        body: Option<&impl Serialize>,
-    ) -> Result<T, ApiError> {
-        let reply = self.call(method, path, body).await?;
+    /// Sends one JSON request and returns the response's body.
+    pub(super) async fn execute(&self, request: Built) -> Result<Bytes, ApiError> {
+        let request = request.map_err(|error| self.unreachable(&error))?;
+        self.admit().await?;
+        let response = self.send(request, Format::Json, REQUEST_TIMEOUT).await?;
+        self.within(REQUEST_TIMEOUT, response.into_body().collect_bytes()).await
+    }
+
+    /// As `execute`, and parses the body.
+    pub(super) async fn execute_json<T: DeserializeOwned>(&self, request: Built) -> Result<T, ApiError> {
+        let path = request.as_ref().map(|request| request.uri().path().to_owned()).unwrap_or_default();
+        let reply = self.execute(request).await?;
         serde_json::from_slice(&reply).map_err(|_| ApiError::Malformed(format!("an unreadable answer for {path}")))
     }
 
-    /// One JSON request and its response body.
+    /// As `execute`, for a path that the caller has put together.
     pub(super) async fn call(
         &self,
         method: Method,
         path: &str,
         body: Option<&impl Serialize>,
     ) -> Result<Bytes, ApiError> {
-        self.admit().await?;
-        let content_type = if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
-        let body = body.map(serde_json::to_vec).transpose().map_err(|error| self.unreachable(&error))?;
-        let request = Request::builder().method(method).uri(path).header(header::CONTENT_TYPE, content_type);
-        let response = self.send(request, Format::Json, body.unwrap_or_default(), REQUEST_TIMEOUT).await?;
-        self.within(REQUEST_TIMEOUT, response.into_body().collect_bytes()).await
+        self.execute(json_request(method, path, body)).await
+    }
+
+    /// As `execute_json`, for a path that the caller has put together.
+    pub(super) async fn call_json<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &str,
+        body: Option<&impl Serialize>,
+    ) -> Result<T, ApiError> {
+        self.execute_json(json_request(method, path, body)).await
     }
 
     /// Waits for the rate limit to allow one request.
@@ -119,18 +152,15 @@ impl Api {
     /// Sends a request and returns a 2xx response, whose body has yet to be read.
     pub(super) async fn send(
         &self,
-        request: http::request::Builder,
+        mut request: Request<Vec<u8>>,
         accept: Format,
-        body: Vec<u8>,
         timeout: Duration,
     ) -> Result<Response<Body>, ApiError> {
-        let request = request
-            .header(header::ACCEPT, accept.accept_header())
-            .header(header::ACCEPT_ENCODING, "identity")
-            .header(header::USER_AGENT, concat!("podherd/", env!("CARGO_PKG_VERSION")))
-            .body(body.into())
-            .map_err(|error| self.unreachable(&error))?;
-        let response = self.within(timeout, self.client.send(request)).await?;
+        let headers = request.headers_mut();
+        headers.insert(header::ACCEPT, HeaderValue::from_static(accept.accept_header()));
+        headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        headers.insert(header::USER_AGENT, HeaderValue::from_static(concat!("podherd/", env!("CARGO_PKG_VERSION"))));
+        let response = self.within(timeout, self.client.send(request.map(Body::from))).await?;
         if response.status().is_success() {
             return Ok(response);
         }
@@ -153,6 +183,15 @@ impl Api {
     pub(super) fn unreachable(&self, error: &(dyn Error + 'static)) -> ApiError {
         ApiError::Unreachable { server: self.server.to_string(), cause: root_cause(error) }
     }
+}
+
+fn json_request(method: Method, path: &str, body: Option<&impl Serialize>) -> Built {
+    use kube::core::request::Error;
+
+    let body = body.map(serde_json::to_vec).transpose().map_err(Error::SerializeBody)?;
+    let content_type = if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
+    let request = Request::builder().method(method).uri(path).header(header::CONTENT_TYPE, content_type);
+    request.body(body.unwrap_or_default()).map_err(Error::BuildRequest)
 }
 
 /// Turns 404 into `None`.

@@ -1,12 +1,13 @@
 //! Finding a cluster as kubectl does.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use hyper_timeout::TimeoutConnector;
 use hyper_util::{
     client::legacy::{self, connect::HttpConnector},
     rt::{TokioExecutor, TokioIo, TokioTimer},
 };
+use jiff::Timestamp;
 use kube::{
     client::ConfigExt,
     config::{Config, KubeConfigOptions, Kubeconfig, KubeconfigError},
@@ -14,7 +15,11 @@ use kube::{
 use tokio::net::TcpStream;
 use tower::{BoxError, ServiceBuilder, ServiceExt};
 
-use super::{error::root_cause, socket::Socket};
+use super::{
+    error::root_cause,
+    renewal::{Login, renewing_client},
+    socket::Socket,
+};
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -27,25 +32,90 @@ pub async fn connect(
 ) -> Result<(kube::Client, http::Uri), ConnectError> {
     let named =
         kubeconfig.is_some() || context.is_some() || std::env::var_os("KUBECONFIG").is_some_and(|it| !it.is_empty());
-    let mut config = match kubeconfig.map_or_else(Kubeconfig::read, Kubeconfig::read_from) {
+    match read(kubeconfig) {
         Ok(file) => {
-            let options = KubeConfigOptions { context: context.map(Into::into), ..Default::default() };
-            Config::from_custom_kubeconfig(file, &options).await.map_err(unusable)?
+            let context = context.map(String::from).or_else(|| file.current_context.clone());
+            let options = KubeConfigOptions { context, ..Default::default() };
+            let config = Config::from_custom_kubeconfig(file, &options).await.map_err(unusable)?;
+            let (server, first) = (config.cluster_url.clone(), log_in(config.clone()).await?);
+            let origin = Origin { path: kubeconfig.map(Path::to_owned), options, config };
+            Ok((renewing_client(first, move || origin.clone().log_in_again()), server))
         }
-        Err(error @ (KubeconfigError::ReadConfig(..) | KubeconfigError::FindPath)) if !named => Config::incluster()
-            .map_err(|_| {
+        // kube reads a service account's token and CA again by itself.
+        Err(error @ (KubeconfigError::ReadConfig(..) | KubeconfigError::FindPath)) if !named => {
+            let config = Config::incluster().map_err(|_| {
                 ConnectError(format!(
                     "no kubeconfig and not in a cluster: {error}; set KUBECONFIG or pass --kubeconfig"
                 ))
-            })?,
-        Err(error) => return Err(unusable(error)),
-    };
+            })?;
+            Ok((log_in(config.clone()).await?.client, config.cluster_url))
+        }
+        Err(error) => Err(unusable(error)),
+    }
+}
+
+/// Where podherd found its cluster at the start.
+#[derive(Clone)]
+struct Origin {
+    path: Option<PathBuf>,
+    /// Names the context, so that a later `kubectl config use-context` changes nothing.
+    options: KubeConfigOptions,
+    config: Config,
+}
+
+impl Origin {
+    /// Takes only the user from the kubeconfig as it is now. With another server or CA, podherd would mix two
+    /// clusters' pods.
+    async fn log_in_again(self) -> Result<Login, ConnectError> {
+        let Self { path, mut config, options } = self;
+        let file = blocking(move || read(path.as_deref()).map_err(unusable)).await?;
+        let current = Config::from_custom_kubeconfig(file, &options).await.map_err(unusable)?;
+        if current.cluster_url != config.cluster_url {
+            let (old, new) = (config.cluster_url, current.cluster_url);
+            return Err(ConnectError(format!("the kubeconfig's context is now for {new}, and podherd watches {old}")));
+        }
+        config.auth_info = current.auth_info;
+        log_in(config).await
+    }
+}
+
+fn read(path: Option<&Path>) -> Result<Kubeconfig, KubeconfigError> {
+    path.map_or_else(Kubeconfig::read, Kubeconfig::read_from)
+}
+
+/// Reads the user's files, or runs its plug-in.
+async fn log_in(mut config: Config) -> Result<Login, ConnectError> {
     // Hidden retries would hide a disruption budget's refusal for minutes.
     config.default_retry = false;
-    let server = config.cluster_url.clone();
-    let client = client(config)
-        .map_err(|error| ConnectError(format!("cannot use the credentials for {server}: {}", root_cause(&error))))?;
-    Ok((client, server))
+    blocking(move || {
+        let server = config.cluster_url.clone();
+        // The expiry is read first: if the certificate is replaced in between, the next renewal is only early.
+        let login = certificate_expiry(&config).and_then(|expires| Ok(Login { client: client(config)?, expires }));
+        login.map_err(|error| ConnectError(format!("cannot use the credentials for {server}: {}", root_cause(&error))))
+    })
+    .await
+}
+
+/// Keeps a slow plug-in off the thread that serves everything else.
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, ConnectError> + Send + 'static,
+) -> Result<T, ConnectError> {
+    let finished = tokio::task::spawn_blocking(work).await;
+    finished.map_err(|_| ConnectError("reading the credentials was cut short".into()))?
+}
+
+/// When the user's client certificate expires, if it has one. Only kube's TLS configuration shows a plug-in's.
+fn certificate_expiry(config: &Config) -> kube::Result<Option<Timestamp>> {
+    let user = &config.auth_info;
+    if user.exec.is_none() && user.client_certificate.is_none() && user.client_certificate_data.is_none() {
+        return Ok(None);
+    }
+    let tls = config.rustls_client_config()?;
+    let schemes = tls.crypto_provider().signature_verification_algorithms.supported_schemes();
+    Ok(tls.client_auth_cert_resolver.resolve(&[], &schemes).and_then(|identity| {
+        let (_, certificate) = x509_parser::parse_x509_certificate(identity.cert.first()?).ok()?;
+        Timestamp::from_second(certificate.validity().not_after.timestamp()).ok()
+    }))
 }
 
 /// kube's own client, but over `Socket`s. kube has no way to put those under its proxy support.

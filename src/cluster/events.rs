@@ -1,10 +1,12 @@
 //! Kubernetes Events about what podherd does, for `kubectl describe`.
 
-use http::Method;
 use jiff::Timestamp;
 use serde_json::json;
 
-use super::{Api, wire::Kind};
+use super::{
+    Api,
+    api::{collection, create},
+};
 use crate::model::{Event, Meta, shorten};
 
 pub(super) const PER_SECOND: u32 = 25;
@@ -47,10 +49,11 @@ impl Api {
             "lastTimestamp": now,
             "count": 1,
         });
-        let (mut api, path) = (self.clone(), Event::path(Some(namespace)));
+        let request = create(&collection::<Event>(namespace), &event);
+        let mut api = self.clone();
         api.rate = api.event_rate.clone();
         tokio::spawn(async move {
-            if let Err(error) = api.call(Method::POST, &path, Some(&event)).await {
+            if let Err(error) = api.execute(request).await {
                 tracing::debug!(reason, error = error.to_string(), "cannot record an Event");
             }
         });

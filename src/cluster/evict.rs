@@ -1,31 +1,9 @@
 //! The Eviction API, and what each of its answers means.
 
-use http::Method;
-use serde_json::json;
+use kube::core::{params::PostParams, subresource::EvictParams};
 
-use super::{Api, ApiError, wire::Kind};
-use crate::model::{Meta, Pod};
-
-/// Why a request to end a pod did not succeed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Obstacle {
-    /// The pod's disruption budget allows no eviction, or its status is out of date.
-    Budget,
-    SeveralBudgets,
-    /// By the API server or by podherd's own limit.
-    Throttled,
-    NamespaceTerminating,
-    /// By an admission webhook or policy.
-    Denied,
-    Forbidden,
-    Gone,
-    /// Another pod has its name.
-    Replaced,
-    /// Another write came first.
-    Conflict,
-    /// The request may or may not have taken effect.
-    Failed,
-}
+use super::{Api, ApiError, api::collection, pods::only_this};
+use crate::model::{Meta, Obstacle, Pod};
 
 impl Obstacle {
     pub fn of(error: &ApiError) -> Self {
@@ -51,32 +29,21 @@ impl Obstacle {
             _ => Self::Failed,
         }
     }
-
-    /// Only these are ever grounds to force.
-    pub fn is_budget(self) -> bool {
-        matches!(self, Self::Budget | Self::SeveralBudgets)
-    }
 }
 
 impl Api {
     /// Begins the pod's deletion if its budget allows. Safe to repeat, since it names the UID.
     pub async fn evict(&self, pod: &Meta) -> Result<(), ApiError> {
-        self.post_eviction(pod, "").await
+        self.post_eviction(pod, PostParams::default()).await
     }
 
     /// Gives the answer that `evict` would, and changes nothing.
-    pub async fn rehearse_eviction(&self, pod: &Meta) -> Result<(), ApiError> {
-        self.post_eviction(pod, "?dryRun=All").await
+    pub async fn dry_run_eviction(&self, pod: &Meta) -> Result<(), ApiError> {
+        self.post_eviction(pod, PostParams { dry_run: true, ..PostParams::default() }).await
     }
 
-    async fn post_eviction(&self, pod: &Meta, query: &str) -> Result<(), ApiError> {
-        let eviction = json!({
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": {"namespace": pod.namespace, "name": pod.name},
-            "deleteOptions": {"preconditions": {"uid": pod.uid}},
-        });
-        let path = format!("{}/{}/eviction{query}", Pod::path(Some(&pod.namespace)), pod.name);
-        self.call(Method::POST, &path, Some(&eviction)).await.map(drop)
+    async fn post_eviction(&self, pod: &Meta, post_options: PostParams) -> Result<(), ApiError> {
+        let options = EvictParams { delete_options: Some(only_this(pod)), post_options };
+        self.execute(collection::<Pod>(&pod.namespace).evict(&pod.name, &options)).await.map(drop)
     }
 }

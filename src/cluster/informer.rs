@@ -1,42 +1,75 @@
 //! List, then watch, for ever: one kind in one namespace or in all.
+//!
+//! ```text
+//! Listing ──▶ Watching ──(a break)──▶ CatchingUp ──▶ Watching
+//!    ▲            │                       │
+//!    └────────────┴───────────────────────┘
+//!     (the version is gone or in the future, or the break was long)
+//! ```
 
 use std::{marker::PhantomData, time::Duration};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{
-    Api, ApiError, Freshness, Listing,
-    list::report_unreadable,
-    wire::{Format, Kind, WatchEvent, WatchReader},
+    Api, ApiError, Freshness,
+    watch::{Watch, WatchEnd},
+    wire::Kind,
 };
-use crate::model::{Uid, Version};
+use crate::model::{Update, Version};
 
-/// How long past its own timeout a watch may stay silent before it counts as dead.
-const SILENCE_MARGIN: Duration = Duration::from_secs(3);
-/// A replay has reached the present once a watch this long brings nothing more.
-const REPLAY_WINDOW: Duration = Duration::from_secs(1);
-
-#[derive(Debug)]
-pub enum Update<K> {
-    /// Everything that exists. Whatever it lacks was deleted unseen.
-    Listed(Listing<K>),
-    Applied(K),
-    /// The object's last version.
-    Deleted(K),
-    /// Deleted, with a last version that could not be decoded.
-    Vanished(Uid),
-    /// Every change up to this version has been passed on, and the connection works.
-    Reached(Version),
-    /// The connection is lost. Another attempt follows.
-    Failed(ApiError),
-}
+/// A backlog has been read once a watch this long runs to its end and brings nothing.
+const QUIET_PERIOD: Duration = Duration::from_secs(1);
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(100))
+    .with_max_delay(Duration::from_secs(2))
+    .without_max_times()
+    .with_jitter();
+/// A missing permission is slow to mend, so it is retried this many times less often.
+const FORBIDDEN_BACKOFF_FACTOR: u32 = 5;
+/// The longest `Retry-After` that is honoured.
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
+/// A break of this many watch timeouts may have hidden a restore of etcd, after which the versions passed podherd's
+/// position again. Only a list shows that.
+const LONG_BREAK_TIMEOUTS: u32 = 3;
 
 pub struct Informer<K> {
     api: Api,
     namespace: Option<String>,
     watch_timeout: Duration,
     kind: PhantomData<K>,
+}
+
+enum State {
+    /// Needs a list. The changes after `replay_from` are passed on before it, as far as the API server has them.
+    Listing { freshness: Freshness, replay_from: Option<Version> },
+    /// Reads the changes that piled up during a break.
+    CatchingUp { position: Version, broke_at: Instant },
+    /// Reads changes as they happen. `has_stalled` if the last watch left the position where it was.
+    Watching { position: Version, has_stalled: bool },
+}
+
+impl State {
+    /// Only a cold start has nothing that a stale list could turn back or declare lost.
+    const COLD_START: Self = Self::Listing { freshness: Freshness::Cached, replay_from: None };
+
+    fn relist(replay_from: Option<Version>) -> Self {
+        Self::Listing { freshness: Freshness::Current, replay_from }
+    }
+
+    fn watch_from(position: &Version) -> Self {
+        Self::Watching { position: position.clone(), has_stalled: false }
+    }
+
+    fn after_failure(self, error: &ApiError) -> Self {
+        match self {
+            Self::Listing { .. } => self,
+            _ if needs_relist(error) => Self::relist(oldest_available(error)),
+            Self::CatchingUp { .. } => self,
+            Self::Watching { position, .. } => Self::CatchingUp { position, broke_at: Instant::now() },
+        }
+    }
 }
 
 impl<K: Kind> Informer<K> {
@@ -47,182 +80,188 @@ impl<K: Kind> Informer<K> {
 
     /// Passes updates to `sink`, in batches. What happened after `resume_from` is replayed
     /// before the first list, as far as the API server remembers.
-    pub async fn run(self, mut resume_from: Option<Version>, mut sink: impl FnMut(Vec<Update<K>>)) {
-        let delays = ExponentialBuilder::new()
-            .with_min_delay(Duration::from_millis(100))
-            .with_max_delay(Duration::from_secs(2))
-            .without_max_times()
-            .with_jitter();
-        let mut backoff = delays.build();
-        // Only a cold start has nothing that a stale list could turn back or declare lost.
-        let mut freshness = if resume_from.is_some() { Freshness::Current } else { Freshness::Cached };
-        let mut position = None;
+    pub async fn run(self, resume_from: Option<Version>, mut sink: impl FnMut(Vec<Update<K>>)) {
+        let mut state = match resume_from {
+            Some(version) if version.0.is_empty() => State::relist(None),
+            Some(version) => State::relist(Some(version)),
+            None => State::COLD_START,
+        };
+        let mut delays = BACKOFF.build();
         loop {
-            let (began, is_listing) = (Instant::now(), position.is_none());
-            let outcome = match &mut position {
-                Some(position) => self.watch(position, None, &mut sink).await,
-                None => self.sync(freshness, &mut resume_from, &mut sink).await.map(|version| {
-                    position = Some(version);
-                    freshness = Freshness::Current;
-                }),
-            };
-            let lasted = began.elapsed() >= Duration::from_secs(1);
+            let began = Instant::now();
+            let was_watching = matches!(state, State::Watching { .. });
+            let outcome = self.step(&mut state, &mut sink).await;
+            if was_watching && began.elapsed() >= QUIET_PERIOD {
+                delays = BACKOFF.build();
+            }
             match outcome {
-                Ok(()) if lasted => backoff = delays.build(),
-                Ok(()) if is_listing => {}
-                // Something in between closed the watch at once.
-                Ok(()) => tokio::time::sleep(backoff.next().unwrap_or_default()).await,
+                Ok(next @ State::Watching { .. }) => state = next,
+                Ok(next) => {
+                    state = next;
+                    sleep(delays.next().unwrap_or_default()).await;
+                }
                 Err(error) => {
-                    if needs_relist(&error) {
-                        position = None;
-                    }
-                    let forbidden = error.code() == Some(403);
+                    let delay = retry_delay(&error, delays.next().unwrap_or_default());
+                    state = state.after_failure(&error);
                     sink(vec![Update::Failed(error)]);
-                    let delay = backoff.next().unwrap_or_default();
-                    tokio::time::sleep(if forbidden { delay * 5 } else { delay }).await;
+                    sleep(delay).await;
                 }
             }
         }
     }
 
-    async fn sync(
+    /// Does what `state` calls for, and returns the next. Progress is kept in `state`, so that a failure loses none.
+    async fn step(&self, state: &mut State, sink: &mut impl FnMut(Vec<Update<K>>)) -> Result<State, ApiError> {
+        match state {
+            State::Listing { freshness, replay_from } => self.list(*freshness, replay_from, sink).await,
+            State::CatchingUp { position, broke_at } => self.catch_up(position, *broke_at, sink).await,
+            State::Watching { position, has_stalled } => self.follow(position, *has_stalled, sink).await,
+        }
+    }
+
+    /// Runs one watch. A watch from a version that has yet to come is accepted and stays silent, so one that follows
+    /// a silent watch has its position checked meanwhile.
+    async fn follow(
+        &self,
+        position: &mut Version,
+        has_stalled: bool,
+        sink: &mut impl FnMut(Vec<Update<K>>),
+    ) -> Result<State, ApiError> {
+        let (before, watch) = (position.clone(), self.watch(self.watch_timeout, None));
+        let is_in_future = async {
+            // Where this request fails, the watch says whether the API server is out of reach.
+            let present = self.api.current_version::<K>(self.namespace.as_deref()).await;
+            present.is_ok_and(|present| has_gone_backward::<K>(&before, &present))
+        };
+        let end = tokio::select! {
+            biased;
+            end = watch.run(position, sink) => Some(end?),
+            true = is_in_future, if has_stalled => None,
+        };
+        let position = position.clone();
+        let next = match end {
+            Some(WatchEnd::TimedOut | WatchEnd::ReachedUntil) => {
+                return Ok(State::Watching { has_stalled: position == before, position });
+            }
+            Some(WatchEnd::ClosedEarly) => State::CatchingUp { position, broke_at: Instant::now() },
+            None => State::relist(None),
+        };
+        sink(vec![Update::Interrupted]);
+        Ok(next)
+    }
+
+    async fn list(
         &self,
         freshness: Freshness,
-        resume_from: &mut Option<Version>,
+        replay_from: &mut Option<Version>,
         sink: &mut impl FnMut(Vec<Update<K>>),
-    ) -> Result<Version, ApiError> {
+    ) -> Result<State, ApiError> {
         let listing = self.api.list::<K>(self.namespace.as_deref(), K::FILTER, freshness, |_| true).await?;
-        if let Some(position) = resume_from.as_mut().filter(|version| !version.0.is_empty()) {
-            match self.replay(position, &listing, sink).await {
-                Err(error) if needs_relist(&error) => {
-                    tracing::warn!(
-                        kind = K::PLURAL,
-                        error = error.to_string(),
-                        "cannot catch up; tasks whose pods were deleted meanwhile are LOST"
-                    );
-                }
-                other => other?,
-            }
+        if let Some(position) = replay_from
+            && !has_gone_backward::<K>(position, &listing.version)
+        {
+            let versions = listing.objects.iter().map(|object| &object.meta().version);
+            let newest_object = versions.reduce(|a, b| if b.is_after(a) { b } else { a });
+            self.replay(position, &listing.version, newest_object, sink).await?;
         }
-        *resume_from = None;
-        let version = listing.version.clone();
-        sink(vec![Update::Listed(listing), Update::Reached(version.clone())]);
-        Ok(version)
+        let position = listing.version.clone();
+        sink(vec![Update::Listed(listing), Update::Reached(position.clone())]);
+        Ok(State::watch_from(&position))
     }
 
-    /// A list's version counts every kind's changes, so a replay may never see it and ends by silence.
+    /// Passes on as much of what happened between `position` and a list as the API server still has.
     async fn replay(
         &self,
         position: &mut Version,
-        listing: &Listing<K>,
+        list_version: &Version,
+        newest_object: Option<&Version>,
         sink: &mut impl FnMut(Vec<Update<K>>),
     ) -> Result<(), ApiError> {
-        while !position.is_at_least(&listing.version) {
-            let (before, began) = (position.clone(), Instant::now());
-            self.watch(position, Some(&listing.version), sink).await?;
+        while list_version.is_after(position) {
+            let error = match self.read_backlog(position, list_version, newest_object, sink).await {
+                Err(error) if needs_relist(&error) => error,
+                outcome => return outcome,
+            };
+            let Some(oldest) = oldest_available(&error).filter(|oldest| oldest.is_after(position)) else {
+                let error = error.to_string();
+                tracing::warn!(kind = K::PLURAL, error, "cannot catch up; what was deleted meanwhile ended unseen");
+                break;
+            };
+            tracing::warn!(
+                kind = K::PLURAL,
+                from = &*position.0,
+                to = &*oldest.0,
+                "cannot catch up on these versions; going on from the oldest that the API server has"
+            );
+            *position = oldest;
+        }
+        Ok(())
+    }
+
+    async fn catch_up(
+        &self,
+        position: &mut Version,
+        broke_at: Instant,
+        sink: &mut impl FnMut(Vec<Update<K>>),
+    ) -> Result<State, ApiError> {
+        let present = self.api.current_version::<K>(self.namespace.as_deref()).await?;
+        if has_gone_backward::<K>(position, &present) {
+            return Ok(State::relist(None));
+        }
+        let was_long = broke_at.elapsed() >= self.watch_timeout.saturating_mul(LONG_BREAK_TIMEOUTS);
+        self.read_backlog(position, &present, None, sink).await?;
+        if was_long {
+            return Ok(State::relist(Some(position.clone())));
+        }
+        sink(vec![Update::CaughtUp]);
+        Ok(State::watch_from(position))
+    }
+
+    /// Passes on the changes up to `until`. That version counts every kind's changes, so this kind's may never reach
+    /// it. The backlog then ends with a quiet watch, though not before the change `known_change` has come.
+    async fn read_backlog(
+        &self,
+        position: &mut Version,
+        until: &Version,
+        known_change: Option<&Version>,
+        sink: &mut impl FnMut(Vec<Update<K>>),
+    ) -> Result<(), ApiError> {
+        loop {
+            let began = Instant::now();
+            let before = position.clone();
+            let end = self.watch(QUIET_PERIOD, Some(until)).run(position, sink).await?;
+            if end == WatchEnd::ReachedUntil {
+                return Ok(());
+            }
             if *position != before {
                 continue;
             }
-            // A watch that was closed early is no silence. Nor is one that lags behind an object of the list.
-            let is_ahead = |version: &Version| version != position && version.is_at_least(position);
-            if began.elapsed() >= REPLAY_WINDOW && !listing.objects.iter().any(|it| is_ahead(&it.meta().version)) {
-                break;
+            let is_behind = known_change.is_some_and(|version| version.is_after(position));
+            if end == WatchEnd::TimedOut && !is_behind {
+                return Ok(());
             }
-            tokio::time::sleep_until(began + REPLAY_WINDOW).await;
+            sleep_until(began + QUIET_PERIOD).await;
         }
-        Ok(())
     }
 
-    /// One watch request, from `position`, which it advances. A replay stops at `until`.
-    async fn watch(
-        &self,
-        position: &mut Version,
-        until: Option<&Version>,
-        sink: &mut impl FnMut(Vec<Update<K>>),
-    ) -> Result<(), ApiError> {
-        let timeout = if until.is_some() { REPLAY_WINDOW } else { self.watch_timeout };
-        let (seconds, from) = (timeout.as_secs().max(1).to_string(), position.0.clone());
-        let query = [
-            ("watch", "true"),
-            ("allowWatchBookmarks", "true"),
-            ("timeoutSeconds", &seconds),
-            ("resourceVersion", &from),
-        ];
-        let query = query.into_iter().chain(K::FILTER).collect();
-        let response =
-            self.api.open::<K>(self.namespace.as_deref(), query, self.watch_timeout + SILENCE_MARGIN).await?;
-        let closes_at = Instant::now() + timeout;
-        let mut reader = WatchReader::new(Format::of_reply(response.headers()));
-        let mut body = response.into_body();
-
-        // An expired version is refused inside a 200, so the headers alone don't show a working watch.
-        let mut chunk = match tokio::time::timeout(
-            Duration::from_millis(200),
-            self.api.next_chunk(&mut body, SILENCE_MARGIN),
-        )
-        .await
-        {
-            Ok(first) => first?,
-            Err(_quiet) => Some(Default::default()),
-        };
-        while let Some(bytes) = chunk {
-            let (mut updates, mut failure) = (Vec::new(), None);
-            let read = reader.push(&bytes, |event| {
-                if failure.is_none() {
-                    failure = self.accept(event, position, until, &mut updates).err();
-                }
-            });
-            let failure = failure.or(read.err().map(Into::into));
-            let progressed = !updates.is_empty() || failure.is_none();
-            if progressed {
-                updates.push(Update::Reached(position.clone()));
-                sink(updates);
-            }
-            match failure {
-                Some(error) => return Err(error),
-                None if until.is_some_and(|until| position.is_at_least(until)) => break,
-                None => {}
-            }
-            let silence = closes_at.saturating_duration_since(Instant::now()) + SILENCE_MARGIN;
-            chunk = self.api.next_chunk(&mut body, silence).await?;
-        }
-        Ok(())
+    fn watch<'a>(&'a self, timeout: Duration, until: Option<&'a Version>) -> Watch<'a, K> {
+        let namespace = self.namespace.as_deref();
+        Watch { api: &self.api, namespace, timeout, patience: self.watch_timeout, until, kind: PhantomData }
     }
+}
 
-    fn accept(
-        &self,
-        event: WatchEvent<'_>,
-        position: &mut Version,
-        until: Option<&Version>,
-        updates: &mut Vec<Update<K>>,
-    ) -> Result<(), ApiError> {
-        let deleted = matches!(event, WatchEvent::Deleted(_));
-        let (update, version) = match event {
-            WatchEvent::Error(status) => return Err(status.refusal()?.into()),
-            WatchEvent::Bookmark(object) => (None, object.identity().map(|(_, version)| version)),
-            WatchEvent::Applied(encoded) | WatchEvent::Deleted(encoded) => {
-                match self.api.decoder().decode::<K>(&encoded) {
-                    Ok(object) => {
-                        let version = object.meta().version.clone();
-                        (Some(if deleted { Update::Deleted(object) } else { Update::Applied(object) }), Some(version))
-                    }
-                    Err(error) => {
-                        let uid = report_unreadable::<K>(&encoded, &error);
-                        (uid.filter(|_| deleted).map(Update::Vanished), encoded.identity().map(|(_, version)| version))
-                    }
-                }
-            }
-        };
-        match (version.filter(|version| !version.0.is_empty()), until) {
-            // What came after the list is left to the watch that follows it.
-            (Some(version), Some(until)) if !until.is_at_least(&version) => *position = until.clone(),
-            (version, _) => {
-                updates.extend(update);
-                *position = version.unwrap_or_else(|| position.clone());
-            }
-        }
-        Ok(())
+/// Whether the API server has lost changes that podherd saw. Logs it if so.
+fn has_gone_backward<K: Kind>(position: &Version, present: &Version) -> bool {
+    let is_backward = position.is_after(present);
+    if is_backward {
+        tracing::warn!(
+            kind = K::PLURAL,
+            from = &*position.0,
+            to = &*present.0,
+            "the API server's version has gone backward, as after a restore of etcd; going on from a new list"
+        );
     }
+    is_backward
 }
 
 /// The watch can't go on from its position: it has expired, lies in the future, or is followed by garbage.
@@ -233,5 +272,22 @@ fn needs_relist(error: &ApiError) -> bool {
         }
         ApiError::Malformed(_) => true,
         ApiError::Unreachable { .. } | ApiError::RateLimited { .. } => false,
+    }
+}
+
+/// The oldest version that can be watched from, where a 410 names it: "too old resource version: 12 (345)".
+fn oldest_available(error: &ApiError) -> Option<Version> {
+    let ApiError::Refused(refusal) = error else { return None };
+    let (_, oldest) = refusal.message.strip_prefix("too old resource version: ")?.split_once(" (")?;
+    let oldest: u64 = oldest.strip_suffix(')')?.parse().ok()?;
+    Some(Version(oldest.to_string().into()))
+}
+
+fn retry_delay(error: &ApiError, backoff: Duration) -> Duration {
+    match error.code() {
+        // The API server works, and its history is getting shorter. Watches that keep expiring still back off.
+        Some(410) => backoff / 10,
+        Some(403) => backoff * FORBIDDEN_BACKOFF_FACTOR,
+        _ => error.retry_after().unwrap_or_default().min(MAX_RETRY_AFTER).max(backoff),
     }
 }

@@ -9,7 +9,7 @@ use http::Method;
 use jiff::Timestamp;
 use k8s_openapi::{
     api::coordination::v1::{Lease, LeaseSpec},
-    apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta},
+    apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta, OwnerReference},
 };
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout_at};
@@ -25,11 +25,38 @@ pub struct Leases {
 }
 
 /// A lease that this process holds.
-pub struct Tenure {
+pub struct LeaseGuard {
     leases: Leases,
     lease: Lease,
     /// When the last write that succeeded was sent.
     renewed: Instant,
+}
+
+/// The version of another's lease that was last read, and since when it has been seen unchanged.
+struct Observed {
+    version: Option<String>,
+    since: Instant,
+}
+
+impl Observed {
+    /// Notes that `lease` was just read.
+    fn update<'a>(observed: &'a mut Option<Self>, lease: &Lease) -> &'a Self {
+        let version = &lease.metadata.resource_version;
+        if observed.as_ref().is_some_and(|earlier| earlier.version != *version) {
+            *observed = None;
+        }
+        observed.get_or_insert_with(|| Self { version: version.clone(), since: Instant::now() })
+    }
+
+    fn has_expired(&self, lease: &Lease) -> bool {
+        let seconds = lease.spec.as_ref().and_then(|spec| u64::try_from(spec.lease_duration_seconds?).ok());
+        self.since.elapsed() >= Duration::from_secs(seconds.unwrap_or_default())
+    }
+}
+
+/// Whether the API server would refuse the same request again.
+fn is_lasting(error: &ApiError) -> bool {
+    matches!(error.code(), Some(400 | 403 | 404 | 422))
 }
 
 impl Leases {
@@ -45,13 +72,37 @@ impl Leases {
 
     /// Waits until the lease is this process's. Fails only where retrying can't help, as with a
     /// missing permission.
-    pub async fn acquire(&self, name: &str) -> Result<Tenure, ApiError> {
-        let mut unchanged_since = None;
+    pub async fn acquire(&self, name: &str) -> Result<LeaseGuard, ApiError> {
+        self.contend(ObjectMeta { name: Some(name.into()), ..ObjectMeta::default() }).await
+    }
+
+    /// As `acquire`, but a lease that this creates is owned by the node, so Kubernetes deletes it with the node.
+    pub async fn acquire_for_node(&self, name: &str, node: &str, node_uid: &str) -> Result<LeaseGuard, ApiError> {
+        // `blockOwnerDeletion` stays unset, since it can need a right to the node's finalizers.
+        let owner = OwnerReference {
+            api_version: "v1".into(),
+            kind: "Node".into(),
+            name: node.into(),
+            uid: node_uid.into(),
+            ..OwnerReference::default()
+        };
+        self.contend(ObjectMeta {
+            name: Some(name.into()),
+            owner_references: Some(vec![owner]),
+            ..ObjectMeta::default()
+        })
+        .await
+    }
+
+    /// Waits until the lease is gone, and deletes it if it expires first. This is for a lease whose work is over.
+    /// Fails only where retrying can't help.
+    pub async fn delete_once_expired(&self, name: &str) -> Result<(), ApiError> {
+        let mut observed = None;
         loop {
-            match self.try_acquire(name, &mut unchanged_since).await {
-                Ok(Some(tenure)) => return Ok(tenure),
-                Err(error) if matches!(error.code(), Some(400 | 403 | 404 | 422)) => return Err(error),
-                Ok(None) | Err(_) => sleep(self.duration / 10).await,
+            match self.try_delete(name, &mut observed).await {
+                Ok(true) => return Ok(()),
+                Err(error) if is_lasting(&error) => return Err(error),
+                Ok(false) | Err(_) => sleep(self.duration / 10).await,
             }
         }
     }
@@ -59,41 +110,70 @@ impl Leases {
     /// Fails where podherd would not be allowed to take and keep a lease. Changes nothing.
     pub async fn check_access(&self) -> Result<(), ApiError> {
         let name = "podherd-access-check";
-        let (path, lease) = (self.path_of(name), json!({"metadata": {"name": name}}));
+        let path = self.path_of(name);
+        let lease = json!({"metadata": {"name": name}});
         // Replacing a lease that doesn't exist needs both `update` and `create`.
-        let rehearsal = format!("{path}?dryRun=All");
+        let dry_run = format!("{path}?dryRun=All");
         let (read, written) = tokio::join!(
             self.api.call(Method::GET, &path, None::<&()>),
-            self.api.call(Method::PUT, &rehearsal, Some(&lease))
+            self.api.call(Method::PUT, &dry_run, Some(&lease))
         );
         unless_absent(read).and(written).map(drop)
     }
 
+    /// Polls the lease until it can be taken. If there is none, it is created with the metadata `new`.
+    async fn contend(&self, new: ObjectMeta) -> Result<LeaseGuard, ApiError> {
+        let mut observed = None;
+        loop {
+            match self.try_acquire(&new, &mut observed).await {
+                Ok(Some(guard)) => return Ok(guard),
+                Err(error) if is_lasting(&error) => return Err(error),
+                Ok(None) | Err(_) => sleep(self.duration / 10).await,
+            }
+        }
+    }
+
+    /// Takes the lease if it is absent, expired or this process's already.
     async fn try_acquire(
         &self,
-        name: &str,
-        seen: &mut Option<(Option<String>, Instant)>,
-    ) -> Result<Option<Tenure>, ApiError> {
-        let current: Option<Lease> =
-            unless_absent(self.api.call_json(Method::GET, &self.path_of(name), None::<&()>).await)?;
-        let Some(current) = current else {
-            let metadata = ObjectMeta { name: Some(name.into()), ..ObjectMeta::default() };
-            return self.write(metadata).await.map(Some);
+        new: &ObjectMeta,
+        observed: &mut Option<Observed>,
+    ) -> Result<Option<LeaseGuard>, ApiError> {
+        let Some(current) = self.read(new.name.as_deref().unwrap_or_default()).await? else {
+            return self.write(new.clone()).await.map(Some);
         };
-        let version = &current.metadata.resource_version;
-        seen.take_if(|(seen, _)| seen != version);
-        let (_, since) = seen.get_or_insert_with(|| (version.clone(), Instant::now()));
-        let spec = current.spec.unwrap_or_default();
-        let duration =
-            Duration::from_secs(spec.lease_duration_seconds.and_then(|it| it.try_into().ok()).unwrap_or_default());
-        if spec.holder_identity.as_ref() == Some(&self.holder) || since.elapsed() >= duration {
+        let seen = Observed::update(observed, &current);
+        let holder = current.spec.as_ref().and_then(|spec| spec.holder_identity.as_ref());
+        if seen.has_expired(&current) || holder == Some(&self.holder) {
             return self.write(current.metadata).await.map(Some);
         }
         Ok(None)
     }
 
+    /// Deletes the lease if it has expired. Returns whether it is gone.
+    async fn try_delete(&self, name: &str, observed: &mut Option<Observed>) -> Result<bool, ApiError> {
+        let Some(current) = self.read(name).await? else { return Ok(true) };
+        let seen = Observed::update(observed, &current);
+        if !seen.has_expired(&current) {
+            return Ok(false);
+        }
+        self.delete(&current.metadata).await?;
+        Ok(true)
+    }
+
+    async fn read(&self, name: &str) -> Result<Option<Lease>, ApiError> {
+        unless_absent(self.api.call_json(Method::GET, &self.path_of(name), None::<&()>).await)
+    }
+
+    /// Deletes exactly this version of a lease.
+    async fn delete(&self, lease: &ObjectMeta) -> Result<(), ApiError> {
+        let path = self.path_of(lease.name.as_deref().unwrap_or_default());
+        let options = json!({"preconditions": {"uid": lease.uid, "resourceVersion": lease.resource_version}});
+        unless_absent(self.api.call(Method::DELETE, &path, Some(&options)).await).map(drop)
+    }
+
     /// Creates the lease, or replaces exactly the version in `metadata`.
-    async fn write(&self, metadata: ObjectMeta) -> Result<Tenure, ApiError> {
+    async fn write(&self, metadata: ObjectMeta) -> Result<LeaseGuard, ApiError> {
         let (method, path) = match metadata.resource_version {
             Some(_) => (Method::PUT, self.path_of(metadata.name.as_deref().unwrap_or_default())),
             None => (Method::POST, self.path.clone()),
@@ -106,7 +186,7 @@ impl Leases {
         };
         let renewed = Instant::now();
         let lease = self.api.call_json(method, &path, Some(&Lease { metadata, spec: Some(spec) })).await?;
-        Ok(Tenure { leases: self.clone(), lease, renewed })
+        Ok(LeaseGuard { leases: self.clone(), lease, renewed })
     }
 
     fn path_of(&self, name: &str) -> String {
@@ -114,24 +194,21 @@ impl Leases {
     }
 }
 
-impl Tenure {
+impl LeaseGuard {
     /// Runs `work`, then gives the lease up. If the lease is lost first, drops `work` and returns `None`.
-    pub async fn hold<T>(mut self, work: impl Future<Output = T>) -> Option<T> {
+    pub async fn run<T>(mut self, work: impl Future<Output = T>) -> Option<T> {
         let result = tokio::select! {
-            // After a pause, the lease is looked at before the work goes on.
+            // Polls the renewal first, so that a process that was paused notices the loss before it works on.
             biased;
             () = self.renew_until_lost() => return None,
             result = work => result,
         };
-        let Self { leases, lease: Lease { metadata, .. }, .. } = self;
-        let path = leases.path_of(&metadata.name.unwrap_or_default());
-        let options = json!({"preconditions": {"uid": metadata.uid, "resourceVersion": metadata.resource_version}});
-        // If this fails, the lease expires by itself.
-        let _ =
-            tokio::time::timeout(Duration::from_secs(1), leases.api.call(Method::DELETE, &path, Some(&options))).await;
+        // Deletes the lease, so that a successor need not wait. If that fails, it expires by itself.
+        let _ = tokio::time::timeout(Duration::from_secs(1), self.leases.delete(&self.lease.metadata)).await;
         Some(result)
     }
 
+    /// Returns when another has taken the lease, or may be about to.
     async fn renew_until_lost(&mut self) {
         let duration = self.leases.duration;
         loop {

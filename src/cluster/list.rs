@@ -13,11 +13,11 @@ use prometheus_client::metrics::counter::Counter;
 
 use super::{
     Api, ApiError,
-    wire::{DecodeError, Encoded, Format, Kind, ListReader},
+    wire::{DecodeError, Encoded, Format, Kind, ListPage, ListReader},
 };
 use crate::{
     metrics,
-    model::{Uid, Version},
+    model::{Listing, Uid, Version},
 };
 
 pub static UNDECODABLE: LazyLock<Counter> = LazyLock::new(|| {
@@ -36,14 +36,6 @@ pub enum Freshness {
     Current,
 }
 
-#[derive(Debug)]
-pub struct Listing<K> {
-    pub objects: Vec<Arc<K>>,
-    /// Objects that exist but could not be decoded.
-    pub unreadable: Vec<Uid>,
-    pub version: Version,
-}
-
 impl Api {
     /// The current objects that `field_selector` matches, in all namespaces.
     pub async fn list_where<K: Kind>(&self, field_selector: &str) -> Result<Listing<K>, ApiError> {
@@ -59,12 +51,25 @@ impl Api {
         freshness: Freshness,
         keep: impl Fn(&K) -> bool,
     ) -> Result<Listing<K>, ApiError> {
-        let (mut objects, mut unreadable) = (Vec::new(), Vec::new());
-        let mut item = |encoded: Encoded<'_>| match self.decoder().decode(&encoded) {
+        let mut objects = Vec::new();
+        let mut unreadable = Vec::new();
+        let item = |encoded: Encoded<'_>| match self.decoder().decode(&encoded) {
             Ok(object) if keep(&object) => objects.push(Arc::new(object)),
             Ok(_) => {}
             Err(error) => unreadable.extend(report_unreadable::<K>(&encoded, &error)),
         };
+        let version = self.list_encoded::<K>(namespace, filter, freshness, item).await?;
+        Ok(Listing { objects, unreadable, version })
+    }
+
+    /// Passes each object to `item` as its bytes arrive. Returns the list's version.
+    pub async fn list_encoded<K: Kind>(
+        &self,
+        namespace: Option<&str>,
+        filter: Option<(&str, &str)>,
+        freshness: Freshness,
+        mut item: impl FnMut(Encoded<'_>),
+    ) -> Result<Version, ApiError> {
         // A JSON page is held whole, and a cached list is one page however large.
         let mut cached = freshness == Freshness::Cached && self.format == Format::Protobuf;
         let mut next = String::new();
@@ -72,22 +77,38 @@ impl Api {
             let position = if cached { ("resourceVersion", "0") } else { ("continue", next.as_str()) };
             let query = [("limit", PAGE_SIZE), position].into_iter().chain(filter);
             let response = self.open::<K>(namespace, query.collect(), LIST_SILENCE).await?;
-            let format = Format::of_reply(response.headers());
-            if std::mem::take(&mut cached) && format == Format::Json {
+            let was_cached = std::mem::take(&mut cached);
+            if was_cached && Format::of_reply(response.headers()) == Format::Json {
                 continue;
             }
-            let (mut reader, mut body) = (ListReader::new(format), response.into_body());
-            while let Some(chunk) = self.next_chunk(&mut body, LIST_SILENCE).await? {
-                reader.push(&chunk, &mut item)?;
-            }
-            let page = reader.finish(&mut item)?;
+            let page = self.read_page(response, &mut item).await?;
             if page.next.is_empty() {
-                return Ok(Listing { objects, unreadable, version: page.version });
+                return Ok(page.version);
             }
             next = page.next;
         }
     }
 
+    /// The version that a list would have now, for the cost of one object.
+    pub(super) async fn current_version<K: Kind>(&self, namespace: Option<&str>) -> Result<Version, ApiError> {
+        let response = self.open::<K>(namespace, vec![("limit", "1")], LIST_SILENCE).await?;
+        Ok(self.read_page(response, &mut |_| {}).await?.version)
+    }
+
+    async fn read_page(
+        &self,
+        response: Response<Body>,
+        item: &mut impl FnMut(Encoded<'_>),
+    ) -> Result<ListPage, ApiError> {
+        let mut reader = ListReader::new(Format::of_reply(response.headers()));
+        let mut body = response.into_body();
+        while let Some(chunk) = self.next_chunk(&mut body, LIST_SILENCE).await? {
+            reader.push(&chunk, item)?;
+        }
+        Ok(reader.finish(item)?)
+    }
+
+    /// Begins a list or a watch. kube's `ListParams` won't do: it drops `resourceVersion=0` from a paged list.
     pub(super) async fn open<K: Kind>(
         &self,
         namespace: Option<&str>,
@@ -95,7 +116,9 @@ impl Api {
         timeout: Duration,
     ) -> Result<Response<Body>, ApiError> {
         let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish();
-        self.send(Request::get(format!("{}?{query}", K::path(namespace))), self.format, Vec::new(), timeout).await
+        let request = Request::get(format!("{}?{query}", K::path(namespace))).body(Vec::new());
+        let request = request.map_err(|error| self.unreachable(&error))?;
+        self.send(request, self.format, timeout).await
     }
 
     pub(super) async fn next_chunk(&self, body: &mut Body, timeout: Duration) -> Result<Option<Bytes>, ApiError> {

@@ -12,21 +12,24 @@ mod manifest;
 mod nodes;
 mod pods;
 mod rate;
+mod renewal;
 mod review;
 mod socket;
 mod tunnel;
+mod watch;
 pub mod wire;
 
+#[doc(hidden)]
+pub use self::lease::LeaseGuard as Tenure;
 pub use self::{
     api::Api,
     connect::{ConnectError, connect},
-    error::{ApiError, Refusal},
     events::{Severity, Subject},
-    evict::Obstacle,
-    informer::{Informer, Update},
-    lease::{Leases, Tenure},
-    list::{Freshness, Listing},
-    manifest::{Launch, Manifest},
+    informer::Informer,
+    lease::{LeaseGuard, Leases},
+    list::Freshness,
     review::{Right, User},
-    tunnel::Reply,
 };
+pub use crate::model::{ApiError, Refusal};
+#[doc(hidden)]
+pub use crate::model::{Launch, Listing, Manifest, Obstacle, Reply, Update};

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use http::Method;
+use kube::core::params::{DeleteParams, Preconditions};
 use serde_json::{Map, Value, json};
 
-use super::{Api, ApiError, wire::Kind};
+use super::{Api, ApiError, api::collection};
 use crate::model::{Meta, Pod};
 
 impl Api {
@@ -23,19 +23,39 @@ impl Api {
 
     /// Begins the pod's deletion. 404 if it is gone, 409 if another pod has its name.
     pub async fn delete_pod(&self, pod: &Meta, grace_period: Option<Duration>) -> Result<(), ApiError> {
-        self.delete(pod, grace_period, json!({"uid": pod.uid})).await
+        let options = DeleteParams { grace_period_seconds: grace_period.map(grace_seconds), ..only_this(pod) };
+        self.delete(pod, &options).await
     }
 
     /// As `delete_pod`, but 409 also if the pod has changed since `pod` was read.
     pub async fn delete_unchanged_pod(&self, pod: &Meta) -> Result<(), ApiError> {
-        self.delete(pod, None, json!({"uid": pod.uid, "resourceVersion": pod.version.0})).await
+        let unchanged =
+            Preconditions { uid: Some(pod.uid.to_string()), resource_version: Some(pod.version.0.to_string()) };
+        self.delete(pod, &DeleteParams::default().preconditions(unchanged)).await
     }
 
-    async fn delete(&self, pod: &Meta, grace_period: Option<Duration>, preconditions: Value) -> Result<(), ApiError> {
-        // Rounded up, since zero would be a force delete.
-        let seconds = grace_period.map(|grace| grace.as_secs().saturating_add((grace.subsec_nanos() > 0).into()));
-        let options = json!({"kind": "DeleteOptions", "apiVersion": "v1", "gracePeriodSeconds": seconds, "preconditions": preconditions});
-        let path = format!("{}/{}", Pod::path(Some(&pod.namespace)), pod.name);
-        self.call(Method::DELETE, &path, Some(&options)).await.map(drop)
+    async fn delete(&self, pod: &Meta, options: &DeleteParams) -> Result<(), ApiError> {
+        self.execute(collection::<Pod>(&pod.namespace).delete(&pod.name, options)).await.map(drop)
+    }
+}
+
+/// Options that make a deletion or an eviction fail if another pod has taken this one's name.
+pub(super) fn only_this(pod: &Meta) -> DeleteParams {
+    DeleteParams::default().preconditions(Preconditions { uid: Some(pod.uid.to_string()), resource_version: None })
+}
+
+/// Rounds up to whole seconds, since zero would be a force delete.
+fn grace_seconds(grace_period: Duration) -> u32 {
+    grace_period.as_nanos().div_ceil(1_000_000_000).try_into().unwrap_or(u32::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_grace_period_of_zero_forces() {
+        let periods = [Duration::ZERO, Duration::from_nanos(1), Duration::from_secs(2), Duration::from_secs(1 << 32)];
+        assert_eq!(periods.map(grace_seconds), [0, 1, 2, u32::MAX]);
     }
 }

@@ -2,11 +2,13 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use http::Method;
 use k8s_openapi::api::{authentication::v1::TokenReview, authorization::v1::SubjectAccessReview};
 use serde_json::json;
 
-use super::{Api, ApiError};
+use super::{
+    Api, ApiError,
+    api::{collection_of, create},
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct User {
@@ -58,12 +60,14 @@ impl Api {
     /// The token's user, or `None` if it is not valid for any of `audiences`. With none, the API server's own apply.
     pub async fn review_token(&self, token: &str, audiences: &[String]) -> Result<Option<User>, ApiError> {
         let request = json!({"spec": {"token": token, "audiences": audiences}});
-        let review: TokenReview =
-            self.call_json(Method::POST, "/apis/authentication.k8s.io/v1/tokenreviews", Some(&request)).await?;
+        let review: TokenReview = self.execute_json(create(&collection_of::<TokenReview>(None), &request)).await?;
         let status = review.status.unwrap_or_default();
         // An authenticator that knows nothing of audiences accepts the token and returns none.
         let is_for_us = audiences.is_empty() || status.audiences.iter().flatten().any(|it| audiences.contains(it));
-        Ok(status.user.filter(|_| status.authenticated == Some(true) && is_for_us).map(|user| User {
+        if status.authenticated != Some(true) || !is_for_us {
+            return Ok(None);
+        }
+        Ok(status.user.map(|user| User {
             name: user.username.unwrap_or_default(),
             uid: user.uid.unwrap_or_default(),
             groups: user.groups.unwrap_or_default(),
@@ -80,8 +84,8 @@ impl Api {
                 "namespace": right.namespace, "name": right.name,
             },
         }});
-        let path = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
-        let review: SubjectAccessReview = self.call_json(Method::POST, path, Some(&request)).await?;
+        let review: SubjectAccessReview =
+            self.execute_json(create(&collection_of::<SubjectAccessReview>(None), &request)).await?;
         Ok(review.status.is_some_and(|status| status.allowed))
     }
 }

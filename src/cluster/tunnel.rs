@@ -14,19 +14,7 @@ use kube::api::{AttachParams, Portforwarder};
 use tokio::{io::DuplexStream, time::timeout};
 
 use super::{Api, ApiError, Refusal, api::REQUEST_TIMEOUT};
-use crate::model::{Meta, shorten};
-
-/// What came back from inside a pod.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reply {
-    Http(StatusCode),
-    NothingListens,
-    Exited(i32),
-    NoSuchCommand,
-    /// The connection ended with no answer. The request may have arrived.
-    Dropped,
-    TimedOut,
-}
+use crate::model::{Meta, Reply, shorten};
 
 /// kube's forwarder would outlive its handle for as long as the pod keeps the connection open.
 struct Forward(Portforwarder);

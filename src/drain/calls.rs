@@ -1,194 +1,213 @@
-//! `DrainNode`, `ListDrains` and `CancelDrain`.
+//! Starting, previewing, inspecting and cancelling a drain.
 
 use std::sync::Arc;
 
-use futures::{StreamExt, stream};
+use futures::{
+    StreamExt,
+    future::join_all,
+    stream::{self, BoxStream},
+};
 use jiff::Timestamp;
 
 use super::{
-    Drains,
-    hold::Hold,
-    options::Options,
-    preview,
-    record::{Record, State, Unreadable},
-    roster::Key,
-    rules,
-    scene::Scene,
-    story,
+    DrainError, Drains, Key, OptionChanges, Options, Result, Step, StepKind, WaitReason,
+    nodes::{Edit, stored_record},
+    plan::{
+        preview,
+        record::{Record, State},
+        rules,
+        steps::Report,
+    },
+    require_current, supervisor, view,
 };
 use crate::{
-    api::{self, *},
     cluster::Severity,
-    error::{Error, Result, Steps},
-    model::{Node, check_dns_subdomain},
+    herd::CACHE_LAG,
+    model::{Node, Text},
 };
 
-/// The node's record, if it has one. A damaged one counts as none, and a newer podherd's is left alone.
-pub(super) fn stored_record(node: &Node, now: Timestamp) -> Result<Option<Record>> {
-    match Record::read(node, now) {
-        Err(newer @ Unreadable::Newer(_)) => {
-            Err(Error::precondition("NEWER_FORMAT", format!("the node {} is left alone: {newer}", node.meta.name)))
-        }
-        other => Ok(other.unwrap_or_default()),
-    }
+/// A drain's steps. An error ends the stream.
+pub type Steps = BoxStream<'static, Result<Step>>;
+
+/// Where a node's drain stands.
+#[derive(Clone, Debug)]
+pub struct DrainStatus {
+    pub node: Text,
+    pub phase: Phase,
+    pub started: Timestamp,
+    pub options: Options,
+    pub last_forced: Option<Timestamp>,
+    /// How many pods have yet to go.
+    pub remaining: usize,
+    /// The waits that apply now.
+    pub waits: Vec<Step>,
 }
 
-/// What a `DrainNode` call means for its node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Queued,
+    Draining,
+    Drained,
+    TimedOut,
+    Cancelled,
+}
+
+/// What a start means for its node.
 #[derive(Clone, Copy, PartialEq)]
-enum Effect {
+enum Start {
     Begins,
-    Changes,
+    ChangesOptions,
     Attaches,
 }
 
 impl Drains {
-    pub async fn drain(self: &Arc<Self>, request: DrainNodeRequest) -> Result<Steps<DrainNodeResponse>> {
-        check_dns_subdomain(&request.node).map_err(|problem| Error::invalid("node", problem))?;
-        Options::default().updated(&request)?;
-        self.require_whole_cluster()?;
-        super::require_current(&self.herd.health().borrow())?;
-        if request.dry_run {
-            return self.preview(&request).await;
-        }
-
-        // A node that nobody could drain is not cordoned.
-        let (node, access) = tokio::join!(self.current_node(&request.node), self.herd.leases.check_access());
+    /// Cordons the node and begins its drain, or joins the one under way. The drain goes on if the stream is dropped.
+    pub async fn start_drain(self: &Arc<Self>, name: &str, changes: &OptionChanges) -> Result<Steps> {
+        self.require_watches()?;
+        // Checks the Lease first, so that a node that nobody could drain is not cordoned.
+        let (node, access) = tokio::join!(self.read_node(name), self.leader.leases().check_access());
         let node = node?;
-        access.map_err(|error| {
-            let mut error = Error::from(error);
-            if error.code == tonic::Code::NotFound {
-                error = Error::precondition("LEASE_NAMESPACE_MISSING", error);
-            }
-            error.message = format!("a drain needs a Lease (leases.namespace), but {error}");
-            error
-        })?;
-        let edit = |node: &Node| {
-            let (record, effect) = self.record_for(node, &request)?;
-            let patch = (effect != Effect::Attaches).then(|| record.patch(node, self.config.label.as_ref()));
-            // Listening begins before the write, which is what sets the drain off.
-            let story = self.roster.story(&Key::of(node, &record));
-            Ok((patch, (story.listen(), story, record, effect)))
-        };
-        let (node, (steps, _untold, record, effect)) = self.edit_known_node(node, edit).await?;
+        access.map_err(DrainError::NoLease)?;
 
-        let (name, options) = (&node.meta.name, record.options.describe());
-        match effect {
-            Effect::Begins => self.announce(&node, Severity::Normal, "DrainStarted", &format!("with {options}")),
-            Effect::Changes => self.announce(&node, Severity::Normal, "DrainChanged", &format!("now with {options}")),
-            Effect::Attaches => {}
+        let edit = |node: &Node| {
+            let (record, start) = self.next_record(node, changes)?;
+            let patch = (start != Start::Attaches).then(|| record.patch(node, self.config.label.as_ref()));
+            // Subscribes before the write, which is what sets the drain off.
+            let reader = self.logs.read(&Key::of(node, &record));
+            Ok(Edit { patch, outcome: (record, start, reader) })
+        };
+        let (node, (record, start, reader)) = self.edit_node(node, edit).await?;
+
+        let options = record.options.describe();
+        match start {
+            Start::Begins => self.announce(&node, Severity::Normal, "DrainStarted", &format!("with {options}")),
+            Start::ChangesOptions => {
+                self.announce(&node, Severity::Normal, "DrainChanged", &format!("now with {options}"))
+            }
+            Start::Attaches => {}
         }
         self.until_cached(&node).await?;
-        self.enqueue(name);
-        self.follow(Key::of(&node, &record));
+        supervisor::update_queue(self, name);
+        supervisor::ensure_reconciler(self, Key::of(&node, &record));
 
-        let opening = if effect == Effect::Begins {
-            Hold::new("Started", format!("the node {name} is cordoned, and its drain begins with {options}"))
+        let opening = if start == Start::Begins {
+            Report::new(StepKind::Started, format!("the node {name} is cordoned, and its drain begins with {options}"))
         } else {
-            Hold::new(
-                "Attached",
-                format!("the node {name} has been draining since {:.0}, with {options}", record.started),
-            )
+            let message = format!("the node {name} has been draining since {:.0}, with {options}", record.started);
+            Report::new(StepKind::Attached, message)
         };
-        let opening = story::step(DrainStep::Cordoned, None, opening, self.remaining(&node, &record));
-        Ok(stream::once(std::future::ready(Ok(opening))).chain(steps).boxed())
+        let opening = opening.into_step(None, self.remaining(&node, &record), self.view.now());
+        Ok(stream::iter([Ok(opening)]).chain(reader.into_stream()).boxed())
     }
 
-    fn record_for(&self, node: &Node, request: &DrainNodeRequest) -> Result<(Record, Effect)> {
-        let now = Timestamp::now();
-        let (mut record, is_new) = match stored_record(node, now)? {
-            Some(record) if node.unschedulable && record.is_open(now) => (record, false),
-            earlier => (Record::begin(node, earlier, self.config.label.as_ref(), now), true),
-        };
-        let options = record.options.updated(request)?;
-        let effect = match (is_new, std::mem::replace(&mut record.options, options) == options) {
-            (true, _) => Effect::Begins,
-            (false, false) => Effect::Changes,
-            (false, true) => Effect::Attaches,
-        };
-        Ok((record, effect))
+    /// The steps that `start_drain` would plan first. Changes nothing.
+    pub async fn preview(&self, name: &str, changes: &OptionChanges) -> Result<Vec<Step>> {
+        self.require_watches()?;
+        let node = self.read_node(name).await?;
+        let pods = self.read_pods_on(&node).await?.pods;
+        let (record, _) = self.next_record(&node, changes)?;
+        let view = view::gather(self, Arc::new(node), record, pods, self.view.now());
+        Ok(preview::steps(&view, &self.config))
     }
 
-    async fn preview(&self, request: &DrainNodeRequest) -> Result<Steps<DrainNodeResponse>> {
-        let node = Arc::new(self.current_node(&request.node).await?);
-        let pods = self.pods_on(&node).await?.objects;
-        let (record, _) = self.record_for(&node, request)?;
-        let scene = Scene::gather(&self.herd, node, record, pods, Timestamp::now());
-        Ok(stream::iter(preview::steps(&scene, &self.config)).map(Ok).boxed())
+    /// The node's drain, as the cache shows it. `None` if it has none.
+    pub async fn status(&self, name: &str) -> Result<Option<DrainStatus>> {
+        self.require_watches()?;
+        let node = self.view.cache().node(name).cloned();
+        let Some(node) = node else { return Ok(None) };
+        Ok(self.status_of(&node).await)
     }
 
-    pub async fn list(&self, _: ListDrainsRequest) -> Result<ListDrainsResponse> {
-        self.require_whole_cluster()?;
-        super::require_current(&self.herd.health().borrow())?;
-        let mut nodes = Vec::from_iter(self.herd.cache().nodes.iter().filter(|node| Record::is_on(node)).cloned());
+    /// The drain of every node that has one, in the order of their names.
+    pub async fn statuses(&self) -> Result<Vec<DrainStatus>> {
+        self.require_watches()?;
+        let mut nodes = Vec::from_iter(self.view.cache().nodes.iter().filter(|node| Record::is_on(node)).cloned());
         nodes.sort_unstable_by(|a, b| a.meta.name.cmp(&b.meta.name));
-        let now = Timestamp::now();
-        let drains = nodes.iter().filter_map(|node| Some((node, Record::in_force(node, now)?)));
-        let drains = drains.map(|(node, record)| async move { self.describe(node, &record).await });
-        Ok(ListDrainsResponse { drains: futures::future::join_all(drains).await })
+        Ok(join_all(nodes.iter().map(|node| self.status_of(node))).await.into_iter().flatten().collect())
     }
 
-    pub async fn cancel(&self, request: CancelDrainRequest) -> Result<CancelDrainResponse> {
-        check_dns_subdomain(&request.node).map_err(|problem| Error::invalid("node", problem))?;
+    /// Ends the node's drain, and leaves the node cordoned. A drain that has ended stays as it is.
+    pub async fn cancel_drain(&self, name: &str) -> Result<DrainStatus> {
         self.require_whole_cluster()?;
         let edit = |node: &Node| {
-            let record = stored_record(node, Timestamp::now())?.filter(|_| node.unschedulable);
-            let mut record = record.ok_or_else(|| {
-                Error::not_found("DRAIN_NOT_FOUND", format!("the node {} has no drain", node.meta.name))
-            })?;
-            let is_draining = record.state == State::Draining;
-            if is_draining {
-                record.state = State::Cancelled;
-                record.notes.clear();
+            let mut record = match stored_record(node, self.view.now())? {
+                Some(record) if node.unschedulable => record,
+                _ => return Err(DrainError::NoDrain(node.meta.name.clone())),
+            };
+            if record.state != State::Draining {
+                return Ok(Edit { patch: None, outcome: (record, false) });
             }
-            Ok((is_draining.then(|| record.patch(node, None)), (record, is_draining)))
+            record.state = State::Cancelled;
+            record.notes.clear();
+            Ok(Edit { patch: Some(record.patch(node, None)), outcome: (record, true) })
         };
-        let (node, (record, was_draining)) = self.edit_node(&request.node, edit).await?;
+        let (node, (record, was_draining)) = self.edit_node(self.read_node(name).await?, edit).await?;
         if was_draining {
             self.announce(&node, Severity::Normal, "DrainCancelled", "the node stays cordoned");
-            // The cancellation is stored, however late the cache is.
+            // Ignores a cache that is late, since the cancellation is stored.
             let _ = self.until_cached(&node).await;
         }
-        Ok(CancelDrainResponse { drain: Some(self.describe(&node, &record).await) })
+        Ok(self.describe(&node, &record).await)
     }
 
-    async fn describe(&self, node: &Node, record: &Record) -> Drain {
+    fn require_watches(&self) -> Result<()> {
+        self.require_whole_cluster()?;
+        require_current(&self.view.health().borrow())
+    }
+
+    /// The record that the node has after a start with `changes`.
+    fn next_record(&self, node: &Node, changes: &OptionChanges) -> Result<(Record, Start)> {
+        let now = self.view.now();
+        match stored_record(node, now)? {
+            Some(mut record) if node.unschedulable && record.is_open(now) => {
+                let options = record.options.updated(changes);
+                let start = if options == record.options { Start::Attaches } else { Start::ChangesOptions };
+                record.options = options;
+                Ok((record, start))
+            }
+            earlier => {
+                let mut record = Record::begin(node, earlier, self.config.label.as_ref(), now);
+                record.options = record.options.updated(changes);
+                Ok((record, Start::Begins))
+            }
+        }
+    }
+
+    async fn status_of(&self, node: &Node) -> Option<DrainStatus> {
+        let record = Record::in_force(node, self.view.now())?;
+        Some(self.describe(node, &record).await)
+    }
+
+    async fn describe(&self, node: &Node, record: &Record) -> DrainStatus {
         let mut waits = Vec::new();
         if record.state == State::Draining {
-            // The roster is about to start a session if it has not, unless the drain has ended meanwhile.
-            let story = self.roster.story(&Key::of(node, record));
-            waits = tokio::time::timeout(crate::herd::CACHE_LAG / 10, story.waits()).await.unwrap_or_default();
+            // Waits a moment for the first plan, since the supervisor may only be about to start the reconciler.
+            let summary = self.logs.read(&Key::of(node, record)).summary();
+            waits = tokio::time::timeout(CACHE_LAG / 10, summary).await.unwrap_or_default();
+            waits.retain(|step| matches!(step.kind, StepKind::Waiting { .. }));
         }
-        let state = match record.state {
-            State::Draining if waits.iter().any(|wait| wait.reason == Hold::QUEUED) => DrainState::Queued,
-            State::Draining => DrainState::Draining,
-            State::Drained => DrainState::Drained,
-            State::TimedOut => DrainState::TimedOut,
-            State::Cancelled => DrainState::Cancelled,
+        let is_queued =
+            waits.iter().any(|step| matches!(step.kind, StepKind::Waiting { reason: WaitReason::Queued, .. }));
+        let phase = match record.state {
+            State::Draining if is_queued => Phase::Queued,
+            State::Draining => Phase::Draining,
+            State::Drained => Phase::Drained,
+            State::TimedOut => Phase::TimedOut,
+            State::Cancelled => Phase::Cancelled,
         };
-        let hold = |DrainNodeResponse { namespace, pod_name, uid, reason, message, until, .. }| DrainHold {
-            namespace,
-            pod_name,
-            uid,
-            reason,
-            message,
-            until,
-        };
-        Drain {
-            node: node.meta.name.to_string(),
-            state: state.into(),
-            start_time: Some(api::timestamp(record.started)),
-            request: Some(record.options.to_request(self.herd.name(), &node.meta.name)),
-            last_forced_time: record.last_forced.map(api::timestamp),
-            remaining: story::count(self.remaining(node, record)),
-            holds: waits.into_iter().map(hold).collect(),
+        DrainStatus {
+            node: node.meta.name.clone(),
+            phase,
+            started: record.started,
+            options: record.options,
+            last_forced: record.last_forced,
+            remaining: self.remaining(node, record),
+            waits,
         }
     }
 
     fn remaining(&self, node: &Node, record: &Record) -> usize {
-        let cache = self.herd.cache();
-        cache
-            .pods_on(&node.meta.name)
-            .filter(|pod| rules::exemption(pod, record.started, &self.config).is_none())
-            .count()
+        let cache = self.view.cache();
+        cache.pods_on(&node.meta.name).filter(|pod| rules::skip(pod, record.started, &self.config).is_none()).count()
     }
 }

@@ -4,10 +4,7 @@ use std::{num::NonZeroUsize, time::Duration};
 
 use serde::Deserialize;
 
-use crate::{
-    config::Interval,
-    model::{Text, check_label_key, check_label_value, time::Period},
-};
+use crate::model::{Interval, Text, check_label_key, check_label_value, time::Period};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]

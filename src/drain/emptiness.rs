@@ -1,12 +1,14 @@
-//! The last word on whether a node is empty, which the cache can't have.
+//! Asks the API server whether a node is empty, since the cache can be behind.
 
 use std::collections::HashSet;
 
 use super::{
     Drains,
-    hold::{Hold, some_of},
-    rules,
-    scene::Scene,
+    plan::{
+        input::NodeView,
+        rules,
+        wait::{Wait, WaitReason, some_of},
+    },
 };
 use crate::{cluster::ApiError, model::Uid};
 
@@ -18,36 +20,39 @@ pub struct Emptiness {
 }
 
 impl Emptiness {
-    pub const VOLUMES: &str = "VolumesAttached";
-
     /// What is still on a node that the cache shows without pods to remove.
-    pub async fn confirm(&mut self, drains: &Drains, scene: &Scene) -> Result<Option<Hold>, ApiError> {
-        if let Some(hold) = self.attached_volumes(drains, scene).await? {
-            return Ok(Some(hold));
+    pub async fn confirm(&mut self, drains: &Drains, view: &NodeView) -> Result<Option<Wait>, ApiError> {
+        if let Some(wait) = self.attached_volumes(drains, view).await? {
+            return Ok(Some(wait));
         }
-        let listing = drains.pods_on(&scene.node).await?;
-        let left =
-            listing.objects.iter().filter(|it| rules::exemption(it, scene.record.started, &drains.config).is_none());
+        let found = drains.read_pods_on(&view.node).await?;
+        let left = found.pods.iter().filter(|pod| rules::skip(pod, view.record.started, &drains.config).is_none());
         let left = left.map(|pod| format!("{}/{}", pod.meta.namespace, pod.meta.name));
-        let unreadable = listing.unreadable.iter().map(|uid| format!("an unreadable pod with the UID {uid}"));
+        let unreadable = found.unreadable.iter().map(|uid| format!("an unreadable pod with the UID {uid}"));
         let left = some_of(left.chain(unreadable));
-        let hold = || Hold::new("Unconfirmed", format!("the API server has pods that podherd's watch lacks: {left}"));
-        Ok((!left.is_empty()).then(|| hold().private()))
-    }
-
-    async fn attached_volumes(&mut self, drains: &Drains, scene: &Scene) -> Result<Option<Hold>, ApiError> {
-        if !scene.record.options.wait_for_volumes || scene.node.volumes_attached.is_empty() {
+        if left.is_empty() {
             return Ok(None);
         }
-        for pod in scene.residents.iter().map(|resident| &resident.pod).filter(|pod| !pod.phase.is_terminal()) {
+        let message = format!("the API server has pods that podherd's watch lacks: {left}");
+        Ok(Some(Wait::new(WaitReason::Unconfirmed, message).leader_only()))
+    }
+
+    async fn attached_volumes(&mut self, drains: &Drains, view: &NodeView) -> Result<Option<Wait>, ApiError> {
+        if !view.record.options.wait_for_volumes || view.node.volumes_attached.is_empty() {
+            return Ok(None);
+        }
+        for pod in view.pods.iter().map(|it| &it.pod).filter(|pod| !pod.phase.is_terminal()) {
             if !self.asked.contains(&pod.meta.uid) {
-                self.staying_volumes.extend(drains.herd.api.csi_volumes_of(&pod.meta).await?);
+                self.staying_volumes.extend(drains.api.csi_volumes_of(&pod.meta).await?);
                 self.asked.insert(pod.meta.uid.clone());
             }
         }
         let attached =
-            some_of(scene.node.volumes_attached.iter().filter(|it| !self.staying_volumes.contains(it.as_str())));
-        let hold = || Hold::new(Self::VOLUMES, format!("wait_for_volumes waits for these to detach: {attached}"));
-        Ok((!attached.is_empty()).then(|| hold().private()))
+            some_of(view.node.volumes_attached.iter().filter(|it| !self.staying_volumes.contains(it.as_str())));
+        if attached.is_empty() {
+            return Ok(None);
+        }
+        let message = format!("wait_for_volumes waits for these to detach: {attached}");
+        Ok(Some(Wait::new(WaitReason::VolumesAttached, message).leader_only()))
     }
 }

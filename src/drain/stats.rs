@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
 
-use crate::{cluster::Obstacle, herd::Herd, metrics};
+use crate::{metrics, model::Obstacle};
 
 type Labels<const N: usize> = [(&'static str, String); N];
 
@@ -17,41 +17,43 @@ static EVICTIONS: LazyLock<Family<Labels<2>, Counter>> =
 static FORCED: LazyLock<Family<Labels<1>, Counter>> =
     LazyLock::new(|| metrics::register("drain_forced_deletions", "Pods deleted past a budget", Family::default()));
 
-fn cluster(herd: &Herd) -> (&'static str, String) {
-    ("cluster", herd.name().into())
+fn label(cluster: &str) -> (&'static str, String) {
+    ("cluster", cluster.into())
 }
 
-/// Shows the series that alerts read from the start, at zero.
-pub fn declare(herd: &Herd) {
-    DRIVEN.get_or_create(&[cluster(herd)]).get();
-    FORCED.get_or_create(&[cluster(herd)]).get();
+/// Registers the metrics, and shows the series that alerts read from the start, at zero.
+pub fn declare(cluster: &str) {
+    LazyLock::force(&EVENTS);
+    LazyLock::force(&EVICTIONS);
+    DRIVEN.get_or_create(&[label(cluster)]).get();
+    FORCED.get_or_create(&[label(cluster)]).get();
 }
 
-pub fn count_event(herd: &Herd, event: &'static str) {
-    EVENTS.get_or_create(&[cluster(herd), ("event", event.into())]).inc();
+pub fn count_event(cluster: &str, event: &'static str) {
+    EVENTS.get_or_create(&[label(cluster), ("event", event.into())]).inc();
 }
 
-pub fn count_eviction(herd: &Herd, obstacle: Option<Obstacle>) {
+pub fn count_eviction(cluster: &str, obstacle: Option<Obstacle>) {
     let answer = obstacle.map_or("Accepted".into(), |obstacle| format!("{obstacle:?}"));
-    EVICTIONS.get_or_create(&[cluster(herd), ("answer", answer)]).inc();
+    EVICTIONS.get_or_create(&[label(cluster), ("answer", answer)]).inc();
 }
 
-pub fn count_forced(herd: &Herd) {
-    FORCED.get_or_create(&[cluster(herd)]).inc();
+pub fn count_forced(cluster: &str) {
+    FORCED.get_or_create(&[label(cluster)]).inc();
 }
 
-/// Counts as one driven drain while it lives.
-pub struct Driving(Gauge);
+/// Counts as one drain that this replica leads, for as long as it lives.
+pub struct Leading(Gauge);
 
-impl Driving {
-    pub fn begin(herd: &Herd) -> Self {
-        let gauge = DRIVEN.get_or_create(&[cluster(herd)]).clone();
+impl Leading {
+    pub fn begin(cluster: &str) -> Self {
+        let gauge = DRIVEN.get_or_create(&[label(cluster)]).clone();
         gauge.inc();
         Self(gauge)
     }
 }
 
-impl Drop for Driving {
+impl Drop for Leading {
     fn drop(&mut self) {
         self.0.dec();
     }

@@ -6,16 +6,21 @@ use jiff::Timestamp;
 use proptest::prelude::*;
 
 use super::{
-    config::Config,
-    force::Siblings,
-    memory::{Memory, Request, SidecarStop},
-    options::Options,
-    plan::{Action, plan},
-    record::{Record, Unreadable},
-    scene::{Resident, Scene, Work},
+    Config, OptionChanges, Options, Thresholds, WaitReason,
+    evict::rejection,
+    plan::{
+        Action, Decision, PodStatus,
+        attempts::{Attempts, Request, SidecarStop},
+        force::Siblings,
+        input::{NodeView, PodOnNode, Work},
+        plan,
+        record::{Record, State, Unreadable},
+        rules::Skip,
+        status::{self, Ending, Pause, Status},
+        wait::Wait,
+    },
 };
 use crate::{
-    api::{self, DrainNodeRequest, OverrideBudgets},
     cluster::{ApiError, Refusal},
     model::{time::Period, *},
 };
@@ -51,37 +56,41 @@ fn budget(name: &str, allowed: i32) -> Arc<Budget> {
 }
 
 /// A drain that began a day ago, of pods that are all under `budgets`.
-fn scene(pods: impl IntoIterator<Item = Pod>, budgets: &[Arc<Budget>], options: Options) -> Scene {
-    let resident = |pod| Resident { pod: Arc::new(pod), work: Work::NotATask, budgets: budgets.to_vec() };
+fn view(pods: impl IntoIterator<Item = Pod>, budgets: &[Arc<Budget>], options: Options) -> NodeView {
+    let on_node = |pod| PodOnNode { pod: Arc::new(pod), work: Work::NotATask, budgets: budgets.to_vec() };
     let mut record = Record::begin(&Node::default(), None, None, ago(24 * HOUR));
     record.options = options;
-    let residents = pods.into_iter().map(resident).collect();
-    Scene { node: Arc::default(), record, residents, siblings: Default::default(), now: now() }
+    let pods = pods.into_iter().map(on_node).collect();
+    NodeView { node: Arc::default(), record, pods, siblings: Default::default(), now: now() }
 }
 
 fn forcing() -> Options {
-    let request = DrainNodeRequest { override_budgets: Some(OverrideBudgets::default()), ..Default::default() };
-    Options::default().updated(&request).unwrap()
+    Options { override_budgets: Some(Thresholds::default()), ..Options::default() }
 }
 
 /// A blocked pod that the default thresholds would force, were it not for its `siblings`.
-fn forceable(pod: Pod, siblings: &[Pod]) -> Scene {
-    let mut scene = scene([pod.clone()], &[budget("web", 0)], forcing());
+fn forceable(pod: Pod, siblings: &[Pod]) -> NodeView {
+    let mut view = view([pod.clone()], &[budget("web", 0)], forcing());
     let covered = Vec::from_iter(siblings.iter().cloned().chain([pod]).map(Arc::new));
-    scene.siblings.insert("web".into(), Siblings::among(covered.iter()));
-    scene
+    view.siblings.insert("web".into(), Siblings::among(covered.iter()));
+    view
 }
 
 /// For each pod, its action, or else its wait.
-fn outline(scene: &Scene, memory: &Memory) -> Vec<String> {
-    let decisions = plan(scene, memory, &Config::default()).decisions.into_iter();
-    decisions
-        .map(|it| it.action.map(|it| format!("{it:?}")).or(it.hold.map(|it| it.reason.into())).unwrap_or_default())
-        .collect()
+fn outline(view: &NodeView, attempts: &Attempts) -> Vec<String> {
+    let word = |decision: &Decision<'_>| match (decision.action, &decision.status) {
+        (Some(action), _) => format!("{action:?}"),
+        (None, PodStatus::Waiting(wait)) => wait.reason.to_string(),
+        (None, PodStatus::Skipped(Skip::Marker)) => "SkipMarker".into(),
+        (None, PodStatus::Skipped(Skip::Finished(_))) => "Finished".into(),
+        (None, PodStatus::Skipped(other)) => format!("{other:?}"),
+        (None, PodStatus::Evicting) => String::new(),
+    };
+    plan(view, attempts, &Config::default()).decisions.iter().map(word).collect()
 }
 
-fn at_first(scene: &Scene) -> Vec<String> {
-    outline(scene, &Memory::default())
+fn at_first(view: &NodeView) -> Vec<String> {
+    outline(view, &Attempts::default())
 }
 
 fn refusal(code: u16, message: &str, cause: &str) -> ApiError {
@@ -91,9 +100,9 @@ fn refusal(code: u16, message: &str, cause: &str) -> ApiError {
 #[test]
 fn each_force_condition_holds_a_pod_back_alone_until_its_boundary() {
     let with = |change: fn(&mut Record)| {
-        let mut scene = forceable(pod("a"), &[]);
-        change(&mut scene.record);
-        scene
+        let mut view = forceable(pod("a"), &[]);
+        change(&mut view.record);
+        view
     };
     let unready = Pod { ready: false, ..aged("b", 6 * HOUR) };
     let cases = [
@@ -103,13 +112,13 @@ fn each_force_condition_holds_a_pod_back_alone_until_its_boundary() {
         ("min_ready_sibling_age of b", forceable(pod("a"), &[pod("c"), aged("b", HOUR), pod("d")])),
         ("min_unready_sibling_age of b", forceable(pod("a"), &[unready, aged("c", 2 * HOUR)])),
     ];
-    for (condition, mut scene) in cases {
-        assert_eq!(at_first(&scene), ["Force"], "{condition}");
-        scene.now -= TICK;
-        let plan = plan(&scene, &Memory::default(), &Config::default());
-        let (hold, action) = (plan.decisions[0].hold.as_ref().unwrap(), plan.decisions[0].action);
-        assert!(hold.message.ends_with(&format!("waits for {condition} until {}", now())), "{hold:?}");
-        assert_eq!((action, hold.until, plan.look_again), (None, Some(now()), Some(now())));
+    for (condition, mut view) in cases {
+        assert_eq!(at_first(&view), ["Force"], "{condition}");
+        view.now -= TICK;
+        let plan = plan(&view, &Attempts::default(), &Config::default());
+        let (wait, action) = (plan.decisions[0].status.wait().unwrap(), plan.decisions[0].action);
+        assert!(wait.message.ends_with(&format!("waits for {condition} until {}", now())), "{wait:?}");
+        assert_eq!((action, wait.until, plan.plan_again), (None, Some(now()), Some(now())));
     }
 }
 
@@ -117,30 +126,30 @@ fn each_force_condition_holds_a_pod_back_alone_until_its_boundary() {
 fn finished_pods_jobs_and_the_pod_itself_are_not_siblings() {
     let job = Pod { controller: Some(Box::new(Owner { kind: "Job".into(), name: "j".into() })), ..aged("job", 0) };
     let finished = Pod { phase: Phase::Failed, ready: false, ..aged("finished", 0) };
-    let mut scene = forceable(aged("a", 1), &[job, finished, pod("b")]);
-    scene.record.options.override_budgets.as_mut().unwrap().min_pod_age = Period::secs(0);
-    assert_eq!(at_first(&scene), ["Force"]);
+    let mut view = forceable(aged("a", 1), &[job, finished, pod("b")]);
+    view.record.options.override_budgets.as_mut().unwrap().min_pod_age = Period::secs(0);
+    assert_eq!(at_first(&view), ["Force"]);
 }
 
 #[test]
 fn pods_are_forced_one_at_a_time_and_only_at_rest() {
-    let mut scene = scene([pod("a"), pod("b")], &[budget("one", 5), budget("two", 5)], forcing());
-    let mut memory = Memory::default();
-    memory.observe(&scene);
-    assert_eq!(outline(&scene, &memory), ["Force", "SeveralBudgets"]);
-    memory.sent(&pod("a"), Request::Forcing);
-    assert_eq!(outline(&scene, &memory), ["SeveralBudgets", "SeveralBudgets"]);
-    memory.answered(&scene.residents[0], Ok(()), now());
-    assert_eq!(outline(&scene, &memory), ["", "SeveralBudgets"]);
+    let mut view = view([pod("a"), pod("b")], &[budget("one", 5), budget("two", 5)], forcing());
+    let mut attempts = Attempts::default();
+    attempts.observe(&view);
+    assert_eq!(outline(&view, &attempts), ["Force", "SeveralBudgets"]);
+    attempts.sent(&pod("a"), Request::Forcing);
+    assert_eq!(outline(&view, &attempts), ["SeveralBudgets", "SeveralBudgets"]);
+    attempts.answered(&view.pods[0], Ok(()), now());
+    assert_eq!(outline(&view, &attempts), ["", "SeveralBudgets"]);
     let deletion = Some(Deletion { deadline: now(), grace_period: Duration::from_secs(30) });
-    scene.residents[0].pod = Arc::new(Pod { deletion, ..pod("a") });
-    assert_eq!(outline(&scene, &memory), ["Terminating", "SeveralBudgets"]);
+    view.pods[0].pod = Arc::new(Pod { deletion, ..pod("a") });
+    assert_eq!(outline(&view, &attempts), ["Terminating", "SeveralBudgets"]);
 
-    scene.residents.remove(0);
-    memory.observe(&scene);
-    assert_eq!(outline(&scene, &memory), ["SeveralBudgets"]);
-    scene.now = memory.siblings_by;
-    assert_eq!(outline(&scene, &memory), ["Force"]);
+    view.pods.remove(0);
+    attempts.observe(&view);
+    assert_eq!(outline(&view, &attempts), ["SeveralBudgets"]);
+    view.now = attempts.siblings_by;
+    assert_eq!(outline(&view, &attempts), ["Force"]);
 }
 
 #[test]
@@ -154,45 +163,46 @@ fn throttling_and_denials_are_retried_and_never_forced() {
         (refusal(500, "failed calling webhook", ""), "EvictionFailed"),
     ];
     for (error, reason) in cases {
-        let (mut scene, mut memory) = (forceable(pod("a"), &[]), Memory::default());
-        memory.answered(&scene.residents[0], Err(&error), now());
-        assert_eq!(outline(&scene, &memory), [reason]);
-        scene.now = plan(&scene, &memory, &Config::default()).look_again.unwrap();
-        assert_eq!(outline(&scene, &memory), ["Evict"], "{reason}");
+        let (mut view, mut attempts) = (forceable(pod("a"), &[]), Attempts::default());
+        attempts.answered(&view.pods[0], Err(rejection(&error)), now());
+        assert_eq!(outline(&view, &attempts), [reason]);
+        view.now = plan(&view, &attempts, &Config::default()).plan_again.unwrap();
+        assert_eq!(outline(&view, &attempts), ["Evict"], "{reason}");
     }
 }
 
 #[test]
 fn a_refused_pod_is_retried_when_its_budget_changes_or_by_the_slow_timer() {
-    let (mut scene, mut memory) = (scene([pod("a")], &[budget("web", 1)], Options::default()), Memory::default());
-    memory.answered(&scene.residents[0], Err(&refusal(429, "", "DisruptionBudget")), now());
-    assert_eq!(outline(&scene, &memory), ["DisruptionBudget"]);
+    let (mut view, mut attempts) = (view([pod("a")], &[budget("web", 1)], Options::default()), Attempts::default());
+    attempts.answered(&view.pods[0], Err(rejection(&refusal(429, "", "DisruptionBudget"))), now());
+    assert_eq!(outline(&view, &attempts), ["DisruptionBudget"]);
     for (allowed, expected) in [(2, "Evict"), (0, "DisruptionBudget")] {
-        scene.residents[0].budgets = vec![budget("web", allowed)];
-        assert_eq!(outline(&scene, &memory), [expected]);
+        view.pods[0].budgets = vec![budget("web", allowed)];
+        assert_eq!(outline(&view, &attempts), [expected]);
     }
-    scene.now += Config::default().retry_interval.0;
-    assert_eq!(outline(&scene, &memory), ["Evict"]);
+    view.now += Config::default().retry_interval.0;
+    assert_eq!(outline(&view, &attempts), ["Evict"]);
 }
 
 #[test]
 fn a_budget_is_rationed_as_the_api_server_would() {
     let pending = Pod { phase: Phase::Pending, ready: false, ..pod("pending") };
     let pods = [pending, pod("a"), pod("b"), pod("c"), Pod { ready: false, ..pod("unready") }];
-    let mut scene = scene(pods, &[budget("web", 2)], Options::default());
-    assert_eq!(at_first(&scene), ["Evict", "Evict", "Evict", "DisruptionBudget", "DisruptionBudget"]);
+    let mut view = view(pods, &[budget("web", 2)], Options::default());
+    assert_eq!(at_first(&view), ["Evict", "Evict", "Evict", "DisruptionBudget", "DisruptionBudget"]);
 
-    scene.residents[4].budgets = vec![Arc::new(Budget { always_allow_unhealthy: true, ..(*budget("web", 2)).clone() })];
-    let mut memory = Memory::default();
-    memory.sent(&pod("c"), Request::InFlight);
-    assert_eq!(outline(&scene, &memory), ["Evict", "Evict", "DisruptionBudget", "", "Evict"]);
+    view.pods[4].budgets = vec![Arc::new(Budget { always_allow_unhealthy: true, ..(*budget("web", 2)).clone() })];
+    let mut attempts = Attempts::default();
+    attempts.sent(&pod("c"), Request::InFlight);
+    assert_eq!(outline(&view, &attempts), ["Evict", "Evict", "DisruptionBudget", "", "Evict"]);
 }
 
 #[test]
 fn markers_hold_until_overridden() {
     let marked = |key, value| {
         let mut pod = pod(value);
-        (pod.meta.labels, pod.meta.annotations) = (Pairs::from_iter([(key, value)]), Pairs::from_iter([(key, value)]));
+        pod.meta.labels = Pairs::from_iter([(key, value)]);
+        pod.meta.annotations = Pairs::from_iter([(key, value)]);
         pod
     };
     let (karpenter, autoscaler) = ("karpenter.sh/do-not-disrupt", "cluster-autoscaler.kubernetes.io/safe-to-evict");
@@ -210,26 +220,26 @@ fn markers_hold_until_overridden() {
     let honouring = Options { honor_safe_to_evict: true, ..hurried };
     for (pod, expected) in cases {
         let options = [hurried, honouring, Options { override_markers: true, ..honouring }];
-        assert_eq!(options.map(|options| at_first(&scene([pod.clone()], &[], options)).remove(0)), expected);
+        assert_eq!(options.map(|options| at_first(&view([pod.clone()], &[], options)).remove(0)), expected);
     }
 }
 
 #[test]
 fn work_holds_until_wait_for_tasks_ends_and_sidecars_get_their_chance() {
     let options = Options { wait_for_tasks: Some(Period::secs(24 * HOUR)), ..Options::default() };
-    let mut scene = scene(["a", "b", "c", "d"].map(pod), &[], options);
+    let mut view = view(["a", "b", "c", "d"].map(pod), &[], options);
     let work = [Work::Unfinished, Work::Helper("wait".into()), Work::Done, Work::Sidecars];
-    scene.residents.iter_mut().zip(work).for_each(|(resident, work)| resident.work = work);
-    assert_eq!(at_first(&scene), ["Evict", "Evict", "Evict", "StopSidecars"]);
+    view.pods.iter_mut().zip(work).for_each(|(on_node, work)| on_node.work = work);
+    assert_eq!(at_first(&view), ["Evict", "Evict", "Evict", "StopSidecars"]);
 
-    let mut memory = Memory::default();
+    let mut attempts = Attempts::default();
     for (began, expected) in [(now(), "StoppingSidecars"), (ago(5), "Evict")] {
-        memory.entry(&pod("d")).sidecars =
+        attempts.entry(&pod("d")).sidecars =
             Some(SidecarStop { began, is_running: true, failure: None, is_futile: false });
-        assert_eq!(outline(&scene, &memory)[3], expected);
+        assert_eq!(outline(&view, &attempts)[3], expected);
     }
-    scene.now -= TICK;
-    assert_eq!(outline(&scene, &memory), ["RunningTask", "RunningHelper", "Finishing", "StoppingSidecars"]);
+    view.now -= TICK;
+    assert_eq!(outline(&view, &attempts), ["RunningTask", "RunningHelper", "Finishing", "StoppingSidecars"]);
 }
 
 fn owned_by(kind: &str) -> Pod {
@@ -238,33 +248,33 @@ fn owned_by(kind: &str) -> Pod {
 
 #[test]
 fn a_finished_job_is_not_made_to_fail() {
-    let mut held = scene([owned_by("Job")], &[], Options::default());
-    held.residents[0].work = Work::Sidecars;
-    let mut memory = Memory::default();
+    let mut held = view([owned_by("Job")], &[], Options::default());
+    held.pods[0].work = Work::Sidecars;
+    let mut attempts = Attempts::default();
     for (is_futile, expected) in [(false, "StopSidecars"), (true, "SidecarNotStopped")] {
         let failure = Some((ago(HOUR), String::new()));
-        memory.entry(&pod("a")).sidecars =
+        attempts.entry(&pod("a")).sidecars =
             Some(SidecarStop { began: ago(HOUR), is_running: false, failure, is_futile });
-        assert_eq!(outline(&held, &memory), [expected]);
+        assert_eq!(outline(&held, &attempts), [expected]);
     }
 
     held.record.options.wait_for_tasks = Some(Period::secs(0));
-    held.residents[0].work = Work::Done;
-    memory.observe(&held);
-    assert_eq!(outline(&held, &memory), ["Finishing"]);
+    held.pods[0].work = Work::Done;
+    attempts.observe(&held);
+    assert_eq!(outline(&held, &attempts), ["Finishing"]);
     held.now += Duration::from_secs(10);
-    memory.observe(&held);
-    assert_eq!(outline(&held, &memory), ["Evict"]);
+    attempts.observe(&held);
+    assert_eq!(outline(&held, &attempts), ["Evict"]);
 }
 
 #[test]
 fn a_statefulset_gets_a_moment_to_put_its_pod_back() {
     for (kind, is_awaited) in [("StatefulSet", true), ("ReplicaSet", false)] {
-        let (before, mut memory) = (scene([owned_by(kind)], &[], Options::default()), Memory::default());
-        memory.observe(&before);
-        memory.answered(&before.residents[0], Ok(()), now());
-        memory.observe(&scene([], &[], Options::default()));
-        assert_eq!(memory.returns_by > now(), is_awaited, "{kind}");
+        let (before, mut attempts) = (view([owned_by(kind)], &[], Options::default()), Attempts::default());
+        attempts.observe(&before);
+        attempts.answered(&before.pods[0], Ok(()), now());
+        attempts.observe(&view([], &[], Options::default()));
+        assert_eq!(attempts.returns_by > now(), is_awaited, "{kind}");
     }
 }
 
@@ -275,7 +285,7 @@ fn a_finished_pod_holds_only_if_its_deletion_is_recent() {
         Pod { phase: Phase::Succeeded, deletion, finalizers: ["keep".into()].into(), ..pod(name) }
     };
     let pods = [deleted("a", now()), deleted("b", ago(HOUR)), deleted("c", ago(25 * HOUR))];
-    assert_eq!(at_first(&scene(pods, &[], Options::default())), ["Terminating", "Finalizer", "Finished"]);
+    assert_eq!(at_first(&view(pods, &[], Options::default())), ["Terminating", "Finalizer", "Finished"]);
 }
 
 fn annotated(annotations: &[(&str, &str)]) -> Node {
@@ -300,6 +310,69 @@ fn format_1_stays_readable_and_damaged_clocks_force_least() {
     }
 }
 
+#[test]
+fn a_note_keeps_its_format_and_a_newer_podherds_reason() {
+    for (word, reason) in [("AdmissionDenied", WaitReason::AdmissionDenied), ("New", WaitReason::Other("New".into()))] {
+        let text = format!(r#"{{"reason":"{word}","message":"no"}}"#);
+        let wait: Wait = serde_json::from_str(&text).unwrap();
+        assert_eq!(wait, Wait::new(reason, "no"));
+        assert_eq!(serde_json::to_string(&wait).unwrap(), text);
+    }
+}
+
+#[test]
+fn a_drain_ends_as_its_own_record_says_and_is_withdrawn_without_one() {
+    let ending = |id: &str, state: &str, unschedulable| {
+        let record = format!(r#"{{"version":1,"id":"{id}","state":"{state}","cordoned":true,"options":{{}}}}"#);
+        status::ongoing(&Node { unschedulable, ..annotated(&[("podherd.dev/drain", &record)]) }, "a1", now()).err()
+    };
+    assert_eq!(ending("a1", "draining", true), None);
+    assert_eq!(ending("a1", "drained", true), Some(Ending::Drained));
+    assert_eq!(ending("a1", "timed_out", true), Some(Ending::TimedOut));
+    assert_eq!(ending("a1", "cancelled", true), Some(Ending::Cancelled));
+    assert_eq!(ending("a1", "drained", false), Some(Ending::Withdrawn));
+    assert_eq!(ending("b2", "drained", true), Some(Ending::Withdrawn));
+}
+
+fn status_of(view: &NodeView, attempts: &Attempts, pause: Option<Pause>) -> Status {
+    Status::of(view, &plan(view, attempts, &Config::default()), attempts, pause)
+}
+
+#[test]
+fn only_a_confirmation_drains_a_node_and_none_is_sought_while_a_pod_may_remain() {
+    let (occupied, empty) = (view([pod("a")], &[], Options::default()), view([], &[], Options::default()));
+    let mut attempts = Attempts::default();
+    assert!(!status_of(&occupied, &attempts, None).needs_confirmation());
+    attempts.sent(&pod("a"), Request::InFlight);
+    assert!(!status_of(&empty, &attempts, None).needs_confirmation());
+    attempts.answered(&occupied.pods[0], Ok(()), now());
+    attempts.returns_by = now() + TICK;
+    assert!(!status_of(&empty, &attempts, None).needs_confirmation());
+
+    attempts.returns_by = now();
+    let status = status_of(&empty, &attempts, None);
+    assert!(status.needs_confirmation());
+    assert_eq!([true, false].map(|it| status.next_state(it)), [State::Drained, State::Draining]);
+}
+
+#[test]
+fn a_timeout_or_a_pause_stops_evictions_and_a_stale_cache_also_writes() {
+    let mut view = view([pod("a")], &[], Options { timeout: Some(Period::secs(24 * HOUR)), ..Options::default() });
+    let attempts = Attempts::default();
+    let late = status_of(&view, &attempts, None);
+    assert_eq!((late.may_act_on_pods(), late.next_state(false)), (false, State::TimedOut));
+
+    view.now -= TICK;
+    let queued = Pause::Queued(Config::default().max_concurrent);
+    let cases =
+        [(None, (true, true)), (Some(queued), (false, true)), (Some(Pause::CacheStale("".into())), (false, false))];
+    for (pause, expected) in cases {
+        let status = status_of(&view, &attempts, pause);
+        assert_eq!((status.may_act_on_pods(), status.may_write_record()), expected);
+        assert_eq!(status.next_state(false), State::Draining);
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(5), failure_persistence: None, ..ProptestConfig::default() })]
 
@@ -314,17 +387,17 @@ proptest! {
         let wait_for_tasks = Some(Period::secs(0));
         let options = Options { wait_for_tasks, evict_unmanaged, override_markers, honor_safe_to_evict, ..Options::default() };
         let pods = ages.iter().enumerate().map(|(index, age)| aged(&index.to_string(), *age));
-        let scene = scene(pods, &[budget("one", allowed), budget("two", allowed)][..budgets], options);
-        let actions = Vec::from_iter(plan(&scene, &Memory::default(), &Config::default()).decisions.iter().filter_map(|it| it.action));
+        let view = view(pods, &[budget("one", allowed), budget("two", allowed)][..budgets], options);
+        let actions = Vec::from_iter(plan(&view, &Attempts::default(), &Config::default()).decisions.iter().filter_map(|it| it.action));
         let expected = if budgets == 1 { ages.len().min(allowed as usize) } else { 0 };
         prop_assert_eq!(actions, vec![Action::Evict; expected]);
     }
 
     #[test]
     fn any_duration_survives_the_annotation(seconds in 0..315_576_000_000_u64, nanos in 0..1_000_000_000_u32, shift in 0..40_u32) {
-        let wait_for_tasks = Some(api::duration(Duration::new(seconds >> shift, nanos >> shift.min(31))));
+        let wait_for_tasks = Some(Period::from(Duration::new(seconds >> shift, nanos >> shift.min(31))));
         let mut record = Record::begin(&Node::default(), None, None, now());
-        record.options = forcing().updated(&DrainNodeRequest { wait_for_tasks, ..Default::default() }).unwrap();
+        record.options = forcing().updated(&OptionChanges { wait_for_tasks, ..Default::default() });
         let patch = record.patch(&Node::default(), None);
         let annotations = patch["metadata"]["annotations"].as_object().unwrap().iter();
         let stored = Vec::from_iter(annotations.filter_map(|(key, value)| Some((key.as_str(), value.as_str()?))));

@@ -1,13 +1,16 @@
 //! Reading what kubectl prints: JSON or YAML; objects, lists or watch events; one or many.
 
-use anyhow::{Context, bail};
+use anyhow::{Context, anyhow, bail};
 use serde_json::Value;
 
+use super::spelling;
 use crate::{
     cluster::wire::{Decoder, Encoded, Kind},
     input,
     model::{Event, Node, Pod, Service},
 };
+
+const WHAT_TO_PASS: &str = "pass what `kubectl get pod,events -o yaml` or `-o json` prints";
 
 #[derive(Clone, Debug)]
 pub enum Object {
@@ -15,6 +18,8 @@ pub enum Object {
     Event(Event),
     Node(Node),
     Service(Service),
+    /// Something that was not read: which, and why not.
+    Skipped(String),
 }
 
 #[derive(Clone, Debug)]
@@ -25,25 +30,47 @@ pub struct Item {
     pub is_ordered: bool,
 }
 
-/// The objects that bear on verdicts. Other kinds are passed over.
+/// Every object of the text, in order.
 pub fn parse(text: &str, decoder: &Decoder) -> anyhow::Result<Vec<Item>> {
-    let documents: Vec<Value> = if text.trim_start().starts_with(['{', '[']) {
-        serde_json::Deserializer::from_str(text)
-            .into_iter()
-            .collect::<Result<_, _>>()
-            .context("it is not valid JSON")?
-    } else {
-        input::parse_yaml(text).context("it is not valid YAML")?
-    };
     let mut reader = Reader { decoder, items: Vec::new() };
-    for (index, document) in documents.iter().enumerate() {
-        reader.read(document, None, None).with_context(|| format!("document {}", index + 1))?;
+    for (index, mut document) in split(text)?.into_iter().enumerate() {
+        spelling::restore_field_names(&mut document);
+        let place = Place { name: format!("document {}", index + 1), list_kind: None, event_type: None };
+        reader.read(&document, &place)?;
     }
     let mut items = reader.items;
     if !items.iter().any(|item| matches!(item.object, Object::Pod(_))) {
-        items.iter_mut().for_each(|item| item.is_ordered = item.is_deleted);
+        for item in &mut items {
+            item.is_ordered = item.is_deleted;
+        }
     }
     Ok(items)
+}
+
+fn split(text: &str) -> anyhow::Result<Vec<Value>> {
+    let start = text.trim_start();
+    if start.starts_with("Name: ") && text.contains("\nNamespace: ") {
+        bail!("it is the text of `kubectl describe`, which leaves out too much; {WHAT_TO_PASS}");
+    }
+    if start.trim_start_matches('[').starts_with("{'") {
+        bail!("it is a printed Python dict; write it with json.dumps(pod.to_dict(), default=str), or {WHAT_TO_PASS}");
+    }
+    if start.starts_with(['{', '[']) {
+        let documents = serde_json::Deserializer::from_str(text).into_iter().collect::<Result<_, _>>();
+        documents.map_err(|error| anyhow!("it is not valid JSON: {error}; {WHAT_TO_PASS}"))
+    } else {
+        input::parse_yaml(text).map_err(|error| anyhow!("it is not valid YAML: {error}; {WHAT_TO_PASS}"))
+    }
+}
+
+/// Where in the input a value stands.
+struct Place<'a> {
+    /// Such as "document 2: item 5".
+    name: String,
+    /// The items of a typed list leave out their kind, which the list then gives.
+    list_kind: Option<&'a str>,
+    /// The type of the watch event that holds the value.
+    event_type: Option<&'a str>,
 }
 
 struct Reader<'a> {
@@ -52,41 +79,76 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    /// The items of a typed list leave out their kind, which `list_kind` then gives.
-    fn read(&mut self, value: &Value, list_kind: Option<&str>, event_type: Option<&str>) -> anyhow::Result<()> {
-        let kind = value["kind"].as_str().or(list_kind);
+    fn read(&mut self, value: &Value, place: &Place<'_>) -> anyhow::Result<()> {
+        let kind = value["kind"].as_str().filter(|kind| !kind.is_empty()).or(place.list_kind);
         if let Some(values) = value.as_array().or(value["items"].as_array()) {
-            let kind = kind.and_then(|kind| kind.strip_suffix("List")).filter(|kind| !kind.is_empty());
+            let list_kind = kind.and_then(|kind| kind.strip_suffix("List")).filter(|kind| !kind.is_empty());
             for (index, value) in values.iter().enumerate() {
-                self.read(value, kind, event_type).with_context(|| format!("item {}", index + 1))?;
+                let name = format!("{}: item {}", place.name, index + 1);
+                self.read(value, &Place { name, list_kind, event_type: place.event_type })?;
             }
             return Ok(());
         }
+        let is_empty_list = kind.is_some_and(|kind| kind.ends_with("List")) && value.get("items") == Some(&Value::Null);
         let object = match (kind, value["type"].as_str()) {
-            (None | Some("WatchEvent"), Some("BOOKMARK" | "ERROR")) => return Ok(()),
+            _ if value.is_null() || is_empty_list => return Ok(()),
+            (None | Some("WatchEvent"), Some("BOOKMARK")) => return Ok(()),
+            (None | Some("WatchEvent"), Some("ERROR")) => {
+                let message = &value["object"]["message"];
+                Object::Skipped(format!("{}: the watch broke here, so versions may be missing: {message}", place.name))
+            }
             (None | Some("WatchEvent"), Some(event_type @ ("ADDED" | "MODIFIED" | "DELETED")))
                 if value["object"].is_object() =>
             {
-                return self.read(&value["object"], None, Some(event_type));
+                let inner = Place { name: place.name.clone(), list_kind: None, event_type: Some(event_type) };
+                return self.read(&value["object"], &inner);
             }
-            (Some("Pod"), _) => {
+            (Some(kind), _) => self.read_object(kind, value, place).with_context(|| place.name.clone())?,
+            // The Python client gives the items of a list a `kind` of None.
+            (None, _) if value.get("kind") == Some(&Value::Null) && value["spec"]["containers"].is_array() => {
+                self.read_object("Pod", value, place).with_context(|| place.name.clone())?
+            }
+            (None, _) if value["metadata"].is_object() => bail!("{}: it has no `kind`, such as Pod", place.name),
+            (None, _) => bail!("{}: it is not a Kubernetes object or watch event; {WHAT_TO_PASS}", place.name),
+        };
+        let is_deleted = place.event_type == Some("DELETED");
+        self.items.push(Item { object, is_deleted, is_ordered: place.event_type.is_some() });
+        Ok(())
+    }
+
+    fn read_object(&self, kind: &str, value: &Value, place: &Place<'_>) -> anyhow::Result<Object> {
+        let name = value["metadata"]["name"].as_str().unwrap_or_default();
+        let skipped = |why: &str| Object::Skipped(format!("{}: {kind} {name:?}: {why}", place.name));
+        Ok(match kind {
+            "Pod" => {
                 let pod: Pod = self.decode(value)?;
                 if pod.containers.is_empty() {
-                    bail!("the pod {:?} has no spec.containers; is the file cut short?", pod.meta.name);
+                    bail!("the pod {name:?} has no spec.containers; is the file cut short?");
                 }
-                Object::Pod(pod.into())
+                match missing_from_pod(&pod, value) {
+                    Some(problem) => skipped(&format!("{problem}; {WHAT_TO_PASS}")),
+                    None => Object::Pod(pod.into()),
+                }
             }
-            (Some("Event"), Some("Warning")) => Object::Event(self.decode(value)?),
-            (Some("Node"), _) => Object::Node(self.decode(value)?),
-            (Some("Service"), _) => Object::Service(self.decode(value)?),
-            (Some(_), _) => return Ok(()),
-            (None, _) if value.is_null() => return Ok(()),
-            (None, _) => bail!(
-                "it is not a Kubernetes object or watch event; pass what `kubectl get -o yaml` or `-o json` prints"
-            ),
-        };
-        self.items.push(Item { object, is_deleted: event_type == Some("DELETED"), is_ordered: event_type.is_some() });
-        Ok(())
+            "Event" => Object::Event(self.read_event(value)?),
+            "Node" => Object::Node(self.decode(value)?),
+            "Service" => Object::Service(self.decode(value)?),
+            _ => skipped("only the kinds Pod, Event, Node and Service bear on a verdict"),
+        })
+    }
+
+    /// An Event that was trimmed by hand may lack its namespace, or its pod's UID.
+    fn read_event(&self, value: &Value) -> anyhow::Result<Event> {
+        let mut event: Event = self.decode(value)?;
+        let subject = value.get("involvedObject").unwrap_or(&value["regarding"]);
+        if event.meta.namespace.is_empty() {
+            event.meta.namespace = subject["namespace"].as_str().unwrap_or_default().into();
+        }
+        if event.pod_uid.is_empty() && subject["kind"] == "Pod" {
+            let name = subject["name"].as_str().unwrap_or_default();
+            event.pod_uid = format!("{}/{name}", event.meta.namespace).into();
+        }
+        Ok(event)
     }
 
     fn decode<K: Kind>(&self, value: &Value) -> anyhow::Result<K> {
@@ -95,7 +157,7 @@ impl Reader<'_> {
             // The position is one in the copy above, which nobody has seen.
             let error = error.to_string();
             let problem = error.rsplit_once(" at line ").map_or(&*error, |(problem, _)| problem);
-            anyhow::anyhow!("{} is not valid among {}: {problem}", value["metadata"]["name"], K::PLURAL)
+            anyhow!("{} is not valid among {}: {problem}", value["metadata"]["name"], K::PLURAL)
         })?;
         let meta = object.meta_mut();
         if meta.uid.is_empty() {
@@ -103,4 +165,23 @@ impl Reader<'_> {
         }
         Ok(object)
     }
+}
+
+/// What the API server always sends and this pod lacks, where guessing it could give a wrong verdict.
+fn missing_from_pod(pod: &Pod, value: &Value) -> Option<String> {
+    if !matches!(value["spec"]["restartPolicy"].as_str(), Some("Never" | "OnFailure" | "Always")) {
+        return Some("it has no valid spec.restartPolicy, which decides whether an exit is final".into());
+    }
+    let statuses = ["containerStatuses", "initContainerStatuses"].map(|key| value["status"][key].as_array());
+    for status in statuses.into_iter().flatten().flatten() {
+        let name = status["name"].as_str().unwrap_or_default();
+        if pod.container(name).is_none() {
+            return Some(format!("it has a status for the container {name:?}, which its spec lacks"));
+        }
+        let exit = &status["state"]["terminated"];
+        if exit.is_object() && exit["exitCode"].is_null() {
+            return Some(format!("the container {name:?} has terminated, but has no exitCode"));
+        }
+    }
+    None
 }

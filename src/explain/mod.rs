@@ -1,6 +1,7 @@
-//! Verdicts for recorded pods, by the same cache and tracker that a server runs.
+//! Verdicts for recorded pods, by the same engine that a server runs.
 
 mod documents;
+mod spelling;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -12,10 +13,9 @@ use jiff::Timestamp;
 pub use self::documents::{Item, Object, parse};
 use crate::{
     api::{GetTaskResponse, PodEvent},
-    cache::Cache,
-    cluster::Update,
-    model::{Event, Pod, Uid},
-    task::{Change, Rules, Tracker},
+    engine::{Effect, Engine, Watched},
+    model::{Event, Pod, Text, Uid, Update},
+    task::{self, Change, Rules},
 };
 
 #[derive(Default)]
@@ -24,63 +24,66 @@ pub struct Explanation {
     pub tasks: Vec<GetTaskResponse>,
     /// The pods that no profile matches.
     pub other_pods: Vec<Arc<Pod>>,
+    /// The Events that are about none of the pods, or about one of another namespace.
+    pub other_events: Vec<Arc<Event>>,
 }
 
 /// Plays recorded objects. Its clock is the latest timestamp that they have shown.
 pub struct Replay {
-    cache: Cache,
-    tracker: Tracker,
+    engine: Engine,
     now: Timestamp,
 }
 
 impl Replay {
     pub fn new(rules: Arc<Rules>) -> Self {
-        Self { cache: Cache::default(), tracker: Tracker::offline(rules), now: Timestamp::UNIX_EPOCH }
+        Self { engine: Engine::offline(rules), now: Timestamp::UNIX_EPOCH }
     }
 
     /// Plays one item, and returns what it changed.
     pub fn play(&mut self, item: Item) -> Vec<Change> {
-        fn update<K>(object: K, is_deleted: bool) -> Update<K> {
-            if is_deleted { Update::Deleted(object) } else { Update::Applied(object) }
-        }
-        let Self { cache, tracker, now } = self;
         match item.object {
             Object::Pod(pod) => {
-                *now = latest_time(&pod).max(*now);
-                for delta in cache.pods.apply(None, update(*pod, item.is_deleted)) {
-                    tracker.on_pod(cache, &delta, *now);
-                }
+                self.now = self.now.max(latest_time(&pod));
+                self.apply(*pod, item.is_deleted)
             }
             // An Event that expired is evidence all the same.
-            Object::Event(event) => {
-                for delta in cache.events.apply(None, Update::Applied(event)) {
-                    tracker.on_event(cache, &delta, *now);
-                }
-            }
-            Object::Node(node) => {
-                for delta in cache.nodes.apply(None, update(node, item.is_deleted)) {
-                    tracker.on_node(cache, &delta, *now);
-                }
-            }
-            Object::Service(service) => {
-                for delta in cache.services.apply(None, update(service, item.is_deleted)) {
-                    tracker.on_service(cache, &delta, *now);
-                }
-            }
+            Object::Event(event) => self.apply(event, false),
+            Object::Node(node) => self.apply(node, item.is_deleted),
+            Object::Service(service) => self.apply(service, item.is_deleted),
+            Object::Skipped(_) => Vec::new(),
         }
-        tracker.take_changes()
     }
 
     /// Gives the verdicts that waited for more input.
     pub fn finish(&mut self) -> Vec<Change> {
-        self.tracker.finish(&self.cache, self.now);
-        self.tracker.take_changes()
+        published(self.engine.finish(self.now))
+    }
+
+    fn apply<K: Watched>(&mut self, object: K, is_deleted: bool) -> Vec<Change> {
+        let update = if is_deleted { Update::Deleted(object) } else { Update::Applied(object) };
+        published(self.engine.apply(None, [update], self.now))
     }
 }
 
+fn published(effects: Vec<Effect>) -> Vec<Change> {
+    effects.into_iter().filter_map(Effect::into_published).collect()
+}
+
 pub fn explain(rules: Arc<Rules>, mut items: Vec<Item>) -> Explanation {
-    // As at a cold start, whatever has no place in a pod's watch is known before the first verdict.
-    items.sort_by_key(|item| item.is_ordered || matches!(item.object, Object::Pod(_)));
+    // As at a cold start, whatever has no place in a pod's watch is known before the first verdict. So is an Event
+    // about a stop, which says nothing until its container exits, and which a recording can have too late.
+    items.sort_by_key(|item| match &item.object {
+        Object::Pod(_) => true,
+        Object::Event(event) if task::is_about_a_stop(event) => false,
+        _ => item.is_ordered,
+    });
+    let namespaces: HashMap<Uid, Text> = items
+        .iter()
+        .filter_map(|item| match &item.object {
+            Object::Pod(pod) => Some((pod.meta.uid.clone(), pod.meta.namespace.clone())),
+            _ => None,
+        })
+        .collect();
     let mut last_versions = HashMap::new();
     for item in &mut items {
         if let Object::Pod(pod) = &item.object {
@@ -97,18 +100,21 @@ pub fn explain(rules: Arc<Rules>, mut items: Vec<Item>) -> Explanation {
     let mut changes: Vec<Change> = items.into_iter().flat_map(|item| replay.play(item)).collect();
     changes.extend(replay.finish());
 
-    let Replay { cache, tracker, .. } = replay;
+    let cache = replay.engine.cache();
+    let tracker = replay.engine.tracker();
     let mut seen: HashSet<&Uid> = HashSet::new();
     let tasks = changes.iter().map(Change::uid).filter(|uid| seen.insert(uid)).filter_map(|uid| {
-        let mut events: Vec<&Arc<Event>> = cache.events_of(uid).collect();
-        events.sort_by_key(|event| (event.first_time, &event.meta.name));
-        let events = events.into_iter().map(|event| PodEvent::from(event.as_ref())).collect();
-        Some(GetTaskResponse { task: Some(tracker.get(uid)?.task()), events })
+        let task = tracker.get(uid)?;
+        let events = cache.warnings_of(&task.namespace, uid).iter().map(|event| PodEvent::from(&**event)).collect();
+        Some(GetTaskResponse { task: Some(task.task()), events })
     });
     let mut other_pods: Vec<_> =
         cache.pods.iter().filter(|pod| tracker.get(&pod.meta.uid).is_none()).cloned().collect();
     other_pods.sort_by_key(|pod| (pod.meta.namespace.clone(), pod.meta.name.clone()));
-    Explanation { tasks: tasks.collect(), other_pods }
+    let is_unrelated = |event: &&Arc<Event>| namespaces.get(&event.pod_uid) != Some(&event.meta.namespace);
+    let mut other_events = Vec::from_iter(cache.events.iter().filter(is_unrelated).cloned());
+    other_events.sort_by_key(|event| (event.meta.namespace.clone(), event.meta.name.clone()));
+    Explanation { tasks: tasks.collect(), other_pods, other_events }
 }
 
 fn latest_time(pod: &Pod) -> Timestamp {

@@ -55,6 +55,13 @@ impl Log {
         self.head += 1;
     }
 
+    /// Forgets every change, and numbers one more, so that no earlier position can be resumed from.
+    pub fn invalidate(&mut self) {
+        self.records.clear();
+        self.bytes = 0;
+        self.head += 1;
+    }
+
     pub fn push(&mut self, record: Record) {
         self.head += 1;
         self.bytes += record.size();

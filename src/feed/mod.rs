@@ -1,25 +1,22 @@
-//! The tasks that callers may see, the ordered log of their changes, and their store.
+//! The tasks that callers may see, and the ordered log of their changes.
 //!
 //! A subscriber is a position in one shared log. It has no queue, so one that stalls costs nothing.
 
-mod draft;
 mod filter;
 mod frame;
 mod log;
 mod routes;
-mod store;
 mod subscription;
 mod tasks;
 mod token;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use parking_lot::Mutex;
 
 pub use self::{
     filter::{Filter, Query},
     frame::Frame,
-    store::{Batch, Contents, Store, StoreError},
     subscription::Subscription,
     token::Token,
 };
@@ -28,6 +25,8 @@ use self::{
     routes::Subscribers,
     tasks::Tasks,
 };
+#[doc(hidden)]
+pub use crate::store::{Batch, Contents, Store, StoreError};
 use crate::{api::TaskState, task::Snapshot};
 
 pub struct Feed {
@@ -45,6 +44,7 @@ struct State {
 
 impl Feed {
     pub fn new(log_bytes: usize) -> Self {
+        LazyLock::force(&subscription::RESETS);
         let state = State {
             tasks: Tasks::default(),
             log: Log::new(log_bytes),
@@ -70,6 +70,13 @@ impl Feed {
         } else {
             log.skip();
         }
+    }
+
+    /// Makes every subscriber start again with a snapshot.
+    pub fn reset_subscribers(&self) {
+        let State { log, subscribers, .. } = &mut *self.state.lock();
+        log.invalidate();
+        subscribers.notify_all(log.head());
     }
 
     /// Drops a task whose retention is over.

@@ -97,11 +97,24 @@ impl Subscribers {
         self.slots.get_mut(&id)
     }
 
+    /// Wakes every subscriber, as if the change numbered `change` concerned it.
+    pub fn notify_all(&mut self, change: u64) {
+        for slot in self.slots.values_mut() {
+            slot.unread = Some(Unread { after: change - 1, through: change });
+            slot.wake.notify_one();
+        }
+    }
+
     /// Wakes the subscribers that the change numbered `change` concerns.
     pub fn notify(&mut self, change: u64, record: &Record) {
         let task = &record.snapshot;
-        let label_sets =
-            [&task.labels].into_iter().chain(&record.labels_before).filter(|_| !self.routed_labels.is_empty());
+        // Reading labels takes time, which is wasted where no subscriber is routed by one.
+        let label_sets = if self.routed_labels.is_empty() {
+            [None, None]
+        } else {
+            [Some(&task.labels), record.labels_before.as_ref()]
+        };
+        let label_sets = label_sets.into_iter().flatten();
         let labels =
             label_sets.flat_map(|labels| labels.iter()).filter(|(key, _)| self.routed_labels.contains_key(*key));
         let routes = [Route::Any, Route::Namespace(&task.namespace), Route::Key(&task.key)]

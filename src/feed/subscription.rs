@@ -18,7 +18,7 @@ use crate::{
 /// How many tasks one `read` looks at, which bounds how long it holds the feed's lock.
 const BATCH: usize = 256;
 
-static RESETS: LazyLock<Counter> = LazyLock::new(|| {
+pub(super) static RESETS: LazyLock<Counter> = LazyLock::new(|| {
     metrics::register("watch_resets", "Watches that had to start again with a snapshot", Counter::default())
 });
 
@@ -52,7 +52,6 @@ enum Phase {
 
 impl Subscription {
     pub fn new(feed: Arc<Feed>, filter: Arc<Filter>, resume: Option<Token>) -> Self {
-        LazyLock::force(&RESETS);
         let fingerprint = BuildHasherDefault::<DefaultHasher>::default().hash_one(&filter) as u32;
         let mut token = Token { epoch: feed.epoch, filter: fingerprint, position: None };
         let wake = Arc::new(Notify::new());
@@ -70,7 +69,8 @@ impl Subscription {
                 Phase::Reset { reason: "the token is from a watch with other filters" }
             }
             Some(Token { position: Some(after), .. }) if state.log.after(after).is_some() => {
-                (token.position, unread) = (Some(after), Some(Unread { after, through: head }));
+                token.position = Some(after);
+                unread = Some(Unread { after, through: head });
                 Phase::CatchUp { through: head, is_resumable: true }
             }
             Some(_) => Phase::Reset { reason: "the token is too old" },

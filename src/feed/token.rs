@@ -42,8 +42,10 @@ impl FromStr for Token {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let parse = || {
-            let is_hex = |digits: &&str| digits.bytes().all(|digit| digit.is_ascii_hexdigit());
-            let digits = text.strip_prefix(PREFIX).filter(|_| text.len() == Self::LENGTH).filter(is_hex)?;
+            let digits = text.strip_prefix(PREFIX)?;
+            if text.len() != Self::LENGTH || !digits.bytes().all(|digit| digit.is_ascii_hexdigit()) {
+                return None;
+            }
             Some(Self {
                 epoch: u64::from_str_radix(&digits[..16], 16).ok()?,
                 filter: u32::from_str_radix(&digits[16..24], 16).ok()?,

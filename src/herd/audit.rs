@@ -3,7 +3,6 @@
 use compact_str::ToCompactString;
 
 use crate::{
-    api::TaskState,
     cache::Delta,
     model::{Pod, SPARK_APP_LABEL, State},
     task::Snapshot,
@@ -28,7 +27,7 @@ pub fn pod_event(cluster: &str, delta: &Delta<Pod>, task: &Snapshot) {
         containers = container_states(pod),
         application_id = pod.meta.labels.get(SPARK_APP_LABEL),
         state = task.state.label(),
-        error = (task.state > TaskState::Succeeded).then(|| task.task()).map(|task| format!("{}: {}", task.reason, task.message)),
+        error = task.state.is_unsuccessful().then(|| task.task()).map(|task| format!("{}: {}", task.reason, task.message)),
         "pod"
     );
 }

@@ -1,5 +1,8 @@
 //! Kubernetes objects, reduced to the fields that a decision reads.
 
+mod answers;
+mod api_error;
+mod manifest;
 mod names;
 mod objects;
 pub mod packing;
@@ -8,12 +11,25 @@ mod pattern;
 mod pod;
 mod selector;
 pub mod time;
+mod update;
 
 use std::{borrow::Cow, sync::Arc};
 
 use jiff::Timestamp;
 
-pub use self::{names::*, objects::*, pairs::Pairs, pattern::*, pod::*, selector::*};
+pub use self::{
+    answers::{Obstacle, Reply},
+    api_error::{ApiError, Refusal},
+    manifest::{Launch, Manifest},
+    names::*,
+    objects::*,
+    pairs::Pairs,
+    pattern::*,
+    pod::*,
+    selector::*,
+    time::Interval,
+    update::{Listing, Update},
+};
 
 /// A string that needs no allocation up to 24 bytes, which most names and reasons are.
 pub type Text = compact_str::CompactString;
@@ -42,17 +58,49 @@ impl Version {
     pub fn is_at_least(&self, other: &Self) -> bool {
         matches!((self.0.parse::<u128>(), other.0.parse::<u128>()), (Ok(this), Ok(other)) if this >= other)
     }
+
+    /// False where either is not a number.
+    pub fn is_after(&self, other: &Self) -> bool {
+        self != other && self.is_at_least(other)
+    }
+}
+
+/// The kinds of object that podherd watches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Resource {
+    Events,
+    Nodes,
+    Budgets,
+    Pods,
+    Services,
+}
+
+impl Resource {
+    /// Its name in the API server's paths and in RBAC.
+    pub const fn plural(self) -> &'static str {
+        match self {
+            Self::Events => "events",
+            Self::Nodes => "nodes",
+            Self::Budgets => "poddisruptionbudgets",
+            Self::Pods => "pods",
+            Self::Services => "services",
+        }
+    }
 }
 
 /// What the cache needs from each kind.
 pub trait Object: Clone + PartialEq + Send + Sync + 'static {
+    const RESOURCE: Resource;
+
     fn meta(&self) -> &Meta;
     fn meta_mut(&mut self) -> &mut Meta;
 }
 
 macro_rules! impl_object {
-    ($($kind:ty),*) => {$(
+    ($($kind:ty => $resource:ident),*) => {$(
         impl Object for $kind {
+            const RESOURCE: Resource = Resource::$resource;
+
             fn meta(&self) -> &Meta {
                 &self.meta
             }
@@ -62,7 +110,7 @@ macro_rules! impl_object {
         }
     )*};
 }
-impl_object!(Pod, Node, Budget, Event, Service);
+impl_object!(Pod => Pods, Node => Nodes, Budget => Budgets, Event => Events, Service => Services);
 
 /// Cuts `text` to about `max_bytes`, and marks the cut.
 pub fn shorten(text: &str, max_bytes: usize) -> Cow<'_, str> {

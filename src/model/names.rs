@@ -1,5 +1,18 @@
 //! Kubernetes' rules for names. A name that passes is also safe in a URL path.
 
+/// A namespace's name, checked.
+#[derive(Clone, Debug, serde::Deserialize)]
+#[serde(try_from = "String")]
+pub struct Namespace(pub String);
+
+impl TryFrom<String> for Namespace {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        check_dns_label(&name).map(|()| Self(name))
+    }
+}
+
 /// A namespace or container name.
 pub fn check_dns_label(name: &str) -> Result<(), String> {
     let valid = name.len() <= 63 && is_dns_part(name);

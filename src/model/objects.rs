@@ -7,6 +7,8 @@ use super::{Meta, Pod, Selector, Text, Uid};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Node {
     pub meta: Meta,
+    /// Its deletion has begun, and a finalizer holds it while its pods are removed.
+    pub is_being_deleted: bool,
     pub unschedulable: bool,
     pub provider_id: Text,
     pub ipv4: Text,
@@ -53,11 +55,15 @@ impl Budget {
     }
 }
 
-/// A warning Event about a pod.
+/// An Event about a pod.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Event {
     pub meta: Meta,
+    /// Whoever wrote the Event chose this, so it counts only within the Event's own namespace.
     pub pod_uid: Uid,
+    /// The container that it is about, if it names one.
+    pub container: Text,
+    pub is_warning: bool,
     pub reason: Text,
     pub message: Text,
     pub count: i32,
@@ -81,5 +87,17 @@ impl Service {
         self.meta.namespace == pod.meta.namespace
             && !self.selector.0.is_empty()
             && self.selector.matches(&pod.meta.labels)
+    }
+}
+
+impl Event {
+    /// Verdicts read warnings and some Normal Events, such as `Killing`. A field selector has no "or", so this
+    /// leaves out the Events of an ordinary start instead, which are most of them. That needs only one watch.
+    pub const WATCHED: &str = "involvedObject.kind=Pod,reason!=Scheduled,reason!=Pulling,reason!=Pulled,\
+        reason!=Created,reason!=Started,reason!=SuccessfulAttachVolume,reason!=AddedInterface,reason!=Nominated,\
+        reason!=TriggeredScaleUp";
+
+    pub fn is_watched(reason: &str) -> bool {
+        !Self::WATCHED.split(',').any(|term| term.strip_prefix("reason!=") == Some(reason))
     }
 }

@@ -41,6 +41,10 @@ pub struct Pod {
     pub disruption: Option<Box<Condition>>,
     /// `AllContainersRestarting` is true.
     pub restarting_all: bool,
+    /// `PodReadyToStartContainers`, while false: the pod has no working sandbox.
+    pub no_sandbox: Option<Box<Condition>>,
+    /// The conditions that are not part of every pod's life, for fault rules to read.
+    pub unusual_conditions: Box<[Condition]>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -58,6 +62,8 @@ pub struct Owner {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Condition {
+    pub kind: Text,
+    pub is_true: bool,
     pub reason: Text,
     pub message: Text,
     pub since: Option<Timestamp>,
@@ -90,6 +96,10 @@ pub struct Container {
     pub restart_policy: RestartPolicy,
     pub restart_rules: Box<[RestartRule]>,
     pub memory_limit: Text,
+    /// It has a liveness probe, a startup probe or a postStart hook, for which the kubelet may stop it.
+    pub has_probe_or_hook: bool,
+    /// Spark made it a driver or an executor, under a name from a pod template.
+    pub is_renamed_spark: bool,
     pub state: State,
     /// How the run before this one ended.
     pub last_exit: Option<Box<Exit>>,
@@ -150,13 +160,18 @@ impl Pod {
 
     /// The exit with which `container` ended for good: nothing will restart it.
     pub fn final_exit<'a>(&self, container: &'a Container) -> Option<&'a Exit> {
-        let exit = match &container.state {
-            State::Terminated(exit) => exit,
-            // The kubelet reports a container that it has removed as waiting again.
-            State::Waiting { .. } if self.phase.is_terminal() => container.last_exit.as_ref()?,
-            _ => return None,
-        };
+        let exit = self.latest_exit(container)?;
         (!container.restarts_after(exit) && !self.will_restart_all()).then_some(exit)
+    }
+
+    /// How `container` ended, if it is not running now. A restart may yet follow.
+    pub fn latest_exit<'a>(&self, container: &'a Container) -> Option<&'a Exit> {
+        match &container.state {
+            State::Terminated(exit) => Some(exit),
+            // The kubelet reports a container that it has removed as waiting again.
+            State::Waiting { .. } if self.phase.is_terminal() => container.last_exit.as_deref(),
+            _ => None,
+        }
     }
 
     fn will_restart_all(&self) -> bool {
@@ -165,6 +180,12 @@ impl Pod {
         };
         self.restarting_all || self.containers.iter().any(triggers)
     }
+}
+
+impl Condition {
+    /// They say nothing that a fault rule could use, so they are not kept.
+    pub const OF_EVERY_START: [&str; 4] =
+        ["PodScheduled", "PodReadyToStartContainers", "Initialized", "ContainersReady"];
 }
 
 impl Phase {
@@ -230,13 +251,20 @@ impl Exit {
         self.reason == "OOMKilled"
     }
 
+    /// It exited 0, and none of its processes was OOM-killed.
+    pub fn is_clean(&self) -> bool {
+        self.code == 0 && !self.is_oom_kill()
+    }
+
     pub fn is_start_error(&self) -> bool {
         matches!(self.reason.as_str(), "StartError" | "ContainerCannotRun")
     }
 
     /// The kubelet lost track of the container and made the exit code up.
     pub fn is_lost(&self) -> bool {
+        // A virtual kubelet reports exit 0 with these words for any container whose pod it deletes.
         matches!(self.reason.as_str(), "Unknown" | "ContainerStatusUnknown")
+            || self.reason == "Terminated" && self.message.contains("may not reflect the real exit code")
     }
 
     fn ran(&self) -> bool {

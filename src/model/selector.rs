@@ -103,8 +103,8 @@ fn tokens(mut rest: &str) -> impl Iterator<Item = &str> {
             Some(0) => 1,
             found => found.unwrap_or(rest.len()),
         };
-        let token;
-        (token, rest) = rest.split_at(length);
+        let (token, after) = rest.split_at(length);
+        rest = after;
         (!token.is_empty()).then_some(token)
     })
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::{SignedDuration, Span, SpanRelativeTo, Timestamp};
 
 pub fn after(time: Timestamp, duration: Duration) -> Timestamp {
     time.checked_add(duration).unwrap_or(Timestamp::MAX)
@@ -22,12 +22,13 @@ pub fn friendly(duration: Duration) -> String {
     format!("{:#}", SignedDuration::try_from(duration).unwrap_or(SignedDuration::MAX))
 }
 
-/// Reads `500ms`, `90s`, `1h30m` and the like.
+/// Reads `500ms`, `90s`, `1h30m`, `30d` and the like.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     if text == "0" {
         return Ok(Duration::ZERO);
     }
-    let signed = text.parse::<SignedDuration>().ok();
+    let with_days = |_| text.parse::<Span>()?.to_duration(SpanRelativeTo::days_are_24_hours());
+    let signed = text.parse::<SignedDuration>().or_else(with_days).ok();
     signed
         .and_then(|signed| signed.try_into().ok())
         .ok_or_else(|| format!("{text:?} is not a duration such as 500ms, 30s, 5m or 24h"))
@@ -63,5 +64,18 @@ impl TryFrom<String> for Period {
 
     fn try_from(text: String) -> Result<Self, String> {
         parse_duration(&text).map(Self::from)
+    }
+}
+
+/// The period of something that repeats, which therefore can't be zero.
+#[derive(Clone, Copy, Debug, serde::Deserialize)]
+#[serde(try_from = "Period")]
+pub struct Interval(pub Duration);
+
+impl TryFrom<Period> for Interval {
+    type Error = &'static str;
+
+    fn try_from(Period(period): Period) -> Result<Self, Self::Error> {
+        if period < Duration::from_millis(10) { Err("this duration must be at least 10ms") } else { Ok(Self(period)) }
     }
 }

@@ -1,15 +1,13 @@
 //! `/live`, `/ready` and `/metrics`, and the readiness that gRPC health shares.
 
-use std::sync::Arc;
-
 use axum::{Router, response::IntoResponse, routing::get};
 use http::{StatusCode, header};
 
-use crate::{herd::Herd, lifecycle::Lifecycle, metrics};
+use crate::{herd::View, lifecycle::Lifecycle, metrics};
 
 #[derive(Clone)]
 pub struct Readiness {
-    pub herds: Vec<Arc<Herd>>,
+    pub views: Vec<View>,
     pub lifecycle: Lifecycle,
 }
 
@@ -22,7 +20,7 @@ impl Readiness {
         if self.lifecycle.is_stopping() {
             return Err("shutting down".into());
         }
-        let healths: Vec<_> = self.herds.iter().map(|herd| (herd.name(), herd.health().borrow().clone())).collect();
+        let healths: Vec<_> = self.views.iter().map(|view| (view.name(), view.health().borrow().clone())).collect();
         let any_synced = healths.iter().any(|(_, health)| health.is_synced());
         let mut awaited = healths.iter().filter(|(_, health)| !(any_synced && health.is_failing_to_sync()));
         awaited
@@ -30,7 +28,7 @@ impl Readiness {
     }
 
     pub async fn until_ready(&self) {
-        let mut healths: Vec<_> = self.herds.iter().map(|herd| herd.health()).collect();
+        let mut healths: Vec<_> = self.views.iter().map(|view| view.health()).collect();
         while self.check().is_err() {
             let _ = futures::future::select_all(healths.iter_mut().map(|health| Box::pin(health.changed()))).await;
         }

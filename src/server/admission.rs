@@ -26,6 +26,10 @@ use crate::{
 static CALLS: LazyLock<Family<[(&str, &str); 1], Counter>> =
     LazyLock::new(|| metrics::register("calls", "gRPC calls received", Family::default()));
 
+pub fn declare_metrics() {
+    LazyLock::force(&CALLS);
+}
+
 /// An admitted call.
 pub struct Pass<'a> {
     pub cluster: &'a Cluster,
@@ -80,7 +84,7 @@ impl Service {
             if let Some(guard) = &cluster.as_ref().map_or(&self.clusters[0], |cluster| cluster).guard {
                 let credentials = credentials?;
                 let user = user.insert(guard.authenticate(&credentials).await?).clone();
-                let rights = request.rights(&cluster.clone()?.herd.options.namespaces);
+                let rights = request.rights(cluster.clone()?.view.namespaces());
                 guard.authorize(&user, &rights).await?;
                 grant = Some(Grant { guard: guard.clone(), credentials, user, rights });
             }

@@ -1,35 +1,35 @@
 //! `GetServerInfo`.
 
+use super::Config;
 use crate::{
     api::{self, ClusterInfo, GetServerInfoResponse, ProfileInfo},
-    config::Config,
-    herd::Herd,
+    herd::View,
     task::Profile,
 };
 
-/// Describes the server with `herds`, each given with whether it is the default one.
-pub fn describe(herds: &[(&Herd, bool)], config: &Config) -> GetServerInfoResponse {
-    let profiles = herds.first().into_iter().flat_map(|(herd, _)| &herd.rules.profiles);
+/// Describes the server with `views`, each given with whether it is the default one.
+pub fn describe(views: &[(&View, bool)], config: &Config) -> GetServerInfoResponse {
+    let profiles = views.first().into_iter().flat_map(|(view, _)| &view.rules().profiles);
     GetServerInfoResponse {
         version: env!("CARGO_PKG_VERSION").into(),
-        clusters: herds.iter().map(|(herd, is_default)| describe_cluster(herd, *is_default)).collect(),
+        clusters: views.iter().map(|(view, is_default)| describe_cluster(view, *is_default)).collect(),
         profiles: profiles.map(describe_profile).collect(),
         limits: serde_json::to_value(&config.limits).and_then(serde_json::from_value).unwrap_or_default(),
         read_only: config.read_only,
     }
 }
 
-fn describe_cluster(herd: &Herd, is_default: bool) -> ClusterInfo {
-    let health = herd.health().borrow().clone();
+fn describe_cluster(view: &View, is_default: bool) -> ClusterInfo {
+    let health = view.health().borrow().clone();
     ClusterInfo {
-        name: herd.name().into(),
+        name: view.name().into(),
         is_default,
-        namespaces: herd.options.namespaces.clone(),
+        namespaces: view.namespaces().into(),
         synced: health.is_synced(),
-        live: health.is_live(),
-        stale_since: health.stale_since().map(api::timestamp),
+        live: health.out_of_date_since().is_none(),
+        stale_since: health.out_of_date_since().map(api::timestamp),
         problems: health.problems().collect(),
-        kubernetes_version: health.kubernetes_version,
+        kubernetes_version: view.kubernetes_version().into(),
     }
 }
 

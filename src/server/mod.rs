@@ -3,14 +3,39 @@
 mod access;
 mod admin;
 mod admission;
+mod config;
+mod drains;
+mod grpc;
 mod info;
 mod limits;
 mod quota;
 mod requests;
-mod run;
 mod service;
+mod sidecars;
 mod tasks;
 mod tls;
 mod watch;
 
-pub use self::{access::AuthConfig, limits::Limits, run::serve, tls::TlsConfig};
+/// The generated service trait. It sends the feed's frames, whose tasks are already encoded.
+#[allow(clippy::all)]
+mod stub {
+    include!(concat!(env!("OUT_DIR"), "/server/podherd.v1.rs"));
+}
+
+pub use self::{
+    access::AuthConfig,
+    config::Config,
+    limits::Limits,
+    requests::from_duration,
+    stub::pod_lifecycle_service_server::{PodLifecycleService, PodLifecycleServiceServer},
+    tls::TlsConfig,
+};
+pub(crate) use self::{
+    access::Guard,
+    admin::{Readiness, router as admin_router},
+    grpc::{listen, routes},
+    service::Cluster,
+    tls::Tls,
+};
+#[doc(hidden)]
+pub use crate::app::serve;

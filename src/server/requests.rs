@@ -1,12 +1,12 @@
 //! Checking requests, and turning them into filters and queries.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
 use super::Limits;
 use crate::{
     error::{Error, Result},
     feed::{Filter, Query},
-    herd::Herd,
+    herd::View,
     model::{Selector, Text, check_dns_label, check_dns_subdomain},
 };
 
@@ -18,14 +18,14 @@ pub struct FilterFields<'a> {
     pub keys: &'a [String],
 }
 
-pub fn filter(fields: &FilterFields<'_>, herd: &Herd, limits: &Limits) -> Result<Filter> {
+pub fn filter(fields: &FilterFields<'_>, view: &View, limits: &Limits) -> Result<Filter> {
     let namespaces = set("namespaces", fields.namespaces, limits)?;
     for namespace in &namespaces {
-        check_namespace("namespaces", namespace, herd)?;
+        check_namespace("namespaces", namespace, view)?;
     }
     let profiles = set("profiles", fields.profiles, limits)?;
     for profile in &profiles {
-        check_profile("profiles", profile, herd)?;
+        check_profile("profiles", profile, view)?;
     }
     let keys = set("keys", fields.keys, limits)?;
     Ok(Filter { namespaces, profiles, keys, selector: selector("label_selector", fields.label_selector, limits)? })
@@ -51,7 +51,7 @@ pub fn set(field: &'static str, items: &[String], limits: &Limits) -> Result<BTr
     Ok(items.iter().map(Text::new).collect())
 }
 
-pub fn checked_query(query: Query, herd: &Herd) -> Result<Query> {
+pub fn checked_query(query: Query, view: &View) -> Result<Query> {
     if query.uid.is_empty() && query.key.is_empty() && query.pod_name.is_empty() {
         return Err(Error::invalid("uid", "name the task by uid, key or pod_name"));
     }
@@ -59,23 +59,34 @@ pub fn checked_query(query: Query, herd: &Herd) -> Result<Query> {
         check_dns_subdomain(&query.pod_name).map_err(|problem| Error::invalid("pod_name", problem))?;
     }
     if !query.namespace.is_empty() {
-        check_namespace("namespace", &query.namespace, herd)?;
+        check_namespace("namespace", &query.namespace, view)?;
     }
     if !query.profile.is_empty() {
-        check_profile("profile", &query.profile, herd)?;
+        check_profile("profile", &query.profile, view)?;
     }
     Ok(query)
 }
 
-fn check_namespace(field: &'static str, namespace: &str, herd: &Herd) -> Result<()> {
+fn check_namespace(field: &'static str, namespace: &str, view: &View) -> Result<()> {
     check_dns_label(namespace).map_err(|problem| Error::invalid(field, problem))?;
-    herd.require_namespace(namespace)
+    view.require_namespace(namespace)
 }
 
-fn check_profile(field: &'static str, name: &str, herd: &Herd) -> Result<()> {
-    if herd.rules.profile_named(name).is_some() {
+fn check_profile(field: &'static str, name: &str, view: &View) -> Result<()> {
+    if view.rules().profile_named(name).is_some() {
         return Ok(());
     }
-    let known: Vec<&str> = herd.rules.profiles.iter().map(|profile| &*profile.name).collect();
+    let known: Vec<&str> = view.rules().profiles.iter().map(|profile| &*profile.name).collect();
     Err(Error::invalid(field, format!("there is no profile {name:?}; there are {}", known.join(", "))))
+}
+
+/// Reads a request's duration field.
+pub fn from_duration(field: &'static str, duration: Option<prost_types::Duration>) -> Result<Option<Duration>> {
+    // Protobuf's own range, which also keeps every sum with the present from overflowing.
+    const MAX_SECONDS: u64 = 315_576_000_000;
+    let Some(duration) = duration else { return Ok(None) };
+    match (u64::try_from(duration.seconds), u32::try_from(duration.nanos)) {
+        (Ok(seconds @ ..=MAX_SECONDS), Ok(nanos @ ..1_000_000_000)) => Ok(Some(Duration::new(seconds, nanos))),
+        _ => Err(Error::invalid(field, "a duration must be between zero and 10,000 years")),
+    }
 }

@@ -5,20 +5,21 @@ use std::{collections::BTreeSet, pin::pin, sync::Arc, time::Duration};
 use futures::{FutureExt, StreamExt};
 
 use super::{
-    Limits,
+    Cluster, Config,
     admission::every,
     requests::{self, FilterFields},
 };
 use crate::{
+    actions::MissingKeys,
     api::{self, Heartbeat, Missing, WatchTaskStatesRequest, watch_task_states_response::Event},
-    config::WatchConfig,
     error::{Error, Result, Steps},
-    feed::{Filter, Frame, Subscription, Token},
-    herd::{Health, Herd},
+    feed::{Filter, Frame, Token},
+    herd::{Health, View},
 };
 
 pub struct Watch {
-    herd: Arc<Herd>,
+    view: View,
+    missing_keys: MissingKeys,
     filter: Arc<Filter>,
     expected_keys: BTreeSet<String>,
     resume: Option<Token>,
@@ -27,42 +28,48 @@ pub struct Watch {
 }
 
 impl Watch {
-    pub fn new(
-        herd: Arc<Herd>,
-        request: &WatchTaskStatesRequest,
-        config: &WatchConfig,
-        limits: &Limits,
-    ) -> Result<Self> {
+    pub fn new(cluster: &Cluster, request: &WatchTaskStatesRequest, config: &Config) -> Result<Self> {
+        let limits = &config.limits;
         let WatchTaskStatesRequest { namespaces, label_selector, profiles, keys, expected_keys, resume_token, .. } =
             request;
-        let filter = requests::filter(&FilterFields { namespaces, label_selector, profiles, keys }, &herd, limits)?;
-        let resume = (!resume_token.is_empty()).then(|| resume_token.parse()).transpose();
+        let filter =
+            requests::filter(&FilterFields { namespaces, label_selector, profiles, keys }, &cluster.view, limits)?;
+        let resume = if resume_token.is_empty() { Ok(None) } else { resume_token.parse().map(Some) };
         Ok(Self {
-            herd,
+            view: cluster.view.clone(),
+            missing_keys: cluster.missing_keys.clone(),
             filter: filter.into(),
             expected_keys: requests::set("expected_keys", expected_keys, limits)?.into_iter().map(Into::into).collect(),
             resume: resume.map_err(|problem| Error::invalid("resume_token", problem))?,
-            heartbeat_interval: config.heartbeat_interval.0,
-            missing_after: config.missing_after.0,
+            heartbeat_interval: config.heartbeat_interval,
+            missing_after: config.missing_after,
         })
     }
 
     /// Frames are made only as the connection takes them.
     pub fn into_stream(self) -> Steps<Frame> {
-        let Self { herd, filter, expected_keys, resume, heartbeat_interval, missing_after } = self;
+        let Self { view, missing_keys, filter, expected_keys, resume, heartbeat_interval, missing_after } = self;
         let frames = async_stream::stream! {
-            let mut health = herd.health();
+            let mut health = view.health();
             while !health.borrow_and_update().is_synced() {
                 let beat = heartbeat(&health.borrow(), heartbeat_interval);
                 yield Frame::event(resume.unwrap_or_default(), beat);
                 let _ = tokio::time::timeout(heartbeat_interval, health.wait_for(Health::is_synced)).await;
             }
 
-            let mut subscription = Subscription::new(herd.feed.clone(), filter.clone(), resume);
-            let mut missing = pin!(tokio::time::sleep(missing_after).then(|()| herd.missing(&filter, expected_keys)).fuse());
+            // A caller that comes from another replica must not see a task run again whose verdict it had there.
+            // Where the store is down, the first heartbeat says so.
+            let mut catch_up = pin!(view.catch_up_with_store());
+            while tokio::time::timeout(heartbeat_interval, &mut catch_up).await.is_err() {
+                let beat = heartbeat(&health.borrow(), heartbeat_interval);
+                yield Frame::event(resume.unwrap_or_default(), beat);
+            }
+
+            let mut subscription = view.subscribe(filter.clone(), resume);
+            let mut missing = pin!(tokio::time::sleep(missing_after).then(|()| missing_keys.find(&filter, expected_keys)).fuse());
             let mut ticks = every(heartbeat_interval);
             // Starting from "live" makes a stream that opens on a stale cache say so at once.
-            let mut liveness = pin!(liveness_changes(herd.health()));
+            let mut liveness = pin!(liveness_changes(view.health()));
             let (mut frames, mut events) = (Vec::new(), Vec::new());
             loop {
                 let has_more = subscription.read(&mut frames);
@@ -84,11 +91,13 @@ impl Watch {
     }
 }
 
+/// Yields whenever the watch on pods or the store goes down or comes back.
 fn liveness_changes(mut health: tokio::sync::watch::Receiver<Health>) -> impl futures::Stream<Item = ()> {
+    let read = |health: &Health| (health.is_live(), health.store_outage().is_none());
     async_stream::stream! {
-        let mut was_live = true;
-        while health.wait_for(|health| health.is_live() != was_live).await.is_ok() {
-            was_live = !was_live;
+        let mut last = (true, true);
+        while let Ok(now) = health.wait_for(|health| read(health) != last).await.map(|health| read(&health)) {
+            last = now;
             yield;
         }
     }
@@ -96,8 +105,9 @@ fn liveness_changes(mut health: tokio::sync::watch::Receiver<Health>) -> impl fu
 
 fn heartbeat(health: &Health, interval: Duration) -> Event {
     Event::Heartbeat(Heartbeat {
-        live: health.is_live(),
-        stale_since: health.stale_since().map(api::timestamp),
+        live: health.out_of_date_since().is_none(),
+        stale_since: health.out_of_date_since().map(api::timestamp),
         interval: Some(api::duration(interval)),
+        store_down_since: health.store_outage().map(|outage| api::timestamp(outage.since)),
     })
 }

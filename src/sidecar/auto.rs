@@ -1,4 +1,4 @@
-//! Automatic mode: freeing finished pods unasked.
+//! Automatic mode: finds finished pods that only sidecars keep alive, and stops those unasked.
 
 use std::sync::Arc;
 
@@ -6,49 +6,57 @@ use futures::{StreamExt, TryStreamExt, stream::FuturesUnordered};
 use tokio::time::{Instant, sleep_until};
 
 use super::{
-    Sidecars,
-    agenda::{Agenda, Hold},
-    plan::{live_sidecars, require_work_done},
+    Exec, Selection, ShutdownError, Sidecars, Step, plan,
+    queue::{LiveSidecars, Queue},
     stats::Resisting,
 };
 use crate::{
     cluster::{Severity, Subject},
-    error::{Error, Result},
-    herd::Changed,
-    model::{Container, Pod, Uid},
+    herd::{Changed, View},
+    model::{Pod, Uid},
 };
 
 /// Set to `false`, it keeps automatic mode off a pod.
 const OPT_OUT: &str = "podherd.dev/auto-shutdown-sidecars";
 
-impl Sidecars {
-    pub(super) async fn free_pods(self: &Arc<Self>) {
-        let (herd, config) = (&self.herd, &self.config.auto);
-        let (mut changes, mut health) = (herd.changes(), herd.health());
-        let (mut agenda, resisting) = (Agenda::new(config.backoff.0), Resisting::of(herd.name()));
+pub struct AutoShutdown {
+    sidecars: Arc<Sidecars>,
+    view: View,
+}
+
+impl AutoShutdown {
+    pub fn new(sidecars: Arc<Sidecars>) -> Self {
+        Self { view: sidecars.view.clone(), sidecars }
+    }
+
+    /// Frees pods until it is dropped. Only the replica that holds the Lease may run this.
+    pub async fn run(&self) {
+        let config = &self.sidecars.config.auto;
+        let mut changes = self.view.changes();
+        let mut health = self.view.health();
+        let mut queue = Queue::new(config.backoff.0);
+        let resisting = Resisting::of(self.view.name());
         let mut freeing = FuturesUnordered::new();
-        herd.until_live().await;
-        self.sweep(&mut agenda);
+        self.view.until_live().await;
+        self.review_all(&mut queue);
         loop {
-            resisting.set(agenda.resisting());
+            resisting.set(queue.resisting());
             let may_begin = health.borrow_and_update().is_live() && freeing.len() < config.concurrency.get();
-            let due = agenda.next_due().filter(|_| may_begin);
-            if due.is_some()
-                && let Some(uid) = agenda.begin(Instant::now())
-            {
+            if may_begin && let Some(uid) = queue.begin(Instant::now()) {
                 freeing.push(async move { (self.free(&uid).await, uid) });
                 continue;
             }
+            let due = if may_begin { queue.next_due() } else { None };
             tokio::select! {
                 changed = changes.next() => match changed {
-                    Changed::Pod(pod) => self.review(&mut agenda, &pod.meta.uid),
-                    Changed::Task(task) => self.review(&mut agenda, &task.uid),
-                    Changed::Anything => self.sweep(&mut agenda),
+                    Changed::Pod(pod) => self.review(&mut queue, &pod.meta.uid),
+                    Changed::Task(task) => self.review(&mut queue, &task.uid),
+                    Changed::Anything => self.review_all(&mut queue),
                     _ => {}
                 },
                 Some((outcome, uid)) = freeing.next() => {
-                    let resists = agenda.finish(&uid, outcome.as_ref().err(), Instant::now());
-                    if let (Err(error), true) = (outcome, resists) {
+                    let resists = queue.finish(&uid, outcome.as_ref().err(), Instant::now());
+                    if resists && let Err(error) = outcome {
                         self.warn(&uid, &error);
                     }
                 }
@@ -58,50 +66,67 @@ impl Sidecars {
         }
     }
 
-    fn sweep(&self, agenda: &mut Agenda) {
-        let mut uids: Vec<Uid> = agenda.uids().cloned().collect();
-        uids.extend(self.herd.cache().pods.iter().filter(|pod| may_be_held(pod)).map(|pod| pod.meta.uid.clone()));
-        uids.iter().for_each(|uid| self.review(agenda, uid));
+    fn review_all(&self, queue: &mut Queue) {
+        let mut uids: Vec<Uid> = queue.uids().cloned().collect();
+        uids.extend(self.view.cache().pods.iter().filter(|pod| may_need_freeing(pod)).map(|pod| pod.meta.uid.clone()));
+        for uid in &uids {
+            self.review(queue, uid);
+        }
     }
 
-    fn review(&self, agenda: &mut Agenda, uid: &Uid) {
-        agenda.observe(uid, self.cached(uid).and_then(|pod| self.hold_on(&pod)), Instant::now());
+    /// Brings the pod's place in the queue up to date with the cache.
+    fn review(&self, queue: &mut Queue, uid: &Uid) {
+        let sidecars = self.cached(uid).and_then(|pod| self.sidecars_to_stop(&pod));
+        queue.observe(uid, sidecars, Instant::now());
     }
 
     fn cached(&self, uid: &Uid) -> Option<Arc<Pod>> {
-        self.herd.cache().pods.get(uid).cloned()
+        self.view.cache().pods.get(uid).cloned()
     }
 
-    /// `None` unless the pod is automatic mode's to free.
-    fn hold_on(&self, pod: &Pod) -> Option<Hold> {
-        let config = &self.config.auto;
-        let is_chosen = may_be_held(pod)
-            && (config.namespaces.is_empty() || config.namespaces.iter().any(|it| it.0 == pod.meta.namespace))
-            && config.selector.matches(&pod.meta.labels)
-            // A misspelt opt-out is still one.
-            && pod.meta.annotations.get(OPT_OUT).is_none_or(|value| value == "true");
-        let task = is_chosen.then(|| self.herd.feed.get(&pod.meta.uid))??;
-        let is_chosen = config.profiles.is_empty() || config.profiles.iter().any(|name| *name == *task.profile);
-        let roles = (is_chosen && task.state.is_terminal()).then(|| self.herd.roles(pod))?;
-        require_work_done(pod, &roles).ok()?;
-        let sidecars = live_sidecars(pod, &roles).count();
-        (sidecars > 0).then(|| Hold { sidecars, all_run: live_sidecars(pod, &roles).all(Container::is_running) })
+    /// The sidecars that alone keep the pod alive. `None` unless the pod is automatic mode's to free.
+    fn sidecars_to_stop(&self, pod: &Pod) -> Option<LiveSidecars> {
+        if !may_need_freeing(pod) || !self.is_selected(pod) || !self.has_finished_in_selected_profile(pod) {
+            return None;
+        }
+        let roles = self.view.roles(pod);
+        let sidecars = plan::sidecars_to_stop(pod, &roles, &self.sidecars.catalog);
+        if sidecars.is_empty() || plan::require_work_done(pod, &roles).is_err() {
+            return None;
+        }
+        Some(LiveSidecars { count: sidecars.len(), all_run: sidecars.iter().all(|sidecar| sidecar.is_running()) })
     }
 
-    async fn free(self: &Arc<Self>, uid: &Uid) -> Result<()> {
+    fn is_selected(&self, pod: &Pod) -> bool {
+        let config = &self.sidecars.config.auto;
+        // Any value but `true` opts out, so that a misspelt `false` still does.
+        let has_opted_out = pod.meta.annotations.get(OPT_OUT).is_some_and(|value| value != "true");
+        let is_in_namespace =
+            config.namespaces.is_empty() || config.namespaces.iter().any(|it| it.0 == pod.meta.namespace);
+        !has_opted_out && is_in_namespace && config.selector.matches(&pod.meta.labels)
+    }
+
+    fn has_finished_in_selected_profile(&self, pod: &Pod) -> bool {
+        let profiles = &self.sidecars.config.auto.profiles;
+        let Some(task) = self.view.task(&pod.meta.uid) else { return false };
+        let has_finished = task.state.is_terminal() || self.sidecars.awaits_native_helper(pod);
+        has_finished && (profiles.is_empty() || profiles.iter().any(|name| *name == *task.profile))
+    }
+
+    /// Stops the pod's sidecars, if the pod as the API server has it now still calls for that.
+    async fn free(&self, uid: &Uid) -> Result<(), ShutdownError> {
         let Some(cached) = self.cached(uid) else { return Ok(()) };
-        let (namespace, name) = (&*cached.meta.namespace, &*cached.meta.name);
-        let (pod, plan) = self.look(namespace, name, uid, &[]).await?;
-        if self.hold_on(&pod).is_none() {
+        let (pod, plan) = self.sidecars.plan(&Selection::all_of(&cached)).await?;
+        if self.sidecars_to_stop(&pod).is_none() {
             return Ok(());
         }
-        let outcome = self.run(pod, plan, Vec::new(), super::Exec::Allowed).try_collect::<Vec<_>>().await;
+        let outcome: Result<Vec<Step>, _> = self.sidecars.run(pod, plan, Vec::new(), Exec::Allowed).try_collect().await;
         tracing::info!(
             target: "audit",
             action = "shutdown_sidecars",
-            cluster = self.herd.name(),
-            namespace,
-            pod = name,
+            cluster = self.view.name(),
+            namespace = &*cached.meta.namespace,
+            pod = &*cached.meta.name,
             uid = &**uid,
             result = outcome.as_ref().ok().and_then(|steps| Some(&*steps.last()?.message)),
             error = outcome.as_ref().err().map(ToString::to_string),
@@ -110,21 +135,21 @@ impl Sidecars {
         outcome.map(drop)
     }
 
-    fn warn(&self, uid: &Uid, error: &Error) {
+    fn warn(&self, uid: &Uid, error: &ShutdownError) {
         let Some(pod) = self.cached(uid) else { return };
-        let (cluster, namespace, name) = (self.herd.name(), &*pod.meta.namespace, &*pod.meta.name);
+        let error = error.to_string();
         tracing::warn!(
-            cluster,
-            namespace,
-            pod = name,
-            error = error.to_string(),
+            cluster = self.view.name(),
+            namespace = &*pod.meta.namespace,
+            pod = &*pod.meta.name,
+            error,
             "a sidecar keeps a finished pod alive"
         );
-        self.herd.api.record_event(Subject::Pod(&pod.meta), Severity::Warning, "SidecarShutdownFailed", &error.message);
+        self.sidecars.api.record_event(Subject::Pod(&pod.meta), Severity::Warning, "SidecarShutdownFailed", &error);
     }
 }
 
-/// A quick test that most pods fail. The kubelet stops the sidecars of a pod that is being deleted.
-fn may_be_held(pod: &Pod) -> bool {
+/// A quick test that most pods fail. A pod that is being deleted fails it, since the kubelet stops its sidecars.
+fn may_need_freeing(pod: &Pod) -> bool {
     !pod.phase.is_terminal() && pod.deletion.is_none() && pod.regular_containers().any(|it| it.exit().is_some())
 }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use serde::Deserialize;
 
-use super::{Config, endpoint::Endpoint};
+use super::{Config, plan::endpoint::Endpoint};
 use crate::model::{Container, ContainerPattern, Glob, check_dns_label, time::Period};
 
 /// Stands for the endpoint's port in a command.
@@ -22,6 +22,7 @@ pub struct Entry {
     pub signal: Option<Signal>,
     stop_last: Option<bool>,
     pub exit_timeout: Option<Period>,
+    exits_by_itself: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -51,6 +52,11 @@ impl Entry {
         self.stop_last == Some(true)
     }
 
+    /// Something else ends it once the pod's other containers have ended, so podherd leaves it alone.
+    pub fn exits_by_itself(&self) -> bool {
+        self.exits_by_itself == Some(true)
+    }
+
     fn pattern(&self) -> ContainerPattern {
         ContainerPattern {
             names: self.containers.clone().unwrap_or_default(),
@@ -68,13 +74,14 @@ impl Entry {
             signal: self.signal.or(base.signal),
             stop_last: self.stop_last.or(base.stop_last),
             exit_timeout: self.exit_timeout.or(base.exit_timeout),
+            exits_by_itself: self.exits_by_itself.or(base.exits_by_itself),
         }
     }
 
     fn check(&self) -> Result<(), String> {
         let problem = if self.containers.is_none() && self.images.is_none() {
             "is not built in, so it needs `containers` or `images`"
-        } else if self.http.is_none() && self.command().is_empty() && self.signal.is_none() {
+        } else if self.http.is_none() && self.command().is_empty() && self.signal.is_none() && !self.exits_by_itself() {
             "needs `http`, `exec` or `signal`"
         } else if self.http.is_none() && self.command().iter().any(|word| word.contains(PORT_PLACEHOLDER)) {
             "has {port} in `exec`, so it needs `http`"

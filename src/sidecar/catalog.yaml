@@ -27,6 +27,11 @@
     port_from: ["port:linkerd-admin", "annotation:config.linkerd.io/admin-port"]
     hint: "create the pod with the annotation config.linkerd.io/proxy-admin-shutdown: enabled"
 
+# Version 1 has no quit endpoint. It comes first, since it often has one of version 2's container names.
+- name: cloud-sql-proxy-v1
+  images: ["*/gce-proxy"]
+  signal: TERM
+
 - name: cloud-sql-proxy
   containers: [cloud-sql-proxy, cloudsql-proxy]
   images: ["*/cloud-sql-proxy"]
@@ -87,6 +92,14 @@
     port_from: ["annotation:kuma.io/envoy-admin-port"]
     hint: Envoy's admin interface must be on a TCP port; from Kuma 2.14 it is on a Unix socket by default
 
+- name: app-mesh
+  images: ["*/aws-appmesh-envoy"]
+  stop_last: true
+  http:
+    port: 9901
+    path: /quitquitquit
+    port_from: ["env:ENVOY_ADMIN_ACCESS_PORT"]
+
 - name: envoy
   containers: [envoy, envoy-sidecar]
   stop_last: true
@@ -95,3 +108,64 @@
     path: /quitquitquit
     port_from: ["port:envoy-admin", "port:admin"]
     hint: set admin.address in Envoy's bootstrap config, and name a port other than 9901 in podherd.dev/quit-ports
+
+# GKE's driver tells it to exit once all the pod's other containers have ended. A signal does not end it.
+- name: gcsfuse
+  containers: [gke-gcsfuse-sidecar]
+  images: ["*/gcs-fuse-csi-driver-sidecar-mounter"]
+  exits_by_itself: true
+
+# The rest have no quit endpoint.
+
+- name: gcsfuse-prefetch
+  containers: [gke-gcsfuse-metadata-prefetch]
+  signal: TERM
+
+- name: opentelemetry-collector
+  containers: [otc-container]
+  signal: TERM
+
+- name: opentelemetry-agent
+  containers: [opentelemetry-auto-instrumentation]
+  images: ["*/autoinstrumentation-go"]
+  signal: TERM
+
+- name: jaeger-agent
+  containers: [jaeger-agent]
+  images: ["*jaegertracing/jaeger-agent"]
+  signal: TERM
+
+- name: datadog-agent
+  containers: [datadog-agent-injected]
+  signal: TERM
+
+- name: xray-daemon
+  containers: [xray-daemon]
+  images: ["*/aws-xray-daemon"]
+  signal: TERM
+
+- name: linkerd-debug
+  containers: [linkerd-debug]
+  signal: TERM
+
+- name: osm-healthcheck
+  containers: [osm-healthcheck]
+  signal: TERM
+
+- name: aws-sigv4-proxy
+  containers: [sidecar-aws-sigv4-proxy]
+  images: ["*/aws-sigv4-proxy"]
+  signal: TERM
+
+- name: azure-workload-identity
+  containers: [azwi-proxy]
+  images: ["*/workload-identity/proxy"]
+  signal: TERM
+
+- name: secretless-broker
+  images: ["*cyberark/secretless-broker"]
+  signal: TERM
+
+- name: telepresence
+  containers: [traffic-agent]
+  signal: TERM

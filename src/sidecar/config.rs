@@ -9,8 +9,7 @@ use serde::Deserialize;
 
 use super::catalog::Entry;
 use crate::{
-    config::{Interval, Namespace},
-    model::{Selector, time::Period},
+    model::{Interval, Namespace, Selector, time::Period},
     task::Rules,
 };
 

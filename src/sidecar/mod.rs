@@ -1,41 +1,49 @@
 //! Stopping the sidecars that keep a finished pod alive.
 //!
-//! `plan`, `ways`, `attempts` and `agenda` decide. `stop` acts on one pod, and `auto` finds the pods.
+//! `plan` decides whether and how, with no I/O. `stop` carries a plan out on one pod, and `runs` lets several
+//! callers follow that. `auto` finds the pods to free unasked, in the order of its `queue`.
 
-mod agenda;
-mod attempts;
 mod auto;
 mod catalog;
 mod config;
-mod endpoint;
-mod istio;
+mod error;
 mod plan;
-mod reason;
+mod queue;
 mod runs;
 mod stats;
-mod steps;
 mod stop;
 #[cfg(test)]
 mod tests;
-mod ways;
 
 use std::sync::Arc;
 
-use futures::StreamExt;
+use futures::stream::BoxStream;
 
-pub use self::{catalog::Catalog, config::Config, reason::SIDECAR_RESTARTS};
 use self::{
-    plan::{Plan, Subject},
-    reason::POD_NOT_FOUND,
-    runs::Runs,
+    auto::AutoShutdown,
+    plan::{Input, Plan, steps},
+    runs::{RunKey, Runs},
     stop::Shutdown,
 };
-use crate::{
-    api::{ShutdownSidecarRequest, ShutdownSidecarResponse},
-    error::{Error, Result, Steps},
-    herd::Herd,
-    model::{Pod, check_dns_label, check_dns_subdomain},
+pub use self::{
+    catalog::Catalog,
+    config::Config,
+    error::ShutdownError,
+    plan::{Failure, Reason, steps::Step},
 };
+use crate::{
+    cluster::Api,
+    herd::{Leader, View},
+    lifecycle::Lifecycle,
+    model::Pod,
+    task,
+};
+
+#[doc(hidden)]
+pub const SIDECAR_RESTARTS: &str = Reason::SidecarRestarts.as_str();
+
+/// A shutdown's steps. An error ends the stream.
+pub type Steps = BoxStream<'static, Result<Step, ShutdownError>>;
 
 /// Whether a shutdown may run commands in the pod.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,69 +52,116 @@ pub enum Exec {
     Forbidden,
 }
 
+/// The sidecars to stop. All names must have been validated.
+#[derive(Clone, Debug)]
+pub struct Selection {
+    pub namespace: String,
+    pub pod_name: String,
+    /// Empty fits any pod of that name.
+    pub uid: String,
+    /// Empty means all of the pod's sidecars.
+    pub containers: Vec<String>,
+}
+
+impl Selection {
+    /// All sidecars of exactly this pod.
+    pub fn all_of(pod: &Pod) -> Self {
+        Self {
+            namespace: pod.meta.namespace.to_string(),
+            pod_name: pod.meta.name.to_string(),
+            uid: pod.meta.uid.to_string(),
+            containers: Vec::new(),
+        }
+    }
+}
+
 /// One cluster's sidecar shutdowns.
 pub struct Sidecars {
-    herd: Arc<Herd>,
+    view: View,
+    api: Api,
+    lifecycle: Lifecycle,
     catalog: Arc<Catalog>,
     config: Config,
     runs: Runs,
 }
 
 impl Sidecars {
-    pub fn start(herd: Arc<Herd>, catalog: Arc<Catalog>, config: &Config) -> Arc<Self> {
-        let this = Arc::new(Self { herd: herd.clone(), catalog, config: config.clone(), runs: Runs::default() });
-        if config.auto.enabled && herd.options.read_only {
-            tracing::warn!(cluster = herd.name(), "this podherd is read-only, so it stops no sidecars automatically");
+    /// Also starts automatic mode in the background, if that is configured.
+    pub fn spawn(
+        view: View,
+        leader: Leader,
+        api: Api,
+        lifecycle: Lifecycle,
+        catalog: Arc<Catalog>,
+        config: &Config,
+    ) -> Arc<Self> {
+        stats::declare();
+        let this = Arc::new(Self { view, api, lifecycle, catalog, config: config.clone(), runs: Runs::default() });
+        if config.auto.enabled && leader.is_read_only() {
+            let cluster = this.view.name();
+            tracing::warn!(cluster, "this podherd is read-only, so it stops no sidecars automatically");
         } else if config.auto.enabled {
-            let this = this.clone();
-            herd.lifecycle.spawn_graceful(async move { this.herd.on_duty("sidecars", || this.free_pods()).await });
+            let auto = AutoShutdown::new(this.clone());
+            this.lifecycle.spawn_graceful(async move { leader.run_as_leader("sidecars", || auto.run()).await });
         }
         this
     }
 
-    /// Once this has returned a stream, the shutdown goes on even if that is dropped.
-    pub async fn shutdown(self: &Arc<Self>, request: ShutdownSidecarRequest) -> Result<Steps<ShutdownSidecarResponse>> {
-        self.shutdown_with(request, Exec::Allowed).await
+    /// Stops the sidecars. Once this has returned a stream, the shutdown goes on even if that is dropped.
+    pub async fn stop(self: &Arc<Self>, selection: Selection, exec: Exec) -> Result<Steps, ShutdownError> {
+        self.require_watch(&selection.namespace)?;
+        let (pod, plan) = self.plan(&selection).await?;
+        Ok(self.run(pod, plan, selection.containers, exec))
     }
 
-    /// As `shutdown`, for a caller who may lack the right to exec in the pod.
-    pub async fn shutdown_with(
-        self: &Arc<Self>,
-        request: ShutdownSidecarRequest,
-        exec: Exec,
-    ) -> Result<Steps<ShutdownSidecarResponse>> {
-        let ShutdownSidecarRequest { namespace, pod_name, uid, containers, dry_run, .. } = request;
-        check_dns_label(&namespace).map_err(|problem| Error::invalid("namespace", problem))?;
-        check_dns_subdomain(&pod_name).map_err(|problem| Error::invalid("pod_name", problem))?;
-        for name in &containers {
-            check_dns_label(name).map_err(|problem| Error::invalid("containers", problem))?;
-        }
-        self.herd.require_namespace(&namespace)?;
-        self.herd.health().borrow().require::<Pod>()?;
-
-        let (pod, plan) = self.look(&namespace, &pod_name, &uid, &containers).await?;
-        if dry_run {
-            let steps: Vec<_> = steps::of_plan(&plan).chain([steps::done(&plan, true)]).map(Ok).collect();
-            return Ok(futures::stream::iter(steps).boxed());
-        }
-        Ok(self.run(pod, plan, containers, exec))
+    /// The steps that `stop` would plan. Changes nothing.
+    pub async fn preview(&self, selection: &Selection) -> Result<Vec<Step>, ShutdownError> {
+        self.require_watch(&selection.namespace)?;
+        let (_, plan) = self.plan(selection).await?;
+        Ok(steps::of_dry_run(&plan, self.view.now()))
     }
 
-    /// Plans for the pod as the API server has it now. An empty `uid` fits any pod.
-    async fn look(&self, namespace: &str, name: &str, uid: &str, wanted: &[String]) -> Result<(Pod, Plan)> {
-        let missing = |detail| Error::not_found(POD_NOT_FOUND, format!("there is no pod {namespace}/{name}{detail}"));
-        let (pod, manifest) = self.herd.api.get_with_manifest(namespace, name).await?.ok_or_else(|| missing(""))?;
-        if !uid.is_empty() && uid != &*pod.meta.uid {
-            return Err(missing(" with that UID; another pod has its name"));
+    /// Whether the pod has a live sidecar that only ends if it is told to.
+    pub fn has_any_to_stop(&self, pod: &Pod) -> bool {
+        !plan::sidecars_to_stop(pod, &self.view.roles(pod), &self.catalog).is_empty()
+    }
+
+    /// Whether the pod's task, as published, waits only for a helper that the kubelet ends after the sidecars.
+    pub fn awaits_native_helper(&self, pod: &Pod) -> bool {
+        if !plan::only_native_helper_remains(pod, &self.view.roles(pod)) {
+            return false;
         }
-        let subject = Subject { pod: &pod, manifest: &manifest, roles: self.herd.roles(&pod), catalog: &self.catalog };
-        let plan = subject.plan(wanted)?;
+        let Some(published) = self.view.task(&pod.meta.uid) else { return false };
+        task::Reason::from(published.task().reason.as_str()) == task::Reason::WaitingForHelper
+    }
+
+    /// Fails unless the watch on the namespace's pods is current.
+    fn require_watch(&self, namespace: &str) -> Result<(), ShutdownError> {
+        self.view.require_namespace(namespace).map_err(ShutdownError::NotWatching)?;
+        self.view.health().borrow().require::<Pod>().map_err(ShutdownError::NotWatching)
+    }
+
+    /// Plans for the pod as the API server has it now.
+    async fn plan(&self, selection: &Selection) -> Result<(Pod, Plan), ShutdownError> {
+        let Selection { namespace, pod_name, uid, containers } = selection;
+        let missing =
+            |detail| Failure::new(Reason::PodNotFound, format!("there is no pod {namespace}/{pod_name}{detail}"));
+        let Some((pod, manifest)) = self.api.get_with_manifest(namespace, pod_name).await? else {
+            return Err(missing("").into());
+        };
+        if !uid.is_empty() && **uid != *pod.meta.uid {
+            return Err(missing(" with that UID; another pod has its name").into());
+        }
+        let input = Input { pod: &pod, manifest: &manifest, roles: self.view.roles(&pod), catalog: &self.catalog };
+        let plan = input.plan(containers)?;
         Ok((pod, plan))
     }
 
-    fn run(self: &Arc<Self>, pod: Pod, plan: Plan, wanted: Vec<String>, exec: Exec) -> Steps<ShutdownSidecarResponse> {
-        self.runs.join(&self.herd.lifecycle, pod.meta.uid.clone(), (wanted.into_iter().collect(), exec), |reporter| {
-            Shutdown { sidecars: self.clone(), pod, exec, reporter }.carry_out(plan)
-        })
+    /// Carries the plan out in the background, or joins the run that is doing the same already.
+    fn run(self: &Arc<Self>, pod: Pod, plan: Plan, containers: Vec<String>, exec: Exec) -> Steps {
+        let uid = pod.meta.uid.clone();
+        let key = RunKey { containers: containers.into_iter().collect(), exec };
+        let work = |log| Shutdown { sidecars: self.clone(), pod, exec, log }.carry_out(plan);
+        self.runs.join(&self.lifecycle, uid, key, work).into_stream()
     }
 }

@@ -5,37 +5,28 @@ use std::{
     sync::Arc,
 };
 
-use futures::StreamExt;
 use parking_lot::Mutex;
-use tokio::sync::watch;
 
+use super::{Exec, ShutdownError, Step};
 use crate::{
-    api::ShutdownSidecarResponse as Step,
-    error::{Error, Result, Steps},
     lifecycle::Lifecycle,
     model::Uid,
+    progress::{ProgressLog, Reader},
 };
 
-#[derive(Default)]
-struct Progress {
-    steps: Vec<Step>,
-    outcome: Option<Result<()>>,
+pub type Log = ProgressLog<Step, ShutdownError>;
+
+/// What a call asks of a pod. Calls that ask the same share a run.
+#[derive(PartialEq)]
+pub struct RunKey {
+    /// Empty means all sidecars.
+    pub containers: BTreeSet<String>,
+    pub exec: Exec,
 }
-
-pub struct Reporter(watch::Sender<Progress>);
-
-impl Reporter {
-    pub fn report(&self, step: Step) {
-        self.0.send_modify(|progress| progress.steps.push(step));
-    }
-}
-
-/// Which sidecars a call wants stopped, none meaning all, and by what means.
-pub type Order = (BTreeSet<String>, super::Exec);
 
 struct Run {
-    order: Order,
-    progress: watch::Receiver<Progress>,
+    key: RunKey,
+    log: Log,
 }
 
 /// Each pod's runs, oldest first. Only the first is acting.
@@ -43,60 +34,43 @@ struct Run {
 pub struct Runs(Arc<Mutex<HashMap<Uid, Vec<Run>>>>);
 
 impl Runs {
-    /// Follows the pod's run for this order from its first step. If there is none, `work` becomes it.
-    pub fn join<F: Future<Output = Result<()>> + Send + 'static>(
+    /// Follows the pod's run for `key` from its first step. If there is none, `work` becomes that run.
+    pub fn join<F: Future<Output = Result<(), ShutdownError>> + Send + 'static>(
         &self,
         lifecycle: &Lifecycle,
         uid: Uid,
-        order: Order,
-        work: impl FnOnce(Reporter) -> F,
-    ) -> Steps<Step> {
+        key: RunKey,
+        work: impl FnOnce(Log) -> F,
+    ) -> Reader<Step, ShutdownError> {
         let mut all = self.0.lock();
         let runs = all.entry(uid.clone()).or_default();
-        if let Some(run) = runs.iter().find(|run| run.order == order) {
-            return follow(run.progress.clone());
+        if let Some(run) = runs.iter().find(|run| run.key == key) {
+            return run.log.read_from_start();
         }
-        let previous = runs.last().map(|run| run.progress.clone());
-        let (sender, progress) = watch::channel(Progress::default());
-        runs.push(Run { order, progress: progress.clone() });
-        let (this, work) = (self.clone(), work(Reporter(sender.clone())));
+        let previous = runs.last().map(|run| run.log.clone());
+        let log = Log::default();
+        let reader = log.read_from_start();
+        runs.push(Run { key, log: log.clone() });
+
+        let this = self.clone();
+        let work = work(log.clone());
         lifecycle.spawn(async move {
-            if let Some(mut previous) = previous {
-                // It fails only at shutdown, which ends this task too.
-                let _ = previous.wait_for(|progress| progress.outcome.is_some()).await;
+            if let Some(previous) = previous {
+                previous.ended().await;
             }
             let outcome = work.await;
-            this.retire_first(&uid);
-            sender.send_modify(|progress| progress.outcome = Some(outcome));
+            this.remove_first(&uid);
+            log.end(outcome);
         });
-        follow(progress)
+        reader
     }
 
-    fn retire_first(&self, uid: &Uid) {
+    fn remove_first(&self, uid: &Uid) {
         let mut all = self.0.lock();
-        match all.get_mut(uid) {
-            Some(runs) if runs.len() > 1 => drop(runs.remove(0)),
-            _ => drop(all.remove(uid)),
+        let Some(runs) = all.get_mut(uid) else { return };
+        runs.remove(0);
+        if runs.is_empty() {
+            all.remove(uid);
         }
-    }
-}
-
-fn follow(mut progress: watch::Receiver<Progress>) -> Steps<Step> {
-    let steps = async_stream::try_stream! {
-        for index in 0.. {
-            let Some(step) = step_at(&mut progress, index).await? else { break };
-            yield step;
-        }
-    };
-    steps.boxed()
-}
-
-/// `None` past the last step of a run that succeeded.
-async fn step_at(progress: &mut watch::Receiver<Progress>, index: usize) -> Result<Option<Step>> {
-    let known = progress.wait_for(|it| it.steps.len() > index || it.outcome.is_some()).await;
-    let known = known.map_err(|_| Error::shutting_down())?;
-    match (known.steps.get(index), &known.outcome) {
-        (None, Some(Err(error))) => Err(error.clone()),
-        (step, _) => Ok(step.cloned()),
     }
 }

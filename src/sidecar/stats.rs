@@ -4,7 +4,8 @@ use std::sync::LazyLock;
 
 use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
 
-use crate::{error::Result, metrics};
+use super::ShutdownError;
+use crate::{error::Error, metrics};
 
 static STOPS: LazyLock<Family<[(&str, String); 3], Counter>> =
     LazyLock::new(|| metrics::register("sidecar_stops", "Sidecars that podherd set out to stop", Family::default()));
@@ -12,13 +13,19 @@ static RESISTING: LazyLock<Family<[(&str, String); 1], Gauge>> = LazyLock::new(|
     metrics::register("sidecar_resisting_pods", "Finished pods that automatic mode failed to free", Family::default())
 });
 
-pub fn count_stop(cluster: &str, kind: &str, outcome: &Result<()>) {
-    let result = outcome.as_ref().map_or_else(|error| error.reason, |()| "STOPPED");
+/// Registers the metrics, so that no later use has to take the registry's lock.
+pub fn declare() {
+    LazyLock::force(&STOPS);
+    LazyLock::force(&RESISTING);
+}
+
+pub fn count_stop(cluster: &str, kind: &str, error: Option<&ShutdownError>) {
+    let result = error.map_or("STOPPED", |error| Error::from(error.clone()).reason);
     let labels = [("cluster", cluster), ("sidecar", kind), ("result", result)];
     STOPS.get_or_create(&labels.map(|(name, value)| (name, value.into()))).inc();
 }
 
-/// A cluster's gauge of resisting pods. It returns to zero when this replica goes off duty.
+/// A cluster's gauge of resisting pods. It returns to zero when this replica loses the Lease.
 pub struct Resisting(Gauge);
 
 impl Resisting {

@@ -1,19 +1,15 @@
 //! The decisions, from a pod's JSON to the steps of a dry run.
 
+use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{
-    attempts::Attempts,
-    plan::{Fate, Plan, Subject},
-    steps,
-    ways::Way,
-};
+use super::plan::{Decision, Input, Plan, attempts::Attempts, methods::Method, steps};
 use crate::{
     api::ContainerRole,
-    cluster::{Reply, wire::Encoded},
+    cluster::wire::Encoded,
     config::{Config, decoder},
-    error::Result,
-    model::Pod,
+    error::{Error, Result},
+    model::{Pod, Reply},
 };
 
 const SHIPPER: &str = "sidecars: {catalog: [{name: shipper, containers: [shipper], signal: TERM}]}";
@@ -43,22 +39,24 @@ fn with(mut pod: Value, path: &str, value: Value) -> Value {
     pod
 }
 
-fn judge<T>(config: &str, pod: &Value, ask: impl FnOnce(Subject<'_>) -> T) -> T {
+fn judge<T>(config: &str, pod: &Value, ask: impl FnOnce(Input<'_>) -> T) -> T {
     let config = Config::parse(config).unwrap();
     let (rules, catalog, text) = (config.rules().unwrap(), config.catalog().unwrap(), pod.to_string());
     let pod: Pod = decoder(&rules).decode(&Encoded::json(serde_json::from_str(&text).unwrap())).unwrap();
     let (manifest, roles) = (serde_json::from_str(&text).unwrap(), rules.roles(&pod, rules.profile_for(&pod)));
-    ask(Subject { pod: &pod, manifest: &manifest, roles, catalog: &catalog })
+    ask(Input { pod: &pod, manifest: &manifest, roles, catalog: &catalog })
 }
 
 fn plan(config: &str, pod: &Value) -> Result<Plan> {
-    judge(config, pod, |subject| subject.plan(&[]))
+    judge(config, pod, |input| input.plan(&[]).map_err(Error::from))
 }
 
 /// What a dry run says.
 fn said(config: &str, pod: &Value) -> String {
     match plan(config, pod) {
-        Ok(plan) => steps::of_plan(&plan).map(|step| format!("{}: {}\n", step.container, step.message)).collect(),
+        Ok(plan) => steps::of_plan(&plan, Timestamp::UNIX_EPOCH)
+            .map(|step| format!("{}: {}\n", step.container, step.message))
+            .collect(),
         Err(error) => format!("{}: {error}", error.reason),
     }
 }
@@ -71,11 +69,11 @@ fn assert_says(config: &str, pod: &Value, start: &str) {
 
 /// What would really be sent to the first sidecar.
 fn requests(pod: &Value) -> Vec<String> {
-    let describe = |way: &Way| match way {
-        Way::Post { address, .. } => format!("{}{}", address.port, address.path),
-        Way::Exec { command, .. } => command.join(" "),
+    let describe = |method: &Method| match method {
+        Method::Post { address, .. } => format!("{}{}", address.port, address.path),
+        Method::Exec { command, .. } => command.join(" "),
     };
-    plan("", pod).unwrap()[0].1.target().unwrap().ways.iter().map(describe).collect()
+    plan("", pod).unwrap()[0].1.target().unwrap().methods.iter().map(describe).collect()
 }
 
 #[test]
@@ -177,7 +175,7 @@ fn an_unknown_container_keeps_the_others_until_it_has_a_port() {
         with(finished(&[named("istio-proxy"), named("uploader")]), "metadata/annotations", annotations)
     };
     assert_says("", &annotated(""), "SIDECAR_UNKNOWN: uploader has not ended");
-    let only_the_mesh = judge("", &annotated(""), |subject| subject.plan(&["istio-proxy".into()]));
+    let only_the_mesh = judge("", &annotated(""), |input| input.plan(&["istio-proxy".into()]).map_err(Error::from));
     assert_eq!(only_the_mesh.err().map(|error| error.reason), Some("SIDECAR_UNKNOWN"));
     assert_says("", &annotated("uploader=rm -rf"), "NO_WAY_TO_STOP: uploader can't be stopped: its item in");
     assert_says("", &annotated("uploader=81"), "uploader: POST /quitquitquit on port 81\nistio-proxy: POST");
@@ -205,6 +203,32 @@ fn a_native_sidecar_is_left_to_the_kubelet() {
 }
 
 #[test]
+fn a_sidecar_that_exits_by_itself_is_skipped_and_keeps_no_other_alive() {
+    let skipped = "gke-gcsfuse-sidecar: it exits by itself once the pod's other containers have ended\n";
+    assert_eq!(said("", &finished(&[named("gke-gcsfuse-sidecar")])), skipped);
+    let meshed = finished(&[named("envoy"), named("gke-gcsfuse-sidecar")]);
+    assert_eq!(said("", &meshed), format!("{skipped}envoy: POST /quitquitquit on port 9901\n"));
+    let overridden = "sidecars: {catalog: [{name: gcsfuse, exits_by_itself: false, signal: TERM}]}";
+    assert_says(overridden, &meshed, "gke-gcsfuse-sidecar: SIGTERM");
+}
+
+#[test]
+fn an_awaited_helper_is_never_stopped_even_if_the_catalog_knows_it() {
+    let config = "sidecars: {catalog: [{name: copilot, containers: ['flyte-copilot-*'], signal: TERM}]}";
+    let flyte = |pod| with(pod, "metadata/labels", json!({"flyte.org/managed": "true"}));
+    let by_name = |pod: &Value| judge(config, pod, |input| input.plan(&["flyte-copilot-uploader".into()]));
+
+    let regular = flyte(finished(&[named("flyte-copilot-uploader"), named("envoy")]));
+    assert_says(config, &regular, "WORK_NOT_DONE: the helper container flyte-copilot-uploader still runs");
+    assert_eq!(by_name(&regular).err().map(|failure| failure.reason), Some(super::Reason::NotASidecar));
+
+    let uploader = json!([{"name": "flyte-copilot-uploader", "restartPolicy": "Always"}]);
+    let native = with(flyte(finished(&[named("envoy")])), "spec/initContainers", uploader);
+    assert_says(config, &native, "flyte-copilot-uploader: it is a native sidecar");
+    assert!(by_name(&native).unwrap().iter().all(|(_, decision)| decision.target().is_none()));
+}
+
+#[test]
 fn nothing_is_sent_that_could_reach_the_node_or_another_container() {
     let sharing = |sidecar, field: &str| with(finished(&[named(sidecar)]), &format!("spec/{field}"), json!(true));
     let refused = |sidecar, what| format!("NO_WAY_TO_STOP: {sidecar} can't be stopped: the pod has {what}");
@@ -223,7 +247,7 @@ fn nothing_is_sent_that_could_reach_the_node_or_another_container() {
 fn programs_that_can_be_the_work_itself_stay_main() {
     let images = ["hashicorp/vault:2", "envoyproxy/envoy:v1", "hashicorp/consul:1", "istio/istioctl:1", "a/proxy:1"];
     for work in images.map(|image| json!({"name": "work", "image": image})).into_iter().chain([named("vault")]) {
-        let mains = judge("", &finished(&[work]), |subject| subject.roles.having(ContainerRole::Main).count());
+        let mains = judge("", &finished(&[work]), |input| input.roles.having(ContainerRole::Main).count());
         assert_eq!(mains, 2);
     }
 }
@@ -246,20 +270,20 @@ fn a_bad_configuration_names_its_fault() {
     }
 }
 
-/// Istio's two ways get `replies` in turn, and it never exits. Gives the waits in seconds, and the error's reason.
+/// Istio's two methods get `replies` in turn, and it never exits. Gives the waits in seconds, and the error's reason.
 fn endure(replies: &[Reply], is_starting: bool) -> (Vec<f64>, Option<&'static str>) {
     let config = super::Config::default();
-    let Fate::Stop(target) = plan("", &finished(&[named("istio-proxy")])).unwrap().remove(0).1 else { panic!() };
+    let Decision::Stop(target) = plan("", &finished(&[named("istio-proxy")])).unwrap().remove(0).1 else { panic!() };
     let mut attempts = Attempts::new(&config, target);
     let waits = replies.iter().map(|reply| {
-        assert!(attempts.next_way().is_ok(), "it gave up before {reply:?}");
+        assert!(attempts.next_method().is_ok(), "it gave up before {reply:?}");
         attempts.note(Ok(*reply), is_starting).0.as_secs_f64()
     });
-    (waits.collect(), attempts.next_way().err().map(|error| error.reason))
+    (waits.collect(), attempts.next_method().err().map(|failure| failure.reason.as_str()))
 }
 
 #[test]
-fn tries_are_spent_only_on_ways_that_can_still_work() {
+fn tries_are_spent_only_on_methods_that_can_still_work() {
     use Reply::*;
     let http = |code: u16| Http(code.try_into().unwrap());
     let deaf = [NothingListens, NoSuchCommand, NothingListens, NothingListens];

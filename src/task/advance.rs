@@ -1,98 +1,240 @@
-//! (previous task, observation, time) → task.
+//! (previous task, observation) → task.
 
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 
 use super::{
-    Evidence, Mark, Profile, Roles, Rules, cause,
-    evidence::runs_undisturbed,
+    Evidence, Mark, Reason, cause, describe,
+    evidence::{Gate, runs_undisturbed},
     history::{self, Milestone},
-    holdup::{self, Holdup},
-    placement,
+    judge::{self, Judge},
+    observation::Observation,
     profile::CleanedPods,
-    template::Sources,
-    verdict::{Case, Verdict},
+    progress, stop,
+    timers::{Reads, Timers},
+    verdict::Verdict,
 };
 use crate::{
     api::{ContainerRole, Fault, Task, TaskState},
-    model::{Container, Event, Phase, Pod, State, time},
+    model::{Container, Event, Phase, State, time},
 };
 
 /// How long a verdict waits for the terminal phase, which can bring the cause with it.
 const PHASE_WAIT: Duration = Duration::from_secs(10);
 /// How long a success waits for the Event that alone would show a storage eviction.
-const EVENT_WAIT: Duration = Duration::from_secs(2);
-/// After the grace period, the kubelet still has to kill the containers and report it.
-const KILL_SLACK: Duration = Duration::from_secs(5);
+const EVICTION_EVENT_WAIT: Duration = Duration::from_secs(2);
+/// How long the verdict of a container with a probe or a hook waits for the Event that would show a stop.
+const STOP_EVENT_WAIT: Duration = Duration::from_secs(3);
+/// The same, where its probe is known to have failed, so that a stop is likely.
+const LIKELY_STOP_EVENT_WAIT: Duration = Duration::from_secs(10);
+/// An Event about an exit that is older than this has arrived, if it ever will.
+const MAX_EVENT_DELAY: Duration = Duration::from_secs(30);
 
-/// A pod and its surroundings at one moment.
-pub struct Observation<'a> {
-    pub sources: Sources<'a>,
-    pub events: Vec<&'a Arc<Event>>,
-    /// This is the pod's last version.
-    pub is_gone: bool,
-    pub now: Timestamp,
-    pub waits: Waits,
-}
-
-/// How the waits before a verdict end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Waits {
-    ByClock,
-    /// More recorded input follows, or the pod may have changed unseen.
-    Never,
-    /// The recorded input has ended.
-    Now,
-}
-
-/// Something that a profile asks podherd to do to a pod.
+/// A deletion that the task's profile asks podherd for.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Chore {
+pub enum DueDeletion {
     FailStart(Mark),
     CleanUp,
 }
 
-#[derive(Debug, Default)]
-pub struct FollowUp {
-    /// When the passing of time alone would change something.
-    pub alarm: Option<Timestamp>,
-    pub chore: Option<Chore>,
-}
-
+/// Brings the task up to date. Returns the deletion that is due, if one is.
+///
+/// The task of a pod that is gone ends now, unless its verdict still waits for an Event. Until it has ended it does
+/// not show as deleted.
 pub fn advance(
     task: &mut Task,
     evidence: &mut Evidence,
     seen: &Observation<'_>,
-    profile: &Profile,
-    rules: &Rules,
-) -> FollowUp {
-    let pod = seen.sources.pod;
-    let roles = rules.roles(pod, Some(profile));
-    placement::describe(task, seen.sources, &roles, profile);
-    let mut step = Step { task, evidence, seen, pod, roles: &roles, profile, follow_up: FollowUp::default() };
-    if !step.task.state().is_terminal() {
-        step.weigh(rules.node_lost_after);
+    timers: &mut Timers,
+) -> Option<DueDeletion> {
+    describe::describe(task, seen);
+    if !task.state().is_terminal() {
+        let give_up = advance_unfinished(task, evidence, seen, timers);
+        if !task.state().is_terminal() {
+            return give_up.map(DueDeletion::FailStart);
+        }
     }
-    if step.task.state().is_terminal() {
-        step.task.stop_confirmed |= step.is_stop_confirmed();
-        step.plan_cleanup();
+    if is_stop_confirmed(task, seen) {
+        task.stop_confirmed = true;
     }
-    let follow_up = step.follow_up;
     task.pod_deleted = seen.is_gone;
-    evidence.gone_at = seen.is_gone.then(|| evidence.gone_at.unwrap_or(seen.now));
-    follow_up
+    if seen.is_gone {
+        evidence.gone_at.get_or_insert(seen.now);
+        return None;
+    }
+    evidence.gone_at = None;
+
+    let cleanup_at = cleanup_time(task, evidence, seen)?;
+    timers.wake_at(cleanup_at);
+    (cleanup_at <= seen.now).then_some(DueDeletion::CleanUp)
 }
 
 /// Ends a task whose pod was deleted unseen.
-pub fn vanish(task: &mut Task, evidence: &mut Evidence, now: Timestamp) {
+pub fn vanish(task: &mut Task, evidence: &mut Evidence, events: &[&Arc<Event>], now: Timestamp) {
     if !task.state().is_terminal() {
-        let verdict = evidence.provisional.take().map_or_else(Verdict::lost, |verdict| *verdict);
-        task.stop_confirmed = verdict.outcome.is_success();
+        let mut verdict = evidence.provisional.take().map_or_else(Verdict::lost, |verdict| *verdict);
+        if verdict.is_success() {
+            // The Event that says otherwise may have come while podherd was down.
+            evidence.note_stops(events);
+            verdict = evidence.exits.iter().find_map(judge::stopped_by_kubelet).unwrap_or(verdict);
+        }
+        task.stop_confirmed = verdict.is_success();
         conclude(task, evidence, verdict, Vec::new(), now);
+        evidence.is_guess = true;
     }
     task.pod_deleted = true;
     evidence.gone_at.get_or_insert(now);
+}
+
+/// Gives the verdict if it is due, and otherwise says how the task is doing. Returns the mark for a start to give up.
+fn advance_unfinished(
+    task: &mut Task,
+    evidence: &mut Evidence,
+    seen: &Observation<'_>,
+    timers: &mut Timers,
+) -> Option<Mark> {
+    let node_lost_since = check_node(evidence, seen, timers);
+    let causes = cause::find(seen, evidence.node_gone_since.is_some(), node_lost_since);
+    evidence.note(seen.pod(), &seen.roles, causes, &seen.events);
+    note_gate(evidence, seen);
+    if has_started(seen) {
+        task.started = true;
+    }
+
+    let is_over = Judge { seen, evidence }.is_over();
+    if is_over {
+        evidence.over_since.get_or_insert(seen.now);
+    } else {
+        evidence.over_since = None;
+    }
+
+    let judge = Judge { seen, evidence };
+    let verdict = judge.verdict();
+    let is_being_stopped = evidence.cause().is_some() && !is_over;
+    let was_interrupted =
+        verdict.as_ref().is_some_and(|verdict| verdict.was_interrupted) && (is_over || is_being_stopped);
+    let milestones = milestones(task, &judge, is_being_stopped || was_interrupted);
+
+    if let Some(verdict) = &verdict
+        && (node_lost_since.is_some() || wait_before_verdict(verdict, &judge, timers))
+    {
+        conclude(task, evidence, verdict.clone(), milestones, seen.now);
+        return None;
+    }
+
+    history::enter(task, &milestones, seen.now);
+    let progress = progress::assess(task.state(), &judge, verdict.as_ref(), timers);
+    task.stuck = progress.is_stuck;
+    task.reason.clear();
+    task.message.clear();
+    task.reason_container.clear();
+    if let Some(waiting) = progress.waiting {
+        task.reason = waiting.reason.to_string();
+        task.message = waiting.message;
+        task.reason_container = waiting.container.into();
+    }
+    evidence.provisional = verdict.map(Box::new);
+    progress.give_up
+}
+
+/// Since when the pod's node has been gone, once that has lasted long enough to end the task.
+///
+/// A kubelet can register its node anew and keep its pods, so a deleted node is given some time.
+fn check_node(evidence: &mut Evidence, seen: &Observation<'_>, timers: &mut Timers) -> Option<Timestamp> {
+    if seen.node().is_some() {
+        evidence.node_gone_since = None;
+    }
+    let since = evidence.node_gone_since?;
+    let is_lost = timers.wait_until(time::after(since, seen.rules.node_lost_after), Reads::Nodes);
+    is_lost.then_some(since)
+}
+
+fn note_gate(evidence: &mut Evidence, seen: &Observation<'_>) {
+    let pod = seen.pod();
+    let is_gated = pod.unscheduled.as_ref().is_some_and(|it| Reason::from(&*it.reason) == Reason::SchedulingGated);
+    if !pod.node.is_empty() && pod.scheduled_at.is_some() {
+        evidence.gate = None;
+    } else if is_gated {
+        evidence.gate = Some(Gate::Closed);
+    } else if evidence.gate == Some(Gate::Closed) {
+        evidence.gate = Some(Gate::OpenedAt(seen.now));
+    }
+}
+
+fn has_started(seen: &Observation<'_>) -> bool {
+    let pod = seen.pod();
+    // Some virtual kubelets report a phase and no containers.
+    let by_phase = matches!(pod.phase, Phase::Running | Phase::Succeeded)
+        && pod.containers.iter().all(|container| container.state == State::Unreported);
+    by_phase || seen.roles.mains().any(Container::has_run)
+}
+
+/// The unfinished states that the pod shows the task to have reached.
+fn milestones(task: &Task, judge: &Judge<'_>, is_interrupted: bool) -> Vec<Milestone> {
+    let pod = judge.seen.pod();
+    let was_taken_up =
+        task.started || pod.start_time.is_some() || pod.containers.iter().any(|it| it.state != State::Unreported);
+
+    let mut milestones = vec![(TaskState::Pending, pod.meta.created)];
+    if was_taken_up || !pod.node.is_empty() {
+        milestones.push((TaskState::Scheduled, pod.scheduled_at.or(pod.meta.created)));
+    }
+    if was_taken_up {
+        milestones.push((TaskState::Starting, pod.start_time));
+    }
+    if task.started {
+        let first_start =
+            judge.seen.roles.mains().filter(|main| main.has_run()).filter_map(Container::started_at).min();
+        milestones.push((TaskState::Running, first_start));
+    }
+    if is_interrupted {
+        let stop_time = judge.evidence.exits.iter().find_map(|seen| seen.stop.as_ref()?.time);
+        let began = judge.evidence.cause().map_or(stop_time, |cause| cause.known_beginning());
+        milestones.push((TaskState::Terminating, began));
+    }
+    milestones
+}
+
+/// Waits for whatever could still change the verdict. Returns whether the wait is over.
+fn wait_before_verdict(verdict: &Verdict, judge: &Judge<'_>, timers: &mut Timers) -> bool {
+    let seen = judge.seen;
+    let Some(over_since) = judge.evidence.over_since else {
+        if seen.is_gone {
+            return true;
+        }
+        let Some(patience) = seen.profile.give_up_terminating_after else { return false };
+        let Some(deadline) = progress::kill_deadline(judge) else { return false };
+        return timers.wait_until(time::after(deadline, patience), Reads::OnlyPods);
+    };
+
+    let needs_phase = !seen.is_gone && !seen.pod().phase.is_terminal() && !runs_undisturbed(seen.pod());
+    if needs_phase && !timers.wait_for_input(time::after(over_since, PHASE_WAIT), Reads::OnlyPods) {
+        return false;
+    }
+    let Some(wait) = event_wait(verdict, judge) else { return true };
+    let is_recent = verdict.time.is_none_or(|exit| time::between(exit, seen.now) < MAX_EVENT_DELAY);
+    if !is_recent && timers.events_are_current() {
+        return true;
+    }
+    timers.wait_for_input(time::after(over_since, wait), Reads::Events)
+}
+
+/// How long to wait for an Event that would change the verdict. `None` where the pod gives no reason to expect one.
+fn event_wait(verdict: &Verdict, judge: &Judge<'_>) -> Option<Duration> {
+    let seen = judge.seen;
+    let exits = &judge.evidence.exits;
+    let could_be_a_stop =
+        verdict.is_success() || matches!(verdict.outcome.reason, Reason::Signaled | Reason::StoppedByKubelet);
+    let mut probed = seen.roles.mains().chain(seen.roles.awaited()).filter(|it| it.has_probe_or_hook);
+    if could_be_a_stop && probed.any(|container| judge.evidence.exit_of(container).is_some()) {
+        let has_failed_probe = exits.iter().any(|exit| stop::failed_probes(exit, &seen.events).next().is_some());
+        return Some(if has_failed_probe { LIKELY_STOP_EVENT_WAIT } else { STOP_EVENT_WAIT });
+    }
+    // A container that exits by itself shows that before the phase does. An evicted one shows both at once.
+    let could_be_an_eviction =
+        verdict.is_success() && seen.pod().has_storage_limit && exits.iter().any(|exit| exit.with_terminal_phase);
+    could_be_an_eviction.then_some(EVICTION_EVENT_WAIT)
 }
 
 fn conclude(
@@ -102,208 +244,59 @@ fn conclude(
     mut milestones: Vec<Milestone>,
     now: Timestamp,
 ) {
-    let Verdict { outcome, container, exit_code, time, .. } = verdict;
-    milestones.push((outcome.state.try_into().unwrap_or(TaskState::Lost), time));
+    let state: TaskState = verdict.outcome.state.into();
+    let is_guess = state == TaskState::Killed && evidence.has_doubt_about_order();
+    let provisional = is_guess.then(|| Box::new(verdict.clone()));
+    let outcome = verdict.outcome;
+    milestones.push((state, verdict.time));
     history::enter(task, &milestones, now);
-    (task.reason, task.message, task.reason_container) = (outcome.reason.into(), outcome.message, container.into());
-    (task.fault, task.retryable) = (outcome.fault, outcome.fault == Fault::Infrastructure as i32);
-    (task.exit_code, task.stuck) = (exit_code, false);
-    *evidence = Evidence { decided_at: Some(now), ..Evidence::default() };
+    task.reason = outcome.reason.to_string();
+    task.message = outcome.message;
+    task.reason_container = verdict.container.into();
+    task.set_fault(outcome.fault);
+    task.fault_rule = verdict.rule.into();
+    task.retryable = outcome.fault == Fault::Infrastructure;
+    task.exit_code = verdict.exit_code;
+    task.stuck = false;
+    *evidence = Evidence::default();
+    evidence.provisional = provisional;
+    evidence.is_guess = is_guess;
+    evidence.decided_at = Some(now);
 }
 
-struct Step<'a> {
-    task: &'a mut Task,
-    evidence: &'a mut Evidence,
-    seen: &'a Observation<'a>,
-    pod: &'a Pod,
-    roles: &'a Roles<'a>,
-    profile: &'a Profile,
-    follow_up: FollowUp,
+fn is_stop_confirmed(task: &Task, seen: &Observation<'_>) -> bool {
+    let pod = seen.pod();
+    // The control plane fails the pods of a dead node without hearing from its kubelet.
+    let by_control_plane =
+        pod.reason == "NodeLost" || pod.disruption.as_ref().is_some_and(|it| it.reason == "DeletionByPodGC");
+    // A restarted kubelet that refuses a running pod fails it first, and kills its containers later.
+    let was_refused_while_running = task.started && cause::was_rejected(pod);
+    let kubelet_is_done = pod.phase.is_terminal() && !by_control_plane && !was_refused_while_running;
+    seen.roles.mains().all(|main| match &main.state {
+        State::Running { .. } => pod.phase == Phase::Succeeded,
+        State::Terminated(exit) if exit.is_lost() => kubelet_is_done && !task.started,
+        State::Terminated(_) => kubelet_is_done || pod.final_exit(main).is_some(),
+        State::Waiting { .. } | State::Unreported => kubelet_is_done || pod.node.is_empty(),
+    })
 }
 
-impl Step<'_> {
-    fn weigh(&mut self, node_lost_after: Duration) {
-        let (pod, now) = (self.pod, self.seen.now);
-        if self.seen.sources.node.is_some() {
-            self.evidence.node_gone_since = None;
-        }
-        // A kubelet can register its node anew and keep its pods, so a deleted node gets a moment.
-        let node_gone_since = self.evidence.node_gone_since;
-        let node_lost = node_gone_since.filter(|since| self.is_wait_over(time::after(*since, node_lost_after)));
-        let mut causes = [
-            cause::from_status(pod),
-            cause::from_events(&self.seen.events),
-            cause::from_deletion(pod, self.seen.is_gone, node_gone_since.is_some()),
-            node_lost.map(|since| cause::node_gone(pod, since)),
-        ];
-        if let [Some(status), _, Some(deletion), _] = &causes
-            && deletion.began < status.began
-            && cause::exact_deletion_time(pod).is_some()
-        {
-            // Both show at once, and the deletion's time is no estimate.
-            causes.swap(0, 2);
-        }
-        self.evidence.note(pod, self.roles, causes.into_iter().flatten());
-        self.task.started |= self.has_started();
-
-        let case = Case { pod, roles: self.roles, profile: self.profile, evidence: self.evidence };
-        let (verdict, is_over) = (case.verdict(), case.is_over());
-        let is_interrupted =
-            self.evidence.cause().is_some() && !is_over || verdict.as_ref().is_some_and(|it| it.was_interrupted);
-        let milestones = self.milestones(is_interrupted);
-        match verdict {
-            Some(verdict) if self.seen.is_gone || node_lost.is_some() || self.is_due(&verdict, is_over) => {
-                conclude(self.task, self.evidence, verdict, milestones, now);
-            }
-            verdict => {
-                history::enter(self.task, &milestones, now);
-                self.report_progress(verdict.as_ref());
-                self.evidence.provisional = verdict.map(Box::new);
-            }
-        }
+/// When the profile wants the finished task's pod deleted, if it does.
+fn cleanup_time(task: &Task, evidence: &Evidence, seen: &Observation<'_>) -> Option<Timestamp> {
+    let pod = seen.pod();
+    let cleanup = seen.profile.cleanup;
+    let is_wanted = match cleanup.pods {
+        CleanedPods::None => false,
+        CleanedPods::Completed => task.state() == TaskState::Succeeded,
+        CleanedPods::All => true,
+    };
+    if !is_wanted || pod.deletion.is_some() {
+        return None;
     }
-
-    /// Whether `deadline` has passed. If not, the task is looked at again then.
-    fn has_come(&mut self, deadline: Timestamp) -> bool {
-        self.alarm_unless(deadline <= self.seen.now, deadline)
+    // A Job counts its pods, and a helper may still hold the task's output.
+    let mut helpers = seen.roles.having(ContainerRole::Helper).chain(seen.roles.awaited());
+    let helper_runs = !pod.phase.is_terminal() && helpers.any(|helper| pod.final_exit(helper).is_none());
+    if pod.is_controlled_by("Job") || helper_runs {
+        return None;
     }
-
-    /// As `has_come`, for a deadline that would end the task.
-    fn is_wait_over(&mut self, deadline: Timestamp) -> bool {
-        self.alarm_unless(deadline <= self.seen.now && self.seen.waits != Waits::Never, deadline)
-    }
-
-    fn alarm_unless(&mut self, is_time: bool, alarm: Timestamp) -> bool {
-        if !is_time {
-            self.follow_up.alarm = self.follow_up.alarm.into_iter().chain([alarm]).min();
-        }
-        is_time
-    }
-
-    fn has_started(&self) -> bool {
-        // Some virtual kubelets report a phase and no containers.
-        let by_phase = matches!(self.pod.phase, Phase::Running | Phase::Succeeded);
-        self.roles.mains().any(Container::has_run)
-            || by_phase && self.pod.containers.iter().all(|it| it.state == State::Unreported)
-    }
-
-    fn milestones(&self, is_interrupted: bool) -> Vec<Milestone> {
-        let (pod, started) = (self.pod, self.task.started);
-        let was_taken_up =
-            started || pod.start_time.is_some() || pod.containers.iter().any(|it| it.state != State::Unreported);
-        let first_start = self.roles.mains().filter(|main| main.has_run()).filter_map(Container::started_at).min();
-        let interrupted_at =
-            self.evidence.cause().and_then(|cause| cause.began).filter(|began| *began != Timestamp::MAX);
-        [
-            (true, TaskState::Pending, pod.meta.created),
-            (was_taken_up || !pod.node.is_empty(), TaskState::Scheduled, pod.scheduled_at.or(pod.meta.created)),
-            (was_taken_up, TaskState::Starting, pod.start_time),
-            (started, TaskState::Running, first_start),
-            (is_interrupted, TaskState::Terminating, interrupted_at),
-        ]
-        .into_iter()
-        .filter_map(|(reached, state, time)| reached.then_some((state, time)))
-        .collect()
-    }
-
-    fn is_due(&mut self, verdict: &Verdict, is_over: bool) -> bool {
-        if !is_over {
-            self.evidence.settling_since = None;
-            let give_up_at = self.kill_deadline().zip(self.profile.give_up_terminating_after);
-            return give_up_at.is_some_and(|(deadline, patience)| self.is_wait_over(time::after(deadline, patience)));
-        }
-        let wait = match self.pod.phase.is_terminal() {
-            false if runs_undisturbed(self.pod) => return true,
-            false => PHASE_WAIT,
-            true if self.may_be_storage_eviction(verdict) => EVENT_WAIT,
-            true => return true,
-        };
-        let since = *self.evidence.settling_since.get_or_insert(self.seen.now);
-        self.seen.waits == Waits::Now || self.is_wait_over(time::after(since, wait))
-    }
-
-    /// A container that exits by itself shows that before the phase does. An evicted one shows both at once.
-    fn may_be_storage_eviction(&self, verdict: &Verdict) -> bool {
-        let is_recent = verdict.time.is_some_and(|exit| time::between(exit, self.seen.now) < Duration::from_secs(30));
-        self.pod.has_storage_limit
-            && verdict.outcome.is_success()
-            && is_recent
-            && self.evidence.exits.iter().any(|seen| seen.with_terminal_phase)
-    }
-
-    /// When the containers of a task that is being stopped should be dead.
-    fn kill_deadline(&self) -> Option<Timestamp> {
-        let began = self.evidence.cause()?.began;
-        self.pod.deletion.map(|deletion| deletion.deadline).or_else(|| Some(time::after(began?, self.pod.grace_period)))
-    }
-
-    /// Says what an unfinished task is heading for or waiting on.
-    fn report_progress(&mut self, verdict: Option<&Verdict>) {
-        let heading_for = verdict.filter(|verdict| !verdict.outcome.is_success()).map(|verdict| Holdup {
-            reason: verdict.outcome.reason.clone(),
-            message: verdict.outcome.message.clone(),
-            container: verdict.container.clone(),
-            ..Holdup::default()
-        });
-        let holdup = heading_for
-            .or_else(|| holdup::of_node(self.pod, self.seen.sources.node, self.evidence.node_gone_since.is_some()))
-            .or_else(|| holdup::of_pod(self.pod, self.roles, &self.seen.events, self.seen.now));
-        self.task.stuck = match (self.task.state(), &holdup) {
-            (TaskState::Terminating, _) => {
-                self.kill_deadline().is_some_and(|deadline| self.has_come(time::after(deadline, KILL_SLACK)))
-            }
-            (state, Some(holdup)) if state < TaskState::Running && verdict.is_none() => self.is_start_stuck(holdup),
-            _ => false,
-        };
-        let Holdup { reason, message, container, .. } = holdup.unwrap_or_default();
-        (self.task.reason, self.task.message, self.task.reason_container) = (reason.into(), message, container.into());
-    }
-
-    fn is_start_stuck(&mut self, holdup: &Holdup) -> bool {
-        let has_expired = holdup.expires().is_some_and(|expires| self.has_come(expires));
-        let deadline =
-            holdup::last_progress(self.pod, self.roles).map(|since| time::after(since, self.profile.stuck_after));
-        let is_stuck =
-            !has_expired && !holdup.is_deliberate() && deadline.is_some_and(|deadline| self.has_come(deadline));
-        if is_stuck && self.profile.fail_stuck_start && deadline.is_some_and(|deadline| holdup.is_certain_at(deadline))
-        {
-            let mark = Mark::StuckStart { reason: holdup.reason.clone(), note: holdup.message.as_str().into() };
-            self.follow_up.chore = Some(Chore::FailStart(mark));
-        }
-        is_stuck
-    }
-
-    fn is_stop_confirmed(&self) -> bool {
-        let pod = self.pod;
-        // The control plane fails the pods of a dead node without hearing from its kubelet.
-        let by_control_plane =
-            pod.reason == "NodeLost" || pod.disruption.as_ref().is_some_and(|it| it.reason == "DeletionByPodGC");
-        let kubelet_is_done = pod.phase.is_terminal() && !by_control_plane;
-        let has_stopped = |main: &Container| match &main.state {
-            State::Running { .. } => pod.phase == Phase::Succeeded,
-            State::Terminated(exit) if exit.is_lost() => kubelet_is_done && !self.task.started,
-            State::Terminated(_) => kubelet_is_done || pod.final_exit(main).is_some(),
-            State::Waiting { .. } | State::Unreported => kubelet_is_done || pod.node.is_empty(),
-        };
-        self.roles.mains().all(has_stopped)
-    }
-
-    fn plan_cleanup(&mut self) {
-        let cleanup = self.profile.cleanup;
-        let is_wanted = match cleanup.pods {
-            CleanedPods::None => false,
-            CleanedPods::Completed => self.task.state() == TaskState::Succeeded,
-            CleanedPods::All => true,
-        };
-        // A Job counts its pods, and a helper may still hold the task's output.
-        let is_needed = || {
-            let helper_runs =
-                self.roles.having(ContainerRole::Helper).any(|helper| self.pod.final_exit(helper).is_none());
-            self.pod.is_controlled_by("Job") || helper_runs && !self.pod.phase.is_terminal()
-        };
-        if is_wanted && !self.seen.is_gone && self.pod.deletion.is_none() && !is_needed() {
-            let due = time::after(self.evidence.decided_at.unwrap_or(self.seen.now), cleanup.after.0);
-            self.follow_up.chore = self.has_come(due).then_some(Chore::CleanUp);
-        }
-    }
+    Some(time::after(evidence.decided_at.unwrap_or(seen.now), cleanup.after.0))
 }

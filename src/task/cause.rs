@@ -1,11 +1,11 @@
-//! Outside causes: everything that can end a task other than its own containers.
+//! Outside causes: everything that can end a whole pod other than its own containers.
 
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Mark, holdup, verdict::Outcome};
+use super::{Mark, Reason, observation::Observation, verdict::Outcome};
 use crate::{
     api::Fault,
     model::{Condition, Container, Event, Phase, Pod, time},
@@ -18,7 +18,8 @@ const REPORT_LAG: Duration = Duration::from_secs(10);
 pub struct Cause {
     pub origin: Origin,
     pub outcome: Outcome,
-    /// The earliest that it can have reached the containers. `None` where nothing says.
+    /// The earliest that it can have reached the containers. `None` where nothing says, and `Timestamp::MAX` where
+    /// it came after all that the pod shows.
     pub began: Option<Timestamp>,
 }
 
@@ -34,36 +35,74 @@ pub enum Origin {
     NodeGone,
 }
 
-pub fn from_status(pod: &Pod) -> Option<Cause> {
-    let stamp = |reason: &str| pod.disruption.as_deref().filter(|it| it.reason == reason && pod.phase.is_terminal());
-    let by_kubelet = stamp("TerminationByKubelet");
-    let message = by_kubelet.filter(|_| pod.message.is_empty()).map_or(&pod.message, |it| &it.message);
-    let stop_began = stop_began(pod, by_kubelet.and_then(|it| it.since));
-    let killed = |reason: &str, what: &str| (Outcome::killed(reason, Fault::Infrastructure, what, message), stop_began);
+impl Cause {
+    /// When it began, where that is a real time.
+    pub fn known_beginning(&self) -> Option<Timestamp> {
+        self.began.filter(|began| *began != Timestamp::MAX)
+    }
 
-    let (outcome, began) = match pod.reason.as_str() {
-        _ if was_rejected(pod) => {
-            let reason = if pod.reason.is_empty() { "Rejected" } else { &pod.reason };
-            (Outcome::failed(reason, Fault::Infrastructure, "the kubelet refused the pod", message), None)
-        }
+    /// The pod was failed outright, with no time in which it was being stopped.
+    pub fn is_refusal(&self) -> bool {
+        self.origin == Origin::Status && self.began.is_none()
+    }
+}
+
+/// The causes that this look at the pod shows, the one that names the ending first.
+pub fn find(seen: &Observation<'_>, node_is_gone: bool, node_lost_since: Option<Timestamp>) -> Vec<Cause> {
+    let pod = seen.pod();
+    let status = from_status(pod);
+    let event = from_events(&seen.events);
+    let deletion = from_deletion(pod, seen.is_gone, node_is_gone);
+    let node =
+        node_lost_since.map(|since| Cause { origin: Origin::NodeGone, outcome: node_lost(pod), began: Some(since) });
+
+    // Where both show at once, a deletion comes first only if its time is no estimate.
+    let deletion_came_first = match (&status, &deletion) {
+        (Some(status), Some(deletion)) => deletion.began < status.began && exact_deletion_time(pod).is_some(),
+        _ => false,
+    };
+    let in_order = if deletion_came_first { [deletion, event, status, node] } else { [status, event, deletion, node] };
+    in_order.into_iter().flatten().collect()
+}
+
+fn from_status(pod: &Pod) -> Option<Cause> {
+    let by_kubelet = final_disruption(pod, "TerminationByKubelet");
+    let message = match by_kubelet {
+        Some(condition) if pod.message.is_empty() => &condition.message,
+        _ => &pod.message,
+    };
+    let cause = |outcome, began| Some(Cause { origin: Origin::Status, outcome, began });
+    let stopped = |outcome| cause(outcome, stop_began(pod, by_kubelet.and_then(|condition| condition.since)));
+    let shutdown = || Outcome::killed(Reason::NodeShutdown, Fault::Infrastructure, "the node shut down", message);
+    let preemption = || {
+        Outcome::killed(Reason::Preempted, Fault::Infrastructure, "the kubelet made room for a critical pod", message)
+    };
+
+    if was_rejected(pod) {
+        let reason = if pod.reason.is_empty() { Reason::Rejected } else { pod.reason.as_str().into() };
+        return cause(Outcome::failed(reason, Fault::Infrastructure, "the kubelet refused the pod", message), None);
+    }
+    match pod.reason.as_str() {
         "DeadlineExceeded" => {
             let limit = pod.active_deadline.map(|limit| format!(" of {}", time::friendly(limit))).unwrap_or_default();
             let what = format!("the pod ran past its activeDeadlineSeconds{limit}");
             let deadline = pod.start_time.zip(pod.active_deadline).map(|(start, limit)| time::after(start, limit));
-            (Outcome::failed("DeadlineExceeded", Fault::User, &what, ""), deadline)
+            cause(Outcome::failed(Reason::DeadlineExceeded, Fault::User, &what, ""), deadline)
         }
-        "Evicted" => (eviction_by_kubelet(message), stop_began),
-        "Terminated" | "Shutdown" | "NodeShutdown" => killed("NodeShutdown", "the node shut down"),
-        "Preempting" => killed("Preempted", "the kubelet made room for a critical pod"),
-        "NodeLost" if pod.phase.is_terminal() => (node_lost(pod), None),
-        _ if by_kubelet.is_none() => (node_lost(pod), stamp("DeletionByPodGC")?.since),
-        _ if message.contains("shutdown") || message.contains("shutting down") => {
-            killed("NodeShutdown", "the node shut down")
-        }
-        _ if message.contains("preempted") => killed("Preempted", "the kubelet made room for a critical pod"),
-        _ => (eviction_by_kubelet(message), stop_began),
-    };
-    Some(Cause { origin: Origin::Status, outcome, began })
+        "Evicted" => stopped(eviction_by_kubelet(message)),
+        "Terminated" | "Shutdown" | "NodeShutdown" => stopped(shutdown()),
+        "Preempting" => stopped(preemption()),
+        "NodeLost" if pod.phase.is_terminal() => cause(node_lost(pod), None),
+        _ if by_kubelet.is_none() => cause(node_lost(pod), final_disruption(pod, "DeletionByPodGC")?.since),
+        _ if message.contains("shutdown") || message.contains("shutting down") => stopped(shutdown()),
+        _ if message.contains("preempted") => stopped(preemption()),
+        _ => stopped(eviction_by_kubelet(message)),
+    }
+}
+
+/// The pod's `DisruptionTarget`, if it has this reason and can no longer be withdrawn.
+fn final_disruption<'a>(pod: &'a Pod, reason: &str) -> Option<&'a Condition> {
+    pod.disruption.as_deref().filter(|condition| condition.reason == reason && pod.phase.is_terminal())
 }
 
 /// The kubelet reports a stop after the containers have exited, which may have taken the grace period.
@@ -74,7 +113,8 @@ fn stop_began(pod: &Pod, reported: Option<Timestamp>) -> Option<Timestamp> {
     its_exit.into_iter().chain(reported).min().map(|stopped| time::before(stopped, pod.grace_period))
 }
 
-fn was_rejected(pod: &Pod) -> bool {
+/// Whether the kubelet refused to admit the pod: when it was new, or again after the kubelet's restart.
+pub fn was_rejected(pod: &Pod) -> bool {
     // Older kubelets have no prefix: there, a reason on a pod that never ran is all there is.
     let has_other_meaning = ["", "DeadlineExceeded", "Evicted", "Terminated", "Shutdown", "Preempting", "NodeLost"];
     let unprefixed =
@@ -94,44 +134,42 @@ fn is_about_own_storage(message: &str) -> bool {
 
 fn eviction_by_kubelet(message: &str) -> Outcome {
     if is_about_own_storage(message) {
-        Outcome::failed("StorageLimitExceeded", Fault::User, "the pod passed its own storage limit", message)
+        Outcome::failed(Reason::StorageLimitExceeded, Fault::User, "the pod passed its own storage limit", message)
     } else {
-        Outcome::killed("NodePressure", Fault::Infrastructure, "the kubelet evicted the pod", message)
+        Outcome::killed(Reason::NodePressure, Fault::Infrastructure, "the kubelet evicted the pod", message)
     }
 }
 
 /// The kubelet announces an eviction before it begins. For a pod that then exits 0, nothing else may show it.
-pub fn from_events(events: &[&Arc<Event>]) -> Option<Cause> {
+fn from_events(events: &[&Arc<Event>]) -> Option<Cause> {
     let is_kubelets =
         |event: &Event| is_about_own_storage(&event.message) || event.message.contains("The node was low on resource");
-    let event = events
-        .iter()
-        .filter(|event| event.reason == "Evicted" && is_kubelets(event))
-        .min_by_key(|event| event.first_time)?;
+    let evictions = events.iter().filter(|event| event.is_warning && event.reason == "Evicted" && is_kubelets(event));
+    let event = evictions.min_by_key(|event| event.first_time)?;
     Some(Cause { origin: Origin::Event, outcome: eviction_by_kubelet(&event.message), began: event.first_time })
 }
 
-pub fn node_gone(pod: &Pod, since: Timestamp) -> Cause {
-    Cause { origin: Origin::NodeGone, outcome: node_lost(pod), began: Some(since) }
-}
-
-pub fn node_lost(pod: &Pod) -> Outcome {
-    Outcome::killed("NodeLost", Fault::Infrastructure, &format!("the node {} is gone", pod.node), "")
+fn node_lost(pod: &Pod) -> Outcome {
+    Outcome::killed(Reason::NodeLost, Fault::Infrastructure, &format!("the node {} is gone", pod.node), "")
 }
 
 /// When the pod's deletion began, unless a later delete may have overwritten that.
-pub fn exact_deletion_time(pod: &Pod) -> Option<Timestamp> {
-    // The kubelet's last delete leaves a grace period of zero, and any other that shortens it past the present, one second.
+fn exact_deletion_time(pod: &Pod) -> Option<Timestamp> {
+    // The kubelet's last delete leaves a grace period of zero. Any other that shortens it past the present leaves
+    // one second.
     let is_original = |grace: Duration| !grace.is_zero() && (grace.as_secs() > 1 || grace == pod.grace_period);
     let deletion = pod.deletion.filter(|deletion| is_original(deletion.grace_period))?;
     Some(time::before(deletion.deadline, deletion.grace_period))
 }
 
-pub fn from_deletion(pod: &Pod, is_gone: bool, node_is_gone: bool) -> Option<Cause> {
-    let (mark, exact) = (Mark::on(pod), exact_deletion_time(pod));
+fn from_deletion(pod: &Pod, is_gone: bool, node_is_gone: bool) -> Option<Cause> {
+    if pod.deletion.is_none() && !is_gone {
+        return None;
+    }
+    let mark = Mark::on(pod);
+    let exact = exact_deletion_time(pod);
     let disrupted = pod.disruption.as_ref().and_then(|condition| condition.since);
     let began = match pod.deletion {
-        None if !is_gone => return None,
         // With no graceful deletion, whatever the last status shows happened before it.
         None => Some(Timestamp::MAX),
         // A pod that is being deleted can still be evicted.
@@ -148,29 +186,31 @@ pub fn from_deletion(pod: &Pod, is_gone: bool, node_is_gone: bool) -> Option<Cau
 }
 
 fn name_deletion(pod: &Pod, mark: Option<Mark>, node_is_gone: bool) -> Outcome {
-    let (disruption, detail) =
-        pod.disruption.as_deref().map_or(("", ""), |Condition { reason, message, .. }| (reason, message));
-    let disrupted = |reason: &str, what: &str| Outcome::killed(reason, Fault::Infrastructure, what, detail);
+    let disruption = pod.disruption.as_ref().map_or("", |condition| &condition.reason);
+    let detail = pod.disruption.as_ref().map_or("", |condition| &condition.message);
+    let disrupted = |reason, what: &str| Outcome::killed(reason, Fault::Infrastructure, what, detail);
     match (mark, disruption) {
-        (Some(Mark::Kill { note }), _) => Outcome::killed("Cancelled", Fault::User, "the task was cancelled", &note),
-        (Some(Mark::StuckStart { reason, note }), _) => Outcome::failed(
-            &reason,
-            holdup::fault_of(&reason, &note),
-            "podherd gave up on the pod's start and deleted it",
-            &note,
-        ),
-        (Some(Mark::Drain), "" | "EvictionByEvictionAPI") => {
-            Outcome::killed("NodeDrained", Fault::Infrastructure, &format!("podherd drained the node {}", pod.node), "")
+        (Some(Mark::Kill { note }), _) => {
+            Outcome::killed(Reason::Cancelled, Fault::User, "the task was cancelled", &note)
         }
-        (_, "EvictionByEvictionAPI") => disrupted("Evicted", "the pod was evicted through the Eviction API"),
-        (_, "PreemptionByScheduler" | "PreemptionByKubeScheduler") => disrupted("Preempted", "the pod was preempted"),
+        (Some(Mark::StuckStart { reason, note }), _) => {
+            Outcome::failed(reason.into(), Fault::Unknown, "podherd gave up on the pod's start and deleted it", &note)
+        }
+        (Some(Mark::Drain), "" | "EvictionByEvictionAPI") => {
+            let what = format!("podherd drained the node {}", pod.node);
+            Outcome::killed(Reason::NodeDrained, Fault::Infrastructure, &what, "")
+        }
+        (_, "EvictionByEvictionAPI") => disrupted(Reason::Evicted, "the pod was evicted through the Eviction API"),
+        (_, "PreemptionByScheduler" | "PreemptionByKubeScheduler") => {
+            disrupted(Reason::Preempted, "the pod was preempted")
+        }
         (_, "DeletionByTaintManager" | "DeletionByDeviceTaintManager") => {
-            disrupted("TaintEvicted", "a NoExecute taint evicted the pod")
+            disrupted(Reason::TaintEvicted, "a NoExecute taint evicted the pod")
         }
         (_, "DeletionByPodGC") => node_lost(pod),
         (_, "TerminationByKubelet") => eviction_by_kubelet(detail),
         (_, "") if node_is_gone => node_lost(pod),
-        (_, "") => Outcome::killed("Deleted", Fault::Unknown, "the pod was deleted", ""),
-        (_, other) => disrupted("Evicted", &format!("the pod was disrupted ({other})")),
+        (_, "") => Outcome::killed(Reason::Deleted, Fault::Unknown, "the pod was deleted", ""),
+        (_, other) => disrupted(Reason::Evicted, &format!("the pod was disrupted ({other})")),
     }
 }

@@ -10,7 +10,7 @@ pub type Milestone = (TaskState, Option<Timestamp>);
 /// Enters each of `milestones` that lies ahead. All but the last were missed, and are marked inferred.
 pub fn enter(task: &mut Task, milestones: &[Milestone], now: Timestamp) {
     for (index, &(state, _)) in milestones.iter().enumerate() {
-        if state <= task.state() || task.state().is_terminal() {
+        if !task.state().comes_before(state) {
             continue;
         }
         // A state with no time of its own was entered no later than the next one.

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use serde::Deserialize;
 
 use super::template::{Source, Sources, Template};
-use crate::model::{Glob, Pod, RestartPolicy, Selector, time::Period};
+use crate::model::{Glob, Pairs, Pod, RestartPolicy, Selector, time::Period};
 
 #[derive(Clone, Debug, Default)]
 pub struct Profile {
@@ -19,6 +19,8 @@ pub struct Profile {
     pub main_containers: Vec<Glob>,
     pub main_container_annotation: Option<String>,
     pub never_stop: Vec<Glob>,
+    /// Helpers whose work is part of the result. They are never stopped either.
+    pub wait_for: Vec<Glob>,
     pub state_from: StateFrom,
     pub attributes: BTreeMap<String, Template>,
     pub oom_with_exit_zero_succeeds: bool,
@@ -39,6 +41,7 @@ pub struct ProfileConfig {
     main_containers: Option<Vec<Glob>>,
     main_container_annotation: Option<String>,
     never_stop: Option<Vec<Glob>>,
+    wait_for: Option<Vec<Glob>>,
     state_from: Option<StateFrom>,
     attributes: Option<BTreeMap<String, Template>>,
     copy: Option<Copied>,
@@ -107,7 +110,11 @@ impl Copied {
 impl Profile {
     pub fn matches(&self, pod: &Pod) -> bool {
         (self.restart_policies.is_empty() || self.restart_policies.contains(&pod.restart_policy))
-            && self.selectors.iter().any(|selector| selector.matches(&pod.meta.labels))
+            && self.selects(&pod.meta.labels)
+    }
+
+    pub(super) fn selects(&self, labels: &Pairs) -> bool {
+        self.selectors.iter().any(|selector| selector.matches(labels))
     }
 
     /// The pod's name where no template can be filled.
@@ -133,6 +140,7 @@ impl Profile {
             main_containers: config.main_containers.unwrap_or(self.main_containers),
             main_container_annotation: config.main_container_annotation.or(self.main_container_annotation),
             never_stop: config.never_stop.unwrap_or(self.never_stop),
+            wait_for: config.wait_for.unwrap_or(self.wait_for),
             state_from: config.state_from.unwrap_or(self.state_from),
             attributes: self.attributes,
             oom_with_exit_zero_succeeds: config.oom_with_exit_zero_succeeds.unwrap_or(self.oom_with_exit_zero_succeeds),

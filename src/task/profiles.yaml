@@ -60,12 +60,15 @@
   keys: ["{label:run}/{label:action}/{label:attempt}", "{pod_name}"]
   main_container_annotation: primary_container_name
   never_stop: ["flyte-copilot-*"]
+  # The second name is that of Flyte 1.13 and earlier.
+  wait_for: [flyte-copilot-uploader, flyte-copilot-sidecar]
 
 - name: argo
   selectors: [workflows.argoproj.io/workflow]
   keys: ["{annotation:workflows.argoproj.io/node-id}"]
   main_containers: [main]
   never_stop: [wait, supervisor, "artifact-plugin-*"]
+  wait_for: [wait, supervisor]
 
 - name: job
   selectors: [batch.kubernetes.io/job-name, "job-name,controller-uid"]

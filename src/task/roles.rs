@@ -1,48 +1,57 @@
-//! Which of a pod's containers do its work.
+//! Which of a pod's containers do its work. docs/profiles.md gives the rules in order.
 
-use super::profile::{Profile, StateFrom};
+use super::{
+    convention::Convention,
+    profile::{Profile, StateFrom},
+};
 use crate::{
     api::ContainerRole,
     model::{Container, ContainerKind, ContainerPattern, Glob, Pod},
 };
 
-const MAIN_CONTAINERS: &str = "podherd.dev/main-container";
-const SIDECARS: &str = "podherd.dev/sidecars";
+pub(super) const MAIN_CONTAINERS: &str = "podherd.dev/main-container";
+pub(super) const SIDECARS: &str = "podherd.dev/sidecars";
 /// Airflow adds it to any pod spec, whatever its labels, and reads it after the work is done.
 const XCOM_SIDECAR: &str = "airflow-xcom-sidecar";
 
 /// A pod's containers, each with its role. A pod with any regular container has a main one.
-pub struct Roles<'a>(Vec<(&'a Container, ContainerRole)>);
+pub struct Roles<'a> {
+    containers: Vec<(&'a Container, ContainerRole)>,
+    /// The helpers whose work is part of the result.
+    awaited: Vec<&'a Container>,
+    mains_are_named: bool,
+}
 
 impl<'a> Roles<'a> {
-    pub(super) fn assign(pod: &'a Pod, profile: &Profile, known_sidecars: &[ContainerPattern]) -> Self {
-        let is_helper = |container: &Container| {
-            container.name == XCOM_SIDECAR || profile.never_stop.iter().any(|name| name.matches(&container.name))
-        };
-        let is_sidecar = |container: &Container| {
-            pod.meta.annotations.list(SIDECARS).any(|name| name == container.name)
-                || known_sidecars.iter().any(|sidecar| sidecar.matches(container))
-        };
-        let named = named_mains(pod, profile);
-        let is_chosen = |container: &Container| match named.as_slice() {
-            [] => !is_helper(container) && !is_sidecar(container),
-            names => names.iter().any(|name| name.matches(&container.name)),
-        };
-        let exists = |name: &Glob| pod.regular_containers().any(|container| name.matches(&container.name));
-        let all_are_main = !named.iter().all(exists) || !pod.regular_containers().any(is_chosen);
-
-        let role = |container: &Container| match container.kind {
-            ContainerKind::Init => ContainerRole::Init,
-            ContainerKind::NativeSidecar => ContainerRole::NativeSidecar,
-            ContainerKind::Regular if all_are_main || is_chosen(container) => ContainerRole::Main,
-            ContainerKind::Regular if is_helper(container) => ContainerRole::Helper,
-            ContainerKind::Regular => ContainerRole::Sidecar,
-        };
-        Self(pod.containers.iter().map(|container| (container, role(container))).collect())
+    pub(super) fn assign<'c>(
+        pod: &'a Pod,
+        profile: &Profile,
+        conventions: impl Iterator<Item = &'c Convention>,
+        known_sidecars: &[ContainerPattern],
+    ) -> Self {
+        let finder = Finder { pod, profile, known_sidecars };
+        let mains = finder.mains(conventions);
+        let mut roles = Self { containers: Vec::new(), awaited: Vec::new(), mains_are_named: mains.are_named };
+        for container in &pod.containers {
+            let role = match container.kind {
+                ContainerKind::Init => ContainerRole::Init,
+                ContainerKind::NativeSidecar => ContainerRole::NativeSidecar,
+                ContainerKind::Regular if mains.containers.iter().any(|main| main.name == container.name) => {
+                    ContainerRole::Main
+                }
+                ContainerKind::Regular if finder.is_helper(container) => ContainerRole::Helper,
+                ContainerKind::Regular => ContainerRole::Sidecar,
+            };
+            roles.containers.push((container, role));
+            if matches!(role, ContainerRole::Helper | ContainerRole::NativeSidecar) && finder.is_awaited(container) {
+                roles.awaited.push(container);
+            }
+        }
+        roles
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&'a Container, ContainerRole)> {
-        self.0.iter().copied()
+        self.containers.iter().copied()
     }
 
     pub fn having(&self, role: ContainerRole) -> impl Iterator<Item = &'a Container> {
@@ -52,20 +61,115 @@ impl<'a> Roles<'a> {
     pub fn mains(&self) -> impl Iterator<Item = &'a Container> {
         self.having(ContainerRole::Main)
     }
+
+    /// The helpers and native sidecars that a success waits for.
+    pub fn awaited(&self) -> impl Iterator<Item = &'a Container> {
+        self.awaited.iter().copied()
+    }
+
+    pub fn is_awaited(&self, container: &Container) -> bool {
+        self.awaited().any(|helper| helper.name == container.name)
+    }
+
+    /// False where the main containers are just what was left over, so that one of them may be an unknown sidecar.
+    pub fn mains_are_named(&self) -> bool {
+        self.mains_are_named
+    }
 }
 
-/// Empty where nothing names them.
-fn named_mains(pod: &Pod, profile: &Profile) -> Vec<Glob> {
-    let annotated = |annotation: &str| {
-        let names: Vec<Glob> = pod.meta.annotations.list(annotation).map(|name| Glob(name.into())).collect();
-        (!names.is_empty()).then_some(names)
-    };
-    annotated(MAIN_CONTAINERS).unwrap_or_else(|| match profile.state_from {
-        StateFrom::Pod => vec![Glob("*".into())],
-        StateFrom::Container if pod.is_container_set => Vec::new(),
-        StateFrom::Container => {
-            let from_scheduler = profile.main_container_annotation.as_deref().and_then(annotated);
-            from_scheduler.unwrap_or_else(|| profile.main_containers.clone())
+struct Mains<'a> {
+    containers: Vec<&'a Container>,
+    are_named: bool,
+}
+
+struct Finder<'a, 'r> {
+    pod: &'a Pod,
+    profile: &'r Profile,
+    known_sidecars: &'r [ContainerPattern],
+}
+
+impl<'a> Finder<'a, '_> {
+    fn mains<'c>(&self, mut conventions: impl Iterator<Item = &'c Convention>) -> Mains<'a> {
+        let named = |containers| Mains { containers, are_named: true };
+
+        let annotated = self.names_in(MAIN_CONTAINERS);
+        if !annotated.is_empty() {
+            // After a mistake in it, nothing is taken for a sidecar, and so nothing is stopped.
+            return if self.has_all(&annotated) { named(self.matching(&annotated)) } else { self.all() };
         }
-    })
+        if self.profile.state_from == StateFrom::Pod {
+            return self.all();
+        }
+        if self.pod.is_container_set {
+            return Mains { are_named: true, ..self.by_exclusion(&[]) };
+        }
+
+        let from_scheduler = self.profile.main_container_annotation.as_deref().map(|key| self.names_in(key));
+        let names =
+            from_scheduler.as_deref().filter(|names| !names.is_empty()).unwrap_or(&self.profile.main_containers);
+        let found = self.matching(names);
+        if !found.is_empty() {
+            return if self.has_all(names) { named(found) } else { self.by_exclusion(names) };
+        }
+
+        let spark = Vec::from_iter(self.pod.regular_containers().filter(|container| container.is_renamed_spark));
+        if !spark.is_empty() {
+            return named(spark);
+        }
+        conventions.find_map(|convention| self.by_convention(convention)).map_or_else(|| self.by_exclusion(&[]), named)
+    }
+
+    fn by_convention(&self, convention: &Convention) -> Option<Vec<&'a Container>> {
+        let found = self.matching(&convention.main_containers);
+        if !found.is_empty() {
+            return Some(found);
+        }
+        if !convention.else_first_container {
+            return None;
+        }
+        // A mesh can put its proxy in front of the scheduler's first container.
+        self.pod.regular_containers().find(|container| self.could_be_main(container)).map(|first| vec![first])
+    }
+
+    /// Every container that is not known to be a sidecar or a helper, and those with one of `names`.
+    fn by_exclusion(&self, names: &[Glob]) -> Mains<'a> {
+        let regular = self.pod.regular_containers();
+        let containers = Vec::from_iter(regular.filter(|it| self.could_be_main(it) || has_name(it, names)));
+        if containers.is_empty() { self.all() } else { Mains { containers, are_named: false } }
+    }
+
+    fn all(&self) -> Mains<'a> {
+        Mains { containers: self.pod.regular_containers().collect(), are_named: false }
+    }
+
+    fn matching(&self, names: &[Glob]) -> Vec<&'a Container> {
+        self.pod.regular_containers().filter(|container| has_name(container, names)).collect()
+    }
+
+    fn has_all(&self, names: &[Glob]) -> bool {
+        names.iter().all(|name| self.pod.regular_containers().any(|container| name.matches(&container.name)))
+    }
+
+    fn names_in(&self, annotation: &str) -> Vec<Glob> {
+        self.pod.meta.annotations.list(annotation).map(|name| Glob(name.into())).collect()
+    }
+
+    fn could_be_main(&self, container: &Container) -> bool {
+        let is_sidecar = self.pod.meta.annotations.list(SIDECARS).any(|name| name == container.name)
+            || self.known_sidecars.iter().any(|sidecar| sidecar.matches(container));
+        !is_sidecar && !self.is_helper(container)
+    }
+
+    fn is_helper(&self, container: &Container) -> bool {
+        container.name == XCOM_SIDECAR || has_name(container, &self.profile.never_stop) || self.is_awaited(container)
+    }
+
+    fn is_awaited(&self, container: &Container) -> bool {
+        // Airflow ends the XCom sidecar only after it has the result, so waiting for that would never end.
+        container.name != XCOM_SIDECAR && has_name(container, &self.profile.wait_for)
+    }
+}
+
+fn has_name(container: &Container, names: &[Glob]) -> bool {
+    names.iter().any(|name| name.matches(&container.name))
 }

@@ -1,11 +1,13 @@
 //! Everything configurable that task decisions depend on.
 
-use std::{collections::HashSet, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use serde::Deserialize;
 
 use super::{
-    Profile, ProfileConfig, Roles,
+    FaultRule, Profile, ProfileConfig, Retention, Roles, Snapshot,
+    convention::Convention,
+    fault::FaultTable,
     profile::{CleanedPods, Copied},
 };
 use crate::model::{ContainerPattern, Pod, check_dns_label, time::Period};
@@ -16,6 +18,10 @@ use crate::model::{ContainerPattern, Pod, check_dns_label, time::Period};
 pub struct TaskConfig {
     pub retention: Period,
     pub max_retained: usize,
+    pub max_retained_bytes: usize,
+    /// The default depends on the store.
+    pub history: Option<Period>,
+    pub max_history_bytes: u64,
     pub stuck_after: Period,
     pub node_lost_after: Period,
     pub copy: Copied,
@@ -26,6 +32,9 @@ impl Default for TaskConfig {
         Self {
             retention: Period::secs(24 * 3600),
             max_retained: 50_000,
+            max_retained_bytes: 256 << 20,
+            history: None,
+            max_history_bytes: 10 << 30,
             stuck_after: Period::secs(300),
             node_lost_after: Period::secs(60),
             copy: Copied::default(),
@@ -37,11 +46,12 @@ impl Default for TaskConfig {
 pub struct Rules {
     /// In the order in which they are tried.
     pub profiles: Vec<Profile>,
-    pub(super) retention: Duration,
-    pub(super) max_retained: usize,
+    pub retention: Retention,
     pub(super) node_lost_after: Duration,
+    pub(super) faults: FaultTable,
+    conventions: Vec<Convention>,
     known_sidecars: Vec<ContainerPattern>,
-    /// For a pod that is not a task, or a stored task whose profile is no longer configured.
+    /// For a pod that is not a task, or a stored task that no profile matches any more.
     plain: Profile,
 }
 
@@ -57,7 +67,8 @@ impl Rules {
             serde_saphyr::from_str(include_str!("profiles.yaml")).map_err(|error| error.to_string())?;
         let mut built_in: Vec<Profile> = built_in.into_iter().map(|config| plain.clone().with(config)).collect();
 
-        let (mut profiles, mut names) = (Vec::new(), HashSet::new());
+        let mut profiles = Vec::new();
+        let mut names = HashSet::new();
         for config in configured {
             let name = &config.name;
             check_dns_label(name).map_err(|problem| format!("profile name: {problem}"))?;
@@ -67,21 +78,35 @@ impl Rules {
             match built_in.iter_mut().find(|profile| profile.name == *name) {
                 Some(profile) => *profile = profile.clone().with(config.clone()),
                 None => {
-                    if profiles.push_mut(plain.clone().with(config.clone())).selectors.is_empty() {
+                    let profile = plain.clone().with(config.clone());
+                    if profile.selectors.is_empty() {
                         return Err(format!("the profile {name:?} is not built in, so it needs `selectors`"));
                     }
+                    profiles.push(profile);
                 }
             }
         }
         profiles.append(&mut built_in);
         Ok(Self {
             profiles,
-            retention: config.retention.0,
-            max_retained: config.max_retained,
+            retention: Retention {
+                age: config.retention.0,
+                max_tasks: config.max_retained,
+                max_bytes: config.max_retained_bytes,
+            },
             node_lost_after: config.node_lost_after.0,
+            faults: FaultTable::built_in()?,
+            conventions: Convention::built_in()?,
             known_sidecars,
             plain,
         })
+    }
+
+    /// These rules, with the configured fault rules added to the built-in ones.
+    pub fn with_fault_rules(mut self, configured: &[FaultRule]) -> Result<Self, String> {
+        let is_profile = |name: &str| self.profiles.iter().any(|profile| profile.name == name);
+        self.faults.add(configured, is_profile)?;
+        Ok(self)
     }
 
     /// `None` for a pod that is not a task.
@@ -93,12 +118,32 @@ impl Rules {
         self.profiles.iter().find(|profile| profile.name == name)
     }
 
+    /// The profile of a pod whose task has the profile `name`. If that is no longer configured, the pod is matched anew.
+    pub fn profile_of_task(&self, name: &str, pod: &Pod) -> Option<&Profile> {
+        self.profile_named(name).or_else(|| self.profile_for(pod))
+    }
+
+    /// Does the same for a task whose pod is gone, of which only the labels are left to match.
+    pub fn in_current_profile(&self, task: Arc<Snapshot>) -> Arc<Snapshot> {
+        if !task.pod_deleted || self.profile_named(&task.profile).is_some() {
+            return task;
+        }
+        match self.profiles.iter().find(|profile| profile.selects(&task.labels)) {
+            Some(profile) => Arc::new(task.in_profile(&profile.name)),
+            None => task,
+        }
+    }
+
     pub(super) fn or_plain<'a>(&'a self, profile: Option<&'a Profile>) -> &'a Profile {
         profile.unwrap_or(&self.plain)
     }
 
     pub fn roles<'a>(&self, pod: &'a Pod, profile: Option<&Profile>) -> Roles<'a> {
-        Roles::assign(pod, self.or_plain(profile), &self.known_sidecars)
+        Roles::assign(pod, self.or_plain(profile), self.conventions_of(pod), &self.known_sidecars)
+    }
+
+    pub(super) fn conventions_of(&self, pod: &Pod) -> impl Iterator<Item = &Convention> {
+        self.conventions.iter().filter(|convention| convention.matches(pod))
     }
 
     /// The pod annotations that some profile reads.
@@ -107,7 +152,7 @@ impl Rules {
     }
 
     /// Whether any profile has podherd delete pods unasked.
-    pub fn has_chores(&self) -> bool {
+    pub fn deletes_pods(&self) -> bool {
         self.profiles.iter().any(|profile| profile.fail_stuck_start || profile.cleanup.pods != CleanedPods::None)
     }
 }

@@ -1,5 +1,7 @@
 //! One version of a task, encoded once and shared by everything that sends or stores it.
 
+use std::sync::Arc;
+
 use jiff::Timestamp;
 use prost::Message;
 
@@ -67,7 +69,73 @@ impl Snapshot {
         Task::decode(&*self.encoded().concat()).unwrap_or_default()
     }
 
-    pub(super) fn task_without_labels(&self) -> Task {
+    pub fn task_without_labels(&self) -> Task {
         Task::decode(&*self.encoded_without_labels).unwrap_or_default()
     }
+
+    /// The fields that never change once the task has ended. The others are empty.
+    pub fn verdict(&self) -> Task {
+        let mut verdict = Task::default();
+        copy_verdict(self.task_without_labels(), &mut verdict);
+        verdict
+    }
+
+    pub fn has_verdict_of(&self, other: &Self) -> bool {
+        self.state == other.state && self.verdict() == other.verdict()
+    }
+
+    /// This task, without its labels, with the verdict of `other`.
+    pub(super) fn with_verdict_of(&self, other: &Self) -> Task {
+        let mut task = self.task_without_labels();
+        let other = other.task_without_labels();
+        task.stop_confirmed |= other.stop_confirmed;
+        task.stuck = false;
+        copy_verdict(other, &mut task);
+        task
+    }
+
+    /// This task in the last state before its verdict, with its pod still there.
+    pub(super) fn before_verdict(&self) -> Self {
+        let mut task = self.task_without_labels();
+        let mut history = std::mem::take(&mut task.history);
+        history.pop();
+        let state = history.last().map(|last| last.state).unwrap_or_default();
+        copy_verdict(Task { state, history, started: task.started, ..Task::default() }, &mut task);
+        task.pod_deleted = false;
+        Self::new(self.uid.clone(), &task, self.labels.clone())
+    }
+
+    pub(super) fn in_profile(&self, profile: &str) -> Self {
+        let task = Task { profile: profile.into(), ..self.task_without_labels() };
+        Self::new(self.uid.clone(), &task, self.labels.clone())
+    }
+
+    /// This task under the name that its cluster has now. A stored one can have an earlier name.
+    pub fn in_cluster(self: Arc<Self>, cluster: &str) -> Arc<Self> {
+        /// Reads one field of a `Task`, which is much faster than reading all.
+        #[derive(Message)]
+        struct ClusterOnly {
+            #[prost(string, tag = 2)]
+            cluster: String,
+        }
+
+        if ClusterOnly::decode(&*self.encoded_without_labels).is_ok_and(|task| task.cluster == cluster) {
+            return self;
+        }
+        let task = Task { cluster: cluster.into(), ..self.task_without_labels() };
+        Arc::new(Self::new(self.uid.clone(), &task, self.labels.clone()))
+    }
+}
+
+fn copy_verdict(from: Task, to: &mut Task) {
+    to.state = from.state;
+    to.reason = from.reason;
+    to.message = from.message;
+    to.reason_container = from.reason_container;
+    to.fault = from.fault;
+    to.fault_rule = from.fault_rule;
+    to.retryable = from.retryable;
+    to.exit_code = from.exit_code;
+    to.started = from.started;
+    to.history = from.history;
 }

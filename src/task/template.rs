@@ -122,9 +122,9 @@ impl TryFrom<String> for Template {
     fn try_from(text: String) -> Result<Self, String> {
         let (mut parts, mut rest) = (Vec::new(), text.as_str());
         while let Some((literal, opened)) = rest.split_once('{') {
-            let placeholder;
-            (placeholder, rest) =
+            let (placeholder, remainder) =
                 opened.split_once('}').ok_or_else(|| format!("{text:?} has a '{{' that is never closed"))?;
+            rest = remainder;
             let (source, default) = placeholder
                 .split_once('|')
                 .map_or((placeholder, None), |(source, default)| (source, Some(default.into())));

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use futures::{FutureExt, TryStreamExt, future::join_all};
+use futures::TryStreamExt;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{WatchEvent, WatchParams};
 use podherd::api::{DrainStep::*, *};
@@ -17,34 +17,31 @@ use crate::{
 /// No timer comes to the rescue of a drain that missed a change.
 const CONFIG: &str = "drain: {retry_interval: 1h, termination_headroom: 1s}";
 
-#[tokio::test(flavor = "multi_thread")]
-async fn drains_keep_to_budgets_and_say_why_they_wait() {
-    let cluster = Cluster::own(&[]).await;
-    let server = &Podherd::start(&cluster, CONFIG).await;
-    let site = async || Site::new(&cluster).await;
-    join_all([
-        a_deployment_never_drops_below_its_budget(site().await, server).boxed_local(),
-        a_budget_is_named_and_holds_until_it_allows(site().await, server).boxed_local(),
-        two_budgets_hold_a_pod_until_a_second_call_escalates(site().await, server).boxed_local(),
-        a_stateful_pod_recreated_under_its_name_is_left_alone(site().await, server).boxed_local(),
-        a_finalizer_is_named(site().await, server).boxed_local(),
-        a_node_with_no_kubelet_is_explained_and_times_out(site().await, server).boxed_local(),
-        a_pod_that_tolerates_the_cordon_is_not_chased_for_ever(site().await, server).boxed_local(),
-        a_denial_is_never_forced_and_leaves_no_mark(site().await, server).boxed_local(),
-        a_dry_run_gives_the_plan_and_changes_nothing(site().await, server).boxed_local(),
-        tasks_finish_first_and_latecomers_are_taken(site().await, server).boxed_local(),
-        a_finished_task_keeps_its_helper_and_its_pod(site().await, server).boxed_local(),
-        pods_go_by_priority_and_critical_ones_last(site().await, server).boxed_local(),
-        volumes_are_awaited_but_for_those_of_pods_that_stay(site().await, server).boxed_local(),
-        a_drain_ends_by_cancellation_uncordon_or_deletion(site().await, server).boxed_local(),
-        bad_input_is_refused(site().await, server).boxed_local(),
-    ])
-    .await;
-    assert_eq!(server.metric("podherd_drain_forced_deletions_total").await, 1.0);
-    assert_eq!(server.log_lines().iter().filter(|line| line["action"] == "force_delete").count(), 1);
+/// A control plane and a podherd for one test.
+struct Rig {
+    server: Podherd,
+    cluster: Cluster,
 }
 
-async fn a_deployment_never_drops_below_its_budget(site: Site<'_>, server: &Podherd) {
+impl Rig {
+    async fn start() -> Self {
+        let cluster = Cluster::own(&[]).await;
+        Self { server: Podherd::start(&cluster, CONFIG).await, cluster }
+    }
+
+    /// Checks how many pods were deleted past a budget, by the metric and by the audit log.
+    async fn assert_forced(&self, pods: u8) {
+        assert_eq!(self.server.metric("podherd_drain_forced_deletions_total").await, f64::from(pods));
+        let lines = self.server.log_lines();
+        assert_eq!(lines.iter().filter(|line| line["action"] == "force_delete").count(), usize::from(pods));
+    }
+}
+
+#[tokio::test]
+async fn a_deployment_never_drops_below_its_budget() {
+    let rig = Rig::start().await;
+    let server = &rig.server;
+    let site = Site::new(&rig.cluster).await;
     const REPLICAS: u32 = 6;
     const MIN_AVAILABLE: usize = 4;
     let spare = site.cluster.new_node().await;
@@ -85,9 +82,14 @@ async fn a_deployment_never_drops_below_its_budget(site: Site<'_>, server: &Podh
         lowest = lowest.min(ready.len());
     }
     assert_eq!(lowest, MIN_AVAILABLE);
+    rig.assert_forced(0).await;
 }
 
-async fn a_budget_is_named_and_holds_until_it_allows(site: Site<'_>, server: &Podherd) {
+#[tokio::test]
+async fn a_budget_is_named_and_holds_until_it_allows() {
+    let rig = Rig::start().await;
+    let server = &rig.server;
+    let site = Site::new(&rig.cluster).await;
     let task = site.task("task", web()).await;
     site.service("free", json!({})).await;
     let budget = site.budget("web-budget", 1, 1).await;
@@ -113,9 +115,14 @@ async fn a_budget_is_named_and_holds_until_it_allows(site: Site<'_>, server: &Po
     let verdict = watcher.verdict("task").await;
     assert_eq!((outcome(&verdict), verdict.retryable), ((TaskState::Killed, "NodeDrained"), true));
     site.until_event("Drained").await;
+    rig.assert_forced(0).await;
 }
 
-async fn two_budgets_hold_a_pod_until_a_second_call_escalates(site: Site<'_>, server: &Podherd) {
+#[tokio::test]
+async fn two_budgets_hold_a_pod_until_a_second_call_escalates() {
+    let rig = Rig::start().await;
+    let server = &rig.server;
+    let site = Site::new(&rig.cluster).await;
     let pod = site.service("twice", web()).await;
     site.budget("first", 0, 1).await;
     site.budget("second", 0, 1).await;
@@ -145,9 +152,14 @@ async fn two_budgets_hold_a_pod_until_a_second_call_escalates(site: Site<'_>, se
         assert_eq!(caller.pods(Forced), ["twice"]);
     }
     site.until_event("DrainForced").await;
+    rig.assert_forced(1).await;
 }
 
-async fn a_stateful_pod_recreated_under_its_name_is_left_alone(site: Site<'_>, server: &Podherd) {
+#[tokio::test]
+async fn a_stateful_pod_recreated_under_its_name_is_left_alone() {
+    let rig = Rig::start().await;
+    let server = &rig.server;
+    let site = Site::new(&rig.cluster).await;
     site.workload("StatefulSet", 1, json!({})).await;
     let old = site.place_next(&site.node).await;
     let task = site.task("task", json!({})).await;
@@ -159,17 +171,27 @@ async fn a_stateful_pod_recreated_under_its_name_is_left_alone(site: Site<'_>, s
     site.cluster.delete(&task, None).await;
     drain.done().await;
     site.assert_untouched(&new).await;
+    rig.assert_forced(0).await;
 }
 
-async fn a_finalizer_is_named(site: Site<'_>, server: &Podherd) {
+#[tokio::test]
+async fn a_finalizer_is_named() {
+    let rig = Rig::start().await;
+    let server = &rig.server;
+    let site = Site::new(&rig.cluster).await;
     let pod = site.service("kept", json!({"metadata": {"finalizers": ["example.com/keep"]}})).await;
     let mut drain = Draining::start(server, site.request()).await;
     assert!(drain.waits("kept", "Finalizer").await.contains("example.com/keep"));
     site.cluster.patch(&pod, json!({"metadata": {"finalizers": null}})).await;
     drain.done().await;
+    rig.assert_forced(0).await;
 }
 
-async fn a_node_with_no_kubelet_is_explained_and_times_out(site: Site<'_>, server: &Podherd) {
+#[tokio::test]
+async fn a_node_with_no_kubelet_is_explained_and_times_out() {
+    let rig = Rig::start().await;
+    let server = &rig.server;
+    let site = Site::new(&rig.cluster).await;
     site.service("stuck", json!({"spec": {"terminationGracePeriodSeconds": 1}})).await;
     let mut drain = Draining::start(server, site.request()).await;
     drain.waits("stuck", "StuckTerminating").await;
@@ -182,9 +204,14 @@ async fn a_node_with_no_kubelet_is_explained_and_times_out(site: Site<'_>, serve
     }
     site.until_event("DrainTimedOut").await;
     assert_eq!(site.node_now().await["spec"]["unschedulable"], true);
+    rig.assert_forced(0).await;
 }
 
-async fn a_pod_that_tolerates_the_cordon_is_not_chased_for_ever(site: Site<'_>, server: &Podherd) {
+#[tokio::test]
+async fn a_pod_that_tolerates_the_cordon_is_not_chased_for_ever() {
+    let rig = Rig::start().await;
+    let server = &rig.server;
+    let site = Site::new(&rig.cluster).await;
     // Its grace period keeps the node from being empty between one pod and the next.
     let spec =
         json!({"nodeName": site.name(), "tolerations": [{"operator": "Exists"}], "terminationGracePeriodSeconds": 600});
@@ -203,9 +230,14 @@ async fn a_pod_that_tolerates_the_cordon_is_not_chased_for_ever(site: Site<'_>, 
     }
     drain.done().await;
     assert_eq!((drain.pods(Evicted).len(), drain.pods(Skipped)), (3, vec![wait.pod_name.as_str()]));
+    rig.assert_forced(0).await;
 }
 
-async fn a_denial_is_never_forced_and_leaves_no_mark(site: Site<'_>, server: &Podherd) {
+#[tokio::test]
+async fn a_denial_is_never_forced_and_leaves_no_mark() {
+    let rig = Rig::start().await;
+    let server = &rig.server;
+    let site = Site::new(&rig.cluster).await;
     let pod = site.task("guarded", json!({})).await;
     site.service("other", json!({"spec": {"priorityClassName": priority_class(&site, 10).await}})).await;
     deny_evictions(site.cluster, &pod).await;
@@ -225,9 +257,14 @@ async fn a_denial_is_never_forced_and_leaves_no_mark(site: Site<'_>, server: &Po
     site.cluster.delete(&pod, None).await;
     assert_eq!(outcome(&watcher.verdict("guarded").await), (TaskState::Killed, "Deleted"));
     drain.done().await;
+    rig.assert_forced(0).await;
 }
 
-async fn a_dry_run_gives_the_plan_and_changes_nothing(site: Site<'_>, server: &Podherd) {
+#[tokio::test]
+async fn a_dry_run_gives_the_plan_and_changes_nothing() {
+    let rig = Rig::start().await;
+    let server = &rig.server;
+    let site = Site::new(&rig.cluster).await;
     let annotated = |key: &str| json!({"metadata": {"annotations": {key: "true"}}});
     let always = json!({"spec": {"restartPolicy": "Always"}});
     let finished = site.task("finished", json!({})).await;
@@ -265,9 +302,14 @@ async fn a_dry_run_gives_the_plan_and_changes_nothing(site: Site<'_>, server: &P
     let text = String::from_utf8_lossy(&output.stdout);
     assert!(output.status.success() && text.matches("EVICTED").count() == 4, "{output:?}");
     assert_eq!(Vec::from_iter(site.pods().await.iter().map(name)), ["daemon", "finished", "mirror"]);
+    rig.assert_forced(0).await;
 }
 
-async fn tasks_finish_first_and_latecomers_are_taken(site: Site<'_>, server: &Podherd) {
+#[tokio::test]
+async fn tasks_finish_first_and_latecomers_are_taken() {
+    let rig = Rig::start().await;
+    let server = &rig.server;
+    let site = Site::new(&rig.cluster).await;
     let running = site.task("running", json!({})).await;
     let pending = site.cluster.create(&pods::task_on(site.name(), &site.namespace, "pending")).await;
     let mut drain = Draining::start(server, site.request()).await;
@@ -285,9 +327,14 @@ async fn tasks_finish_first_and_latecomers_are_taken(site: Site<'_>, server: &Po
     }
     drain.done().await;
     assert_eq!((drain.pods(Evicted), drain.pods(Gone).len()), (vec!["late"], 3));
+    rig.assert_forced(0).await;
 }
 
-async fn a_finished_task_keeps_its_helper_and_its_pod(site: Site<'_>, server: &Podherd) {
+#[tokio::test]
+async fn a_finished_task_keeps_its_helper_and_its_pod() {
+    let rig = Rig::start().await;
+    let server = &rig.server;
+    let site = Site::new(&rig.cluster).await;
     let mut watcher = Watcher::synced(server, in_namespace(&site.namespace)).await;
     let mut finished = Vec::new();
     // Nothing says how to stop the second, and a simulated node could not.
@@ -306,6 +353,7 @@ async fn a_finished_task_keeps_its_helper_and_its_pod(site: Site<'_>, server: &P
     }
     Draining::start(server, DrainNodeRequest { wait_for_tasks: seconds(0), ..site.request() }).await.done().await;
     assert!(site.pods().await.is_empty());
+    rig.assert_forced(0).await;
 }
 
 async fn priority_class(site: &Site<'_>, value: i32) -> String {
@@ -321,7 +369,11 @@ async fn priority_class(site: &Site<'_>, value: i32) -> String {
     name(&class).into()
 }
 
-async fn pods_go_by_priority_and_critical_ones_last(site: Site<'_>, server: &Podherd) {
+#[tokio::test]
+async fn pods_go_by_priority_and_critical_ones_last() {
+    let rig = Rig::start().await;
+    let server = &rig.server;
+    let site = Site::new(&rig.cluster).await;
     let class = |name: &str| json!({"spec": {"priorityClassName": name}});
     let critical = site.service("a-critical", class("system-cluster-critical")).await;
     site.service("b-high", class(&priority_class(&site, 1000).await)).await;
@@ -338,9 +390,14 @@ async fn pods_go_by_priority_and_critical_ones_last(site: Site<'_>, server: &Pod
     site.cluster.delete(&low, Some(0)).await;
     drain.done().await;
     assert_eq!(drain.pods(Evicted), ["c-low", "b-high", "a-critical"]);
+    rig.assert_forced(0).await;
 }
 
-async fn volumes_are_awaited_but_for_those_of_pods_that_stay(site: Site<'_>, server: &Podherd) {
+#[tokio::test]
+async fn volumes_are_awaited_but_for_those_of_pods_that_stay() {
+    let rig = Rig::start().await;
+    let server = &rig.server;
+    let site = Site::new(&rig.cluster).await;
     let (volume, modes, size) = (unique("volume"), ["ReadWriteOnce"], json!({"storage": "1Gi"}));
     let csi = json!({"driver": "csi.example.com", "volumeHandle": "logs"});
     let spec = json!({"accessModes": modes, "capacity": size, "csi": csi});
@@ -370,9 +427,14 @@ async fn volumes_are_awaited_but_for_those_of_pods_that_stay(site: Site<'_>, ser
         .await;
     attach(&["logs"]).await;
     drain.done().await;
+    rig.assert_forced(0).await;
 }
 
-async fn a_drain_ends_by_cancellation_uncordon_or_deletion(site: Site<'_>, server: &Podherd) {
+#[tokio::test]
+async fn a_drain_ends_by_cancellation_uncordon_or_deletion() {
+    let rig = Rig::start().await;
+    let server = &rig.server;
+    let site = Site::new(&rig.cluster).await;
     let task = site.task("task", json!({})).await;
     let start = async || {
         let mut drain = Draining::start(server, site.request()).await;
@@ -397,9 +459,14 @@ async fn a_drain_ends_by_cancellation_uncordon_or_deletion(site: Site<'_>, serve
     site.assert_untouched(&task).await;
     site.cluster.delete(&site.node, None).await;
     assert_fails(drain.ending().await, Code::NotFound, "was deleted");
+    rig.assert_forced(0).await;
 }
 
-async fn bad_input_is_refused(site: Site<'_>, server: &Podherd) {
+#[tokio::test]
+async fn bad_input_is_refused() {
+    let rig = Rig::start().await;
+    let server = &rig.server;
+    let site = Site::new(&rig.cluster).await;
     let call = async |server, request| Draining::call(server, request).await.map(drop);
     assert_fails(call(server, drain_of("")).await, Code::InvalidArgument, "node: a name is required");
     assert_fails(call(server, drain_of("../pods")).await, Code::InvalidArgument, "is not valid");
@@ -423,4 +490,5 @@ async fn bad_input_is_refused(site: Site<'_>, server: &Podherd) {
     assert_fails(call(server, site.request()).await, Code::FailedPrecondition, "newer podherd");
     store("{damaged").await;
     Draining::start(server, site.request()).await.done().await;
+    rig.assert_forced(0).await;
 }

@@ -26,7 +26,7 @@ async fn each_answer_is_told_apart() {
 
     let free = site.service("free", json!({})).await;
     assert_eq!(evict(Meta { uid: "another".into(), ..meta(&free) }).await, Err(Obstacle::Replaced));
-    api.rehearse_eviction(&meta(&free)).await.unwrap();
+    api.dry_run_eviction(&meta(&free)).await.unwrap();
     site.assert_untouched(&free).await;
     assert_eq!(evict(meta(&free)).await, Ok(()));
     assert_eq!(evict(meta(&free)).await, Err(Obstacle::Gone));

@@ -165,3 +165,19 @@ async fn a_drain_names_a_missing_permission_and_sits_out_an_outage() {
     proxy.set(Link::Open);
     drain.done().await;
 }
+
+#[tokio::test]
+async fn the_command_says_that_the_drain_goes_on_when_its_replica_dies() {
+    let cluster = Cluster::own(&[]).await;
+    let site = Site::new(&cluster).await;
+    site.task("task", json!({})).await;
+    let server = Podherd::start(&cluster, CONFIG).await;
+    let crash = async {
+        until_driving(&server).await;
+        server.signal("KILL").await;
+    };
+    let command = ["drain", site.name()];
+    let (output, ()) = tokio::join!(server.cli(&command), crash);
+    let complaint = String::from_utf8(output.stderr).unwrap();
+    assert!(!output.status.success() && complaint.contains("the drain goes on"), "{complaint}");
+}

@@ -1,5 +1,5 @@
 //! What the tests of drains share. Every podherd on a cluster competes for every drain, so each test has
-//! a control plane of its own, and runs its cases side by side. The nodes and their pods are simulated.
+//! a control plane of its own. The nodes and their pods are simulated.
 
 use podherd::api::{Drain, DrainNodeRequest, ListDrainsRequest, OverrideBudgets};
 use serde_json::{Value, json};

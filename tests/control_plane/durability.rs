@@ -182,7 +182,37 @@ async fn a_podherd_that_is_newly_confined_catches_up_from_its_watch_on_all_names
     assert_eq!(shown(&site.start("").await.1, "job").state(), Succeeded);
 }
 
-/// A limit on file size stands in for the full disk, which would take root to mount.
+#[tokio::test]
+async fn a_podherd_that_is_widened_to_all_namespaces_catches_up_from_its_narrow_watch() {
+    let site = Site::on(Cluster::shared().await).await;
+    let pod = site.run_task("job").await;
+    site.start("").await.0.kill().await;
+    finish(&site.cluster, &pod, 0).await;
+    site.cluster.delete(&pod, None).await;
+
+    let server = Podherd::spawn(&site.cluster.kubeconfig, "", &site.args()[2..]).await;
+    assert_eq!(shown(&Watcher::synced(&server, in_namespace(&site.namespace)).await, "job").state(), Succeeded);
+}
+
+#[tokio::test]
+async fn a_renamed_cluster_keeps_its_verdicts_and_its_history() {
+    let site = Site::on(Cluster::shared().await).await;
+    let tasks = "tasks: {max_retained: 1, history: 7d}";
+    let (mut server, mut watcher) = site.start(tasks).await;
+    let past = site.run_to_end(&mut watcher, "past", 0).await;
+    let retained = site.run_to_end(&mut watcher, "retained", 3).await;
+    server.kill().await;
+
+    let (server, watcher) = site.start(&format!("{tasks}\nclusters: [{{name: east}}]")).await;
+    assert_eq!(*shown(&watcher, "retained"), Task { cluster: "east".into(), ..retained });
+    assert!(!site.file().exists() && !watcher.tasks().any(|task| task.pod_name == "past"));
+    let request = GetTaskRequest { uid: past.uid.clone(), ..Default::default() };
+    let found = server.client().await.get_task(request).await.unwrap().into_inner().task;
+    assert_eq!(found, Some(Task { cluster: "east".into(), ..past }));
+}
+
+/// A limit on file size stands in for the volume's size.
+/// A limit on file size stands in for a disk on which no room can be made.
 #[tokio::test]
 async fn on_a_full_disk_podherd_exits_and_shows_no_verdict_that_it_did_not_store() {
     let site = Site::on(Cluster::shared().await).await;

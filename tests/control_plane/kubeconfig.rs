@@ -44,13 +44,10 @@ async fn the_certificate_must_have_the_tls_server_name() {
     complains(server, "other.invalid").await;
 }
 
-#[tokio::test]
-async fn a_proxy_is_used() {
+/// An HTTP proxy that connects everyone to `real`, whatever they ask for.
+pub async fn http_proxy_to(real: String) -> std::net::SocketAddr {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let (proxy, real) = (listener.local_addr().unwrap(), Cluster::shared().await.address());
-    let closed = Proxy::to(real.clone()).await;
-    closed.set(Link::Cut);
-    // It connects everyone to the API server, which is the only way there.
+    let address = listener.local_addr().unwrap();
     tokio::spawn(async move {
         while let Ok((client, _)) = listener.accept().await {
             let mut server = TcpStream::connect(&real).await.unwrap();
@@ -62,7 +59,14 @@ async fn a_proxy_is_used() {
             });
         }
     });
+    address
+}
 
+#[tokio::test]
+async fn a_proxy_is_used() {
+    let real = Cluster::shared().await.address();
+    let (proxy, closed) = (http_proxy_to(real.clone()).await, Proxy::to(real).await);
+    closed.set(Link::Cut);
     let (server, _kubeconfig) = serve_with(|cluster, _| {
         cluster["server"] = format!("https://{}", closed.address).into();
         cluster["proxy-url"] = format!("http://{proxy}").into();

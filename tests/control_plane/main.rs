@@ -7,18 +7,24 @@
 mod support;
 
 mod access;
+mod api_server_restart;
+mod certificates;
 mod drain;
 mod drain_answers;
 mod drain_replicas;
 mod drain_resume;
 mod drain_rig;
 mod durability;
+mod fail_over;
 mod faults;
+mod full_disk;
 mod grpcurl;
 mod kubeconfig;
 mod limits;
 mod memory;
 mod operation;
+mod restore;
+mod shared_store;
 mod sidecars;
 mod tasks;
 mod watch;

@@ -234,6 +234,38 @@ async fn a_profile_can_have_stuck_starts_failed_and_finished_pods_cleaned_up() {
 }
 
 #[tokio::test]
+async fn an_event_from_another_namespace_changes_no_task_and_gets_no_pod_deleted() {
+    let cluster = Cluster::own(&[("PODHERD_CONTROLLERS", "namespace")]).await;
+    let (victim, tenant) = (cluster.new_namespace().await, cluster.new_namespace().await);
+    let server = Podherd::start(&cluster, "profiles: [{name: generic, cleanup: {pods: all, after: 100ms}}]").await;
+    let mut watcher = Watcher::synced(&server, WatchTaskStatesRequest::default()).await;
+    let event = |namespace: &str, pod: &Value, reason: &str, message: &str| {
+        json!({
+            "apiVersion": "v1", "kind": "Event", "metadata": {"namespace": namespace, "name": unique("event")},
+            "involvedObject": {"kind": "Pod", "namespace": namespace, "name": name(pod), "uid": uid(pod)},
+            "type": "Warning", "reason": reason, "message": message, "firstTimestamp": now(), "lastTimestamp": now(),
+        })
+    };
+    let target = start_task(&cluster, &victim, "target").await;
+    let control = start_task(&cluster, &tenant, "control").await;
+    watcher.in_state("control", Running).await;
+
+    // The same Events, in this order, about another namespace's pod and about the tenant's own.
+    for pod in [&target, &control] {
+        cluster.create(&event(&tenant, pod, "Killing", "Stopping container worker")).await;
+        cluster.create(&event(&tenant, pod, "Evicted", "The node was low on resource: memory.")).await;
+    }
+    watcher.task("control", |task| task.state() != Running).await;
+
+    let request = GetTaskRequest { uid: uid(&target).into(), ..Default::default() };
+    let found = server.client().await.get_task(request).await.unwrap().into_inner();
+    assert_eq!((outcome(&found.task.unwrap()), found.events.len()), ((Running, ""), 0));
+    assert!(cluster.current(&target).await.unwrap()["metadata"]["deletionTimestamp"].is_null());
+    finish(&cluster, &target, 0).await;
+    assert_eq!(outcome(&watcher.verdict("target").await), (Succeeded, "Completed"));
+}
+
+#[tokio::test]
 async fn the_task_of_a_deleted_node_is_killed_and_keeps_its_placement() {
     let (cluster, namespace, _server, mut watcher) = stage("tasks: {node_lost_after: 200ms}").await;
     let node = cluster.new_node().await;

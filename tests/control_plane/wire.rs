@@ -42,13 +42,16 @@ async fn watch_pods(cluster: &Cluster, format: Format) -> tokio::sync::mpsc::Unb
 /// Sets every field that the pod decoder reads and the recordings lack.
 fn rare_pod() -> (Value, Value) {
     let rules = json!([{"action": "Restart", "exitCodes": {"operator": "NotIn", "values": [-1, 0, 42]}}]);
-    let env = json!([{"name": "ARGO_TEMPLATE", "value": "{\"containerSet\":{}}"}]);
+    let env = json!([
+        {"name": "ARGO_TEMPLATE", "value": "{\"containerSet\":{}}"},
+        {"name": "SPARK_EXECUTOR_ID", "value": "1"},
+    ]);
     let limits = json!({"limits": {"memory": "64Gi", "ephemeral-storage": "1Gi"}});
     let owner = json!({"apiVersion": "batch/v1", "kind": "Job", "name": "owner", "uid": "u", "controller": true});
     let mut pod = merged(
         task_on("n1", "default", "wire-rare"),
         json!({
-            "metadata": {"labels": {"workflows.argoproj.io/workflow": "w"}, "annotations": {"podherd.dev/x": "é\n\""}, "finalizers": ["a.io/b"], "ownerReferences": [owner]},
+            "metadata": {"labels": {"workflows.argoproj.io/workflow": "w", "spark-role": "executor"}, "annotations": {"podherd.dev/x": "é\n\""}, "finalizers": ["a.io/b"], "ownerReferences": [owner]},
             "spec": {"hostNetwork": true, "priorityClassName": "system-node-critical", "tolerations": [{"operator": "Exists"}], "volumes": [{"name": "v", "emptyDir": {}}]},
         }),
     );
@@ -56,13 +59,21 @@ fn rare_pod() -> (Value, Value) {
         container("worker", ""),
         json!({"restartPolicy": "Never", "restartPolicyRules": rules, "env": env, "resources": limits}),
     );
-    (
-        pod,
-        merged(
-            status("Running", &[("worker", exited(-1))]),
-            json!({"podIP": "10.0.0.1", "podIPs": [{"ip": "10.0.0.1"}, {"ip": "fd00::1"}]}),
-        ),
-    )
+    let run = json!({"exec": {"command": ["true"]}});
+    let probed = [
+        merged(container("liveness", ""), json!({"livenessProbe": run})),
+        merged(container("startup", ""), json!({"startupProbe": run})),
+        merged(container("hook", ""), json!({"lifecycle": {"postStart": run}})),
+    ];
+    let conditions = json!([
+        {"type": "PodReadyToStartContainers", "status": "False"},
+        {"type": "TerminationTarget", "status": "True", "reason": "StoppedByKueue"},
+    ]);
+    let status = merged(
+        status("Running", &[("worker", exited(-1))]),
+        json!({"podIP": "10.0.0.1", "podIPs": [{"ip": "10.0.0.1"}, {"ip": "fd00::1"}], "conditions": conditions}),
+    );
+    (merged(pod, json!({"spec": {"containers": probed}})), status)
 }
 
 #[tokio::test]
@@ -74,6 +85,7 @@ async fn both_formats_give_the_same_objects() {
     let cluster = Cluster::own(&env).await;
     let mut watches = [watch_pods(&cluster, Format::Protobuf).await, watch_pods(&cluster, Format::Json).await];
 
+    let mut recorded = 0;
     for file in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/traces"))
         .unwrap()
         .map(|entry| entry.unwrap().path())
@@ -87,6 +99,7 @@ async fn both_formats_give_the_same_objects() {
             Default::default();
         cluster.create(&last).await;
         cluster.set_status(&last, last["status"].clone()).await;
+        recorded += 1;
     }
     let (rare, rare_status) = rare_pod();
     cluster.create(&rare).await;
@@ -96,13 +109,16 @@ async fn both_formats_give_the_same_objects() {
     let pods = listed::<Pod>(&cluster, "wire-").await;
     let rare = pods.iter().find(|pod| pod.meta.name == "wire-rare").unwrap();
     assert!(
-        pods.len() == 35
+        pods.len() == recorded + 1
             && rare.is_container_set
             && rare.tolerates_cordon
             && rare.has_storage_limit
             && rare.is_controlled_by("Job")
     );
     assert_eq!((&*rare.containers[0].restart_rules[0].exit_codes, rare.ips.len()), (&[-1, 0, 42][..], 2));
+    assert_eq!(Vec::from_iter(rare.containers.iter().map(|it| it.has_probe_or_hook)), [false, true, true, true]);
+    assert!(rare.containers[0].is_renamed_spark && rare.no_sandbox.is_some());
+    assert_eq!(Vec::from_iter(rare.unusual_conditions.iter().map(|it| &*it.kind)), ["TerminationTarget"]);
     let mut seen = Vec::new();
     for watch in &mut watches {
         let versions: &mut Vec<Pod> = seen.push_mut(Vec::new());
@@ -135,7 +151,7 @@ async fn both_formats_give_the_same_objects() {
             json!({"observedGeneration": 1, "disruptionsAllowed": 2, "currentHealthy": 5, "desiredHealthy": 3}),
         )
         .await;
-    let about = json!({"kind": "Pod", "namespace": "default", "uid": "u"});
+    let about = json!({"kind": "Pod", "namespace": "default", "uid": "u", "fieldPath": "spec.containers{worker}"});
     let (time, later) = ("2026-01-02T03:04:05.678901Z", "2026-01-02T03:09:05.000001Z");
     let series = json!({"eventTime": time, "series": {"count": 4, "lastObservedTime": later}, "action": "a", "reportingComponent": "a.io/b", "reportingInstance": "i"});
     cluster
@@ -161,5 +177,6 @@ async fn both_formats_give_the_same_objects() {
     );
     let event = &listed::<Event>(&cluster, "wire").await[0];
     assert_eq!((event.count, event.last_time.unwrap().to_string()), (4, "2026-01-02T03:09:05Z".into()));
+    assert_eq!((&*event.container, event.is_warning), ("worker", true));
     assert_eq!(listed::<Service>(&cluster, "wire").await[0].ports, [("spark-ui".into(), 4040)]);
 }

@@ -6,6 +6,7 @@
 mod support;
 
 mod drain;
+mod kubelet_stops;
 mod sidecar_stand_ins;
 mod sidecars;
 mod verdicts;

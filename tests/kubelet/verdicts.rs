@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::support::{pods::*, *};
 
-async fn stage() -> (Cluster, String, Podherd, Watcher) {
+pub async fn stage() -> (Cluster, String, Podherd, Watcher) {
     let cluster = Cluster::shared().await;
     let namespace = cluster.new_namespace().await;
     let server = Podherd::confined(&cluster, &namespace, "").await;

@@ -1,5 +1,7 @@
 //! The fault run's checkers pass a good record, and each catches its own breaches.
 
+use std::{ops::Range, path::Path};
+
 use podherd::api::{
     self, Heartbeat, Missing, Removed, Reset, Synced, Task,
     TaskState::{self, *},
@@ -9,7 +11,7 @@ use podherd::api::{
 
 use crate::{
     promises::*,
-    record::{Entry, History, Life, Record},
+    record::{Entry, Gap, History, Life, Outage, Record, Versions, ending_of, verdict_of},
     stage::at,
 };
 
@@ -24,11 +26,25 @@ fn task(name: &str, states: &[TaskState], second: i64) -> Entry {
 }
 
 fn called(incarnation: usize) -> Entry {
-    Entry::Called { incarnation, expected_keys: vec!["ghost".into(), "a".into()] }
+    Entry::Called { replica: 0, incarnation, expected_keys: vec!["ghost".into(), "a".into()] }
 }
 
 fn heartbeat(live: bool) -> Entry {
-    Entry::Event(Event::Heartbeat(Heartbeat { live, stale_since: (!live).then(Default::default), interval: None }))
+    let stale_since = (!live).then(Default::default);
+    Entry::Event(Event::Heartbeat(Heartbeat { live, stale_since, ..Heartbeat::default() }))
+}
+
+fn store_is_down(live: bool) -> Entry {
+    let (stale_since, store_down_since) = ((!live).then(Default::default), Some(Default::default()));
+    Entry::Event(Event::Heartbeat(Heartbeat { live, stale_since, store_down_since, interval: None }))
+}
+
+fn outage(replica: usize, seconds: Range<i64>) -> Vec<Outage> {
+    vec![Outage { replicas: vec![replica], span: at(seconds.start)..at(seconds.end) }]
+}
+
+fn gap(versions: Versions) -> Gap {
+    Gap { versions, cause: "a restart".into() }
 }
 
 fn missing(key: &str) -> Entry {
@@ -57,17 +73,43 @@ fn good() -> Record {
         /* 14 */ synced(),
         /* 15 */ missing("ghost"),
     ];
-    let life = |name: &str, deletion| {
-        let ending = (Succeeded, "Completed");
-        (name.into(), Life { name: name.into(), created: at(0), ending, leaves_selector: false, deletion })
+    let life = |name: &str, removal| {
+        let life = Life {
+            name: name.into(),
+            created: at(0),
+            undisturbed_until: Some(at(6)),
+            ending: ending_of(Succeeded, "Completed"),
+            leaves_selector: false,
+            exits: vec![60..=60],
+            removal,
+        };
+        (name.into(), life)
     };
     let entries = (0..).map(at).zip(entries).collect();
+    let history = History { name: "sam".into(), has_selector: true, witness_of: Some(0), entries };
+    let ended = history.tasks().filter(|(_, task)| task.state().is_terminal());
     Record {
-        lives: [life("a", None), life("b", Some(at(8)..at(9)))].into(),
-        outages: vec![at(8)..at(9)],
-        gaps: vec![at(7)..at(10)],
-        histories: vec![History { name: "sam", has_selector: true, is_prompt: true, entries }],
+        replicas: 1,
+        lives: [life("a", None), life("b", Some(80..=81))].into(),
+        outages: outage(0, 8..9),
+        store_outages: Vec::new(),
+        gaps: vec![gap(70..=80)],
+        stored: ended.map(|(_, task)| (task.uid.clone(), verdict_of(task))).collect(),
+        histories: vec![history],
     }
+}
+
+/// The good record, with a second replica whose witness sees the same but for `changes`.
+fn with_second_replica(changes: impl IntoIterator<Item = (usize, Entry)>) -> Record {
+    let mut history = History { name: "kim".into(), witness_of: Some(1), ..with(changes).histories.remove(0) };
+    for (_, entry) in &mut history.entries {
+        if let Entry::Called { replica, .. } = entry {
+            *replica = 1;
+        }
+    }
+    let mut record = Record { replicas: 2, ..good() };
+    record.histories.push(history);
+    record
 }
 
 /// The good record with some entries replaced. A live heartbeat stands in for one that is left out.
@@ -92,6 +134,7 @@ fn each_passes_a_good_record_and_fails_an_empty_one() {
     let silent = Record { histories: vec![History::default()], ..good() };
     for (promise, checker) in PROMISES {
         assert_eq!(checker(&good()), Ok(()), "{promise}");
+        assert_eq!(checker(&with_second_replica([])), Ok(()), "{promise}");
         assert!(checker(&Record::default()).is_err() && checker(&silent).is_err(), "{promise}");
     }
 }
@@ -113,9 +156,23 @@ fn ordered_catches_a_step_back_and_a_changed_verdict() {
 #[test]
 fn closed_catches_an_ending_that_is_missed_wrong_or_passed_off_as_a_removal() {
     assert_breach(closed, without(&[13]), "never saw the end of [\"b\"]");
-    assert_breach(closed, with([(7, task("a", &[Running, Failed], 0))]), "saw a end (Failed");
+    assert_breach(closed, with([(7, task("a", &[Running, Failed], 0))]), "saw a end FAILED");
     let removed = Entry::Event(Event::Removed(Removed { uid: "b".into(), ..Removed::default() }));
     assert_breach(closed, with([(13, removed)]), "rid of b");
+}
+
+#[test]
+fn closed_excuses_a_kill_only_where_the_exit_never_showed_by_itself() {
+    let killed = |exits| {
+        let Entry::Event(Event::Task(killed)) = task("b", &[Running, Killed], 0) else { unreachable!() };
+        let mut record = with([(13, Entry::Event(Event::Task(Task { reason: "Deleted".into(), ..killed })))]);
+        record.lives.get_mut("b").unwrap().exits = exits;
+        record
+    };
+    assert_eq!(closed(&killed(vec![71..=71, 72..=72])), Ok(()));
+    for exits in [vec![], vec![69..=69, 72..=72], vec![72..=72, 81..=81]] {
+        assert_breach(closed, killed(exits), "saw b end KILLED");
+    }
 }
 
 #[test]
@@ -129,7 +186,10 @@ fn resumable_catches_a_gap_a_repeat_and_a_token_that_outlives_a_restart() {
 #[test]
 fn honest_catches_a_hidden_outage_and_a_loss_that_is_needless_or_early() {
     assert_breach(honest, without(&[8]), "not told of the outage");
-    assert_breach(honest, Record { gaps: Vec::new(), ..good() }, "b was lost to sam");
+    assert_breach(honest, Record { gaps: vec![gap(70..=79), gap(82..=90)], ..good() }, "b was lost to sam");
+    assert_breach(honest, Record { store_outages: outage(0, 9..10), ..good() }, "not told of the store's outage");
+    assert_eq!(honest(&Record { store_outages: outage(0, 9..10), ..with([(9, store_is_down(false))]) }), Ok(()));
+    assert_breach(honest, with([(9, store_is_down(true))]), "live without its store");
     assert_breach(honest, with([(12, Entry::NotFound("a".into()))]), "a was lost to sam");
     assert_breach(honest, with([(13, task("b", &[Running, Lost], 8))]), "declared lost during");
 }
@@ -139,4 +199,69 @@ fn reconciling_catches_silence_and_a_false_report() {
     assert_breach(reconciling, without(&[15]), "never told");
     assert_breach(reconciling, with([(14, missing("a"))]), "a is missing");
     assert_breach(reconciling, with([(14, missing("ghost"))]), "twice");
+}
+
+#[test]
+fn agreed_catches_replicas_that_differ_in_any_part_of_a_verdict() {
+    let changes: [fn(&mut Task); 8] = [
+        |task| task.set_state(Killed),
+        |task| task.reason.push('!'),
+        |task| task.message.push('!'),
+        |task| task.set_fault(api::Fault::User),
+        |task| task.retryable = true,
+        |task| task.exit_code = Some(0),
+        |task| task.started = true,
+        |task| task.history[0].inferred = true,
+    ];
+    for change in changes {
+        let Entry::Event(Event::Task(mut lost)) = task("b", &[Running, Lost], 10) else { unreachable!() };
+        change(&mut lost);
+        let record = with_second_replica([(13, Entry::Event(Event::Task(lost)))]);
+        assert_eq!(ordered(&record), Ok(()), "each replica keeps to its own verdict");
+        assert_breach(agreed, record, "b has two verdicts");
+    }
+}
+
+#[test]
+fn agreed_catches_a_verdict_that_was_not_committed() {
+    let mut record = good();
+    let of_b = record.stored.remove("b").unwrap();
+    assert_breach(agreed, record, "the store lacks b");
+
+    let mut record = good();
+    record.stored.insert("a".into(), of_b);
+    assert_breach(agreed, record, "and the store has");
+
+    assert_breach(agreed, Record { store_outages: outage(0, 5..8), ..good() }, "saw a end while the store was down");
+    // Its ending began before the outage, or another replica had the outage.
+    assert_eq!(agreed(&Record { store_outages: outage(0, 7..8), ..good() }), Ok(()));
+    assert_eq!(agreed(&Record { store_outages: outage(1, 5..8), ..good() }), Ok(()));
+}
+
+#[test]
+fn agreed_catches_a_snapshot_that_is_behind_another_replica() {
+    let behind = || with_second_replica([(7, heartbeat(true)), (12, task("a", &[Scheduled, Running], 0))]);
+    assert_eq!(ordered(&behind()), Ok(()), "neither replica goes back by itself");
+    assert_breach(agreed, behind(), "kim's snapshot at");
+    assert_breach(agreed, with_second_replica([(12, heartbeat(true))]), "lacks the verdict of a");
+
+    assert_eq!(agreed(&Record { store_outages: outage(1, 9..11), ..behind() }), Ok(()));
+    // The replica had said that its outage was over.
+    assert_breach(agreed, Record { store_outages: outage(1, 7..8), ..behind() }, "lacks the verdict of a");
+}
+
+#[test]
+fn a_record_loads_as_it_was_saved() {
+    let Entry::Event(Event::Task(found)) = task("a", &[Running], 0) else { unreachable!() };
+    let (record, file) = (with_second_replica([(12, Entry::Found(found))]), tempfile::NamedTempFile::new().unwrap());
+    record.save(file.path());
+    assert_eq!(Record::load(file.path()), record);
+}
+
+#[test]
+#[ignore = "checks the record that PODHERD_FAULT_RECORD names"]
+fn a_saved_record_keeps_the_promises() {
+    let path = std::env::var("PODHERD_FAULT_RECORD").expect("PODHERD_FAULT_RECORD should name a record");
+    let breaches = breaches(&Record::load(Path::new(&path)));
+    assert!(breaches.is_empty(), "{breaches:#?}");
 }

@@ -2,7 +2,7 @@
 
 use std::{
     io::Write,
-    process::{Command, Stdio},
+    process::{Command, Output, Stdio},
 };
 
 use serde_json::{Value, json};
@@ -11,6 +11,15 @@ use crate::stage::*;
 
 /// Standard output, or standard error if it failed.
 fn explain(input: impl AsRef<[u8]>, args: &[&str]) -> Result<String, String> {
+    let output = run(input, args);
+    match output.status.code() {
+        Some(0) => Ok(String::from_utf8(output.stdout).unwrap()),
+        Some(1) => Err(String::from_utf8(output.stderr).unwrap()),
+        _ => panic!("{output:?}"),
+    }
+}
+
+fn run(input: impl AsRef<[u8]>, args: &[&str]) -> Output {
     let mut command = Command::new(env!("CARGO_BIN_EXE_podherd"));
     let mut child = command
         .args(["explain", "-"])
@@ -21,12 +30,7 @@ fn explain(input: impl AsRef<[u8]>, args: &[&str]) -> Result<String, String> {
         .spawn()
         .unwrap();
     child.stdin.take().unwrap().write_all(input.as_ref()).unwrap();
-    let output = child.wait_with_output().unwrap();
-    match output.status.code() {
-        Some(0) => Ok(String::from_utf8(output.stdout).unwrap()),
-        Some(1) => Err(String::from_utf8(output.stderr).unwrap()),
-        _ => panic!("{output:?}"),
-    }
+    child.wait_with_output().unwrap()
 }
 
 fn reason(input: impl AsRef<[u8]>) -> String {
@@ -111,6 +115,11 @@ fn bad_input_gets_one_line_that_names_the_cause() {
         (b"kind: Pod\nmetadata: {name: cut}\n".to_vec(), "has no spec.containers"),
         (bad_code.to_string().into_bytes(), "\"job\" is not valid among pods: invalid type: string \"three\""),
         (b"kind: Pod\n\xff\xfe".to_vec(), "line 2 is not valid UTF-8"),
+        (b"Name:         job\nNamespace:    batch\nStatus:       Failed\n".to_vec(), "`kubectl describe`"),
+        (b"[2026-01-02 03:04:05] ERROR - Pod job returned a failure".to_vec(), "pass what `kubectl get"),
+        (b"2026-01-02 03:04:05 ERROR pod: job: failed".to_vec(), "pass what `kubectl get"),
+        (b"{'api_version': 'v1', 'kind': 'Pod'}".to_vec(), "json.dumps"),
+        (b"metadata: {name: job}".to_vec(), "it has no `kind`"),
         ("[".repeat(100_000).into_bytes(), "recursion limit"),
         (format!("a: {}", "[".repeat(100_000)).into_bytes(), "not valid YAML"),
         (format!("a0: &a0 x\n{aliases}").into_bytes(), "not valid YAML"),
@@ -118,4 +127,68 @@ fn bad_input_gets_one_line_that_names_the_cause() {
         let error = explain(input, &[]).unwrap_err();
         assert!(error.contains(complaint) && error.lines().count() == 1, "{error:?} lacks {complaint:?}");
     }
+}
+
+#[test]
+fn the_python_clients_spelling_reads_as_kubernetes_own_and_leaves_labels_alone() {
+    fn snake_case(value: &Value) -> Value {
+        let respell = |key: &str| -> String {
+            key.replace("IP", "Ip")
+                .chars()
+                .flat_map(|c| c.is_uppercase().then_some('_').into_iter().chain(c.to_lowercase()))
+                .collect()
+        };
+        match value {
+            Value::Array(items) => items.iter().map(snake_case).collect(),
+            Value::Object(fields) => {
+                let is_opaque = |key: &str| ["labels", "annotations", "limits"].contains(&key);
+                fields
+                    .iter()
+                    .map(|(key, it)| (respell(key), if is_opaque(key) { it.clone() } else { snake_case(it) }))
+                    .collect()
+            }
+            scalar => scalar.clone(),
+        }
+    }
+    for name in ["preempted-exits-0", "storage-evicted-exits-0", "airflow-istio-worker"] {
+        let lines = Value::from(trace(name));
+        assert!(snake_case(&lines).to_string().contains("container_statuses"));
+        assert_eq!(
+            explain(snake_case(&lines).to_string(), &["-o", "json"]),
+            explain(lines.to_string(), &["-o", "json"])
+        );
+    }
+}
+
+#[test]
+fn whatever_is_skipped_is_named() {
+    let pod = |name: &str| worker("Failed", exited(1)).with(json!({"metadata": {"name": name, "uid": name}}));
+    let forged = event("Evicted", "The node was low on resource", 50)
+        .with(json!({"metadata": {"namespace": "other"}, "involvedObject": {"uid": "fine"}}));
+    let items = [
+        pod("fine"),
+        pod("misspelt").set("/kind", json!("Pdo")),
+        pod("trimmed").set("/spec/restartPolicy", Value::Null),
+        pod("renamed").set("/spec/containers/0/name", json!("other")),
+        forged,
+    ];
+    let output = run(json!({"kind": "List", "items": items}).to_string(), &[]);
+    let notes = String::from_utf8(output.stderr).unwrap();
+    for note in [r#"item 2: Pdo "misspelt""#, "no valid spec.restartPolicy", r#"container "worker""#, "other/Evicted"] {
+        assert!(notes.contains(note) && !notes.contains("Always"), "{notes} lacks {note:?}");
+    }
+    assert!(String::from_utf8(output.stdout).unwrap().starts_with("batch/fine: FAILED (Error)"));
+}
+
+#[test]
+fn the_fault_rule_that_matched_is_named() {
+    let text = explain(std::fs::read(trace_path("start-error.jsonl")).unwrap(), &[]).unwrap();
+    assert!(text.lines().any(|line| line.contains("fault rule") && line.ends_with("bad-command")), "{text}");
+}
+
+#[test]
+fn a_listed_pod_of_the_python_client_is_read_and_an_exit_without_a_code_is_not() {
+    assert_eq!(reason(worker("Failed", exited(1)).set("/kind", Value::Null).to_string()), "Error");
+    let misspelt = worker("Failed", json!({"terminated": {"exitcode": 1}}));
+    assert!(explain(misspelt.to_string(), &[]).unwrap_err().contains("has no exitCode"));
 }

@@ -16,12 +16,17 @@ mod stage;
 
 mod checkers;
 mod config;
+mod engine;
 mod explain;
+mod fault_rules;
 mod feed;
+mod helpers;
+mod kubelet_stops;
 mod mutations;
 mod profiles;
 mod progress;
 mod properties;
 mod store;
 mod traces;
+mod usage;
 mod verdicts;

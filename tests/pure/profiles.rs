@@ -101,7 +101,6 @@ fn annotations_choose_main_containers_and_a_mistake_makes_all_main() {
     assert_seen_as("", annotated("main-container", "a,typo"), "generic", "job", &all);
     assert_seen_as("", annotated("sidecars", "a"), "generic", "job", &["b"]);
     assert_seen_as("", annotated("sidecars", "a,b"), "generic", "job", &all);
-    assert_seen_as("", labelled(json!({"kubernetes_pod_operator": "True"}), &all), "airflow-pod-operator", "job", &all);
 }
 
 #[test]
@@ -120,7 +119,7 @@ fn the_config_adds_profiles_in_front_and_changes_built_in_ones() {
     assert_seen_as(config, labelled(titus, &["main", "istio-proxy"]), "titus", "t1", &["main", "istio-proxy"]);
 
     let web = labelled(json!({}), &["web"]).set("/spec/restartPolicy", json!("Always"));
-    assert_eq!(Stage::new(config).show(web).tracker.tasks().count(), 0);
+    assert_eq!(Stage::new(config).show(web).engine.tracker().tasks().count(), 0);
 }
 
 #[test]
@@ -157,4 +156,59 @@ fn titus_tasks_carry_their_agent_and_network() {
         task.attributes,
         [("EniId".into(), "eni-1".into()), ("node.titus.netflix.com/asg".into(), "asg-1".into())].into()
     );
+}
+
+#[test]
+fn without_the_profiles_container_the_schedulers_convention_decides_and_then_the_catalog() {
+    let operator = json!({"kubernetes_pod_operator": "True"});
+    assert_seen_as("", labelled(operator, &["a", "b", "istio-proxy"]), "airflow-pod-operator", "job", &["a", "b"]);
+
+    let driver = json!({"spark-role": "driver", "spark-app-selector": "s"});
+    assert_seen_as("", labelled(driver.clone(), &["linkerd-proxy", "app", "logs"]), "spark", "s", &["app"]);
+    let in_argo = labelled(driver.clone().with(json!({"workflows.argoproj.io/workflow": "w"})), &["wait", "main"]);
+    assert_seen_as("", in_argo, "spark", "s", &["wait", "main"]);
+    // Spark moves its container to the end of the pod template's.
+    let templated = labelled(driver.with(json!({"kyuubi-unique-tag": "k"})), &["logs", "app", "injected"])
+        .set("/spec/containers/1/env", json!([{"name": "SPARK_DRIVER_BIND_ADDRESS"}]));
+    assert_seen_as("", templated, "kyuubi", "k", &["app"]);
+
+    let config = "profiles: [{name: generic, main_containers: [a, absent]}]";
+    assert_seen_as(config, labelled(json!({}), &["a", "b", "istio-proxy"]), "generic", "job", &["a", "b"]);
+}
+
+#[test]
+fn other_schedulers_pods_keep_their_profile_and_key_and_gain_main_containers_and_run_ids() {
+    let job = json!({"batch.kubernetes.io/job-name": "j", "batch.kubernetes.io/controller-uid": "u"});
+    for (label, containers, main) in [
+        ("dagster/run-id", &["renew", "dagster"][..], &["dagster"][..]),
+        ("dagster/run-id", &["istio-proxy", "renamed", "renew"], &["renamed"]),
+        ("prefect.io/flow-run-id", &["prefect-job", "logs"], &["prefect-job"]),
+        ("tekton.dev/taskRun", &["step-a", "step-b", "sidecar-db"], &["step-a", "step-b"]),
+        ("training.kubeflow.org/job-name", &["board", "pytorch"], &["pytorch"]),
+        ("jobset.sigs.k8s.io/jobset-name", &["node", "worker"], &["node", "worker"]),
+        ("jobset.sigs.k8s.io/jobset-name", &["a", "b"], &["a", "b"]),
+        ("ray.io/cluster", &["worker", "autoscaler"], &["worker"]),
+    ] {
+        let pod = labelled(json!({label: "run-7"}), containers);
+        assert_seen_as("", pod.clone(), "generic", "job", main);
+        assert_seen_as("", pod.clone().labelled(job.clone()), "job", "u", main);
+        assert_eq!(cold(pod).task().attributes, [(label.into(), "run-7".into())].into());
+    }
+    let trainer = labelled(json!({"jobset.sigs.k8s.io/replicatedjob-name": "node"}), &["node", "logs"]);
+    assert_seen_as("", trainer, "generic", "job", &["node"]);
+    let flink = labelled(json!({"type": "flink-native-kubernetes", "app": "f1"}), &["logs", "flink-main-container"]);
+    assert_seen_as("", flink.clone(), "generic", "job", &["flink-main-container"]);
+    assert_eq!(cold(flink).task().attributes["app"], "f1");
+}
+
+#[test]
+fn injected_sidecars_are_never_main_but_their_images_can_be_the_work() {
+    let with_image = |image: &str| labelled(json!({}), &["a", "b"]).set("/spec/containers/1/image", json!(image));
+    for name in ["gke-gcsfuse-sidecar", "otc-container", "opentelemetry-auto-instrumentation", "linkerd-debug"] {
+        assert_seen_as("", labelled(json!({}), &[name, "a"]), "generic", "job", &["a"]);
+    }
+    for image in ["gcr.io/cloudsql-docker/gce-proxy:1.37", "public.ecr.aws/appmesh/aws-appmesh-envoy:v1"] {
+        assert_seen_as("", with_image(image), "generic", "job", &["a"]);
+    }
+    assert_seen_as("", with_image("otel/opentelemetry-collector:1"), "generic", "job", &["a", "b"]);
 }

@@ -5,7 +5,7 @@ use podherd::{
         Fault, Task,
         TaskState::{self, Failed, Killed, Pending, Running, Scheduled, Starting, Succeeded, Terminating},
     },
-    task::{Change, Chore, Mark},
+    task::{Change, DueDeletion, Mark},
 };
 use serde_json::{Value, json};
 
@@ -53,7 +53,7 @@ fn a_start_that_failed_gets_its_attempt_and_never_runs() {
 fn a_start_is_stuck_a_set_time_after_its_last_progress() {
     let mut stage = Stage::new("tasks: {stuck_after: 1m}");
     assert!(!stage.show(unscheduled("Unschedulable")).advance_to(59).is(Pending, "Unschedulable").task().stuck);
-    assert!(stage.advance_to(60).task().stuck && stage.chore().is_none());
+    assert!(stage.advance_to(60).task().stuck && stage.due_deletion().is_none());
 
     let after_long_init = pod("Pending", &[("init", exited(0)), ("worker", waiting("ErrImagePull"))]);
     assert!(!stage.advance_to(159).show(after_long_init).is(Starting, "ErrImagePull").task().stuck);
@@ -76,25 +76,26 @@ fn a_cause_that_only_an_event_shows_lasts_while_it_is_repeated() {
     let mut stage = Stage::new("");
     stage.show(creating()).show(event("FailedMount", "configmap not found", 3)).is(Starting, "FailedMount");
     assert!(stage.advance_to(400).task().stuck);
-    assert!(!stage.advance_to(500).is(Starting, "").task().stuck);
+    assert!(stage.advance_to(500).is(Starting, "NoProgress").task().stuck);
     stage.show(event("FailedMount", "again", 500)).is(Starting, "FailedMount");
-    stage.show(creating().set("/status/podIP", json!("10.0.0.9"))).is(Starting, "");
+    stage.show(creating().set("/status/podIP", json!("10.0.0.9"))).is(Starting, "NoProgress");
 }
 
 #[test]
 fn a_stuck_start_fails_only_once_its_pod_is_deleted() {
     let pulling = || worker("Pending", waiting("ImagePullBackOff"));
     let mut stage = Stage::new("profiles: [{name: generic, fail_stuck_start: true, stuck_after: 10s}]");
-    assert_eq!(stage.show(pulling()).advance_to(11).chore(), None);
-    let Some(Chore::FailStart(mark @ Mark::StuckStart { .. })) = stage.advance_to(12).chore().cloned() else {
-        panic!("no chore")
+    assert_eq!(stage.show(pulling()).advance_to(11).due_deletion(), None);
+    let Some(DueDeletion::FailStart(mark @ Mark::StuckStart { .. })) = stage.advance_to(12).due_deletion().cloned()
+    else {
+        panic!("no deletion is due")
     };
     stage.is(Starting, "ImagePullBackOff");
 
     let marked =
         mark.annotations().into_iter().fold(pulling(), |pod, (key, value)| pod.annotated(key, &value.unwrap()));
-    assert_eq!(stage.show(marked.clone().deleted(12, 30)).is(Terminating, "ImagePullBackOff").chore(), None);
-    assert!(!stage.delete(marked.deleted(13, 0)).ends(Failed, "ImagePullBackOff", Fault::User, "gave up").started);
+    assert_eq!(stage.show(marked.clone().deleted(12, 30)).is(Terminating, "ImagePullBackOff").due_deletion(), None);
+    assert!(!stage.delete(marked.deleted(13, 0)).ends(Failed, "ImagePullBackOff", Fault::Unknown, "gave up").started);
 }
 
 #[test]
@@ -118,12 +119,12 @@ fn placement_follows_the_node_and_outlives_it() {
     let node = node("True").with(json!({"metadata": {"labels": labels}, "spec": {"providerID": "aws:///i-1"}, "status": {"addresses": addresses}}));
     let mut stage = Stage::new("tasks: {copy: {node_annotations: [rack], pod_annotations: [team]}}");
     let runs = worker("Running", running()).set("/status/podIPs", json!([{"ip": "10.1.0.5"}, {"ip": "fd01::5"}]));
-    stage.show(runs.annotated("team", "ads").annotated("secret", "x")).show(node.clone()).tracker.take_changes();
+    stage.show(runs.annotated("team", "ads").annotated("secret", "x")).show(node.clone()).take_changes();
 
     stage.show(node.clone().annotated("other", "x"));
-    assert!(stage.tracker.take_changes().is_empty());
+    assert!(stage.take_changes().is_empty());
     stage.show(node.clone().annotated("rack", "7"));
-    assert!(matches!(stage.tracker.take_changes()[..], [Change::Task { .. }]));
+    assert!(matches!(stage.take_changes()[..], [Change::Task { .. }]));
     assert_eq!(stage.task().attributes, [("rack".into(), "7".into()), ("team".into(), "ads".into())].into());
 
     let task = stage.delete(node.annotated("rack", "7")).delete(worker("Failed", running())).task();
@@ -142,8 +143,8 @@ fn placement_follows_the_node_and_outlives_it() {
 fn cleanup_comes_a_set_time_after_the_verdict_and_spares_pods_that_are_needed() {
     let is_cleaned = |pods: &str, pod: Value| {
         let mut stage = Stage::new(&format!("profiles: [{{name: generic, cleanup: {{pods: {pods}, after: 1m}}}}]"));
-        assert_eq!(stage.advance_to(1000).show(pod).advance_to(1059).chore(), None);
-        stage.advance_to(1060).chore() == Some(&Chore::CleanUp)
+        assert_eq!(stage.advance_to(1000).show(pod).advance_to(1059).due_deletion(), None);
+        stage.advance_to(1060).due_deletion() == Some(&DueDeletion::CleanUp)
     };
     let (succeeded, failed) = (worker("Succeeded", exited(0)), worker("Failed", exited(1)));
     assert!(is_cleaned("completed", succeeded.clone()) && !is_cleaned("completed", failed.clone()));
@@ -168,7 +169,9 @@ fn an_ended_task_is_remembered_up_to_an_age_and_a_count() {
             .with(json!({"metadata": {"uid": format!("uid-{n}"), "name": format!("job-{n}")}}))
     };
     let remembered = |stage: &mut Stage| {
-        std::collections::BTreeSet::from_iter(stage.tracker.tasks().map(|task| task.uid[4..].parse::<i64>().unwrap()))
+        std::collections::BTreeSet::from_iter(
+            stage.engine.tracker().tasks().map(|task| task.uid[4..].parse::<i64>().unwrap()),
+        )
     };
     stage.show(done(1)).advance_to(9000).is(Succeeded, "Completed");
     for n in 2..=4 {
@@ -186,7 +189,91 @@ fn a_start_is_not_given_up_on_for_a_trouble_that_may_be_over() {
         stage
     };
     let mut stage = creating();
-    assert_eq!(stage.show(event("FailedMount", "timed out", 3)).advance_to(400).chore(), None);
-    assert!(stage.show(event("FailedMount", "timed out", 400)).chore().is_some());
-    assert_eq!(creating().show(node("Unknown")).advance_to(400).is(Starting, "NodeUnreachable").chore(), None);
+    assert_eq!(stage.show(event("FailedMount", "timed out", 3)).advance_to(400).due_deletion(), None);
+    assert!(stage.show(event("FailedMount", "timed out", 400)).due_deletion().is_some());
+    assert_eq!(creating().show(node("Unknown")).advance_to(400).is(Starting, "NodeUnreachable").due_deletion(), None);
+}
+
+const STRICT: &str = "profiles: [{name: generic, fail_stuck_start: true}]";
+
+#[test]
+fn a_start_that_nothing_explains_is_stuck_too_and_can_be_given_up_on() {
+    let no_scheduler = unscheduled("").set("/status", Value::Null);
+    let no_kubelet = worker("Pending", json!({})).set("/status", Value::Null);
+    let creating = worker("Pending", waiting("ContainerCreating"));
+    for (pod, state, step) in [
+        (no_scheduler, Pending, "no scheduler"),
+        (no_kubelet, Scheduled, "n1 has not reported"),
+        (creating, Starting, "container worker has not started"),
+    ] {
+        let mut stage = Stage::new(STRICT);
+        assert!(!stage.show(pod.clone()).advance_to(299).is(state, "").task().stuck && stage.due_deletion().is_none());
+        let task = stage.advance_to(302).is(state, "NoProgress").task();
+        assert!(task.stuck && task.message.contains(step), "{task:?}");
+
+        let Some(DueDeletion::FailStart(mark)) = stage.due_deletion().cloned() else { panic!("no deletion is due") };
+        let marked = mark.annotations().into_iter().fold(pod, |pod, (key, value)| pod.annotated(key, &value.unwrap()));
+        stage.delete(marked.deleted(302, 0)).ends(Failed, "NoProgress", Fault::Unknown, step);
+    }
+}
+
+#[test]
+fn an_init_container_that_runs_is_progress_however_long_it_takes() {
+    let mut stage = Stage::new(STRICT);
+    stage.show(pod("Pending", &[("init", running()), ("worker", waiting("PodInitializing"))]));
+    assert!(!stage.advance_to(9000).is(Starting, "").task().stuck && stage.due_deletion().is_none());
+}
+
+#[test]
+fn time_behind_a_scheduling_gate_does_not_count_towards_a_stuck_start() {
+    let mut stage = Stage::new(STRICT);
+    stage.show(unscheduled("SchedulingGated")).advance_to(9000).show(unscheduled("Unschedulable"));
+    assert!(!stage.advance_to(9299).task().stuck && stage.due_deletion().is_none());
+    assert!(stage.advance_to(9300).task().stuck && stage.due_deletion().is_some());
+}
+
+#[test]
+fn a_pending_pod_shows_the_reason_in_its_status() {
+    let refused = worker("Pending", json!({})).because("ProviderFailed", "no capacity");
+    assert_eq!(Stage::new("").show(refused).is(Starting, "ProviderFailed").task().message, "no capacity");
+}
+
+#[test]
+fn main_containers_that_outlive_others_are_named_with_the_annotation_that_would_settle_it() {
+    let pair = |first| pod("Running", &[("work", first), ("shipper", running()), ("istio-proxy", running())]);
+    for (exit, reason) in [(exited(0), "WaitingForContainers"), (exited(1), "Error")] {
+        let mut stage = cold(pair(exit));
+        let task = stage.advance_to(399).is(Running, reason).task();
+        let advice = "podherd.dev/main-container=work or podherd.dev/sidecars=shipper";
+        assert!(!task.stuck && task.message.contains(advice), "{task:?}");
+        assert!(stage.advance_to(400).is(Running, reason).task().stuck);
+    }
+    let settled = |key: &str, value| cold(pair(exited(0)).annotated(&format!("podherd.dev/{key}"), value));
+    settled("main-container", "work").is(Succeeded, "Completed");
+    settled("sidecars", "shipper").is(Succeeded, "Completed");
+    assert!(!settled("main-container", "work,shipper").advance_to(9000).is(Running, "").task().stuck);
+}
+
+#[test]
+fn a_main_container_that_cannot_start_beside_one_that_runs_is_stuck() {
+    for (state, reason) in [("ImagePullBackOff", "ImagePullBackOff"), ("ContainerCreating", "NoProgress")] {
+        let pair = pod("Pending", &[("logs", running()), ("work", waiting(state))]);
+        let mut stage = Stage::new(STRICT);
+        assert!(!stage.show(pair.clone()).advance_to(304).task().stuck);
+        assert!(stage.advance_to(305).is(Running, reason).task().stuck);
+        // For all that podherd knows, the container that runs does the work.
+        assert_eq!(stage.due_deletion(), None);
+        assert!(stage.show(pair.annotated("podherd.dev/main-container", "logs,work")).due_deletion().is_some());
+    }
+}
+
+#[test]
+fn a_restart_that_cannot_pull_is_stuck_and_never_given_up_on() {
+    for (reason, is_stuck) in [("ImagePullBackOff", true), ("CrashLoopBackOff", false)] {
+        let status = json!([{"name": "worker", "restartCount": 1, "state": waiting(reason), "lastState": exited(1)}]);
+        let pod = worker("Running", running()).on_failure().set("/status/containerStatuses", status);
+        let mut stage = Stage::new(STRICT);
+        assert!(!stage.show(pod.annotated("podherd.dev/main-container", "worker")).advance_to(399).task().stuck);
+        assert_eq!((stage.advance_to(400).is(Running, reason).task().stuck, stage.due_deletion()), (is_stuck, None));
+    }
 }

@@ -8,30 +8,19 @@ use std::{
 use podherd::{
     api::{Task, TaskState},
     cluster::{Listing, Update},
-    model::{Pod, Version},
+    explain::{Item, Object},
+    model::Version,
     task::{Change, Rules},
 };
 use proptest::prelude::*;
-use serde_json::Value;
 
-use crate::{stage::*, traces::expected};
+use crate::{
+    stage::*,
+    traces::{expected, items},
+};
 
 static RULES: LazyLock<Arc<Rules>> = LazyLock::new(|| rules(""));
-static TRACES: LazyLock<Vec<Vec<Line>>> = LazyLock::new(|| {
-    let stage = Stage::with(RULES.clone());
-    let line = |line: Value| match line["object"]["kind"].as_str() {
-        Some("Pod") => {
-            Line::Pod { pod: Box::new(stage.decode(&line["object"])), is_deleted: line["type"] == "DELETED" }
-        }
-        _ => Line::Event(line["object"].clone()),
-    };
-    expected().keys().map(|name| trace(name).into_iter().map(line).collect()).collect()
-});
-
-enum Line {
-    Pod { pod: Box<Pod>, is_deleted: bool },
-    Event(Value),
-}
+static TRACES: LazyLock<Vec<Vec<Item>>> = LazyLock::new(|| expected().keys().map(|path| items(path, &RULES)).collect());
 
 #[derive(Clone, Copy, Debug)]
 enum Fate {
@@ -58,20 +47,16 @@ fn fates() -> impl Strategy<Value = Vec<Fate>> {
     prop::collection::vec(fate, 30)
 }
 
-fn deliver(stage: &mut Stage, line: &Line) {
-    match line {
-        Line::Pod { pod, is_deleted: false } => stage.update_pods(Update::Applied((**pod).clone())),
-        Line::Pod { pod, is_deleted: true } => stage.update_pods(Update::Deleted((**pod).clone())),
-        Line::Event(event) => stage.show(event.clone()),
-    };
+fn deliver(stage: &mut Stage, line: &Item) {
+    stage.play(line.clone());
 }
 
-fn relist(stage: &mut Stage, lines: &[Line]) {
-    let current = lines.iter().rev().find_map(|line| match line {
-        Line::Pod { pod, is_deleted } => Some((!is_deleted).then(|| Arc::new((**pod).clone()))),
-        Line::Event(_) => None,
+fn relist(stage: &mut Stage, lines: &[Item]) {
+    let current = lines.iter().rev().find_map(|line| match &line.object {
+        Object::Pod(pod) => Some((!line.is_deleted).then(|| Arc::new((**pod).clone()))),
+        _ => None,
     });
-    stage.update_pods(Update::Listed(Listing {
+    stage.update(Update::Listed(Listing {
         objects: Vec::from_iter(current.flatten()),
         unreadable: Vec::new(),
         version: Version::default(),
@@ -83,10 +68,10 @@ fn verdict(task: &Task) -> impl PartialEq + std::fmt::Debug {
 }
 
 proptest! {
-    #![proptest_config(seeded(1500))]
+    #![proptest_config(seeded(3000))]
 
     #[test]
-    fn states_go_forward_verdicts_stay_and_deleted_pods_end(trace in 0..34usize, fates in fates()) {
+    fn states_go_forward_verdicts_stay_and_deleted_pods_end(trace in 0..TRACES.len(), fates in fates()) {
         let (lines, mut stage, mut clock) = (&TRACES[trace], Stage::with(RULES.clone()), 0);
         for (index, (line, fate)) in lines.iter().zip(fates).enumerate() {
             match fate {
@@ -102,9 +87,11 @@ proptest! {
             }
         }
         relist(&mut stage, lines);
+        // A verdict can wait this long for a late Event.
+        stage.advance_to(clock + 10);
 
         let mut latest: HashMap<String, Task> = HashMap::new();
-        for change in stage.tracker.take_changes() {
+        for change in stage.take_changes() {
             let Change::Task { snapshot, ended } = change else { continue };
             let task = snapshot.task();
             prop_assert!(task.history.is_sorted_by(|a, b| a.state < b.state && a.time.unwrap().seconds <= b.time.unwrap().seconds));
@@ -119,7 +106,7 @@ proptest! {
             latest.insert(task.uid.clone(), task);
         }
         for task in latest.values() {
-            let exists = stage.cache.pods.get(&task.uid).is_some();
+            let exists = stage.engine.cache().pods.get(&task.uid).is_some();
             prop_assert!(exists != task.pod_deleted && (exists || task.state() >= TaskState::Succeeded), "{task:?}");
         }
     }

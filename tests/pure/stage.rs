@@ -1,17 +1,16 @@
-//! A cache and a tracker with a clock that the test moves, and pods written by hand.
+//! An engine with a clock that the test moves, and pods written by hand.
 
 use std::{path::PathBuf, sync::Arc};
 
 use jiff::Timestamp;
 use podherd::{
     api::{Fault, Task, TaskState},
-    cache::Cache,
-    cluster::{
-        Update,
-        wire::{Decoder, Encoded, Kind},
-    },
+    cluster::wire::{Decoder, Encoded, Kind},
     config::{self, Config},
-    task::{Chore, Rules, Tracker},
+    engine::{Effect, Engine, Watched},
+    explain::{Item, Object},
+    model::{self, Listing, Update},
+    task::{Change, DueDeletion, Rules},
 };
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
@@ -43,8 +42,8 @@ pub fn trace(name: &str) -> Vec<Value> {
 }
 
 pub struct Stage {
-    pub cache: Cache,
-    pub tracker: Tracker,
+    pub engine: Engine,
+    published: Vec<Change>,
     pub decoder: Decoder,
     pub now: Timestamp,
 }
@@ -55,12 +54,37 @@ impl Stage {
     }
 
     pub fn with(rules: Arc<Rules>) -> Self {
-        Self {
-            cache: Cache::default(),
-            decoder: config::decoder(&rules),
-            tracker: Tracker::new("east", rules),
-            now: at(0),
-        }
+        let decoder = config::decoder(&rules);
+        let mut stage =
+            Self { engine: Engine::new("east", &[], rules, at(0)), published: Vec::new(), decoder, now: at(0) };
+        stage.update::<model::Event>(Update::Listed(Listing::default()));
+        stage.update::<model::Node>(Update::Listed(Listing::default()));
+        stage.update::<model::Pod>(Update::Listed(Listing::default()));
+        stage
+    }
+
+    pub fn update<K: Watched>(&mut self, update: Update<K>) -> &mut Self {
+        let effects = self.engine.apply(None, [update], self.now);
+        self.carry_out(effects)
+    }
+
+    /// The watch on this kind breaks.
+    pub fn interrupt<K: Watched>(&mut self) -> &mut Self {
+        self.update::<K>(Update::Interrupted)
+    }
+
+    pub fn catch_up<K: Watched>(&mut self) -> &mut Self {
+        self.update::<K>(Update::CaughtUp)
+    }
+
+    pub fn carry_out(&mut self, effects: Vec<Effect>) -> &mut Self {
+        self.published.extend(effects.into_iter().filter_map(Effect::into_published));
+        self
+    }
+
+    /// What was published since the last call.
+    pub fn take_changes(&mut self) -> Vec<Change> {
+        std::mem::take(&mut self.published)
     }
 
     pub fn show(&mut self, object: Value) -> &mut Self {
@@ -73,19 +97,20 @@ impl Stage {
 
     /// The pod is missing from a relist.
     pub fn vanish(&mut self) -> &mut Self {
-        self.update_pods(Update::Vanished("uid-1".into()))
+        self.update::<model::Pod>(Update::Vanished("uid-1".into()))
     }
 
     pub fn advance_to(&mut self, second: i64) -> &mut Self {
         self.now = at(second);
-        if self.tracker.next_alarm().is_some_and(|alarm| alarm <= self.now) {
-            self.tracker.tick(&self.cache, self.now);
+        if self.engine.next_alarm().is_some_and(|alarm| alarm <= self.now) {
+            let effects = self.engine.tick(self.now);
+            self.carry_out(effects);
         }
         self
     }
 
     pub fn task(&self) -> Task {
-        self.tracker.get("uid-1").expect("the pod should be a task").task()
+        self.engine.tracker().get("uid-1").expect("the pod should be a task").task()
     }
 
     pub fn outcome(&self) -> (TaskState, String) {
@@ -108,39 +133,51 @@ impl Stage {
         task
     }
 
-    pub fn chore(&self) -> Option<&Chore> {
-        self.tracker.chores().get("uid-1")
+    pub fn due_deletion(&self) -> Option<&DueDeletion> {
+        self.engine.tracker().due_deletions().get("uid-1")
     }
 
     pub fn decode<K: Kind>(&self, object: &Value) -> K {
         self.decoder.decode(&Encoded::json(&serde_json::value::to_raw_value(object).unwrap())).unwrap()
     }
 
-    pub fn update_pods(&mut self, update: Update<podherd::model::Pod>) -> &mut Self {
-        for delta in self.cache.pods.apply(None, update) {
-            self.tracker.on_pod(&self.cache, &delta, self.now);
-        }
-        self
+    fn apply(&mut self, object: &Value, is_deleted: bool) -> &mut Self {
+        let object = match object["kind"].as_str().unwrap() {
+            "Pod" => Object::Pod(Box::new(self.decode(object))),
+            "Node" => Object::Node(self.decode(object)),
+            "Event" => Object::Event(self.decode(object)),
+            _ => Object::Service(self.decode(object)),
+        };
+        self.play(Item { object, is_deleted, is_ordered: true })
     }
 
-    fn apply(&mut self, object: &Value, is_deleted: bool) -> &mut Self {
-        macro_rules! play {
-            ($table:ident, $on:ident) => {{
-                let object = self.decode(object);
-                let update = if is_deleted { Update::Deleted(object) } else { Update::Applied(object) };
-                for delta in self.cache.$table.apply(None, update) {
-                    self.tracker.$on(&self.cache, &delta, self.now);
-                }
-            }};
+    pub fn play(&mut self, item: Item) -> &mut Self {
+        match item.object {
+            Object::Pod(pod) => self.change(*pod, item.is_deleted),
+            Object::Node(node) => self.change(node, item.is_deleted),
+            Object::Event(event) => self.change(event, item.is_deleted),
+            Object::Service(service) => self.change(service, item.is_deleted),
+            Object::Skipped(note) => panic!("{note}"),
         }
-        match object["kind"].as_str().unwrap() {
-            "Pod" => play!(pods, on_pod),
-            "Node" => play!(nodes, on_node),
-            "Event" => play!(events, on_event),
-            _ => play!(services, on_service),
-        }
-        self
     }
+
+    fn change<K: Watched>(&mut self, object: K, is_deleted: bool) -> &mut Self {
+        self.update(if is_deleted { Update::Deleted(object) } else { Update::Applied(object) })
+    }
+}
+
+/// A stage on which `pod` is the first thing seen, a while after its exits.
+pub fn cold(pod: Value) -> Stage {
+    let mut stage = Stage::new("");
+    stage.advance_to(200).show(pod);
+    stage
+}
+
+/// A stage that has seen the worker run.
+pub fn warm() -> Stage {
+    let mut stage = Stage::new("");
+    stage.show(worker("Running", running())).advance_to(100);
+    stage
 }
 
 pub fn at(second: i64) -> Timestamp {
@@ -220,6 +257,15 @@ pub trait Edit: Sized {
         self.with(json!({"metadata": {"annotations": {key: value}}}))
     }
 
+    fn labelled(self, labels: Value) -> Value {
+        self.with(json!({"metadata": {"labels": labels}}))
+    }
+
+    fn with_condition(self, kind: &str, status: &str, reason: &str, message: &str) -> Value {
+        let condition = json!({"type": kind, "status": status, "reason": reason, "message": message, "lastTransitionTime": at(100)});
+        self.with(json!({"status": {"conditions": [condition]}}))
+    }
+
     fn on_failure(self) -> Value {
         self.set("/spec/restartPolicy", json!("OnFailure"))
     }
@@ -240,4 +286,18 @@ pub fn event(reason: &str, message: &str, second: i64) -> Value {
         "kind": "Event", "metadata": {"namespace": "batch", "name": reason, "uid": reason},
         "involvedObject": {"uid": "uid-1"}, "reason": reason, "message": message, "firstTimestamp": at(second), "lastTimestamp": at(second),
     })
+}
+
+/// An Event of the kubelet's about one container.
+pub fn container_event(container: &str, reason: &str, message: &str, second: i64) -> Value {
+    let name = format!("{reason}.{container}");
+    event(reason, message, second).with(json!({
+        "metadata": {"name": name, "uid": name},
+        "involvedObject": {"fieldPath": format!("spec.containers{{{container}}}")},
+        "type": if reason == "Killing" { "Normal" } else { "Warning" },
+    }))
+}
+
+pub fn killing(container: &str, second: i64) -> Value {
+    container_event(container, "Killing", &format!("Stopping container {container}"), second)
 }

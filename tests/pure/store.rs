@@ -7,7 +7,10 @@ use podherd::{
         Task,
         TaskState::{self, *},
     },
+    engine::Sharing,
     feed::{Batch, Contents, Store},
+    model::{Listing, Pod, Update},
+    store::History,
     task::{Evidence, Snapshot},
 };
 use serde_json::Value;
@@ -53,9 +56,9 @@ fn a_file_of_format_1_opens_with_its_verdicts_and_its_evidence() {
         assert!(found.is_some() && (value.is_none() || found == value), "{name}{pointer} in {evidence}");
     }
 
-    let Stage { tracker, cache, now, .. } = &mut Stage::new("");
-    contents.tasks.iter().for_each(|(task, evidence)| tracker.restore(task.clone(), evidence.clone()));
-    tracker.vanish_unlisted(cache, None, &[], *now);
+    let mut stage = Stage::new("");
+    stage.engine.restore(contents.tasks.clone(), Sharing::Private);
+    let tracker = stage.update::<Pod>(Update::Listed(Listing::default())).engine.tracker();
     let expected: [(&str, TaskState, TaskState, &str); 6] = [
         // The pod, its stored state, and its verdict if the pod is gone.
         ("succeeded", Succeeded, Succeeded, "Completed"),
@@ -145,4 +148,30 @@ fn batches_read_back_whether_or_not_the_store_was_empty() {
         let stored = Store::open(&path, None).unwrap().1.tasks;
         assert!(stored.into_iter().map(|(task, evidence)| (task.task(), evidence)).eq(expected.values().cloned()));
     }
+}
+
+#[test]
+fn the_history_file_drops_what_is_too_old_and_then_what_is_over_a_namespaces_share() {
+    let directory = TempDir::new().unwrap();
+    let path = directory.path().join("east.history");
+    let second = |second| jiff::Timestamp::from_second(second).unwrap();
+    let row = |number: i64| {
+        let namespace = if number < 10 { "quiet" } else { "loud" }.into();
+        let task = Task { uid: format!("{number:04}"), namespace, state: Failed.into(), ..Task::default() };
+        let evidence = serde_json::from_value(serde_json::json!({"decided_at": second(number)})).unwrap();
+        (Arc::new(Snapshot::from_task(task)), Some(evidence))
+    };
+    let rows = Vec::from_iter((0..2500).map(row));
+    History::open(&path).unwrap().add(&rows).unwrap();
+    let history = History::open(&path).unwrap();
+    history.add(&rows[..20]).unwrap();
+
+    let kept = Vec::from_iter((5..10).chain(2490..2500));
+    let limit = kept.iter().map(|number| row(*number).0.encoded_len() as u64).sum();
+    while history.prune_some(second(5), limit).unwrap() > 0 {}
+
+    let left = history.page_after("").unwrap();
+    assert_eq!(Vec::from_iter(left.iter().map(|(task, _)| task.uid.parse::<i64>().unwrap())), kept);
+    assert_eq!(history.bytes().unwrap(), limit);
+    assert!(history.get("0007").unwrap().is_some() && history.get("0004").unwrap().is_none());
 }

@@ -1,6 +1,11 @@
-//! The recordings from a real kubelet: whole, and with pieces missing.
+//! The recordings from a real kubelet, and the written cases: whole, and with pieces missing.
 
-use std::{collections::BTreeMap, process::Command, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+    process::Command,
+    sync::Arc,
+};
 
 use podherd::{
     api::{Task, TaskState},
@@ -11,22 +16,37 @@ use podherd::{
 };
 use serde_json::Value;
 
-use crate::stage::{rules, trace_path};
+use crate::stage::rules;
 
-/// Each recording's rows of `expected.tsv`, without the name and the description.
-pub fn expected() -> BTreeMap<String, Vec<Vec<String>>> {
+/// A row of an `expected.tsv`, by column.
+type Row = BTreeMap<String, String>;
+
+/// Each input in tests/traces and tests/cases, with its rows. Fails if a file has no row, or a row no file.
+pub fn expected() -> BTreeMap<PathBuf, Vec<Row>> {
     let mut expected = BTreeMap::<_, Vec<_>>::new();
-    for line in std::fs::read_to_string(trace_path("expected.tsv")).unwrap().lines().skip(1) {
-        let cells: Vec<String> = line.split('\t').map(Into::into).collect();
-        expected.entry(cells[0].clone()).or_default().push(cells[1..6].to_vec());
+    let mut files = BTreeSet::new();
+    for folder in ["traces", "cases"].map(|name| Path::new(env!("CARGO_MANIFEST_DIR")).join("tests").join(name)) {
+        let paths = std::fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path());
+        files.extend(paths.filter(|path| path.extension().is_some_and(|it| it == "json" || it == "jsonl")));
+        let table = std::fs::read_to_string(folder.join("expected.tsv")).unwrap();
+        let mut lines = table.lines().map(|line| line.split('\t').map(String::from));
+        let columns = lines.next().unwrap();
+        for cells in lines {
+            let row: Row = columns.clone().zip(cells).collect();
+            let file = files.iter().find(|path| path.with_extension("") == folder.join(&row["trace"]));
+            expected.entry(file.expect("each row should have a file").clone()).or_default().push(row);
+        }
     }
-    assert_eq!(expected.len(), 34);
+    assert!(!files.is_empty() && expected.keys().eq(&files), "each file should have a row");
     expected
 }
 
-fn items(name: &str, rules: &Rules) -> Vec<Item> {
-    let text = std::fs::read_to_string(trace_path(&format!("{name}.jsonl"))).unwrap();
-    explain::parse(&text, &config::decoder(rules)).unwrap()
+fn name(path: &Path) -> String {
+    path.file_stem().unwrap().to_string_lossy().into()
+}
+
+pub fn items(path: &Path, rules: &Rules) -> Vec<Item> {
+    explain::parse(&std::fs::read_to_string(path).unwrap(), &config::decoder(rules)).unwrap()
 }
 
 fn tasks(rules: &Arc<Rules>, items: Vec<Item>) -> Vec<Task> {
@@ -39,12 +59,11 @@ fn is_pod(item: &Item) -> bool {
 
 #[test]
 fn every_recording_gives_its_expected_verdict() {
-    for (name, rows) in expected() {
-        let output = Command::new(env!("CARGO_BIN_EXE_podherd"))
-            .args(["explain", "-o", "json"])
-            .arg(trace_path(&format!("{name}.jsonl")))
-            .output()
-            .unwrap();
+    for (path, rows) in expected() {
+        let name = name(&path);
+        let output =
+            Command::new(env!("CARGO_BIN_EXE_podherd")).args(["explain", "-o", "json"]).arg(path).output().unwrap();
+        assert_eq!(String::from_utf8_lossy(&output.stderr), "", "{name}");
         let printed: Vec<Value> =
             str::from_utf8(&output.stdout).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
         assert_eq!(printed.len(), rows.len(), "{name}");
@@ -52,18 +71,15 @@ fn every_recording_gives_its_expected_verdict() {
             let text = |field: &str, prefix: &str| {
                 task[field].as_str().unwrap_or_default().trim_start_matches(prefix).to_owned()
             };
-            let exit_code = task["exitCode"].as_i64().map(|code| code.to_string()).unwrap_or_default();
             let actual = [
-                text("state", "TASK_STATE_"),
-                text("reason", ""),
-                text("fault", "FAULT_"),
-                exit_code,
-                (task["started"] == true).to_string(),
+                ("state", text("state", "TASK_STATE_")),
+                ("reason", text("reason", "")),
+                ("fault", text("fault", "FAULT_")),
+                ("exit_code", task["exitCode"].as_i64().map(|code| code.to_string()).unwrap_or_default()),
+                ("started", (task["started"] == true).to_string()),
             ];
-            assert!(
-                actual.iter().zip(row).all(|(actual, wanted)| wanted == "*" || wanted == actual),
-                "{name}: {actual:?}, not {row:?}"
-            );
+            let fits = |(column, actual): &(&str, String)| row.get(*column).is_none_or(|it| it == "*" || it == actual);
+            assert!(actual.iter().all(fits), "{name}: {actual:?}, not {row:?}");
         }
     }
 }
@@ -84,7 +100,7 @@ fn skewed(mut items: Vec<Item>, seconds: i64) -> Vec<Item> {
                     }
                 }
             }
-            Object::Event(event) => shift(&mut event.first_time),
+            Object::Event(event) => [&mut event.first_time, &mut event.last_time].into_iter().for_each(shift),
             _ => {}
         }
     }
@@ -95,8 +111,9 @@ fn skewed(mut items: Vec<Item>, seconds: i64) -> Vec<Item> {
 #[test]
 fn no_dropped_run_of_updates_gives_a_false_success() {
     let (rules, mut checked, mut needless_kills) = (rules(""), 0, Vec::new());
-    for name in expected().keys() {
-        let whole = items(name, &rules);
+    for path in expected().keys() {
+        let name = name(path);
+        let whole = items(path, &rules);
         let truth: BTreeMap<Uid, TaskState> =
             tasks(&rules, whole.clone()).iter().map(|task| (task.uid.as_str().into(), task.state())).collect();
         for skew in [-1, 0, 1] {
@@ -121,15 +138,17 @@ fn no_dropped_run_of_updates_gives_a_false_success() {
     // docs/verdicts.md says where a cold start errs towards KILLED. These are the recordings in which it does.
     needless_kills.dedup();
     let (airflow, sidecar) = ("airflow-istio-worker", "sidecar-outlives-then-deleted");
-    let known = [(airflow, -1), (airflow, 0), (airflow, 1), (sidecar, 1)];
+    let held = "finalizer-done-with-sidecar-then-deleted";
+    let known = [(held, -1), (held, 0), (held, 1), (airflow, -1), (airflow, 0), (airflow, 1), (sidecar, 1)];
     assert_eq!(needless_kills, known.map(|(name, skew)| (name.to_owned(), skew)));
 }
 
 #[test]
 fn no_single_version_with_its_events_gives_a_false_success() {
     let rules = rules("");
-    for (name, _) in expected().iter().filter(|(_, rows)| rows.iter().all(|row| row[0] != "SUCCEEDED")) {
-        let all = items(name, &rules);
+    for (path, _) in expected().iter().filter(|(_, rows)| rows.iter().all(|row| row["state"] != "SUCCEEDED")) {
+        let name = name(path);
+        let all = items(path, &rules);
         for (index, pod) in all.iter().enumerate().filter(|(_, item)| is_pod(item)) {
             let events = all[..index].iter().filter(|item| !is_pod(item));
             let listed = [pod].into_iter().chain(events).map(|item| Item { is_ordered: false, ..item.clone() });

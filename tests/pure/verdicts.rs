@@ -5,23 +5,10 @@ use podherd::api::{
     Fault::{self, Infrastructure, Unknown, User},
     TaskState::{Failed, Killed, Lost, Running, Starting, Succeeded, Terminating},
 };
+use podherd::model;
 use serde_json::{Value, json};
 
 use crate::stage::*;
-
-/// A stage on which `pod` is the first thing seen, a while after its exits.
-fn cold(pod: Value) -> Stage {
-    let mut stage = Stage::new("");
-    stage.advance_to(200).show(pod);
-    stage
-}
-
-/// A stage that has seen the worker run.
-fn warm() -> Stage {
-    let mut stage = Stage::new("");
-    stage.show(worker("Running", running())).advance_to(100);
-    stage
-}
 
 fn oom(code: i32) -> Value {
     ended(code, "OOMKilled", 100)
@@ -270,7 +257,7 @@ fn with_several_main_containers_the_first_failure_decides_once_all_have_ended() 
 
     assert_eq!(cold(pair("Failed", ended(1, "Error", 100), ended(2, "Error", 90))).task().exit_code, Some(2));
     cold(pair("Running", exited(0), running()))
-        .is(Running, "")
+        .is(Running, "WaitingForContainers")
         .delete(pair("Succeeded", exited(0), ended(0, "Completed", 201)).deleted(200, 5))
         .is(Killed, "Deleted");
 }
@@ -372,7 +359,48 @@ fn neither_the_phase_nor_an_oom_kill_makes_a_restartable_exit_count() {
 #[test]
 fn no_wait_ends_a_task_while_the_pods_are_not_current() {
     let mut stage = warm();
-    stage.show(worker("Running", exited(0))).tracker.set_current(false);
-    stage.now = at(500);
-    stage.show(node("True")).is(Running, "").advance_to(501).is(Succeeded, "Completed");
+    stage.show(worker("Running", exited(0))).interrupt::<model::Pod>();
+    stage.advance_to(500).show(node("True")).is(Running, "");
+    stage.catch_up::<model::Pod>().advance_to(501).is(Succeeded, "Completed");
+}
+
+#[test]
+fn an_event_from_another_namespace_changes_nothing() {
+    let eviction = event("Evicted", "The node was low on resource: memory.", 90);
+    let elsewhere = |event: Value| event.set("/metadata/namespace", json!("other"));
+    warm().show(eviction.clone()).is(Terminating, "NodePressure");
+    warm()
+        .show(elsewhere(eviction))
+        .show(elsewhere(killing("worker", 99)))
+        .is(Running, "")
+        .show(worker("Succeeded", exited(0)))
+        .is(Succeeded, "Completed");
+}
+
+#[test]
+fn a_running_pod_that_a_restarted_kubelet_refuses_may_still_run() {
+    let refused =
+        || worker("Failed", json!({})).because("NodeAffinity", "Pod was rejected: Predicate NodeAffinity failed");
+    let mut stage = warm();
+    assert!(!stage.show(refused()).ends(Failed, "NodeAffinity", Infrastructure, "refused").stop_confirmed);
+    assert!(stage.show(refused().set("/status/containerStatuses/0/state", exited(137))).task().stop_confirmed);
+    assert!(cold(refused()).task().stop_confirmed);
+}
+
+#[test]
+fn an_exit_code_that_a_virtual_kubelet_made_up_is_no_success() {
+    let message = "Container was terminated. The exit code may not reflect the real exit code";
+    let made_up = ended(0, "Terminated", 100).with(json!({"terminated": {"message": message}}));
+    assert_eq!(cold(worker("Succeeded", made_up).deleted(150, 30)).is(Killed, "Deleted").task().exit_code, None);
+}
+
+#[test]
+fn a_deleted_node_ends_nothing_while_the_nodes_are_not_current() {
+    let mut stage = warm();
+    stage.show(node("True")).delete(node("True"));
+    stage.interrupt::<model::Node>();
+    stage.advance_to(500).is(Running, "NodeLost");
+    assert_eq!(stage.engine.next_alarm(), None, "a deadline that has passed must not keep waking the server");
+    stage.catch_up::<model::Node>();
+    stage.advance_to(501).is(Killed, "NodeLost");
 }

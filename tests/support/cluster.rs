@@ -6,7 +6,7 @@ use kube::config::{Config, KubeConfigOptions, Kubeconfig};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{required_env, unique};
+use super::{eventually, required_env, unique};
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/cluster");
 
@@ -44,7 +44,7 @@ impl Cluster {
         Self { kubeconfig, client: config.try_into().unwrap(), own }
     }
 
-    /// Runs `stop-apiserver`, `start-apiserver` or `compact`.
+    /// Runs `stop-apiserver`, `start-apiserver`, `compact`, `snapshot` or `restore`.
     pub async fn control(&self, command: &str) {
         script(command, self.own.as_ref().expect("only a test's own cluster may be disturbed").0.path(), &[]).await;
     }
@@ -63,6 +63,53 @@ impl Cluster {
 
     pub async fn request(&self, method: &str, path: &str, body: &Value) -> Value {
         self.try_request(method, path, body).await.unwrap_or_else(|error| panic!("{method} {path}: {error:?}"))
+    }
+
+    /// Repeats a request until the API server takes it. `None` where an earlier try turns out to have worked.
+    pub async fn insist(&self, method: &str, path: &str, body: Value) -> Option<Value> {
+        eventually(&format!("{method} {path}"), async || match self.try_request(method, path, &body).await {
+            Ok(answer) => Some(Some(answer)),
+            Err((404, _)) if method == "DELETE" => Some(None),
+            Err((409, problem)) if problem.contains("already exists") => Some(None),
+            Err(_) => None,
+        })
+        .await
+    }
+
+    /// As `create`, through an outage.
+    pub async fn insist_on_creating(&self, object: &Value) -> Value {
+        match self.insist("POST", &collection(object), object.clone()).await {
+            Some(created) => created,
+            None => self.insist("GET", &path(object), Value::Null).await.unwrap(),
+        }
+    }
+
+    /// etcd's revision, which counts the changes of all kinds.
+    pub async fn current_version(&self) -> u64 {
+        version(&self.insist("GET", "/api/v1/pods?limit=1", Value::Null).await.unwrap())
+    }
+
+    /// The oldest version from which the API server can replay the pods.
+    pub async fn oldest_version(&self) -> u64 {
+        let path = "/api/v1/pods?watch=true&resourceVersion=1&timeoutSeconds=1";
+        eventually("the oldest version", async || {
+            let event = self.try_request("GET", path, &Value::Null).await.ok()?;
+            let message = event["object"]["message"].as_str()?;
+            message.strip_prefix("too old resource version: 1 (")?.strip_suffix(')')?.parse().ok()
+        })
+        .await
+    }
+
+    /// Renews Leases for ever, 20 times a second as the kubelets of 200 nodes do, so that versions pass without pods.
+    pub async fn renew_leases(&self) -> ! {
+        let metadata = json!({"namespace": "default", "name": unique("kubelet")});
+        let lease = json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata});
+        self.insist_on_creating(&lease).await;
+        loop {
+            let renewal = json!({"spec": {"renewTime": format!("{:.6}", jiff::Timestamp::now())}});
+            self.insist("PATCH", &path(&lease), renewal).await;
+            tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+        }
     }
 
     pub async fn get(&self, path: &str) -> Option<Value> {
@@ -181,6 +228,10 @@ pub fn name(object: &Value) -> &str {
 
 pub fn uid(object: &Value) -> &str {
     object["metadata"]["uid"].as_str().unwrap()
+}
+
+pub fn version(object: &Value) -> u64 {
+    object["metadata"]["resourceVersion"].as_str().unwrap().parse().unwrap()
 }
 
 pub fn path(object: &Value) -> String {

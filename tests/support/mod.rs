@@ -7,6 +7,7 @@ mod cluster;
 mod draining;
 mod node_lock;
 pub mod pods;
+mod postgres;
 pub mod promises;
 mod proxy;
 pub mod record;
@@ -16,7 +17,7 @@ mod watcher;
 
 use std::time::Duration;
 
-pub use self::{cluster::*, draining::*, node_lock::*, proxy::*, server::*, sidecars::*, watcher::*};
+pub use self::{cluster::*, draining::*, node_lock::*, postgres::*, proxy::*, server::*, sidecars::*, watcher::*};
 
 /// Only a test that fails waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(90);

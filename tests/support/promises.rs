@@ -1,23 +1,32 @@
-//! The six promises of docs/watch.md, each checked against what subscribers recorded and what really happened.
+//! The seven promises of docs/watch.md, each checked against what subscribers recorded and what really happened.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    ops::Range,
+};
 
 use jiff::Timestamp;
 use podherd::api::{self, Task, TaskState, watch_task_states_response::Event};
 
-use super::record::{Entry, History, Life, Record};
+use super::record::{Entry, History, Life, Outage, Record, ending_of, verdict_of};
 
 pub type Checked = Result<(), String>;
 pub type Checker = fn(&Record) -> Checked;
 
-pub const PROMISES: [(&str, Checker); 6] = [
+pub const PROMISES: [(&str, Checker); 7] = [
     ("complete", complete),
     ("ordered", ordered),
     ("closed", closed),
     ("resumable", resumable),
     ("honest", honest),
     ("reconciling", reconciling),
+    ("agreed", agreed),
 ];
+
+/// Each promise that the record breaks, with its first breach.
+pub fn breaches(record: &Record) -> Vec<String> {
+    PROMISES.iter().filter_map(|(promise, check)| Some(format!("{promise}: {}", check(record).err()?))).collect()
+}
 
 macro_rules! require {
     ($holds:expr, $($breach:tt)*) => {
@@ -27,28 +36,29 @@ macro_rules! require {
     };
 }
 
-/// A snapshot has each task that anyone saw before it, and in the end everyone has seen each pod.
+/// A snapshot has each task that its replica showed anyone before it, and in the end everyone has seen each pod.
 pub fn complete(record: &Record) -> Checked {
-    // When each task was first shown, and when podherd could no longer have forgotten it.
-    let mut known_since = HashMap::<&str, Timestamp>::new();
-    for (time, task) in record.histories.iter().flat_map(History::tasks) {
+    // When each replica first showed each task that it could not have forgotten since.
+    let mut known_since = HashMap::<(usize, &str), Timestamp>::new();
+    for (replica, time, task) in record.histories.iter().flat_map(History::tasks_by_replica) {
         if task.state().is_terminal() || !record.vanished_in_gap(record.life(&task.uid)?) {
-            known_since.entry(&task.uid).and_modify(|since| *since = time.min(*since)).or_insert(time);
+            known_since.entry((replica, &task.uid)).and_modify(|since| *since = time.min(*since)).or_insert(time);
         }
     }
     require!(!known_since.is_empty(), "no task was shown");
     for history @ History { name, .. } in &record.histories {
         let covered = || record.lives.iter().filter(|(_, life)| !(history.has_selector && life.leaves_selector));
         let (mut called, mut snapshot, mut snapshots) = (Timestamp::MIN, Some(HashSet::new()), 0);
+        let mut speaker = 0;
         for (time, entry) in &history.entries {
             match entry {
-                Entry::Called { .. } => called = *time,
+                Entry::Called { replica, .. } => (speaker, called) = (*replica, *time),
                 Entry::Event(Event::Reset(_)) => snapshot = Some(HashSet::new()),
                 Entry::Event(Event::Task(task)) => snapshot.iter_mut().for_each(|uids| _ = uids.insert(&task.uid)),
                 Entry::Event(Event::Synced(_)) => {
                     let Some(uids) = snapshot.take() else { continue };
                     for (uid, life) in covered() {
-                        let was_known = known_since.get(&**uid).is_some_and(|since| *since < called);
+                        let was_known = known_since.get(&(speaker, uid)).is_some_and(|since| *since < called);
                         require!(!was_known || uids.contains(uid), "{name}'s snapshot at {time} lacks {}", life.name);
                     }
                     snapshots += 1;
@@ -65,22 +75,19 @@ pub fn complete(record: &Record) -> Checked {
     Ok(())
 }
 
-/// No state moves backward for any subscriber, and each task has one verdict for all of them.
+/// On each replica, no state moves backward for any subscriber, and each task has one verdict for all of them.
 pub fn ordered(record: &Record) -> Checked {
-    fn verdict(task: &Task) -> impl PartialEq + std::fmt::Debug {
-        let Task { reason, message, fault, retryable, exit_code, started, history, .. } = task;
-        (task.state(), reason, message, fault, retryable, exit_code, started, history)
-    }
     let mut verdicts = HashMap::new();
     for history @ History { name, .. } in &record.histories {
         let mut states = HashMap::new();
-        for (_, task) in history.tasks() {
+        for (replica, _, task) in history.tasks_by_replica() {
             let (pod, state) = (&task.pod_name, task.state());
-            let before = states.insert(&task.uid, state).unwrap_or_default();
+            let before = states.insert((replica, &task.uid), state).unwrap_or_default();
             require!(before <= state, "{name} saw {pod} go from {before:?} back to {state:?}");
             if state.is_terminal() {
-                let (first, this) = (verdict(verdicts.entry(&task.uid).or_insert(task)), verdict(task));
-                require!(first == this, "{pod} has two verdicts: {first:?} and {this:?}");
+                let this = verdict_of(task);
+                let first = verdicts.entry((replica, &task.uid)).or_insert_with(|| this.clone());
+                require!(*first == this, "{pod} has two verdicts: {first} and {this}");
             }
         }
     }
@@ -102,6 +109,8 @@ pub fn closed(record: &Record) -> Checked {
                     open.insert(&task.uid, &task.pod_name);
                     continue;
                 }
+                // A replica that is behind another can get a task between its snapshot and the look-up.
+                Entry::Found(task) if !(history.has_selector && record.life(&task.uid)?.leaves_selector) => continue,
                 Entry::Event(Event::Removed(api::Removed { uid, .. })) | Entry::Found(Task { uid, .. }) => (uid, None),
                 Entry::NotFound(uid) => (uid, None),
                 _ => continue,
@@ -112,8 +121,11 @@ pub fn closed(record: &Record) -> Checked {
                 (Entry::NotFound(_), _) | (_, Some((TaskState::Lost, _))) => {}
                 // docs/verdicts.md: an exit and a deletion that first show together err towards KILLED.
                 (_, Some((TaskState::Killed, "Deleted")))
-                    if ending.0 < TaskState::Killed && record.vanished_in_gap(life) => {}
-                (_, Some(verdict)) => require!(verdict == *ending, "{name} saw {pod} end {verdict:?}, not {ending:?}"),
+                    if !ending.starts_with("KILLED") && record.exited_in_gap(life) => {}
+                (_, Some((state, reason))) => {
+                    let shown = ending_of(state, reason);
+                    require!(shown == *ending, "{name} saw {pod} end {shown}, not {ending}");
+                }
                 (_, None) => require!(history.has_selector && life.leaves_selector, "{name} was rid of {pod} unended"),
             }
             closings += usize::from(open.remove(uid).is_some());
@@ -144,7 +156,9 @@ pub fn resumable(record: &Record) -> Checked {
                     };
                     let (pod, before) = (&task.pod_name, latest.insert(&task.uid, task));
                     require!(before != Some(task), "{name} was sent one version of {pod} twice");
-                    let is_next = versions(task) <= before.map_or(0, versions) + 1;
+                    // A verdict may be another replica's, which was ahead.
+                    let may_be_adopted = record.replicas > 1 && task.state().is_terminal();
+                    let is_next = may_be_adopted || versions(task) <= before.map_or(0, versions) + 1;
                     require!(is_next || before.is_none() && !is_past_snapshot, "{name} missed a version of {pod}");
                 }
                 _ => {}
@@ -161,11 +175,17 @@ pub fn honest(record: &Record) -> Checked {
     for history @ History { name, .. } in &record.histories {
         for (time, beat) in history.heartbeats() {
             require!(beat.live == beat.stale_since.is_none(), "{name} got {beat:?} at {time}");
+            require!(!beat.live || beat.store_down_since.is_none(), "{name}'s replica was live without its store");
         }
-        for outage in record.outages.iter().filter(|_| history.is_prompt) {
-            let last = history.heartbeats().filter(|(time, _)| outage.contains(time)).last();
-            require!(last.is_some_and(|(_, beat)| !beat.live), "{name} was not told of the outage {outage:?}");
+        let is_witnessed = |outage: &&Outage| history.witness_of.is_some_and(|it| outage.replicas.contains(&it));
+        let last_beat = |span: &Range<_>| history.heartbeats().rfind(|(time, _)| span.contains(time));
+        for Outage { span, .. } in record.outages.iter().filter(is_witnessed) {
+            require!(last_beat(span).is_some_and(|(_, beat)| !beat.live), "{name} was not told of the outage {span:?}");
             admissions += 1;
+        }
+        for Outage { span, .. } in record.store_outages.iter().filter(is_witnessed) {
+            let was_told = last_beat(span).is_some_and(|(_, beat)| beat.store_down_since.is_some());
+            require!(was_told, "{name} was not told of the store's outage {span:?}");
         }
         for (_, entry) in &history.entries {
             let (uid, declared) = match entry {
@@ -177,7 +197,8 @@ pub fn honest(record: &Record) -> Checked {
             };
             let life @ Life { name: pod, .. } = record.life(uid)?;
             require!(record.vanished_in_gap(life), "{pod} was lost to {name}, though the API server had its history");
-            let outage = record.outages.iter().find(|outage| declared.is_some_and(|time| outage.contains(&time)));
+            let mut of_all = record.outages.iter().filter(|outage| outage.replicas.len() == record.replicas);
+            let outage = of_all.find(|outage| declared.is_some_and(|time| outage.span.contains(&time)));
             require!(outage.is_none(), "{pod} was declared lost during the outage {outage:?}");
         }
     }
@@ -209,5 +230,63 @@ pub fn reconciling(record: &Record) -> Checked {
         ghosts += reported.into_iter().filter(is_ghost).count();
     }
     require!(ghosts > 0, "no key was missing");
+    Ok(())
+}
+
+/// Every replica shows a task the same verdict, which is the store's, and shows none that it could not have committed
+/// or read. Its snapshots have what others have shown.
+pub fn agreed(record: &Record) -> Checked {
+    let mut verdicts = HashMap::new();
+    for history @ History { name, .. } in &record.histories {
+        for (replica, time, task) in history.tasks_by_replica().filter(|(.., task)| task.state().is_terminal()) {
+            let (pod, this) = (&task.pod_name, verdict_of(task));
+            let (other, first) = verdicts.entry(&task.uid).or_insert_with(|| (replica, this.clone()));
+            require!(*first == this, "{pod} has two verdicts: {first} on replica {other}, {this} on {replica}");
+
+            let undisturbed_until = record.life(&task.uid)?.undisturbed_until.unwrap_or(time);
+            for Outage { replicas, span } in &record.store_outages {
+                let is_within = span.contains(&undisturbed_until) && span.contains(&time);
+                require!(!(is_within && replicas.contains(&replica)), "{name} saw {pod} end while the store was down");
+            }
+        }
+    }
+    for (uid, (_, shown)) in &verdicts {
+        let (pod, stored) = (&record.life(uid)?.name, record.stored.get(*uid));
+        let stored = stored.ok_or_else(|| format!("the store lacks {pod}, which was shown as {shown}"))?;
+        require!(stored == shown, "{pod} was shown as {shown}, and the store has {stored}");
+    }
+    require!(!verdicts.is_empty(), "no verdict was shown");
+    snapshots_have_earlier_verdicts(record)
+}
+
+/// Unless its replica is without the store, a snapshot has each verdict that anyone was shown before the call.
+fn snapshots_have_earlier_verdicts(record: &Record) -> Checked {
+    let mut ended_since = HashMap::<&str, Timestamp>::new();
+    for (time, task) in record.histories.iter().flat_map(History::tasks).filter(|(_, it)| it.state().is_terminal()) {
+        ended_since.entry(&task.uid).and_modify(|since| *since = time.min(*since)).or_insert(time);
+    }
+    for history @ History { name, .. } in &record.histories {
+        let (mut speaker, mut called, mut snapshot) = (0, Timestamp::MIN, Some(HashMap::new()));
+        for (time, entry) in &history.entries {
+            match (entry, &mut snapshot) {
+                (Entry::Called { replica, .. }, _) => (speaker, called) = (*replica, *time),
+                (Entry::Event(Event::Reset(_)), _) => snapshot = Some(HashMap::new()),
+                (Entry::Event(Event::Task(task)), Some(states)) => _ = states.entry(&*task.uid).or_insert(task.state()),
+                (Entry::Event(Event::Synced(_)), _) => {
+                    let Some(states) = snapshot.take() else { continue };
+                    if record.was_without_store(speaker, called..*time) {
+                        continue;
+                    }
+                    for (uid, _) in ended_since.iter().filter(|(_, since)| **since < called) {
+                        let life @ Life { name: pod, .. } = record.life(uid)?;
+                        let may_lack = history.has_selector && life.leaves_selector;
+                        let has_verdict = states.get(uid).is_some_and(|state| state.is_terminal());
+                        require!(has_verdict || may_lack, "{name}'s snapshot at {time} lacks the verdict of {pod}");
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
     Ok(())
 }

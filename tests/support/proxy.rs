@@ -36,6 +36,10 @@ impl Proxy {
         Self { address, link, _accepting: accepting }
     }
 
+    pub fn port(&self) -> u16 {
+        self.address.rsplit_once(':').unwrap().1.parse().unwrap()
+    }
+
     pub fn set(&self, link: Link) {
         self.link.send_replace(link);
     }

@@ -72,11 +72,11 @@ def compare(binary: str, traces: Path) -> str:
     rows = []
     for trace in dict.fromkeys(row["trace"] for row in expected):
         lines = (traces / f"{trace}.jsonl").read_text().splitlines()
-        stories = [row["how the pod was ended"] for row in expected if row["trace"] == trace]
-        for story, (uid, airflow) in zip(stories, by_airflow(lines, config).items(), strict=True):
+        endings = [row["how the pod was ended"] for row in expected if row["trace"] == trace]
+        for ending, (uid, airflow) in zip(endings, by_airflow(lines, config).items(), strict=True):
             report, reason = by_podherd(binary, lines, uid, config)
             if report != airflow:
-                rows.append(f"| `{trace}` | {story} | {airflow} | {report}{reason and f', `{reason}`'} |")
+                rows.append(f"| `{trace}` | {ending} | {airflow} | {report}{reason and f', `{reason}`'} |")
     summary = f"The two agree on {len(expected) - len(rows)} of {len(expected)} pods, and differ on these:"
     header = ["| recording | what happened | Airflow's watcher | with podherd |", "|---|---|---|---|"]
     return "\n".join([summary, "", *header, *rows])

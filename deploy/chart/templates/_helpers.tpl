@@ -49,5 +49,8 @@ labels: {{- include "podherd.labels" . | nindent 2 }}
 {{- end -}}
 {{- $_ := set $config "tls" $tls -}}
 {{- end -}}
+{{- with (.Values.store).secretName -}}
+{{- $_ := set $config "store" (dict "url_file" (printf "/etc/podherd/store/%s" ($.Values.store.urlKey | default "url"))) -}}
+{{- end -}}
 {{- mustMergeOverwrite $config .Values.config | toYaml -}}
 {{- end }}

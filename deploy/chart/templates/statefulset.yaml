@@ -55,6 +55,9 @@ spec:
             {{- if .Values.tls.clientCaSecretName }}
             - {name: client-ca, mountPath: /etc/podherd/client-ca}
             {{- end }}
+            {{- if (.Values.store).secretName }}
+            - {name: store, mountPath: /etc/podherd/store}
+            {{- end }}
       volumes:
         - {name: config, configMap: {name: {{ $name }}}}
         {{- if .Values.tls.enabled }}
@@ -62,6 +65,9 @@ spec:
         {{- end }}
         {{- with .Values.tls.clientCaSecretName }}
         - {name: client-ca, secret: {secretName: {{ . }}, items: [{key: ca.crt, path: ca.crt}]}}
+        {{- end }}
+        {{- with (.Values.store).secretName }}
+        - {name: store, secret: {secretName: {{ quote . }}}}
         {{- end }}
         {{- if not .Values.storage.enabled }}
         - {name: data, emptyDir: {}}

@@ -21,12 +21,12 @@ pub enum Value<'a> {
 /// Takes a varint off the front of `input`.
 #[inline(always)]
 pub fn varint(input: &mut &[u8]) -> Result<u64, DecodeError> {
-    let number;
-    (number, *input) = match **input {
+    let (number, rest) = match **input {
         [low @ ..0x80, ref rest @ ..] => (low.into(), rest),
         [low, high @ ..0x80, ref rest @ ..] => (u64::from(high) << 7 | u64::from(low & 0x7f), rest),
         _ => long_varint(input).ok_or_else(|| DecodeError::new("a truncated or overlong varint"))?,
     };
+    *input = rest;
     Ok(number)
 }
 
@@ -234,7 +234,7 @@ pub struct Time(i64);
 
 impl Time {
     pub fn get(self) -> Option<Timestamp> {
-        Timestamp::from_second(self.0).ok().filter(|_| self.0 > 0)
+        if self.0 > 0 { Timestamp::from_second(self.0).ok() } else { None }
     }
 }
 

@@ -205,8 +205,7 @@ impl WatchReader {
 }
 
 fn split_frame<'a>(format: Format, input: &mut &'a [u8]) -> Option<&'a [u8]> {
-    let frame;
-    (frame, *input) = match format {
+    let (frame, rest) = match format {
         Format::Json => {
             let line = input.trim_ascii_start();
             line.split_at(memchr::memchr(b'\n', line)?)
@@ -216,6 +215,7 @@ fn split_frame<'a>(format: Format, input: &mut &'a [u8]) -> Option<&'a [u8]> {
             rest.split_at_checked(u32::from_be_bytes(*length).try_into().ok()?)?
         }
     };
+    *input = rest;
     Some(frame)
 }
 

@@ -34,6 +34,17 @@ messages! {
         5 => uid: Str<'a>,
         6 => resource_version: Str<'a>,
     }
+    /// Any object, read no further than its names, labels and annotations.
+    Labelled {
+        1 => metadata: NamesAndLabels<'a>,
+    }
+    NamesAndLabels {
+        1 => name: Str<'a>,
+        3 => namespace: Str<'a>,
+        5 => uid: Str<'a>,
+        11 => labels: Map<'a>,
+        12 => annotations: Map<'a>,
+    }
     ListMeta {
         2 => resource_version: Str<'a>,
         3 => r#continue: Str<'a>,
@@ -83,6 +94,19 @@ impl ObjectMeta<'_> {
             created: self.creation_timestamp.get(),
             labels: self.labels.iter().collect(),
             annotations: self.annotations.iter().filter(|(key, _)| keep_annotation(key)).collect(),
+        }
+    }
+}
+
+impl NamesAndLabels<'_> {
+    pub fn reduce(&self, keep_annotation: impl Fn(&str) -> bool) -> Meta {
+        Meta {
+            uid: (*self.uid).into(),
+            namespace: text(&self.namespace),
+            name: text(&self.name),
+            labels: self.labels.iter().collect(),
+            annotations: self.annotations.iter().filter(|(key, _)| keep_annotation(key)).collect(),
+            ..Meta::default()
         }
     }
 }

@@ -13,8 +13,11 @@ use std::borrow::Cow;
 use foldhash::HashSet;
 
 pub use self::frames::{ListPage, ListReader, WatchEvent, WatchReader};
-use self::{field::Lazy, meta::Header};
-use crate::model::{Object, Uid, Version};
+use self::{
+    field::Lazy,
+    meta::{Header, Labelled},
+};
+use crate::model::{Meta, Object, Uid, Version};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -95,7 +98,7 @@ impl<'a> Encoded<'a> {
 pub trait Kind: Object {
     /// Such as `/api/v1`.
     const API: &'static str;
-    const PLURAL: &'static str;
+    const PLURAL: &'static str = Self::RESOURCE.plural();
     const NAMESPACED: bool = true;
     /// What the API server is asked to leave out.
     const FILTER: Option<(&'static str, &'static str)> = None;
@@ -104,9 +107,9 @@ pub trait Kind: Object {
 
     /// The collection's path, in one namespace or in all.
     fn path(namespace: Option<&str>) -> String {
-        match namespace.filter(|_| Self::NAMESPACED) {
-            Some(namespace) => format!("{}/namespaces/{namespace}/{}", Self::API, Self::PLURAL),
-            None => format!("{}/{}", Self::API, Self::PLURAL),
+        match namespace {
+            Some(namespace) if Self::NAMESPACED => format!("{}/namespaces/{namespace}/{}", Self::API, Self::PLURAL),
+            _ => format!("{}/{}", Self::API, Self::PLURAL),
         }
     }
 }
@@ -124,6 +127,11 @@ impl Decoder {
 
     pub fn decode<K: Kind>(&self, encoded: &Encoded<'_>) -> Result<K, DecodeError> {
         K::decode(encoded, self)
+    }
+
+    /// An object's names, labels and annotations alone, which may be legible where the rest is not.
+    pub fn names_and_labels(&self, encoded: &Encoded<'_>) -> Result<Meta, DecodeError> {
+        Ok(encoded.0.read::<Labelled<'_>>()?.metadata.reduce(|annotation| self.wants(annotation)))
     }
 
     fn wants(&self, annotation: &str) -> bool {

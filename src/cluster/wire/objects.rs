@@ -68,11 +68,13 @@ messages! {
         7 => last_timestamp: Time,
         #[serde(alias = "deprecatedCount")]
         8 => count: i32,
+        9 => r#type: Str<'a>,
         10 => event_time: Time,
         11 => series: EventSeries<'a>,
     }
     ObjectReference {
         4 => uid: Str<'a>,
+        7 => field_path: Str<'a>,
     }
     EventSeries {
         1 => count: i32,
@@ -95,7 +97,6 @@ messages! {
 
 impl Kind for model::Node {
     const API: &'static str = "/api/v1";
-    const PLURAL: &'static str = "nodes";
     const NAMESPACED: bool = false;
 
     fn decode(encoded: &Encoded<'_>, _: &Decoder) -> Result<Self, DecodeError> {
@@ -111,6 +112,7 @@ impl Kind for model::Node {
         };
         Ok(Self {
             meta: metadata.reduce(|_| true),
+            is_being_deleted: metadata.deletion_timestamp.get().is_some(),
             unschedulable: spec.unschedulable,
             provider_id: text(&spec.provider_id),
             ipv4: ipv4("InternalIP").or_else(|| ipv4("ExternalIP")).map(|it| text(&it.address)).unwrap_or_default(),
@@ -122,7 +124,6 @@ impl Kind for model::Node {
 
 impl Kind for model::Budget {
     const API: &'static str = "/apis/policy/v1";
-    const PLURAL: &'static str = "poddisruptionbudgets";
 
     fn decode(encoded: &Encoded<'_>, _: &Decoder) -> Result<Self, DecodeError> {
         let Budget { metadata, spec, status, .. } = encoded.0.read()?;
@@ -140,9 +141,7 @@ impl Kind for model::Budget {
 
 impl Kind for model::Event {
     const API: &'static str = "/api/v1";
-    const PLURAL: &'static str = "events";
-    const FILTER: Option<(&'static str, &'static str)> =
-        Some(("fieldSelector", "type=Warning,involvedObject.kind=Pod"));
+    const FILTER: Option<(&'static str, &'static str)> = Some(("fieldSelector", Self::WATCHED));
 
     fn decode(encoded: &Encoded<'_>, _: &Decoder) -> Result<Self, DecodeError> {
         let event: Event<'_> = encoded.0.read()?;
@@ -152,6 +151,8 @@ impl Kind for model::Event {
         Ok(Self {
             meta: event.metadata.reduce(|_| false),
             pod_uid: (*event.involved_object.uid).into(),
+            container: container_in(&event.involved_object.field_path).unwrap_or_default().into(),
+            is_warning: &*event.r#type != "Normal",
             reason: text(&event.reason),
             message: message(&event.message),
             count: event.count.max(event.series.count).max(1),
@@ -161,9 +162,14 @@ impl Kind for model::Event {
     }
 }
 
+/// The name in a path such as `spec.containers{worker}`.
+fn container_in(field_path: &str) -> Option<&str> {
+    let (_, rest) = field_path.split_once('{')?;
+    rest.strip_suffix('}')
+}
+
 impl Kind for model::Service {
     const API: &'static str = "/api/v1";
-    const PLURAL: &'static str = "services";
     const FILTER: Option<(&'static str, &'static str)> = Some(("labelSelector", model::SPARK_APP_LABEL));
 
     fn decode(encoded: &Encoded<'_>, _: &Decoder) -> Result<Self, DecodeError> {

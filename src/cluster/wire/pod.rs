@@ -48,8 +48,14 @@ messages! {
         2 => image: Str<'a>,
         7 => env: Vec<Lazy<'a>>,
         8 => resources: Resources<'a>,
+        10 => liveness_probe: Option<Lazy<'a>>,
+        12 => lifecycle: Lifecycle<'a>,
+        22 => startup_probe: Option<Lazy<'a>>,
         24 => restart_policy: Str<'a>,
         25 => restart_policy_rules: Vec<RestartRule<'a>>,
+    }
+    Lifecycle {
+        1 => post_start: Option<Lazy<'a>>,
     }
     EnvVar {
         1 => name: Str<'a>,
@@ -119,7 +125,6 @@ messages! {
 
 impl Kind for model::Pod {
     const API: &'static str = "/api/v1";
-    const PLURAL: &'static str = "pods";
 
     fn decode(encoded: &Encoded<'_>, decoder: &Decoder) -> Result<Self, DecodeError> {
         let Pod { metadata, spec, status, .. } = encoded.0.read()?;
@@ -130,8 +135,12 @@ impl Kind for model::Pod {
             let kind = if native { ContainerKind::NativeSidecar } else { ContainerKind::Init };
             init.reduce(kind, policy, &status.init_container_statuses)
         });
-        let regular =
-            spec.containers.iter().map(|it| it.reduce(ContainerKind::Regular, policy, &status.container_statuses));
+        let has_renamed_spark = metadata.labels.get("spark-role").is_some()
+            && !spec.containers.iter().any(|container| container.name.starts_with("spark-kubernetes-"));
+        let regular = spec.containers.iter().map(|container| model::Container {
+            is_renamed_spark: has_renamed_spark && container.runs_spark(),
+            ..container.reduce(ContainerKind::Regular, policy, &status.container_statuses)
+        });
         let empty_dirs =
             || spec.volumes.iter().filter_map(|it| it.empty_dir.as_ref().or(it.volume_source.empty_dir.as_ref()));
         let controller = metadata.owner_references.iter().find(|owner| owner.controller);
@@ -168,9 +177,11 @@ impl Kind for model::Pod {
             ready: status.condition("Ready", "True").is_some(),
             scheduled_at: status.condition("PodScheduled", "True").and_then(|it| it.last_transition_time.get()),
             start_time: status.start_time.get(),
-            unscheduled: status.condition("PodScheduled", "False").map(Condition::reduce),
-            disruption: status.condition("DisruptionTarget", "True").map(Condition::reduce),
+            unscheduled: status.condition("PodScheduled", "False").map(Condition::boxed),
+            disruption: status.condition("DisruptionTarget", "True").map(Condition::boxed),
             restarting_all: status.condition("AllContainersRestarting", "True").is_some(),
+            no_sandbox: status.condition("PodReadyToStartContainers", "False").map(Condition::boxed),
+            unusual_conditions: status.conditions.iter().filter(|it| it.is_unusual()).map(Condition::reduce).collect(),
         })
     }
 }
@@ -225,6 +236,10 @@ impl Container<'_> {
             restart_policy: restart_policy(&self.restart_policy).unwrap_or(pod_policy),
             restart_rules: self.restart_policy_rules.iter().map(rule).collect(),
             memory_limit: self.resources.limits.get("memory").map(|limit| text(&limit.0)).unwrap_or_default(),
+            has_probe_or_hook: self.liveness_probe.is_some()
+                || self.startup_probe.is_some()
+                || self.lifecycle.post_start.is_some(),
+            is_renamed_spark: false,
             state: status.map(|status| status.state.reduce()).unwrap_or_default(),
             last_exit: status.and_then(|status| status.last_state.terminated.as_ref()).map(Terminated::reduce),
             restart_count: status.map_or(0, |status| status.restart_count),
@@ -233,8 +248,16 @@ impl Container<'_> {
 
     /// Only Argo's template tells a `containerSet` member from a sidecar. Nothing of it is kept.
     fn carries_container_set(&self) -> bool {
-        let mut env = self.env.iter().filter_map(|variable| variable.read::<EnvVar<'_>>().ok());
-        env.any(|variable| &*variable.name == "ARGO_TEMPLATE" && variable.value.contains("\"containerSet\":"))
+        self.variables().any(|it| &*it.name == "ARGO_TEMPLATE" && it.value.contains("\"containerSet\":"))
+    }
+
+    /// Spark sets these variables on its own container only, whatever a pod template calls it.
+    fn runs_spark(&self) -> bool {
+        self.variables().any(|it| matches!(&*it.name, "SPARK_DRIVER_BIND_ADDRESS" | "SPARK_EXECUTOR_ID"))
+    }
+
+    fn variables(&self) -> impl Iterator<Item = EnvVar<'_>> {
+        self.env.iter().filter_map(|variable| variable.read().ok())
     }
 }
 
@@ -252,12 +275,26 @@ impl PodStatus<'_> {
 }
 
 impl Condition<'_> {
-    fn reduce(&self) -> Box<model::Condition> {
-        Box::new(model::Condition {
+    fn reduce(&self) -> model::Condition {
+        model::Condition {
+            kind: text(&self.r#type),
+            is_true: &*self.status == "True",
             reason: text(&self.reason),
             message: message(&self.message),
             since: self.last_transition_time.get(),
-        })
+        }
+    }
+
+    fn boxed(&self) -> Box<model::Condition> {
+        Box::new(self.reduce())
+    }
+
+    fn is_unusual(&self) -> bool {
+        match &*self.r#type {
+            // Volcano announces an eviction by a reason of its own here.
+            "Ready" => !matches!(&*self.reason, "" | "ContainersNotReady" | "PodCompleted" | "PodFailed"),
+            other => !model::Condition::OF_EVERY_START.contains(&other),
+        }
     }
 }
 

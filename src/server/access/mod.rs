@@ -1,7 +1,7 @@
 //! Who may do what: a caller gets no more through podherd than their own RBAC allows.
 
+mod cache;
 mod credentials;
-mod memo;
 mod rights;
 
 use std::{sync::Arc, time::Duration};
@@ -10,15 +10,15 @@ use ring::digest::{SHA256, digest};
 use serde::Deserialize;
 use tonic::Code;
 
-use self::memo::Memo;
+use self::cache::ReviewCache;
 pub use self::{
     credentials::Credentials,
     rights::{Call, Effect},
 };
 use crate::{
     cluster::{Api, ApiError, Right, User},
-    config::Interval,
     error::{Error, Result},
+    model::Interval,
 };
 
 /// The `auth` section of the configuration.
@@ -43,8 +43,8 @@ pub struct Guard {
     api: Api,
     audiences: Vec<String>,
     /// By the token's digest.
-    users: Arc<Memo<Vec<u8>, Option<Arc<User>>>>,
-    decisions: Arc<Memo<(Arc<User>, Right), bool>>,
+    users: ReviewCache<Vec<u8>, Option<Arc<User>>>,
+    decisions: ReviewCache<(Arc<User>, Right), bool>,
 }
 
 impl Guard {
@@ -53,8 +53,8 @@ impl Guard {
         Self {
             api: api.with_own_rate(requests_per_second),
             audiences: config.audiences.clone(),
-            users: Memo::new(config.cache_for.0).into(),
-            decisions: Memo::new(config.cache_for.0).into(),
+            users: ReviewCache::new(config.cache_for.0),
+            decisions: ReviewCache::new(config.cache_for.0),
         }
     }
 

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, time::Duration};
 
 use jiff::Timestamp;
-use podherd::api::{GetTaskRequest, WatchTaskStatesRequest, watch_task_states_response::Event};
+use podherd::api::{GetTaskRequest, Task, WatchTaskStatesRequest, watch_task_states_response::Event};
 use tokio::time::timeout;
 use tonic::{Code, transport::Channel};
 
@@ -26,23 +26,34 @@ pub enum Habit {
     /// Hangs up after every few tasks.
     Restless,
     /// Stops reading when the run says so.
-    Sleepy,
+    Pausing,
     /// Connects through a proxy that the run cuts and stalls.
     Remote,
+    /// Moves to the next replica when its call breaks off or its replica is stale.
+    FailsOver,
 }
 
-/// The first is the run's own witness.
-pub const SUBSCRIBERS: [(&str, &[Habit]); 5] = [
-    ("the witness", &[Habit::Prompt]),
-    ("the restless one", &[Habit::Restless]),
-    ("the sleepy one", &[Habit::Sleepy]),
-    ("the remote one", &[Habit::Remote]),
-    ("the selective one", &[Habit::Selective, Habit::Remote, Habit::Sleepy]),
-];
+/// The first are the run's own witnesses, one for each replica.
+pub fn subscribers(world: &World, replicas: usize) -> Vec<Subscriber<'_>> {
+    use Habit::*;
+    let new = |name: &str, replica, habits| Subscriber::new(world, name, replica % replicas, habits);
+    let mut all = Vec::from_iter((0..replicas).map(|it| new(&format!("the witness of replica {it}"), it, &[Prompt])));
+    all.extend([
+        new("the restless one", 0, &[Restless]),
+        new("the pausing one", 1, &[Pausing]),
+        new("the remote one", 0, &[Remote]),
+        new("the selective one", 1, &[Selective, Remote, Pausing]),
+    ]);
+    if replicas > 1 {
+        all.push(new("the one that fails over", 0, &[FailsOver, Remote]));
+    }
+    all
+}
 
 pub struct Subscriber<'a> {
     world: &'a World,
     index: usize,
+    replica: usize,
     habits: &'static [Habit],
     token: String,
     /// The pod names of unfinished tasks, by UID.
@@ -53,17 +64,21 @@ pub struct Subscriber<'a> {
 }
 
 impl<'a> Subscriber<'a> {
-    pub fn new(world: &'a World, name: &'static str, habits: &'static [Habit]) -> Self {
-        let (has_selector, is_prompt) = (habits.contains(&Habit::Selective), habits.contains(&Habit::Prompt));
+    fn new(world: &'a World, name: &str, replica: usize, habits: &'static [Habit]) -> Self {
+        let has_selector = habits.contains(&Habit::Selective);
+        let witness_of = habits.contains(&Habit::Prompt).then_some(replica);
         let histories = &mut world.record.lock().histories;
-        histories.push(History { name, has_selector, is_prompt, entries: Vec::new() });
+        histories.push(History { name: name.into(), has_selector, witness_of, entries: Vec::new() });
         let (token, unfinished, lacking) = Default::default();
-        Self { world, index: histories.len() - 1, habits, token, unfinished, lacking, has_seen_ghost: false }
+        Self { world, index: histories.len() - 1, replica, habits, token, unfinished, lacking, has_seen_ghost: false }
     }
 
     /// Returns once it has caught up with the run's last pod.
     pub async fn run(mut self) {
         while self.call().await.is_none() {
+            if self.habits.contains(&Habit::FailsOver) {
+                self.replica = (self.replica + 1) % self.world.servers.lock().len();
+            }
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
     }
@@ -71,7 +86,7 @@ impl<'a> Subscriber<'a> {
     /// `None` where the call broke off.
     async fn call(&mut self) -> Option<()> {
         let has = |habit| self.habits.contains(&habit);
-        let (is_sleepy, mut tasks_left) = (has(Habit::Sleepy), if has(Habit::Restless) { 7 } else { usize::MAX });
+        let (pauses, mut tasks_left) = (has(Habit::Pausing), if has(Habit::Restless) { 7 } else { usize::MAX });
         let patience = if has(Habit::Prompt) { Duration::MAX } else { HEARTBEATS_MISSED };
         let recent_keys = Vec::from_iter(self.world.recent_keys.lock().iter().rev().take(20).cloned());
         let request = WatchTaskStatesRequest {
@@ -80,8 +95,9 @@ impl<'a> Subscriber<'a> {
             resume_token: self.token.clone(),
             ..Default::default()
         };
-        let server = self.world.server.lock().clone();
-        self.note(Entry::Called { incarnation: server.number, expected_keys: request.expected_keys.clone() });
+        let (fails_over, server) = (has(Habit::FailsOver), self.world.servers.lock()[self.replica].clone());
+        let expected_keys = request.expected_keys.clone();
+        self.note(Entry::Called { replica: self.replica, incarnation: server.number, expected_keys });
         let address = if has(Habit::Remote) { &server.proxied } else { &server.direct };
         // With a small window, a sleeper holds up podherd's sending and not just its own.
         let endpoint = Channel::from_shared(format!("http://{address}")).unwrap().initial_stream_window_size(16 << 10);
@@ -90,8 +106,8 @@ impl<'a> Subscriber<'a> {
 
         let mut is_synced = false;
         while tasks_left > 0 {
-            if is_sleepy {
-                self.world.is_night.subscribe().wait_for(|is_night| !is_night).await.unwrap();
+            if pauses {
+                self.world.is_reading_paused.subscribe().wait_for(|is_paused| !is_paused).await.unwrap();
             }
             let message = timeout(patience, stream.message()).await.ok()?.ok()??;
             let event = message.event.unwrap();
@@ -105,6 +121,7 @@ impl<'a> Subscriber<'a> {
                     timeout(patience, self.look_up_lacking(&mut client)).await.ok()??;
                     is_synced = true;
                 }
+                Event::Heartbeat(beat) if fails_over && !beat.live => return None,
                 Event::Heartbeat(_) if is_synced && self.has_seen_all() => return Some(()),
                 _ => {}
             }
@@ -130,14 +147,24 @@ impl<'a> Subscriber<'a> {
         for (uid, pod_name) in self.lacking.clone() {
             let request =
                 GetTaskRequest { uid: uid.clone(), namespace: "default".into(), pod_name, ..Default::default() };
-            match client.get_task(request).await {
-                Ok(found) => self.note(Entry::Found(found.into_inner().task.unwrap())),
-                Err(status) if status.code() == Code::NotFound => self.note(Entry::NotFound(uid.clone())),
+            let found = match client.get_task(request).await {
+                Ok(found) => found.into_inner().task,
+                Err(status) if status.code() == Code::NotFound => None,
                 Err(_) => return None,
+            };
+            if found.as_ref().is_some_and(|task| !task.state().is_terminal() && self.selects(task)) {
+                self.lacking.remove(&uid);
+            } else {
+                self.close(&uid);
             }
-            self.close(&uid);
+            self.note(found.map_or(Entry::NotFound(uid), Entry::Found));
         }
         Some(())
+    }
+
+    fn selects(&self, task: &Task) -> bool {
+        !self.habits.contains(&Habit::Selective)
+            || task.labels.iter().any(|(key, value)| format!("{key}={value}") == SELECTOR)
     }
 
     fn close(&mut self, uid: &str) {
@@ -146,7 +173,8 @@ impl<'a> Subscriber<'a> {
     }
 
     fn has_seen_all(&self) -> bool {
-        self.has_seen_ghost && self.world.last_pod.get().is_some_and(|uid| self.world.has_verdict(self.index, uid))
+        let has_last_pod = || self.world.last_pod.get().is_some_and(|uid| self.world.has_verdict(self.index, uid));
+        self.has_seen_ghost && self.unfinished.is_empty() && has_last_pod()
     }
 
     fn note(&self, entry: Entry) {

@@ -7,7 +7,11 @@ use podherd::api::TaskState::{self, Failed, Killed, Succeeded};
 use serde_json::{Value, json};
 
 use super::World;
-use crate::support::{pods::*, record::Life, *};
+use crate::support::{
+    pods::*,
+    record::{Life, Versions, ending_of},
+    *,
+};
 
 pub const SELECTOR: &str = "team=a";
 /// How many pods are under way at once, and how many of them take a step together.
@@ -16,18 +20,33 @@ const TOGETHER: usize = 4;
 
 #[derive(Clone, Copy)]
 enum Step {
-    Create {
-        ending: (TaskState, &'static str),
-        has_sidecar: bool,
-        leaves_selector: bool,
-    },
+    Create((TaskState, &'static str), Variety),
     /// The phase, and the exit codes of the main container and the sidecar. `None` runs.
     Report(&'static str, Option<i32>, Option<i32>),
+    /// The phase turns `Failed` for this cause.
+    Fail(Cause),
     Relabel,
     Evict,
+    DeleteNode,
     Delete {
         grace_seconds: u32,
     },
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Variety {
+    Plain,
+    HasSidecar,
+    HasDeadline,
+    HasOwnNode,
+    LeavesSelector,
+}
+
+#[derive(Clone, Copy)]
+enum Cause {
+    Deadline,
+    NodePressure,
+    NodeGone,
 }
 
 /// What happens under one pod name.
@@ -42,16 +61,16 @@ pub struct Workload {
 }
 
 fn steps_of_any_kind(rng: &mut fastrand::Rng) -> Vec<Step> {
-    use Step::*;
-    let create = |ending| Create { ending, has_sidecar: false, leaves_selector: false };
+    use self::{Step::*, Variety::*};
+    let create = |ending| Create(ending, Plain);
     let (run, remove) = (Report("Running", None, None), Delete { grace_seconds: 0 });
     let (completed, succeed) = ((Succeeded, "Completed"), Report("Succeeded", Some(0), None));
-    match rng.u8(..8) {
+    match rng.u8(..11) {
         0 => vec![create(completed), run, succeed],
         1 => vec![create(completed), run, Report("Running", Some(0), None), succeed, remove],
         2 => vec![create((Failed, "Error")), run, Report("Failed", Some(3), None), remove],
         3 => vec![
-            Create { ending: completed, has_sidecar: true, leaves_selector: false },
+            Create(completed, HasSidecar),
             run,
             Report("Running", Some(0), None),
             Delete { grace_seconds: 30 },
@@ -61,8 +80,26 @@ fn steps_of_any_kind(rng: &mut fastrand::Rng) -> Vec<Step> {
         4 => vec![create((Killed, "Evicted")), run, Evict, succeed, remove],
         5 => vec![create((Killed, "Deleted")), run, remove],
         6 => vec![create((Killed, "Deleted")), run, remove, create(completed), run, succeed, remove],
-        _ => {
-            vec![Create { ending: completed, has_sidecar: false, leaves_selector: true }, run, Relabel, succeed, remove]
+        7 => vec![Create((Failed, "DeadlineExceeded"), HasDeadline), run, Fail(Cause::Deadline), remove],
+        8 => vec![create((Killed, "NodePressure")), run, Fail(Cause::NodePressure), remove],
+        9 => vec![Create((Killed, "NodeLost"), HasOwnNode), run, DeleteNode, Fail(Cause::NodeGone), remove],
+        _ => vec![Create(completed, LeavesSelector), run, Relabel, succeed, remove],
+    }
+}
+
+impl Cause {
+    /// What the kubelet or the pod garbage collector writes. A container that the kubelet stops exits 0.
+    fn status(self) -> Value {
+        let stopped = status("Failed", &[("worker", exited(0))]);
+        let disruption = |reason| json!([{"type": "DisruptionTarget", "status": "True", "reason": reason, "lastTransitionTime": now()}]);
+        match self {
+            Self::Deadline => merged(stopped, json!({"reason": "DeadlineExceeded"})),
+            Self::NodePressure => {
+                let (message, conditions) =
+                    ("The node was low on resource: memory.", disruption("TerminationByKubelet"));
+                merged(stopped, json!({"reason": "Evicted", "message": message, "conditions": conditions}))
+            }
+            Self::NodeGone => json!({"phase": "Failed", "conditions": disruption("DeletionByPodGC")}),
         }
     }
 }
@@ -72,7 +109,7 @@ impl Workload {
         let (mut scripts, mut planned) = (Vec::new(), 0);
         while planned < pods {
             let steps = steps_of_any_kind(&mut rng);
-            planned += steps.iter().filter(|step| matches!(step, Step::Create { .. })).count();
+            planned += steps.iter().filter(|step| matches!(step, Step::Create(..))).count();
             scripts.push(Script::new(&format!("pod-{}", scripts.len()), steps));
         }
         scripts.reverse();
@@ -83,7 +120,7 @@ impl Workload {
         self.scripts.iter().map(|script| script.steps.len()).sum()
     }
 
-    pub async fn play(&mut self, world: &World, mut steps: usize) {
+    pub async fn advance(&mut self, world: &World, mut steps: usize) {
         while steps > 0 && !self.scripts.is_empty() {
             let first = self.scripts.len().saturating_sub(UNDER_WAY);
             let under_way = &mut self.scripts[first..];
@@ -96,13 +133,13 @@ impl Workload {
 }
 
 /// Creates a pod that succeeds at once and stays. Whoever has its verdict has everything that came before.
-pub async fn marker(world: &World) -> String {
-    let create = Step::Create { ending: (Succeeded, "Completed"), has_sidecar: false, leaves_selector: false };
+pub async fn marker(world: &World) -> Value {
+    let create = Step::Create((Succeeded, "Completed"), Variety::Plain);
     let mut script = Script::new(&unique("marker"), vec![create, Step::Report("Succeeded", Some(0), None)]);
     while !script.steps.is_empty() {
         script.step(world).await;
     }
-    uid(&script.pod).into()
+    script.pod
 }
 
 impl Script {
@@ -111,55 +148,82 @@ impl Script {
     }
 
     async fn step(&mut self, world: &World) {
-        let (step, path, began) = (self.steps.pop_front().unwrap(), path(&self.pod), Timestamp::now());
-        let cluster = &world.cluster;
+        let (step, path, cluster) = (self.steps.pop_front().unwrap(), path(&self.pod), &world.cluster);
+        if !matches!(step, Step::Create(..) | Step::Report(_, None, None) | Step::Relabel) {
+            self.update_life(world, |life| _ = life.undisturbed_until.get_or_insert_with(Timestamp::now));
+        }
         match step {
-            Step::Create { ending, has_sidecar, leaves_selector } => {
-                let name = name(&self.pod).to_owned();
-                let sidecars = Vec::from_iter(has_sidecar.then(|| container("istio-proxy", "")));
-                let extra = json!({"metadata": {"labels": {"team": "a"}}, "spec": {"containers": sidecars}});
-                let manifest = merged(task_on("nowhere", "default", &name), extra);
-                self.pod = match insist(cluster, "POST", "/api/v1/namespaces/default/pods", manifest).await {
-                    Some(pod) => pod,
-                    None => insist(cluster, "GET", &path, Value::Null).await.unwrap(),
-                };
-                world.recent_keys.lock().push(name.clone());
-                let life = Life { name, created: Timestamp::now(), ending, leaves_selector, deletion: None };
-                world.record.lock().lives.insert(uid(&self.pod).into(), life);
-            }
+            Step::Create(ending, variety) => self.create(world, ending, variety).await,
             Step::Report(phase, main, sidecar) => {
                 let states = [("worker", main), ("istio-proxy", sidecar)];
                 let states = states.map(|(name, code)| (name, code.map_or_else(running, exited)));
                 let mut status = status(phase, &states[..self.pod["spec"]["containers"].as_array().unwrap().len()]);
                 // They would replace the `DisruptionTarget`.
                 status.as_object_mut().unwrap().remove("conditions");
-                insist(cluster, "PATCH", &format!("{path}/status"), json!({"status": status})).await.unwrap();
+                let write = self.report(world, status).await;
+                if main.is_some() && self.pod["metadata"]["deletionTimestamp"].is_null() {
+                    self.update_life(world, |life| life.exits.push(write));
+                }
             }
+            Step::Fail(cause) => _ = self.report(world, cause.status()).await,
             Step::Relabel => {
-                insist(cluster, "PATCH", &path, json!({"metadata": {"labels": {"team": "b"}}})).await.unwrap();
+                cluster.insist("PATCH", &path, json!({"metadata": {"labels": {"team": "b"}}})).await.unwrap();
             }
             Step::Evict => {
                 let metadata = json!({"name": name(&self.pod)});
                 let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata});
-                insist(cluster, "POST", &format!("{path}/eviction"), eviction).await.unwrap();
+                cluster.insist("POST", &format!("{path}/eviction"), eviction).await.unwrap();
             }
-            Step::Delete { grace_seconds } => {
-                insist(cluster, "DELETE", &path, json!({"gracePeriodSeconds": grace_seconds})).await;
-                let mut record = world.record.lock();
-                let deletion = &mut record.lives.get_mut(uid(&self.pod)).unwrap().deletion;
-                deletion.get_or_insert(began..began).end = Timestamp::now();
+            Step::DeleteNode => {
+                cluster.insist("DELETE", &format!("/api/v1/nodes/{}", name(&self.pod)), Value::Null).await;
             }
+            Step::Delete { grace_seconds } => self.delete(world, grace_seconds).await,
         }
     }
-}
 
-/// Repeats a request until the API server takes it. `None` where an earlier try turns out to have worked.
-async fn insist(cluster: &Cluster, method: &str, path: &str, body: Value) -> Option<Value> {
-    eventually(&format!("{method} {path}"), async || match cluster.try_request(method, path, &body).await {
-        Ok(answer) => Some(Some(answer)),
-        Err((404, _)) if method == "DELETE" => Some(None),
-        Err((409, problem)) if problem.contains("already exists") => Some(None),
-        Err(_) => None,
-    })
-    .await
+    async fn create(&mut self, world: &World, (state, reason): (TaskState, &str), variety: Variety) {
+        let name = name(&self.pod).to_owned();
+        let spec = match variety {
+            Variety::Plain | Variety::LeavesSelector => json!({}),
+            Variety::HasSidecar => json!({"containers": [container("istio-proxy", "")]}),
+            Variety::HasDeadline => json!({"activeDeadlineSeconds": 1}),
+            Variety::HasOwnNode => {
+                let node = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}});
+                world.cluster.insist_on_creating(&node).await;
+                json!({"nodeName": name})
+            }
+        };
+        let extra = json!({"metadata": {"labels": {"team": "a"}}, "spec": spec});
+        self.pod = world.cluster.insist_on_creating(&merged(task_on("nowhere", "default", &name), extra)).await;
+        world.note_version(version(&self.pod));
+        world.recent_keys.lock().push(name.clone());
+        let (ending, leaves_selector) = (ending_of(state, reason), variety == Variety::LeavesSelector);
+        let life = Life { name, created: Timestamp::now(), ending, leaves_selector, ..Life::default() };
+        world.record.lock().lives.insert(uid(&self.pod).into(), life);
+    }
+
+    async fn report(&mut self, world: &World, status: Value) -> Versions {
+        let (path, first) = (format!("{}/status", path(&self.pod)), world.latest_version.get() + 1);
+        self.pod = world.cluster.insist("PATCH", &path, json!({"status": status})).await.unwrap();
+        world.note_version(version(&self.pod));
+        first..=version(&self.pod)
+    }
+
+    async fn delete(&self, world: &World, grace_seconds: u32) {
+        let first = world.latest_version.get() + 1;
+        let last = match world
+            .cluster
+            .insist("DELETE", &path(&self.pod), json!({"gracePeriodSeconds": grace_seconds}))
+            .await
+        {
+            Some(deleted) => version(&deleted),
+            None => world.cluster.current_version().await,
+        };
+        world.note_version(last);
+        self.update_life(world, |life| life.removal = (grace_seconds == 0).then_some(first..=last));
+    }
+
+    fn update_life(&self, world: &World, update: impl FnOnce(&mut Life)) {
+        update(world.record.lock().lives.get_mut(uid(&self.pod)).unwrap());
+    }
 }

@@ -117,7 +117,9 @@ class _ContainerRoleEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._
     CONTAINER_ROLE_NATIVE_SIDECAR: _ContainerRole.ValueType  # 4
     """An init container with `restartPolicy: Always`, which the kubelet stops by itself."""
     CONTAINER_ROLE_HELPER: _ContainerRole.ValueType  # 5
-    """It has work to do after the main ones exit, as Airflow's xcom sidecar has. Never stopped."""
+    """It has work to do after the main ones exit, as Airflow's xcom sidecar has. Never stopped.
+    A success waits for those whose work is part of the result, such as Argo's `wait`.
+    """
 
 class ContainerRole(_ContainerRole, metaclass=_ContainerRoleEnumTypeWrapper):
     """What a container means to its task."""
@@ -133,7 +135,9 @@ CONTAINER_ROLE_INIT: ContainerRole.ValueType  # 3
 CONTAINER_ROLE_NATIVE_SIDECAR: ContainerRole.ValueType  # 4
 """An init container with `restartPolicy: Always`, which the kubelet stops by itself."""
 CONTAINER_ROLE_HELPER: ContainerRole.ValueType  # 5
-"""It has work to do after the main ones exit, as Airflow's xcom sidecar has. Never stopped."""
+"""It has work to do after the main ones exit, as Airflow's xcom sidecar has. Never stopped.
+A success waits for those whose work is part of the result, such as Argo's `wait`.
+"""
 global___ContainerRole = ContainerRole
 
 class _ContainerState:
@@ -226,6 +230,7 @@ class Task(google.protobuf.message.Message):
     POD_DELETED_FIELD_NUMBER: builtins.int
     POD_PHASE_FIELD_NUMBER: builtins.int
     REASON_CONTAINER_FIELD_NUMBER: builtins.int
+    FAULT_RULE_FIELD_NUMBER: builtins.int
     uid: builtins.str
     """The pod's UID, which identifies the task."""
     cluster: builtins.str
@@ -253,7 +258,9 @@ class Task(google.protobuf.message.Message):
     exit_code: builtins.int
     """The exit code of the container that decided, or of the main one in a killed task."""
     stuck: builtins.bool
-    """The task has been unable to start for too long, or is still terminating past its grace period."""
+    """The task has been unable to start for too long, has waited too long for the rest of its
+    containers, or is still terminating past its grace period.
+    """
     stop_confirmed: builtins.bool
     """The main containers are known to have stopped. False where they may still run, as after a
     force delete. It can turn true after the verdict.
@@ -264,6 +271,8 @@ class Task(google.protobuf.message.Message):
     """The pod's `status.phase`, as last seen. It is not the task's result."""
     reason_container: builtins.str
     """The container that `reason` is about, where it is about one."""
+    fault_rule: builtins.str
+    """The name of the fault rule that gave the verdict its fault, where one matched."""
     @property
     def history(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Transition]:
         """Every state passed, oldest first."""
@@ -315,9 +324,10 @@ class Task(google.protobuf.message.Message):
         pod_deleted: builtins.bool = ...,
         pod_phase: builtins.str = ...,
         reason_container: builtins.str = ...,
+        fault_rule: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "node", b"node"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "attributes", b"attributes", "cluster", b"cluster", "containers", b"containers", "exit_code", b"exit_code", "fault", b"fault", "history", b"history", "key", b"key", "labels", b"labels", "message", b"message", "namespace", b"namespace", "node", b"node", "pod_deleted", b"pod_deleted", "pod_ips", b"pod_ips", "pod_name", b"pod_name", "pod_phase", b"pod_phase", "profile", b"profile", "reason", b"reason", "reason_container", b"reason_container", "retryable", b"retryable", "started", b"started", "state", b"state", "stop_confirmed", b"stop_confirmed", "stuck", b"stuck", "uid", b"uid"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "attributes", b"attributes", "cluster", b"cluster", "containers", b"containers", "exit_code", b"exit_code", "fault", b"fault", "fault_rule", b"fault_rule", "history", b"history", "key", b"key", "labels", b"labels", "message", b"message", "namespace", b"namespace", "node", b"node", "pod_deleted", b"pod_deleted", "pod_ips", b"pod_ips", "pod_name", b"pod_name", "pod_phase", b"pod_phase", "profile", b"profile", "reason", b"reason", "reason_container", b"reason_container", "retryable", b"retryable", "started", b"started", "state", b"state", "stop_confirmed", b"stop_confirmed", "stuck", b"stuck", "uid", b"uid"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
 
 global___Task = Task

@@ -210,15 +210,20 @@ class Heartbeat(google.protobuf.message.Message):
     LIVE_FIELD_NUMBER: builtins.int
     STALE_SINCE_FIELD_NUMBER: builtins.int
     INTERVAL_FIELD_NUMBER: builtins.int
+    STORE_DOWN_SINCE_FIELD_NUMBER: builtins.int
     live: builtins.bool
-    """Whether podherd's watch on the API server is up. While it isn't, states may be out of date."""
+    """Whether podherd's watch on the API server is current, and its store is up. While not, states may be out of date."""
     @property
     def stale_since(self) -> google.protobuf.timestamp_pb2.Timestamp:
-        """When podherd last heard from the API server. Unset while live."""
+        """When that was last so. Unset while live."""
 
     @property
     def interval(self) -> google.protobuf.duration_pb2.Duration:
         """The next heartbeat comes within this time. Reconnect after missing a few."""
+
+    @property
+    def store_down_since(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Since when podherd's shared store has been down. Meanwhile verdicts wait, and other changes still come. Unset while it is up."""
 
     def __init__(
         self,
@@ -226,8 +231,9 @@ class Heartbeat(google.protobuf.message.Message):
         live: builtins.bool = ...,
         stale_since: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         interval: google.protobuf.duration_pb2.Duration | None = ...,
+        store_down_since: google.protobuf.timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["interval", b"interval", "stale_since", b"stale_since"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["interval", b"interval", "live", b"live", "stale_since", b"stale_since"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["interval", b"interval", "stale_since", b"stale_since", "store_down_since", b"store_down_since"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["interval", b"interval", "live", b"live", "stale_since", b"stale_since", "store_down_since", b"store_down_since"]) -> None: ...
 
 global___Heartbeat = Heartbeat

@@ -1,0 +1,218 @@
+//! The configuration file. docs/configuration.md describes every key.
+
+use std::{
+    collections::HashSet,
+    net::{Ipv4Addr, SocketAddr},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use serde::Deserialize;
+
+pub use super::store::StoreConfig;
+#[doc(hidden)]
+pub use crate::model::{Interval, Namespace};
+use crate::{
+    cluster::wire::{Decoder, Format},
+    drain, input,
+    model::{check_label_value, time::Period},
+    server::{self, AuthConfig, Limits, TlsConfig},
+    sidecar,
+    task::{FaultRule, ProfileConfig, Rules, TaskConfig},
+};
+
+const MAX_FILE_MIB: u64 = 1;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub listen: Option<SocketAddr>,
+    pub admin_listen: Option<SocketAddr>,
+    pub data_dir: Option<PathBuf>,
+    #[serde(deserialize_with = "section")]
+    pub store: StoreConfig,
+    pub log_format: LogFormat,
+    pub read_only: bool,
+    /// Allows listening beyond loopback without authentication or TLS.
+    pub insecure: bool,
+    pub tls: Option<TlsConfig>,
+    #[serde(deserialize_with = "section")]
+    pub auth: AuthConfig,
+    /// For each cluster that names none of its own.
+    pub namespaces: Vec<Namespace>,
+    /// The first is the default one.
+    #[serde(deserialize_with = "section")]
+    pub clusters: Vec<ClusterConfig>,
+    #[serde(deserialize_with = "section")]
+    pub watch: WatchConfig,
+    #[serde(deserialize_with = "section")]
+    pub tasks: TaskConfig,
+    #[serde(deserialize_with = "section")]
+    pub profiles: Vec<ProfileConfig>,
+    #[serde(deserialize_with = "section")]
+    pub fault_rules: Vec<FaultRule>,
+    #[serde(deserialize_with = "section")]
+    pub sidecars: sidecar::Config,
+    #[serde(deserialize_with = "section")]
+    pub drain: drain::Config,
+    #[serde(deserialize_with = "section")]
+    pub leases: LeaseConfig,
+    #[serde(deserialize_with = "section")]
+    pub limits: Limits,
+}
+
+/// A section whose entries are all commented out is null in YAML.
+fn section<'de, D: serde::Deserializer<'de>, T: Deserialize<'de> + Default>(yaml: D) -> Result<T, D::Error> {
+    Option::deserialize(yaml).map(Option::unwrap_or_default)
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ClusterConfig {
+    pub name: ClusterName,
+    pub kubeconfig: Option<PathBuf>,
+    pub context: Option<String>,
+    pub namespaces: Option<Vec<Namespace>>,
+}
+
+impl Default for ClusterConfig {
+    /// The cluster that kubectl would use.
+    fn default() -> Self {
+        Self { name: ClusterName("default".into()), kubeconfig: None, context: None, namespaces: None }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct WatchConfig {
+    pub heartbeat_interval: Interval,
+    pub missing_after: Period,
+    pub upstream_timeout: Interval,
+    pub wire_format: Format,
+}
+
+impl Default for WatchConfig {
+    fn default() -> Self {
+        Self {
+            heartbeat_interval: Interval(Duration::from_secs(5)),
+            missing_after: Period::secs(30),
+            upstream_timeout: Interval(Duration::from_secs(20)),
+            wire_format: Format::default(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct LeaseConfig {
+    pub namespace: Option<Namespace>,
+    pub duration: Interval,
+}
+
+impl Default for LeaseConfig {
+    fn default() -> Self {
+        Self { namespace: None, duration: Interval(Duration::from_secs(15)) }
+    }
+}
+
+/// Also a file name in the data directory, and a metric label.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct ClusterName(pub String);
+
+impl TryFrom<String> for ClusterName {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        if name.is_empty() {
+            Err("a cluster needs a name".into())
+        } else {
+            check_label_value(&name).map(|()| Self(name))
+        }
+    }
+}
+
+impl Config {
+    /// The defaults where there is no file.
+    pub fn load(path: Option<&Path>) -> anyhow::Result<Self> {
+        let Some(path) = path else { return Ok(Self::default()) };
+        let config = input::read_text(path, MAX_FILE_MIB).and_then(|text| Self::parse(&text));
+        config.with_context(|| format!("config file {}", path.display()))
+    }
+
+    pub fn parse(text: &str) -> anyhow::Result<Self> {
+        let mut documents = input::parse_yaml::<Self>(text)?;
+        ensure!(documents.len() <= 1, "it holds {} YAML documents, and must hold one", documents.len());
+        let config = documents.pop().unwrap_or_default();
+        let mut names = HashSet::new();
+        if let Some(twice) = config.clusters.iter().find(|cluster| !names.insert(&cluster.name.0)) {
+            bail!("the cluster {:?} is given twice", twice.name.0);
+        }
+        if let Some(tls) = &config.tls {
+            ensure!(
+                tls.client_ca_file.is_some() || !tls.require_client_cert,
+                "tls.require_client_cert needs tls.client_ca_file"
+            );
+            ensure!(
+                tls.client_ca_file.is_none() || config.auth.enabled,
+                "tls.client_ca_file needs auth.enabled, or callers would go unchecked"
+            );
+        }
+        config.store.source()?;
+        config.sidecars.check_profiles(&config.rules()?).map_err(|problem| anyhow!("sidecars: {problem}"))?;
+        Ok(config)
+    }
+
+    pub fn listen(&self) -> SocketAddr {
+        self.listen.unwrap_or((Ipv4Addr::LOCALHOST, 50051).into())
+    }
+
+    /// Refuses to listen beyond loopback without authentication and TLS, since a caller can evict any pod.
+    pub fn check_exposure(&self) -> anyhow::Result<()> {
+        let listen = self.listen();
+        if self.insecure || listen.ip().to_canonical().is_loopback() {
+            return Ok(());
+        }
+        let lacks = match (self.auth.enabled, &self.tls) {
+            (true, Some(_)) => return Ok(()),
+            (true, None) => "TLS, since callers' tokens would travel in the clear",
+            (false, _) => "authentication",
+        };
+        bail!("refusing to listen on {listen} without {lacks}; configure `auth` and `tls`, or pass --insecure")
+    }
+
+    pub fn server(&self) -> server::Config {
+        server::Config {
+            limits: self.limits.clone(),
+            auth: self.auth.clone(),
+            read_only: self.read_only,
+            heartbeat_interval: self.watch.heartbeat_interval.0,
+            missing_after: self.watch.missing_after.0,
+        }
+    }
+
+    pub fn catalog(&self) -> anyhow::Result<sidecar::Catalog> {
+        sidecar::Catalog::new(&self.sidecars).map_err(|problem| anyhow!("sidecars: {problem}"))
+    }
+
+    pub fn rules(&self) -> anyhow::Result<Rules> {
+        Rules::new(&self.tasks, &self.profiles, self.catalog()?.patterns())
+            .map_err(|problem| anyhow!("profiles: {problem}"))?
+            .with_fault_rules(&self.fault_rules)
+            .map_err(|problem| anyhow!("fault_rules: {problem}"))
+    }
+}
+
+/// A decoder that keeps the pod annotations that anything reads.
+pub fn decoder(rules: &Rules) -> Decoder {
+    Decoder::new(rules.pod_annotations().chain(drain::POD_ANNOTATIONS.iter().copied()))
+}

@@ -1,0 +1,68 @@
+//! `podherd serve`: starts podherd, puts it on its ports, and stops it on a signal.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use anyhow::{Context, ensure};
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+};
+
+use super::{App, Config, start::Upstream};
+use crate::{
+    clock::Clock,
+    herd::Stats,
+    lifecycle::Lifecycle,
+    metrics,
+    server::{self, Tls},
+};
+
+const DEFAULT_ADMIN_PORT: u16 = 50052;
+
+/// Serves until a signal arrives or something fails for good.
+pub async fn serve(config: Config) -> anyhow::Result<()> {
+    ensure!(!config.clusters.is_empty(), "no cluster is configured");
+    config.check_exposure()?;
+    let tls = config.tls.as_ref().map(Tls::load).transpose()?;
+    let lifecycle = Lifecycle::default();
+    stop_on_signals(&lifecycle)?;
+    let grpc = bind(config.listen()).await?;
+    let admin = bind_admin(&config).await?;
+
+    let app = App::assemble(&config, &Upstream::Configured, Clock::default(), lifecycle.clone()).await?;
+    metrics::register_collector(Stats(app.views.clone()));
+
+    tracing::info!(grpc = %grpc.local_addr()?, admin = %admin.local_addr()?, version = env!("CARGO_PKG_VERSION"), "listening");
+    let admin = axum::serve(admin, app.admin());
+    lifecycle.spawn(async move { drop(admin.await) });
+    server::listen(grpc, tls, app.grpc(), &config.limits, &lifecycle);
+    app.stopped().await
+}
+
+fn stop_on_signals(lifecycle: &Lifecycle) -> std::io::Result<()> {
+    for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
+        let mut signals = signal(kind)?;
+        let stopper = lifecycle.clone();
+        lifecycle.spawn(async move {
+            signals.recv().await;
+            tracing::info!("shutting down");
+            stopper.stop();
+        });
+    }
+    Ok(())
+}
+
+async fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
+}
+
+/// Binds the configured address, or else the default port, or else any: a second podherd may have the default.
+async fn bind_admin(config: &Config) -> anyhow::Result<TcpListener> {
+    if let Some(address) = config.admin_listen {
+        return bind(address).await;
+    }
+    match bind((Ipv4Addr::LOCALHOST, DEFAULT_ADMIN_PORT).into()).await {
+        Ok(listener) => Ok(listener),
+        Err(_) => bind((Ipv4Addr::LOCALHOST, 0).into()).await,
+    }
+}

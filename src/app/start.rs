@@ -1,0 +1,191 @@
+//! Starts each cluster's parts and the services in front of them. Opens no port.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use anyhow::{Context, bail, ensure};
+use tonic::service::Routes;
+
+use super::config::{self, ClusterConfig, Config};
+use crate::{
+    actions::{Cleanup, Killer, Lookup, MissingKeys},
+    clock::Clock,
+    cluster::{self, Api, Leases},
+    drain::Drains,
+    herd::{Herd, Options, Stats, View},
+    lifecycle::Lifecycle,
+    server::{self, Cluster, Guard, Readiness},
+    sidecar::{Catalog, Sidecars},
+    task::Rules,
+};
+
+/// How long background work gets to end. A client that does not read would otherwise hold up the exit for ever.
+const SHUTDOWN_DEADLINE: Duration = Duration::from_secs(3);
+
+/// A running podherd. Its work goes on in the background until [`App::stop`].
+pub struct App {
+    pub(super) views: Vec<View>,
+    grpc: Routes,
+    admin: axum::Router,
+    lifecycle: Lifecycle,
+}
+
+/// How the clusters' API servers are reached.
+pub(super) enum Upstream {
+    /// By each cluster's kubeconfig, or the pod's service account.
+    Configured,
+    Client(kube::Client),
+}
+
+impl App {
+    /// Starts podherd on one cluster, which it reaches through `client`.
+    ///
+    /// It installs no signal handler and no logger, and ignores the configuration's addresses and TLS.
+    /// Metrics belong to the process, so its `/metrics` has the counters of every `App` and no cluster's gauges.
+    pub async fn start(mut config: Config, client: kube::Client, clock: Clock) -> anyhow::Result<Self> {
+        ensure!(config.clusters.len() <= 1, "one client cannot reach {} clusters", config.clusters.len());
+        if config.clusters.is_empty() {
+            config.clusters.push(ClusterConfig::default());
+        }
+        Self::assemble(&config, &Upstream::Client(client), clock, Lifecycle::default()).await
+    }
+
+    pub(super) async fn assemble(
+        config: &Config,
+        upstream: &Upstream,
+        clock: Clock,
+        lifecycle: Lifecycle,
+    ) -> anyhow::Result<Self> {
+        Stats::declare();
+        let shared = Shared {
+            config,
+            upstream,
+            clock,
+            rules: Arc::new(config.rules()?),
+            catalog: Arc::new(config.catalog()?),
+            lifecycle: &lifecycle,
+        };
+        let mut clusters = Vec::new();
+        for cluster in &config.clusters {
+            let mut started = shared.start_cluster(cluster).await;
+            if config.clusters.len() > 1 {
+                started = started.with_context(|| format!("cluster {}", cluster.name.0));
+            }
+            clusters.push(started?);
+        }
+        let views: Vec<View> = clusters.iter().map(|cluster| cluster.view.clone()).collect();
+        let readiness = Readiness { views: views.clone(), lifecycle: lifecycle.clone() };
+        let admin = server::admin_router(readiness.clone());
+        let grpc = server::routes(clusters, config.server(), readiness).await?;
+        Ok(Self { views, grpc, admin, lifecycle })
+    }
+
+    /// The gRPC services, as a tower service that the generated client takes in place of a channel.
+    pub fn grpc(&self) -> Routes {
+        self.grpc.clone()
+    }
+
+    /// `/live`, `/ready` and `/metrics`, as a tower service.
+    pub fn admin(&self) -> axum::Router {
+        self.admin.clone()
+    }
+
+    /// Begins to shut down, as SIGTERM does.
+    pub fn stop(&self) {
+        self.lifecycle.stop();
+    }
+
+    /// Waits until podherd has shut down. Fails if a failure was the cause.
+    pub async fn stopped(&self) -> anyhow::Result<()> {
+        self.lifecycle.stopping().await;
+        let _ = tokio::time::timeout(SHUTDOWN_DEADLINE, self.lifecycle.finished()).await;
+        if let Some(failure) = self.lifecycle.failure() {
+            bail!("{failure}");
+        }
+        Ok(())
+    }
+}
+
+/// What all clusters have in common.
+struct Shared<'a> {
+    config: &'a Config,
+    upstream: &'a Upstream,
+    clock: Clock,
+    rules: Arc<Rules>,
+    catalog: Arc<Catalog>,
+    lifecycle: &'a Lifecycle,
+}
+
+impl Shared<'_> {
+    async fn start_cluster(&self, cluster: &ClusterConfig) -> anyhow::Result<Cluster> {
+        let config = self.config;
+        let name = cluster.name.0.clone();
+        let namespaces = cluster.namespaces.as_ref().unwrap_or(&config.namespaces);
+        let namespaces: BTreeSet<_> = namespaces.iter().map(|namespace| namespace.0.clone()).collect();
+        let store = super::store::options(config, &name, self.rules.retention)?;
+
+        let api = self.connect(cluster).await?;
+        let lease_namespace = match &config.leases.namespace {
+            Some(namespace) => &namespace.0,
+            None => api.default_namespace(),
+        };
+        let leases = Leases::new(&api, lease_namespace, config.leases.duration.0);
+        let requests_per_second = config.limits.api_requests_per_second.get();
+        let guard = config.auth.enabled.then(|| Guard::new(&api, &config.auth, requests_per_second));
+        let options = Options {
+            name,
+            namespaces: namespaces.into_iter().collect(),
+            store,
+            upstream_timeout: config.watch.upstream_timeout.0,
+            log_bytes: config.limits.log_bytes.get(),
+            read_only: config.read_only,
+            clock: self.clock,
+        };
+        let herd = Herd::start(options, api.clone(), leases, self.rules.clone(), self.lifecycle.clone());
+        Ok(self.start_features(&herd, api, guard))
+    }
+
+    fn start_features(&self, herd: &Herd, api: Api, guard: Option<Guard>) -> Cluster {
+        let config = self.config;
+        let sidecars = Sidecars::spawn(
+            herd.view(),
+            herd.leader(),
+            api.clone(),
+            self.lifecycle.clone(),
+            self.catalog.clone(),
+            &config.sidecars,
+        );
+        let drains = Drains::spawn(
+            herd.view(),
+            herd.leader(),
+            herd.pod_writer(),
+            api.clone(),
+            self.lifecycle.clone(),
+            sidecars.clone(),
+            &config.drain,
+        );
+        if self.rules.deletes_pods() && !config.read_only {
+            let cleanup = Cleanup::new(herd.view(), api.clone(), herd.pod_writer());
+            self.lifecycle.spawn_graceful(cleanup.run(herd.leader(), self.lifecycle.clone()));
+        }
+        Cluster {
+            view: herd.view(),
+            lookup: Lookup::new(herd.view(), api.clone()),
+            killer: Killer::new(herd.view(), api.clone(), herd.pod_writer()),
+            missing_keys: MissingKeys::start(herd.view(), api, self.lifecycle),
+            sidecars,
+            drains,
+            guard,
+        }
+    }
+
+    async fn connect(&self, cluster: &ClusterConfig) -> anyhow::Result<Api> {
+        let (client, address) = match self.upstream {
+            Upstream::Configured => cluster::connect(cluster.kubeconfig.as_deref(), cluster.context.as_deref()).await?,
+            // The address only appears in error messages.
+            Upstream::Client(client) => (client.clone(), http::Uri::from_static("in-process")),
+        };
+        let decoder = config::decoder(&self.rules);
+        let requests_per_second = self.config.limits.api_requests_per_second.get();
+        Ok(Api::new(client, address, self.config.watch.wire_format, decoder, requests_per_second))
+    }
+}

@@ -1,0 +1,80 @@
+//! Which store the configuration asks for.
+
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, anyhow, bail};
+use serde::Deserialize;
+
+use super::Config;
+use crate::{
+    model::time::Period,
+    store::{DataFile, DatabaseUrl, HistoryLimits, Options, Place, Store, UrlSource},
+    task::Retention,
+};
+
+const DEFAULT_DATABASE_HISTORY: Duration = Duration::from_secs(30 * 24 * 3600);
+
+/// The `store` section of the configuration.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct StoreConfig {
+    pub url: Option<DatabaseUrl>,
+    pub url_file: Option<PathBuf>,
+    pub guess_wait: Period,
+}
+
+impl Default for StoreConfig {
+    fn default() -> Self {
+        Self { url: None, url_file: None, guess_wait: Period::secs(5) }
+    }
+}
+
+impl StoreConfig {
+    pub(super) fn source(&self) -> anyhow::Result<Option<UrlSource>> {
+        match (&self.url, &self.url_file) {
+            (Some(_), Some(_)) => bail!("give store.url or store.url_file, not both"),
+            (Some(url), None) => Ok(Some(UrlSource::Given(url.clone()))),
+            // The error about a missing file would quote it, password and all.
+            (None, Some(path)) if path.to_string_lossy().contains("://") => {
+                bail!("store.url_file is a URL; give the path of a file that holds it, or use store.url")
+            }
+            (None, path) => Ok(path.clone().map(UrlSource::File)),
+        }
+    }
+}
+
+/// The cluster's store, if it has one. Its files are checked here, so that a bad one stops podherd before it listens.
+pub(super) fn options(config: &Config, cluster: &str, retention: Retention) -> anyhow::Result<Option<Options>> {
+    let file = config.data_dir.as_deref().map(|directory| data_file(config, directory, cluster));
+    if let Some(file) = &file {
+        Store::check(&file.path, None)?;
+    }
+    let (place, default_history) = match (config.store.source()?, file, &config.data_dir) {
+        (Some(url), import, _) => {
+            url.read().map_err(|problem| anyhow!(problem))?;
+            (Place::Database { url, guess_wait: config.store.guess_wait.0, import }, DEFAULT_DATABASE_HISTORY)
+        }
+        (None, Some(file), Some(directory)) => {
+            std::fs::create_dir_all(directory)
+                .with_context(|| format!("cannot create the data directory {}", directory.display()))?;
+            (Place::File(file), Duration::ZERO)
+        }
+        _ if config.tasks.history.is_some_and(|history| !history.0.is_zero()) => {
+            bail!("tasks.history needs a store to keep it in: pass --data-dir or --store")
+        }
+        _ => return Ok(None),
+    };
+    let history = HistoryLimits {
+        age: config.tasks.history.map_or(default_history, |history| history.0),
+        max_bytes: config.tasks.max_history_bytes,
+    };
+    Ok(Some(Options { place, retention, history }))
+}
+
+fn data_file(config: &Config, directory: &Path, cluster: &str) -> DataFile {
+    let path_of = |cluster: &str| directory.join(format!("{cluster}.redb"));
+    DataFile { path: path_of(cluster), in_use: config.clusters.iter().map(|it| path_of(&it.name.0)).collect() }
+}

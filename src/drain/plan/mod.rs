@@ -1,0 +1,108 @@
+//! A drain's decisions. No I/O, and time is an argument.
+//!
+//! - `record` and `options` are the drain as its node stores it, and `input` is the node with its pods.
+//! - `planner` gives each pod an action or a `wait`, by the `rules`, `force` and the leader's `attempts`.
+//! - `status` decides for the node: whether to pause, and how the drain ends.
+//! - `diff` and `preview` turn plans into the `steps` that callers see.
+
+pub mod alarm;
+pub mod attempts;
+pub mod diff;
+pub mod force;
+pub mod input;
+pub mod options;
+mod planner;
+pub mod preview;
+pub mod record;
+pub mod rules;
+pub mod status;
+pub mod steps;
+pub mod wait;
+
+use jiff::Timestamp;
+
+pub use self::planner::plan;
+use self::{
+    input::PodOnNode,
+    record::Record,
+    rules::Skip,
+    wait::{Wait, WaitReason},
+};
+
+pub struct Plan<'a> {
+    /// Lowest priority first.
+    pub decisions: Vec<Decision<'a>>,
+    /// When the plan changes, even if nothing else does.
+    pub plan_again: Option<Timestamp>,
+}
+
+pub struct Decision<'a> {
+    pub subject: &'a PodOnNode,
+    pub status: PodStatus,
+    pub action: Option<Action>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum PodStatus {
+    /// It stays on the node, and the drain does not wait for it.
+    Skipped(Skip),
+    Waiting(Wait),
+    /// Its eviction is due or under way, and nothing is known to be in its way.
+    Evicting,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    Evict,
+    /// Evict, and if a budget refuses, delete.
+    Force,
+    StopSidecars,
+}
+
+impl Plan<'_> {
+    /// How many pods have yet to go.
+    pub fn remaining(&self) -> usize {
+        self.decisions.iter().filter(|decision| !decision.status.is_skipped()).count()
+    }
+
+    /// Whether the leader has something to do now: act on a pod, or record the ending.
+    pub fn has_work_for_leader(&self) -> bool {
+        self.remaining() == 0 || self.decisions.iter().any(|decision| decision.action.is_some())
+    }
+
+    /// Replaces a follower's own decisions with the waits that the leader has noted in the record.
+    pub fn apply_notes(&mut self, record: &Record) {
+        for decision in &mut self.decisions {
+            let pod = &decision.subject.pod;
+            if decision.status.is_skipped() || pod.deletion.is_some() {
+                continue;
+            }
+            if let Some(note) = record.notes.get(&pod.meta.uid) {
+                decision.status = PodStatus::Waiting(note.clone());
+                decision.action = None;
+            }
+        }
+    }
+}
+
+impl PodStatus {
+    pub fn is_skipped(&self) -> bool {
+        matches!(self, Self::Skipped(_))
+    }
+
+    pub fn wait(&self) -> Option<&Wait> {
+        match self {
+            Self::Waiting(wait) => Some(wait),
+            Self::Skipped(_) | Self::Evicting => None,
+        }
+    }
+
+    /// Whether the pod is going, and nothing suggests that it won't be gone soon.
+    fn is_leaving(&self) -> bool {
+        match self {
+            Self::Skipped(_) => false,
+            Self::Waiting(wait) => wait.reason == WaitReason::Terminating,
+            Self::Evicting => true,
+        }
+    }
+}

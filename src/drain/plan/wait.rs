@@ -1,0 +1,130 @@
+//! Why a pod or its node keeps a drain waiting.
+
+use std::fmt;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::model::Text;
+
+/// Declares the enum, with each variant's name as its text.
+macro_rules! wait_reasons {
+    ($($name:ident,)*) => {
+        /// docs/drain.md explains each of these.
+        #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        #[serde(from = "Text", into = "Text")]
+        pub enum WaitReason {
+            $($name,)*
+            /// A word that a newer podherd has put in the node's record.
+            Other(Text),
+        }
+
+        impl WaitReason {
+            pub fn as_str(&self) -> &str {
+                match self {
+                    $(Self::$name => stringify!($name),)*
+                    Self::Other(text) => text,
+                }
+            }
+        }
+
+        impl From<Text> for WaitReason {
+            fn from(text: Text) -> Self {
+                match text.as_str() {
+                    $(stringify!($name) => Self::$name,)*
+                    _ => Self::Other(text),
+                }
+            }
+        }
+    };
+}
+
+wait_reasons! {
+    // The pod's task.
+    RunningTask,
+    RunningHelper,
+    StoppingSidecars,
+    SidecarNotStopped,
+    Finishing,
+
+    // The pod may not be evicted, or not yet.
+    Unmanaged,
+    DoNotDisrupt,
+    WaitCompleted,
+    NotSafeToEvict,
+    SystemCritical,
+    KeepsReturning,
+
+    // Its eviction is refused.
+    DisruptionBudget,
+    SeveralBudgets,
+    AdmissionDenied,
+    Throttled,
+    Forbidden,
+    EvictionFailed,
+    NamespaceTerminating,
+
+    // Its deletion has begun.
+    Terminating,
+    Finalizer,
+    NodeUnreachable,
+    StuckTerminating,
+
+    // The node's own.
+    Queued,
+    VolumesAttached,
+    Unconfirmed,
+    CacheStale,
+    ApiServer,
+    Lease,
+}
+
+impl From<WaitReason> for Text {
+    fn from(reason: WaitReason) -> Self {
+        reason.as_str().into()
+    }
+}
+
+impl fmt::Display for WaitReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Wait {
+    pub reason: WaitReason,
+    /// It has nothing that changes by itself, such as a countdown, since a changed message is sent again.
+    pub message: String,
+    /// When the plan changes, even if nothing else does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub until: Option<Timestamp>,
+    /// Only the leader knows of it: a follower could not work it out from its own cache.
+    #[serde(skip)]
+    pub is_leader_only: bool,
+}
+
+impl Wait {
+    pub fn new(reason: WaitReason, message: impl Into<String>) -> Self {
+        Self { reason, message: message.into(), until: None, is_leader_only: false }
+    }
+
+    pub fn until(self, until: impl Into<Option<Timestamp>>) -> Self {
+        Self { until: until.into(), ..self }
+    }
+
+    pub fn leader_only(self) -> Self {
+        Self { is_leader_only: true, ..self }
+    }
+}
+
+/// The first few of `items`, and how many more there are.
+pub fn some_of(items: impl IntoIterator<Item = impl ToString>) -> String {
+    const SHOWN: usize = 8;
+    let mut items = items.into_iter();
+    let shown = Vec::from_iter(items.by_ref().take(SHOWN).map(|item| item.to_string())).join(", ");
+    match items.count() {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
+}

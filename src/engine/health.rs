@@ -1,0 +1,222 @@
+//! How a cluster's watches and its store are doing.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+
+use crate::{
+    model::{ApiError, Event, Node, Object, Pod, Resource, Version},
+    task::CurrentWatches,
+};
+
+/// One informer.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Source {
+    pub resource: Resource,
+    /// `None` where it covers all.
+    pub namespace: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum WatchState {
+    Starting,
+    /// It is connected, but has not shown everything up to the present.
+    CatchingUp,
+    Current,
+    Failed(ApiError),
+}
+
+#[derive(Clone, Debug)]
+pub struct StoreOutage {
+    pub since: Timestamp,
+    pub problem: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct Health {
+    watches: BTreeMap<Source, Watch>,
+    store_outage: Option<StoreOutage>,
+    is_synced: bool,
+}
+
+#[derive(Clone, Debug)]
+struct Watch {
+    state: WatchState,
+    has_listed: bool,
+    last_current: Timestamp,
+    position: Version,
+}
+
+impl Health {
+    /// Lists the watches that a podherd on `namespaces` has. Empty means all.
+    pub(super) fn new(namespaces: &[String], now: Timestamp) -> Self {
+        let mut sources = vec![Source { resource: Resource::Nodes, namespace: None }];
+        let mut scopes = Vec::from_iter(namespaces.iter().cloned().map(Some));
+        if namespaces.is_empty() {
+            scopes.push(None);
+            // Only a drain reads budgets, and a namespace-scoped podherd does not drain.
+            sources.push(Source { resource: Resource::Budgets, namespace: None });
+        }
+        for resource in [Resource::Pods, Resource::Events, Resource::Services] {
+            sources.extend(scopes.iter().map(|namespace| Source { resource, namespace: namespace.clone() }));
+        }
+        let watch =
+            Watch { state: WatchState::Starting, has_listed: false, last_current: now, position: Version::default() };
+        Self {
+            watches: sources.into_iter().map(|source| (source, watch.clone())).collect(),
+            store_outage: None,
+            is_synced: false,
+        }
+    }
+
+    /// The first lists are complete, and stored.
+    pub fn is_synced(&self) -> bool {
+        self.is_synced
+    }
+
+    /// Synced, and the pods are current.
+    pub fn is_live(&self) -> bool {
+        self.is_synced && self.is_up::<Pod>()
+    }
+
+    /// Whether the cache has every object of this kind as it is now.
+    pub fn is_up<K: Object>(&self) -> bool {
+        self.watches_of::<K>().all(Watch::is_current)
+    }
+
+    /// The state of a watch on this kind that is not current, if there is one.
+    pub fn stale_state<K: Object>(&self) -> Option<&WatchState> {
+        self.watches_of::<K>().find(|watch| !watch.is_current()).map(|watch| &watch.state)
+    }
+
+    /// When the pods were last known to be current. `None` while they are.
+    pub fn stale_since(&self) -> Option<Timestamp> {
+        let stale = self.watches_of::<Pod>().filter(|watch| !self.is_synced || !watch.is_current());
+        stale.map(|watch| watch.last_current).min()
+    }
+
+    /// Since when callers' states may be out of date, because the pods are not current or verdicts can't be stored.
+    pub fn out_of_date_since(&self) -> Option<Timestamp> {
+        self.stale_since().into_iter().chain(self.store_outage.as_ref().map(|outage| outage.since)).min()
+    }
+
+    /// The cluster has not synced, and a failure is why.
+    pub fn is_failing_to_sync(&self) -> bool {
+        !self.is_synced && self.essential_problem().is_some()
+    }
+
+    /// A failure of something without which there are no verdicts.
+    pub fn essential_problem(&self) -> Option<String> {
+        let of_watch = self.watches_of::<Pod>().chain(self.watches_of::<Event>()).find_map(Watch::problem);
+        of_watch.map(ToString::to_string).or_else(|| Some(self.store_outage.as_ref()?.problem.clone()))
+    }
+
+    pub fn store_outage(&self) -> Option<&StoreOutage> {
+        self.store_outage.as_ref()
+    }
+
+    pub fn problems(&self) -> impl Iterator<Item = String> {
+        let describe = |(source, watch): (&Source, &Watch)| {
+            watch.problem().map(|problem| format!("{}: {problem}", source.resource.plural()))
+        };
+        let of_store = self.store_outage.as_ref().map(|outage| outage.problem.clone());
+        self.watches.iter().filter_map(describe).chain(of_store)
+    }
+
+    /// Each kind's plural, and whether all its watches are current.
+    pub fn kinds(&self) -> BTreeMap<&'static str, bool> {
+        let mut kinds = BTreeMap::new();
+        for (source, watch) in &self.watches {
+            *kinds.entry(source.resource.plural()).or_insert(true) &= watch.is_current();
+        }
+        kinds
+    }
+
+    /// The namespace of each watch on this kind. `None` stands for all.
+    pub fn scopes<K: Object>(&self) -> Vec<Option<String>> {
+        let sources = self.watches.keys().filter(|source| source.resource == K::RESOURCE);
+        sources.map(|source| source.namespace.clone()).collect()
+    }
+
+    /// The version up to which a watch's changes have been applied.
+    pub fn position(&self, source: &Source) -> Option<&Version> {
+        self.watches.get(source).map(|watch| &watch.position)
+    }
+
+    /// Whether the pods may be listed now. Events come before the first verdict. The other kinds get one try, as
+    /// tasks can do without them.
+    pub fn is_ready_for_pods(&self) -> bool {
+        let mut others = self.watches.iter().filter(|(source, _)| source.resource != Resource::Pods);
+        self.has_listed::<Event>() && others.all(|(_, watch)| watch.has_listed || watch.problem().is_some())
+    }
+
+    /// The watches that timers may rely on.
+    pub(super) fn current_watches(&self) -> CurrentWatches {
+        // A podherd that may not read nodes has nothing to wait for.
+        let is_forbidden = |watch: &Watch| !watch.has_listed && watch.problem().and_then(ApiError::code) == Some(403);
+        CurrentWatches {
+            pods: self.is_live(),
+            events: self.is_up::<Event>(),
+            nodes: self.watches_of::<Node>().all(|watch| watch.is_current() || is_forbidden(watch)),
+        }
+    }
+
+    pub(super) fn has_listed<K: Object>(&self) -> bool {
+        self.watches_of::<K>().all(|watch| watch.has_listed)
+    }
+
+    pub(super) fn problem(&self, source: &Source) -> Option<&ApiError> {
+        self.watches.get(source)?.problem()
+    }
+
+    pub(super) fn has_problem(&self, error: &ApiError) -> bool {
+        self.watches.values().any(|watch| watch.problem() == Some(error))
+    }
+
+    pub(super) fn set_synced(&mut self) {
+        self.is_synced = true;
+    }
+
+    pub(super) fn set_store_down(&mut self, problem: String, now: Timestamp) {
+        let since = self.store_outage.as_ref().map_or(now, |outage| outage.since);
+        self.store_outage = Some(StoreOutage { since, problem });
+    }
+
+    pub(super) fn set_store_up(&mut self) {
+        self.store_outage = None;
+    }
+
+    pub(super) fn enter(&mut self, source: &Source, state: WatchState, now: Timestamp) {
+        let Some(watch) = self.watches.get_mut(source) else { return };
+        watch.state = state;
+        if watch.is_current() {
+            watch.has_listed = true;
+            watch.last_current = now;
+        }
+    }
+
+    pub(super) fn reach(&mut self, source: &Source, version: Version, now: Timestamp) {
+        let Some(watch) = self.watches.get_mut(source) else { return };
+        watch.position = version;
+        if watch.is_current() {
+            watch.last_current = now;
+        }
+    }
+
+    fn watches_of<K: Object>(&self) -> impl Iterator<Item = &Watch> {
+        self.watches.iter().filter(|(source, _)| source.resource == K::RESOURCE).map(|(_, watch)| watch)
+    }
+}
+
+impl Watch {
+    fn is_current(&self) -> bool {
+        self.state == WatchState::Current
+    }
+
+    fn problem(&self) -> Option<&ApiError> {
+        match &self.state {
+            WatchState::Failed(error) => Some(error),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,250 @@
+//! What has changed since the store was last written, and which verdicts wait for that.
+//!
+//! A verdict is proposed, then stored, then published. Its task's later changes wait with it, and no other task's do.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use foldhash::{HashMap, HashSet};
+use jiff::Timestamp;
+
+use super::{Batch, Positions, Row};
+use crate::{
+    model::{Uid, Version, time},
+    task::{Change, Snapshot},
+};
+
+/// While a shared store is down, this much is kept of tasks that are past their retention and not stored yet.
+const MAX_EXPIRED_BYTES: usize = 32 << 20;
+
+/// Who else writes to the store.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Sharing {
+    #[default]
+    Private,
+    /// Other replicas do. A guess is proposed only after `guess_wait`, so that one that saw the ending commits first.
+    Shared { guess_wait: Duration },
+}
+
+#[derive(Default)]
+pub struct Journal {
+    sharing: Sharing,
+    /// The latest version of each task that the next batch has to write.
+    changed: HashMap<Uid, Row>,
+    /// The tasks whose retention has ended since the last batch, where the next one has to say so.
+    expired: HashSet<Uid>,
+    /// Those of `changed` that have expired, oldest first, with their size.
+    expired_changes: VecDeque<(Uid, usize)>,
+    expired_bytes: usize,
+    positions: Positions,
+    unpublished: HashMap<Uid, Unpublished>,
+    verdicts_noted: u64,
+    batches_taken: u64,
+    batches_stored: u64,
+    first_list: Option<FirstList>,
+    /// A guess waits anew after an outage, since the replica that knows better could not commit either.
+    guesses_wait_from: Timestamp,
+}
+
+/// A verdict that callers have not been shown.
+pub struct Unpublished {
+    /// The task's latest version.
+    pub snapshot: Arc<Snapshot>,
+    pub is_expired: bool,
+    stage: Stage,
+    number: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Guess {
+        since: Timestamp,
+        /// The store has what a restart needs to guess again.
+        is_saved: bool,
+    },
+    Proposed,
+    /// It is in the batch that is being written.
+    Writing,
+}
+
+/// What has to be stored before the first list of pods counts as complete.
+struct FirstList {
+    batch: u64,
+    last_verdict: u64,
+}
+
+/// What became of a change.
+pub enum Noted {
+    Publish(Change),
+    /// It waits for the store, which should be written now.
+    Proposed,
+    /// It waits with an earlier verdict, is a guess, or is nothing that callers see.
+    Kept,
+}
+
+impl Journal {
+    pub fn new(sharing: Sharing) -> Self {
+        Self { sharing, ..Self::default() }
+    }
+
+    pub fn reach(&mut self, namespace: Option<&str>, version: &Version) {
+        self.positions.insert(namespace.unwrap_or_default().into(), version.clone());
+    }
+
+    /// Puts a task's latest version into the next batch.
+    pub fn write(&mut self, row: Row) {
+        self.expired.remove(&row.0.uid);
+        self.changed.insert(row.0.uid.clone(), row);
+    }
+
+    /// Decides whether callers may see a change now.
+    pub fn note(&mut self, change: Change, is_guess: bool, now: Timestamp) -> Noted {
+        if let Change::Expired(uid) = &change {
+            self.note_expiry(uid);
+        }
+        match (change, self.sharing) {
+            (Change::Evidence(_), _) => Noted::Kept,
+            (Change::Task { snapshot, ended: true }, Sharing::Shared { .. }) if is_guess => {
+                self.add_unpublished(snapshot, Stage::Guess { since: now, is_saved: false });
+                Noted::Kept
+            }
+            (Change::Task { snapshot, ended: true }, _) => {
+                self.add_unpublished(snapshot, Stage::Proposed);
+                Noted::Proposed
+            }
+            (change, _) => {
+                let Some(unpublished) = self.unpublished.get_mut(change.uid()) else { return Noted::Publish(change) };
+                match change {
+                    Change::Task { snapshot, .. } => unpublished.snapshot = snapshot,
+                    _ => unpublished.is_expired = true,
+                }
+                Noted::Kept
+            }
+        }
+    }
+
+    fn add_unpublished(&mut self, snapshot: Arc<Snapshot>, stage: Stage) {
+        self.verdicts_noted += 1;
+        let unpublished = Unpublished { snapshot, is_expired: false, stage, number: self.verdicts_noted };
+        self.unpublished.insert(unpublished.snapshot.uid.clone(), unpublished);
+    }
+
+    fn note_expiry(&mut self, uid: &Uid) {
+        let unstored = self.changed.get(uid).map(|(snapshot, _)| snapshot.own_size() + snapshot.labels.encoded().len());
+        if let Some(bytes) = unstored {
+            self.expired_changes.push_back((uid.clone(), bytes));
+            self.expired_bytes += bytes;
+        }
+        // A shared store ages its rows by itself.
+        if unstored.is_some() || self.sharing == Sharing::Private {
+            self.expired.insert(uid.clone());
+        }
+    }
+
+    /// Gives up the oldest expired tasks that are past the limit. Returns those whose verdict nobody was shown.
+    pub fn drop_overflow(&mut self) -> Vec<Uid> {
+        let mut dropped = Vec::new();
+        while self.expired_bytes > MAX_EXPIRED_BYTES
+            && let Some((uid, bytes)) = self.expired_changes.pop_front()
+        {
+            self.expired_bytes -= bytes;
+            if !self.expired.remove(&uid) {
+                continue;
+            }
+            self.changed.remove(&uid);
+            if self.unpublished.get(&uid).is_some_and(|verdict| verdict.stage != Stage::Writing) {
+                self.unpublished.remove(&uid);
+                dropped.push(uid);
+            }
+        }
+        dropped
+    }
+
+    /// Takes back this replica's verdict, since another's was committed first.
+    pub fn withdraw(&mut self, uid: &str) -> Option<Unpublished> {
+        let unpublished = self.unpublished.remove(uid)?;
+        self.changed.remove(uid);
+        Some(unpublished)
+    }
+
+    pub fn unpublished_tasks(&self) -> impl Iterator<Item = &Arc<Snapshot>> {
+        self.unpublished.values().map(|verdict| &verdict.snapshot)
+    }
+
+    /// Starts the wait of every guess again, from `time`.
+    pub fn delay_guesses(&mut self, time: Timestamp) {
+        self.guesses_wait_from = time;
+    }
+
+    /// Notes that the first list of pods is complete. Returns whether that is news.
+    pub fn note_first_list(&mut self) -> bool {
+        let is_news = self.first_list.is_none();
+        self.first_list.get_or_insert(FirstList { batch: self.batches_taken + 1, last_verdict: self.verdicts_noted });
+        is_news
+    }
+
+    pub fn has_stored_first_list(&self) -> bool {
+        let Some(first) = &self.first_list else { return false };
+        self.batches_stored >= first.batch && self.unpublished.values().all(|it| it.number > first.last_verdict)
+    }
+
+    pub fn take_batch(&mut self, now: Timestamp) -> Option<Batch> {
+        self.propose_due_guesses(now);
+        let mut batch = Batch { positions: std::mem::take(&mut self.positions), ..Batch::default() };
+        let expired = std::mem::take(&mut self.expired);
+        self.expired_changes.clear();
+        self.expired_bytes = 0;
+        for (uid, row) in std::mem::take(&mut self.changed) {
+            if let Some(verdict) = self.unpublished.get_mut(&uid) {
+                if let Stage::Guess { is_saved, .. } = &mut verdict.stage {
+                    // This batch's position may be past the pod's last change.
+                    if !*is_saved && let Some((task, evidence)) = row.1.as_ref().and_then(|it| it.before_guess(&row.0))
+                    {
+                        batch.tasks.insert(uid.clone(), Some((Arc::new(task), Some(Box::new(evidence)))));
+                        *is_saved = true;
+                    }
+                    self.changed.insert(uid.clone(), row);
+                    if expired.contains(&uid) {
+                        self.note_expiry(&uid);
+                    }
+                    continue;
+                }
+                verdict.stage = Stage::Writing;
+            }
+            if expired.contains(&uid) {
+                batch.expired.push(row);
+            } else {
+                batch.tasks.insert(uid, Some(row));
+            }
+        }
+        if self.sharing == Sharing::Private {
+            batch.tasks.extend(expired.into_iter().map(|uid| (uid, None)));
+        }
+
+        let is_awaited = self.first_list.as_ref().is_some_and(|first| first.batch > self.batches_taken);
+        if batch.tasks.is_empty() && batch.expired.is_empty() && batch.positions.is_empty() && !is_awaited {
+            return None;
+        }
+        self.batches_taken += 1;
+        Some(batch)
+    }
+
+    fn propose_due_guesses(&mut self, now: Timestamp) {
+        let Sharing::Shared { guess_wait } = self.sharing else { return };
+        for verdict in self.unpublished.values_mut() {
+            if let Stage::Guess { since, .. } = verdict.stage
+                && time::after(since.max(self.guesses_wait_from), guess_wait) <= now
+            {
+                verdict.stage = Stage::Proposed;
+            }
+        }
+    }
+
+    /// Returns the verdicts that waited for the last batch, in the order in which they were given.
+    pub fn batch_stored(&mut self) -> Vec<Unpublished> {
+        self.batches_stored = self.batches_taken;
+        let stored = self.unpublished.extract_if(|_, verdict| verdict.stage == Stage::Writing);
+        let mut stored = Vec::from_iter(stored.map(|(_, verdict)| verdict));
+        stored.sort_by_key(|verdict| verdict.number);
+        stored
+    }
+}

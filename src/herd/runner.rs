@@ -1,0 +1,158 @@
+//! Runs the engine under one lock, and carries out its effects.
+//!
+//! Each step runs on its caller's task, such as an informer's. There is no queue to grow or to wait in.
+
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use jiff::Timestamp;
+use parking_lot::{RwLock, RwLockReadGuard};
+use tokio::{
+    sync::{Notify, watch},
+    time::Instant,
+};
+
+use super::{Changed, Options, audit, changes::Hints, stats};
+use crate::{
+    engine::{Batch, Effect, Engine, Health, Source},
+    feed::Feed,
+    model::{ApiError, Resource, time},
+    store::Backend,
+    task::{Change, Rules},
+};
+
+/// The alarm loop reads the time of day at least this often, so that a corrected clock takes effect.
+const LONGEST_SLEEP: Duration = Duration::from_secs(60);
+
+pub(super) struct Runner {
+    pub options: Options,
+    pub rules: Arc<Rules>,
+    pub feed: Arc<Feed>,
+    pub hints: Hints,
+    /// The engine's health, as of its last change of state.
+    pub health: watch::Sender<Health>,
+    /// Notified when something waits for the store.
+    pub store_now: Notify,
+    /// Set once it is open.
+    pub store: OnceLock<Arc<Backend>>,
+    /// When the last round of writing and reading the store began that succeeded.
+    pub last_store_round: watch::Sender<Option<Instant>>,
+    pub kubernetes_version: OnceLock<String>,
+    /// Effects are carried out under this lock, which keeps them in order. Take it before the feed's or `health`.
+    engine: RwLock<Engine>,
+    next_alarm: watch::Sender<Timestamp>,
+}
+
+impl Runner {
+    pub fn new(options: Options, rules: Arc<Rules>) -> Self {
+        let engine = Engine::new(&options.name, &options.namespaces, rules.clone(), options.clock.now());
+        Self {
+            feed: Arc::new(Feed::new(options.log_bytes)),
+            hints: Hints::new(),
+            health: watch::Sender::new(engine.health().clone()),
+            store_now: Notify::new(),
+            store: OnceLock::new(),
+            last_store_round: watch::Sender::new(None),
+            kubernetes_version: OnceLock::new(),
+            engine: RwLock::new(engine),
+            next_alarm: watch::Sender::new(Timestamp::MAX),
+            options,
+            rules,
+        }
+    }
+
+    pub fn engine(&self) -> RwLockReadGuard<'_, Engine> {
+        self.engine.read()
+    }
+
+    /// Calls `input` with the engine and the time, and carries out the effects that it returns.
+    pub fn step(&self, input: impl FnOnce(&mut Engine, Timestamp) -> Vec<Effect>) {
+        let mut engine = self.engine.write();
+        let effects = input(&mut engine, self.options.clock.now());
+        // Whoever hears that podherd is synced reads the feed at once, so the feed comes first.
+        let has_health_changed = effects.iter().any(|effect| matches!(effect, Effect::HealthChanged));
+        for effect in effects {
+            self.carry_out(effect, &engine);
+        }
+        if has_health_changed {
+            self.health.send_replace(engine.health().clone());
+        }
+        let alarm = engine.next_alarm().unwrap_or(Timestamp::MAX);
+        // Only an earlier alarm wakes the loop. It finds a later one by itself.
+        self.next_alarm.send_if_modified(|next| alarm < std::mem::replace(next, alarm));
+    }
+
+    pub fn take_batch(&self) -> Option<Batch> {
+        self.engine.write().take_batch(self.options.clock.now())
+    }
+
+    /// Ticks the engine whenever an alarm is due.
+    pub async fn run_alarms(self: Arc<Self>) {
+        let mut next_alarm = self.next_alarm.subscribe();
+        loop {
+            self.step(Engine::tick);
+            let wait = time::between(self.options.clock.now(), *next_alarm.borrow_and_update());
+            let _ = tokio::time::timeout(wait.min(LONGEST_SLEEP), next_alarm.changed()).await;
+        }
+    }
+
+    fn carry_out(&self, effect: Effect, engine: &Engine) {
+        let cluster = self.options.name.as_str();
+        match effect {
+            Effect::Publish(change) => self.publish(change),
+            Effect::StoreNow => self.store_now.notify_one(),
+            Effect::Synced => {
+                self.feed.open();
+                tracing::info!(cluster, tasks = engine.tracker().tasks().count(), "synced");
+            }
+            Effect::HealthChanged => {}
+            Effect::WatchFailed { source, error } => log_failure(cluster, &source, &error),
+            Effect::WatchRecovered(Source { resource, namespace }) => {
+                tracing::info!(cluster, kind = resource.plural(), namespace, "the watch is up again");
+            }
+            Effect::StoreFailed(error) => tracing::error!(cluster, error, "cannot use the store; verdicts wait for it"),
+            Effect::StoreRecovered { dropped_verdicts } => {
+                tracing::info!(cluster, "the store is up again");
+                if dropped_verdicts > 0 {
+                    tracing::error!(cluster, dropped_verdicts, "more verdicts waited for the store than fit in memory");
+                    self.feed.reset_subscribers();
+                }
+            }
+            Effect::PodChanged { delta, task } => {
+                if let Some(task) = task {
+                    audit::pod_event(cluster, &delta, &task);
+                }
+                self.hints.send(Changed::Pod(delta.object().clone()));
+            }
+            Effect::NodeChanged(node) => self.hints.send(Changed::Node(node)),
+            Effect::BudgetChanged(budget) => self.hints.send(Changed::Budget(budget)),
+        }
+    }
+
+    fn publish(&self, change: Change) {
+        match change {
+            Change::Task { snapshot, ended } => {
+                if ended {
+                    stats::count_verdict(&self.options.name, &snapshot);
+                }
+                self.feed.publish(snapshot.clone());
+                self.hints.send(Changed::Task(snapshot));
+            }
+            Change::Expired(uid) => self.feed.forget(&uid),
+            Change::Evidence(_) => {}
+        }
+    }
+}
+
+fn log_failure(cluster: &str, source: &Source, problem: &ApiError) {
+    let kind = source.resource.plural();
+    let error = problem.to_string();
+    let is_essential = matches!(source.resource, Resource::Pods | Resource::Events);
+    match problem.code() {
+        Some(410) => tracing::info!(cluster, kind, "the watch has expired; listing again"),
+        Some(403) if !is_essential => tracing::warn!(cluster, kind, error, "going on without this kind"),
+        _ => tracing::error!(cluster, error, "cannot watch the cluster; retrying"),
+    }
+}

@@ -1,0 +1,193 @@
+//! The read-only handle on a running cluster.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use parking_lot::{MappedRwLockReadGuard, RwLockReadGuard};
+use tokio::{sync::watch, time::Instant};
+
+use super::{Changes, runner::Runner};
+use crate::{
+    cache::Cache,
+    engine::{Engine, Health, Sharing, Source},
+    error::{Error, Result},
+    feed::{Feed, Filter, Query, Subscription, Token},
+    model::{Pod, Resource, Uid, Version},
+    task::{DueDeletion, Roles, Rules, Snapshot},
+};
+
+/// Reads one cluster's objects, tasks and health. Nothing can be changed through it.
+#[derive(Clone)]
+pub struct View(Arc<Runner>);
+
+/// How far a pod's task has come, as far as subscribers have been told.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TaskStatus {
+    NotATask,
+    Unfinished,
+    Finished,
+}
+
+impl View {
+    pub(super) fn new(runner: Arc<Runner>) -> Self {
+        Self(runner)
+    }
+
+    pub(super) fn feed(&self) -> &Feed {
+        &self.0.feed
+    }
+
+    /// The cluster's name.
+    pub fn name(&self) -> &str {
+        &self.0.options.name
+    }
+
+    /// The namespaces that are watched. Empty means all.
+    pub fn namespaces(&self) -> &[String] {
+        &self.0.options.namespaces
+    }
+
+    /// Empty until the API server has told it.
+    pub fn kubernetes_version(&self) -> &str {
+        self.0.kubernetes_version.get().map_or("", String::as_str)
+    }
+
+    pub fn rules(&self) -> &Rules {
+        &self.0.rules
+    }
+
+    /// The time of day, by the clock that tests can replace.
+    pub fn now(&self) -> Timestamp {
+        self.0.options.clock.now()
+    }
+
+    /// Locks the cache for reading. That holds up the informers, so keep it short.
+    pub fn cache(&self) -> MappedRwLockReadGuard<'_, Cache> {
+        RwLockReadGuard::map(self.0.engine(), Engine::cache)
+    }
+
+    pub fn health(&self) -> watch::Receiver<Health> {
+        self.0.health.subscribe()
+    }
+
+    /// The version up to which the pods of this namespace's watch, or of the one on all, have been applied.
+    pub fn pod_position(&self, namespace: Option<&str>) -> Version {
+        let source = Source { resource: Resource::Pods, namespace: namespace.map(String::from) };
+        self.0.engine().health().position(&source).cloned().unwrap_or_default()
+    }
+
+    /// Subscribes to hints of changes. Do so before reading the cache, so that no change falls in between.
+    pub fn changes(&self) -> Changes {
+        self.0.hints.subscribe()
+    }
+
+    /// As `changes`, but for nodes only.
+    pub fn node_changes(&self) -> Changes {
+        self.0.hints.subscribe_to_nodes()
+    }
+
+    /// Waits until `check` gives something, trying it now and after each change.
+    pub async fn wait_for<T>(&self, mut check: impl FnMut() -> Option<T>) -> T {
+        let mut changes = self.changes();
+        loop {
+            if let Some(found) = check() {
+                return found;
+            }
+            changes.next().await;
+        }
+    }
+
+    /// Waits until the tasks are complete and the pods are current.
+    pub async fn until_live(&self) {
+        // The sender lives as long as `self`, so this can't fail.
+        let _ = self.health().wait_for(Health::is_live).await;
+    }
+
+    /// Fails unless the namespace is watched.
+    pub fn require_namespace(&self, namespace: &str) -> Result<()> {
+        if self.0.options.watches(namespace) {
+            return Ok(());
+        }
+        let watched = self.namespaces().join(", ");
+        let message = format!("this podherd does not watch the namespace {namespace}; it is confined to {watched}");
+        Err(Error::precondition("NAMESPACE_NOT_WATCHED", message))
+    }
+
+    /// The task of the pod with this UID, as subscribers were last told of it.
+    pub fn task(&self, uid: &str) -> Option<Arc<Snapshot>> {
+        self.0.feed.get(uid)
+    }
+
+    /// The published tasks that `query` names, oldest first.
+    pub fn find_tasks(&self, query: &Query) -> Vec<Arc<Snapshot>> {
+        self.0.feed.find(query)
+    }
+
+    /// Up to `limit` published tasks that match and whose UID comes after `after`.
+    pub fn page_of_tasks(&self, filter: &Filter, after: &str, limit: usize) -> Vec<Arc<Snapshot>> {
+        self.0.feed.page(filter, after, limit)
+    }
+
+    pub fn subscribe(&self, filter: Arc<Filter>, resume: Option<Token>) -> Subscription {
+        Subscription::new(self.0.feed.clone(), filter, resume)
+    }
+
+    /// Whether such a task's verdict is waiting for the store.
+    pub fn has_unpublished_task(&self, is_it: impl Fn(&Snapshot) -> bool) -> bool {
+        self.0.engine().unpublished_tasks().any(|task| is_it(task))
+    }
+
+    /// Waits until every verdict that other replicas have committed by now is published here. Fails if the store is down.
+    pub async fn catch_up_with_store(&self) -> Result<()> {
+        if self.0.options.store.as_ref().is_none_or(|store| store.sharing() == Sharing::Private) {
+            return Ok(());
+        }
+        let asked = Instant::now();
+        let mut rounds = self.0.last_store_round.subscribe();
+        let mut health = self.health();
+        self.0.store_now.notify_one();
+        tokio::select! {
+            _ = rounds.wait_for(|began| began.is_some_and(|began| began >= asked)) => {}
+            _ = health.wait_for(|health| health.store_outage().is_some()) => {}
+        }
+        health.borrow().require_store()
+    }
+
+    /// The ended task with this UID from the store, also if its retention is over.
+    pub async fn task_in_history(&self, uid: &str) -> Result<Option<Arc<Snapshot>>> {
+        let Some(store) = self.0.store.get() else { return Ok(None) };
+        let found = store.find_in_history(uid).await.map_err(|error| Error::unavailable("STORE_UNAVAILABLE", error))?;
+        let watched = found.filter(|task| self.0.options.watches(&task.namespace));
+        Ok(watched.map(|task| self.rules().in_current_profile(task.in_cluster(self.name()))))
+    }
+
+    /// The UIDs of the pods that their profiles want deleted.
+    pub fn due_deletions(&self) -> Vec<Uid> {
+        self.0.engine().tracker().due_deletions().keys().cloned().collect()
+    }
+
+    /// The deletion that is due for this pod, and the version of the pod that it was decided on.
+    pub fn due_deletion(&self, uid: &str) -> Option<(DueDeletion, Arc<Pod>)> {
+        let engine = self.0.engine();
+        let deletion = engine.tracker().due_deletions().get(uid)?;
+        let pod = engine.cache().pods.get(uid)?;
+        Some((deletion.clone(), pod.clone()))
+    }
+
+    pub fn task_status(&self, pod: &Pod) -> TaskStatus {
+        match self.task(&pod.meta.uid) {
+            Some(task) if task.state.is_terminal() => TaskStatus::Finished,
+            None if self.rules().profile_for(pod).is_none() => TaskStatus::NotATask,
+            _ => TaskStatus::Unfinished,
+        }
+    }
+
+    /// The roles of the pod's containers, by the profile that its task has.
+    pub fn roles<'a>(&self, pod: &'a Pod) -> Roles<'a> {
+        let profile = match self.task(&pod.meta.uid) {
+            Some(task) => self.rules().profile_of_task(&task.profile, pod),
+            None => self.rules().profile_for(pod),
+        };
+        self.rules().roles(pod, profile)
+    }
+}

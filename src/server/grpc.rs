@@ -1,0 +1,79 @@
+//! The gRPC services, and serving them on a socket.
+
+use std::time::Duration;
+
+use futures::FutureExt;
+use tokio::net::TcpListener;
+use tonic::{
+    server::NamedService,
+    service::Routes,
+    transport::{Server, server::TcpIncoming},
+};
+use tonic_health::{ServingStatus, server::HealthReporter};
+
+use super::{
+    Cluster, Config, Limits, PodLifecycleServiceServer, Readiness, Tls, admission, quota::Quotas, service::Service,
+};
+use crate::{api::DESCRIPTORS, error, lifecycle::Lifecycle};
+
+const KEEPALIVE: Duration = Duration::from_secs(30);
+
+/// podherd's service for `clusters`, of which the first is the default one, with health and reflection.
+pub async fn routes(clusters: Vec<Cluster>, config: Config, readiness: Readiness) -> anyhow::Result<Routes> {
+    admission::declare_metrics();
+    error::declare_metrics();
+    let lifecycle = readiness.lifecycle.clone();
+    let (reporter, health) = tonic_health::server::health_reporter();
+    report(&reporter, ServingStatus::NotServing).await;
+    lifecycle.spawn_graceful(report_readiness(reporter, readiness));
+
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+            // So that grpcurl can print error details.
+            .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
+    };
+    let request_bytes = config.limits.request_bytes.get();
+    let service = Service { clusters, quotas: Quotas::new(&config.limits), config, lifecycle };
+    Ok(Routes::new(health)
+        .add_service(reflection().build_v1()?)
+        .add_service(reflection().build_v1alpha()?)
+        .add_service(PodLifecycleServiceServer::new(service).max_decoding_message_size(request_bytes)))
+}
+
+/// Serves `routes` in the background until podherd shuts down.
+pub fn listen(listener: TcpListener, tls: Option<Tls>, routes: Routes, limits: &Limits, lifecycle: &Lifecycle) {
+    let server = Server::builder()
+        .http2_keepalive_interval(Some(KEEPALIVE))
+        .http2_keepalive_timeout(Some(KEEPALIVE))
+        // Past the limit on streams, a call should be refused with a reason, not queued by HTTP/2.
+        .max_concurrent_streams(u32::try_from(limits.streams.get().saturating_add(1000)).ok())
+        .add_routes(routes);
+    let connections = TcpIncoming::from(listener).with_nodelay(Some(true));
+    let server = match tls {
+        Some(tls) => server.serve_with_incoming_shutdown(tls.secure(connections), lifecycle.stopping()).boxed(),
+        None => server.serve_with_incoming_shutdown(connections, lifecycle.stopping()).boxed(),
+    };
+    let stopper = lifecycle.clone();
+    lifecycle.spawn_graceful(async move {
+        if let Err(error) = server.await {
+            stopper.fail(format!("the gRPC server failed: {error}"));
+        }
+    });
+}
+
+/// Reports SERVING from when podherd is ready until it shuts down.
+async fn report_readiness(reporter: HealthReporter, readiness: Readiness) {
+    if readiness.lifecycle.unless_stopping(readiness.until_ready()).await.is_some() {
+        report(&reporter, ServingStatus::Serving).await;
+    }
+    readiness.lifecycle.stopping().await;
+    report(&reporter, ServingStatus::NotServing).await;
+}
+
+async fn report(reporter: &HealthReporter, status: ServingStatus) {
+    for service in ["", PodLifecycleServiceServer::<Service>::NAME] {
+        reporter.set_service_status(service, status).await;
+    }
+}

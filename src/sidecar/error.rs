@@ -1,0 +1,67 @@
+//! How a shutdown fails, and the error that a call ends with for it.
+
+use tonic::Code;
+
+use super::plan::{Failure, Reason};
+use crate::{cluster::ApiError, error::Error};
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum ShutdownError {
+    /// The sidecars may not be stopped, or did not stop.
+    #[error(transparent)]
+    Failed(#[from] Failure),
+    /// The pod could not be read.
+    #[error(transparent)]
+    Api(#[from] ApiError),
+    /// podherd has no current watch on the pod.
+    #[error(transparent)]
+    NotWatching(Error),
+}
+
+impl ShutdownError {
+    /// The reason, where it lies with the pod or its sidecars.
+    pub fn reason(&self) -> Option<Reason> {
+        match self {
+            Self::Failed(failure) => Some(failure.reason),
+            Self::Api(_) | Self::NotWatching(_) => None,
+        }
+    }
+
+    /// Whether the API server may well answer the same request the next time.
+    pub(super) fn is_transient(&self) -> bool {
+        match self {
+            Self::Api(error) => !matches!(error.code(), Some(400 | 403 | 404 | 409 | 422)),
+            Self::Failed(_) | Self::NotWatching(_) => false,
+        }
+    }
+}
+
+impl From<ShutdownError> for Error {
+    fn from(error: ShutdownError) -> Self {
+        match error {
+            ShutdownError::Failed(failure) => failure.into(),
+            ShutdownError::Api(error) => error.into(),
+            ShutdownError::NotWatching(error) => error,
+        }
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(Failure { reason, message }: Failure) -> Self {
+        let code = match reason {
+            Reason::NoSuchContainer => return Self::invalid("containers", message),
+            Reason::PodNotFound => Code::NotFound,
+            Reason::ApiServerForbade | Reason::CallerForbidden => Code::PermissionDenied,
+            Reason::CacheStale | Reason::QuitFailed => Code::Unavailable,
+            Reason::QuitTimedOut | Reason::SidecarNotStarted | Reason::SidecarStillRunning => Code::DeadlineExceeded,
+            Reason::NoWayToStop
+            | Reason::NotASidecar
+            | Reason::QuitEndpointOff
+            | Reason::SidecarRestarts
+            | Reason::SidecarTooOld
+            | Reason::SidecarUnknown
+            | Reason::WorkNotDone => Code::FailedPrecondition,
+        };
+        Self::new(code, reason.as_str(), message)
+    }
+}

@@ -1,0 +1,128 @@
+//! Copying a data directory's tasks into the database, once. The files are only read.
+
+use std::{path::Path, sync::Arc};
+
+use ring::digest;
+
+use super::{
+    Postgres, TIMEOUT,
+    connection::{Failure, query, within},
+    write::Writer,
+    write_timeout,
+};
+use crate::{
+    engine::{Positions, Row, StoredTask},
+    store::{Contents, DataFile, Error, History, Store, blocking, row},
+};
+
+/// Other replicas' verdicts wait while a transaction writes, so an import writes in small ones.
+const ROWS_PER_TRANSACTION: usize = 1000;
+
+impl Postgres {
+    pub async fn import(&self, file: &DataFile) -> Result<(), Error> {
+        let (file, owner) = (file.clone(), self.owner.clone());
+        let found = blocking(move || {
+            let path = file.under_earlier_name(&owner).unwrap_or(file.path);
+            if !path.exists() {
+                return Ok(None);
+            }
+            Ok(Some((Store::read(&path, owner.identity.as_deref())?, path)))
+        });
+        let Some((contents, path)) = found.await? else { return Ok(()) };
+        let fingerprint = fingerprint(&contents);
+        if self.check(within(TIMEOUT, self.was_imported(&fingerprint)).await)? {
+            tracing::info!(cluster = self.owner.name, file = ?path, "the data file was imported before, and is not used");
+            return Ok(());
+        }
+
+        let mut count = self.import_history(&History::path_beside(&path), &contents.positions).await?;
+        for tasks in contents.tasks.chunks(ROWS_PER_TRANSACTION) {
+            self.import_tasks(tasks, &contents.positions).await?;
+            count += tasks.len();
+        }
+        self.check(within(TIMEOUT, self.finish_import(&fingerprint, &contents.positions)).await)?;
+        tracing::info!(cluster = self.owner.name, file = ?path, tasks = count, "imported the data file");
+        Ok(())
+    }
+
+    async fn import_history(&self, path: &Path, positions: &Positions) -> Result<usize, Error> {
+        if !path.exists() {
+            return Ok(0);
+        }
+        let path = path.to_owned();
+        let history = Arc::new(blocking(move || History::open_to_read(&path)).await?);
+        let mut count = 0;
+        let mut last_uid = String::new();
+        loop {
+            let history = history.clone();
+            let page = blocking(move || history.page_after(&last_uid)).await?;
+            let Some((last, _)) = page.last() else { return Ok(count) };
+            last_uid = last.uid.to_string();
+            self.import_tasks(&page, positions).await?;
+            count += page.len();
+        }
+    }
+
+    async fn import_tasks(&self, tasks: &[StoredTask], positions: &Positions) -> Result<(), Error> {
+        let rows = Vec::from_iter(tasks.iter().cloned().map(row::of));
+        let rows: Vec<&Row> = rows.iter().collect();
+        let writer = Writer { cluster: self.cluster(), id: self.id, positions };
+        let write = async {
+            let mut transaction = self.main.begin_write().await?;
+            let winners = writer.write_rows(&mut transaction.connection, &rows).await?;
+            transaction.commit().await?;
+            Ok(winners)
+        };
+        for (winner, _) in self.check(within(write_timeout(&rows), write).await)? {
+            // Verdicts that differ only in their details are common, and of no interest.
+            let Some((ours, _)) = tasks.iter().find(|(ours, _)| ours.uid == winner.uid) else { continue };
+            if ours.state != winner.state {
+                tracing::warn!(
+                    cluster = self.owner.name,
+                    namespace = &*ours.namespace,
+                    pod = &*ours.pod_name,
+                    uid = &*ours.uid,
+                    in_file = ours.state.label(),
+                    in_database = winner.state.label(),
+                    "the database has another verdict than the data file, and keeps it"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    async fn was_imported(&self, fingerprint: &[u8]) -> Result<bool, Failure> {
+        let mut transaction = self.main.begin_read().await?;
+        let find = query("SELECT 1 FROM podherd_imports WHERE cluster = $1 AND fingerprint = $2");
+        let found = find.bind(self.cluster()).bind(fingerprint).fetch_optional(&mut transaction.connection).await?;
+        transaction.commit().await?;
+        Ok(found.is_some())
+    }
+
+    async fn finish_import(&self, fingerprint: &[u8], positions: &Positions) -> Result<(), Failure> {
+        let cluster = self.cluster();
+        let mut transaction = self.main.begin_write().await?;
+        let connection = &mut transaction.connection;
+        // A database that is in use has newer positions than any file.
+        let any_position = query("SELECT 1 FROM podherd_positions WHERE cluster = $1 LIMIT 1").bind(cluster);
+        if any_position.fetch_optional(&mut *connection).await?.is_none() {
+            Writer { cluster, id: self.id, positions }.write_positions(connection, positions).await?;
+        }
+        let note = query("INSERT INTO podherd_imports VALUES ($1, $2) ON CONFLICT DO NOTHING");
+        note.bind(cluster).bind(fingerprint).execute(connection).await?;
+        transaction.commit().await
+    }
+}
+
+/// Tells a file from another replica's, and from itself after further use.
+fn fingerprint(contents: &Contents) -> Vec<u8> {
+    let mut digest = digest::Context::new(&digest::SHA256);
+    for version in contents.positions.values() {
+        digest.update(version.0.as_bytes());
+    }
+    for (task, _) in &contents.tasks {
+        digest.update(task.uid.as_bytes());
+        digest.update(task.state.label().as_bytes());
+    }
+    digest.finish().as_ref().to_vec()
+}

@@ -1,0 +1,154 @@
+//! Writing a batch, in which the first verdict for a task wins.
+
+use prost::Message;
+use sqlx::{PgConnection, Row as _};
+
+use super::{
+    connection::{Failure, query},
+    read::decode,
+    seconds,
+};
+use crate::{
+    engine::{Positions, Row, StoredTask, position_of},
+    model::Version,
+    store::row,
+};
+
+const ROWS_PER_STATEMENT: usize = 1000;
+const BYTES_PER_STATEMENT: usize = 4 << 20;
+
+/// An unfinished task gives way to any verdict. Otherwise a row is replaced only by a newer version with the same
+/// verdict. A row that has lain for a minute counts as older, since versions go backward when etcd is restored.
+const UPSERT_TASKS: &str = "
+    INSERT INTO podherd_tasks AS stored
+        (cluster, revision, writer, written_at, uid, namespace, task, bytes, evidence, verdict, ended_at, gone_at,
+         watch_version)
+    SELECT $1, $2, $3, now(), uid, namespace, task, length(task), evidence, verdict, to_timestamp(ended_at),
+           to_timestamp(gone_at), watch_version
+    FROM unnest($4::text[], $5::text[], $6::bytea[], $7::bytea[], $8::bytea[], $9::float8[], $10::float8[], $11::int8[])
+        AS given (uid, namespace, task, evidence, verdict, ended_at, gone_at, watch_version)
+    ON CONFLICT (cluster, uid) DO UPDATE SET
+        revision = excluded.revision, writer = excluded.writer, written_at = excluded.written_at,
+        task = excluded.task, bytes = excluded.bytes, evidence = excluded.evidence, verdict = excluded.verdict,
+        ended_at = excluded.ended_at, gone_at = excluded.gone_at, watch_version = excluded.watch_version
+    WHERE stored.verdict IS NULL AND excluded.verdict IS NOT NULL
+       OR stored.verdict IS NOT DISTINCT FROM excluded.verdict
+          AND (stored.watch_version <= excluded.watch_version OR stored.written_at < now() - interval '1 minute')";
+
+const SELECT_WINNERS: &str = "
+    SELECT task, evidence
+    FROM unnest($2::text[], $3::bytea[]) AS given (uid, verdict)
+    JOIN podherd_tasks AS stored ON stored.cluster = $1 AND stored.uid = given.uid COLLATE \"C\"
+    WHERE stored.verdict <> given.verdict";
+
+const UPSERT_POSITION: &str = "
+    INSERT INTO podherd_positions AS stored VALUES ($1, $2, $3, $4, now())
+    ON CONFLICT (cluster, namespace) DO UPDATE SET
+        version = excluded.version, watch_version = excluded.watch_version, written_at = excluded.written_at
+    WHERE stored.watch_version <= excluded.watch_version OR stored.written_at < now() - interval '1 minute'";
+
+/// Who writes, and how far its watches had come.
+pub struct Writer<'a> {
+    pub cluster: i32,
+    pub id: i64,
+    pub positions: &'a Positions,
+}
+
+/// Some rows, as one array for each column.
+#[derive(Default)]
+pub struct Columns {
+    uids: Vec<String>,
+    namespaces: Vec<String>,
+    tasks: Vec<Vec<u8>>,
+    evidence: Vec<Vec<u8>>,
+    verdicts: Vec<Option<Vec<u8>>>,
+    ended_at: Vec<Option<f64>>,
+    gone_at: Vec<Option<f64>>,
+    watch_versions: Vec<i64>,
+    bytes: usize,
+}
+
+impl Writer<'_> {
+    /// Writes the rows. Returns the tasks that have another verdict than the one given. Call it in a transaction.
+    pub async fn write_rows(&self, connection: &mut PgConnection, rows: &[&Row]) -> Result<Vec<StoredTask>, Failure> {
+        let mut winners = Vec::new();
+        if rows.is_empty() {
+            return Ok(winners);
+        }
+        // This locks the cluster's row, so revisions are committed in order, and writers can't deadlock.
+        let raise = query("UPDATE podherd_clusters SET revision = revision + 1 WHERE id = $1 RETURNING revision");
+        let revision: i64 = raise.bind(self.cluster).fetch_one(&mut *connection).await?.try_get(0)?;
+
+        let mut columns = Columns::default();
+        for (index, row) in rows.iter().enumerate() {
+            columns.push(row, self.positions)?;
+            let is_full = columns.uids.len() == ROWS_PER_STATEMENT || columns.bytes >= BYTES_PER_STATEMENT;
+            if is_full || index + 1 == rows.len() {
+                winners.extend(self.upsert(connection, revision, &std::mem::take(&mut columns)).await?);
+            }
+        }
+        Ok(winners)
+    }
+
+    pub async fn write_positions(&self, connection: &mut PgConnection, positions: &Positions) -> Result<(), Failure> {
+        for (namespace, version) in positions {
+            let upsert = query(UPSERT_POSITION).bind(self.cluster).bind(namespace);
+            upsert.bind(version.0.as_str()).bind(as_number(version)).execute(&mut *connection).await?;
+        }
+        Ok(())
+    }
+
+    async fn upsert(
+        &self,
+        connection: &mut PgConnection,
+        revision: i64,
+        columns: &Columns,
+    ) -> Result<Vec<StoredTask>, Failure> {
+        let written = query(UPSERT_TASKS)
+            .bind(self.cluster)
+            .bind(revision)
+            .bind(self.id)
+            .bind(&columns.uids)
+            .bind(&columns.namespaces)
+            .bind(&columns.tasks)
+            .bind(&columns.evidence)
+            .bind(&columns.verdicts)
+            .bind(&columns.ended_at)
+            .bind(&columns.gone_at)
+            .bind(&columns.watch_versions)
+            .execute(&mut *connection)
+            .await?;
+        if written.rows_affected() == columns.uids.len() as u64 {
+            return Ok(Vec::new());
+        }
+        let winners = query(SELECT_WINNERS).bind(self.cluster).bind(&columns.uids).bind(&columns.verdicts);
+        winners.fetch_all(connection).await?.iter().map(decode).collect()
+    }
+}
+
+impl Columns {
+    fn push(&mut self, row: &Row, positions: &Positions) -> Result<(), Failure> {
+        let (snapshot, evidence) = row;
+        let (encoded_task, encoded_evidence) = row::encode(row).map_err(sqlx::Error::Io)?;
+        let mut verdict = None;
+        if snapshot.state.is_terminal() {
+            let digest = ring::digest::digest(&ring::digest::SHA256, &snapshot.verdict().encode_to_vec());
+            verdict = Some(digest.as_ref()[..16].to_vec());
+        }
+        self.bytes += encoded_task.len();
+        self.uids.push(snapshot.uid.to_string());
+        self.namespaces.push(snapshot.namespace.to_string());
+        self.tasks.push(encoded_task);
+        self.evidence.push(encoded_evidence);
+        self.verdicts.push(verdict);
+        self.ended_at.push(row::ended_at(row).map(seconds));
+        self.gone_at.push(evidence.as_ref().and_then(|evidence| evidence.gone_at).map(seconds));
+        self.watch_versions.push(position_of(positions, &snapshot.namespace).map_or(0, as_number));
+        Ok(())
+    }
+}
+
+/// Versions that are not numbers have no order, so they all count as equal.
+fn as_number(version: &Version) -> i64 {
+    version.0.parse().unwrap_or(0)
+}

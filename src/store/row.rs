@@ -1,0 +1,36 @@
+//! A stored task's bytes, which are the same in every store: the `Task` in protobuf, and its `Evidence` in JSON.
+
+use jiff::Timestamp;
+use prost::Message;
+
+use crate::{
+    api::{self, Task},
+    engine::{Row, StoredTask},
+    task::{Evidence, Snapshot},
+};
+
+pub fn encode((snapshot, evidence): &Row) -> std::io::Result<(Vec<u8>, Vec<u8>)> {
+    let evidence = match evidence {
+        Some(evidence) => serde_json::to_vec(evidence)?,
+        None => "{}".into(),
+    };
+    Ok((snapshot.encoded().concat(), evidence))
+}
+
+pub fn decode(task: &[u8], evidence: &[u8]) -> std::io::Result<StoredTask> {
+    Ok((Snapshot::from_task(Task::decode(task)?).into(), serde_json::from_slice(evidence)?))
+}
+
+pub fn of((snapshot, evidence): StoredTask) -> Row {
+    (snapshot, Some(Box::new(evidence)))
+}
+
+/// When the task ended, if it has. A node's clock can't put that after podherd's verdict.
+pub fn ended_at((snapshot, evidence): &Row) -> Option<Timestamp> {
+    if !snapshot.state.is_terminal() {
+        return None;
+    }
+    let reported = snapshot.task_without_labels().history.last().and_then(|last| api::from_timestamp(last.time?));
+    let decided = evidence.as_deref().and_then(|evidence: &Evidence| evidence.decided_at);
+    Some(reported.into_iter().chain(decided).min().unwrap_or_default())
+}

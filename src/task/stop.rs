@@ -1,0 +1,144 @@
+//! The kubelet stopping one container: for a probe, a hook, a dead sandbox, or a reason that it does not give.
+//!
+//! A container that exits 0 on SIGTERM leaves the same status as one that finished. Only Events tell them apart,
+//! and for a dead sandbox also a condition that shows while the container still runs.
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Reason,
+    evidence::{CLOCK_MARGIN, SeenExit},
+    verdict::Outcome,
+};
+use crate::{
+    api::Fault,
+    model::{Event, Text, time},
+};
+
+const KILLING: &str = "Killing";
+const UNHEALTHY: &str = "Unhealthy";
+const FAILED_HOOK: &str = "FailedPostStartHook";
+const SANDBOX_CHANGED: &str = "SandboxChanged";
+
+/// The kubelet acts on a failed probe or a dead sandbox at once, so an Event that is older explains no stop.
+const REACTION_TIME: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stop {
+    pub kind: StopKind,
+    pub time: Option<Timestamp>,
+    /// The kubelet's own words.
+    pub detail: Text,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StopKind {
+    Probe,
+    PostStartHook,
+    SandboxLost,
+    /// The kubelet says only that it stops the container, as it does for any deletion or eviction too.
+    Unexplained,
+}
+
+/// Whether the Event is one of those that show a stop or its reason.
+pub fn is_about_a_stop(event: &Event) -> bool {
+    matches!(event.reason.as_str(), KILLING | UNHEALTHY | FAILED_HOOK | SANDBOX_CHANGED)
+}
+
+/// The stop that the Events show for the run that ended in `seen`.
+pub fn from_events(seen: &SeenExit, events: &[&Arc<Event>]) -> Option<Stop> {
+    let of_this_run = |reason: &'static str| {
+        events.iter().filter(move |event| event.reason == reason && is_about_run(event, seen)).map(|event| &***event)
+    };
+    let stop = |kind, event: &Event| Stop { kind, time: event.last_time, detail: event.message.clone() };
+
+    // The kubelet always stops a container whose hook has failed.
+    let hook_failure =
+        of_this_run(FAILED_HOOK).chain(of_this_run(KILLING).filter(|it| it.message.contains(FAILED_HOOK)));
+    if let Some(event) = hook_failure.into_iter().next() {
+        return Some(stop(StopKind::PostStartHook, event));
+    }
+
+    let killing = of_this_run(KILLING).max_by_key(|event| (names_a_probe(event), event.last_time))?;
+    let led_to_it = |event: &&Event| match (event.last_time, killing.last_time) {
+        (Some(reported), Some(killed)) => time::between(reported, killed) <= REACTION_TIME,
+        _ => true,
+    };
+    let failed_probe = failed_probes(seen, events).filter(led_to_it).max_by_key(|event| event.last_time);
+    if names_a_probe(killing) {
+        return Some(Stop { time: killing.last_time, ..stop(StopKind::Probe, failed_probe.unwrap_or(killing)) });
+    }
+
+    // For a pod's only container the Event says just "Stopping container", so the reason has to come from another.
+    let mut sandbox_changes = events.iter().map(|event| &***event).filter(|event| event.reason == SANDBOX_CHANGED);
+    let found = match (sandbox_changes.find(led_to_it), failed_probe) {
+        (Some(change), _) => stop(StopKind::SandboxLost, change),
+        (None, Some(probe)) => stop(StopKind::Probe, probe),
+        (None, None) => stop(StopKind::Unexplained, killing),
+    };
+    Some(Stop { time: killing.last_time, ..found })
+}
+
+/// The failures of a liveness or startup probe during the run that ended in `seen`.
+pub fn failed_probes<'a>(seen: &'a SeenExit, events: &'a [&Arc<Event>]) -> impl Iterator<Item = &'a Event> {
+    events.iter().map(|event| &***event).filter(|event| {
+        let can_kill = ["Liveness probe failed", "Startup probe failed"].iter().any(|it| event.message.contains(it));
+        event.reason == UNHEALTHY && can_kill && is_about_run(event, seen)
+    })
+}
+
+fn names_a_probe(killing: &Event) -> bool {
+    killing.message.contains("failed liveness probe") || killing.message.contains("failed startup probe")
+}
+
+/// Whether the Event is about this container, and about its last run. All the times are the node's.
+fn is_about_run(event: &Event, seen: &SeenExit) -> bool {
+    let names_container = if event.container.is_empty() {
+        event.message.split_whitespace().any(|word| word == seen.container)
+    } else {
+        event.container == seen.container
+    };
+    let came_after_exit = match (event.first_time, seen.exit.finished) {
+        (Some(reported), Some(finished)) => time::after(finished, CLOCK_MARGIN) < reported,
+        _ => false,
+    };
+    names_container && !came_after_exit && !is_about_earlier_run(event, seen)
+}
+
+fn is_about_earlier_run(event: &Event, seen: &SeenExit) -> bool {
+    let (Some(reported), Some(started)) = (event.last_time, seen.exit.started) else { return false };
+    if seen.restart_count == 0 || started < reported {
+        return false;
+    }
+    // Times have whole seconds, and a stop and the restart after it can share one. The Event is then the earlier
+    // run's, unless that had already ended or there are more such Events than earlier runs.
+    let earlier_run_had_ended = seen.previous_finish.is_some_and(|finished| finished < reported);
+    reported < started || !earlier_run_had_ended && event.count <= seen.restart_count
+}
+
+impl Stop {
+    /// `who` is such as "container worker".
+    pub fn outcome(&self, who: &str) -> Outcome {
+        let what = |why: &str| format!("the kubelet stopped {who}{why}");
+        let detail = self.detail.trim_end_matches(':');
+        match self.kind {
+            StopKind::Probe => Outcome::failed(Reason::ProbeFailed, Fault::User, &what(" for a failed probe"), detail),
+            StopKind::PostStartHook => {
+                let what = what(", since its postStart hook failed");
+                Outcome::failed(Reason::PostStartHookFailed, Fault::User, &what, detail)
+            }
+            StopKind::SandboxLost => {
+                let what = what(", since the pod's sandbox had died");
+                Outcome::killed(Reason::SandboxLost, Fault::Infrastructure, &what, detail)
+            }
+            StopKind::Unexplained => {
+                let what = what(", and nothing on record says why");
+                Outcome::killed(Reason::StoppedByKubelet, Fault::Unknown, &what, detail)
+            }
+        }
+    }
+}

@@ -1,0 +1,276 @@
+//! The faults, and what the record needs to know of them.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use podherd::api::Heartbeat;
+use tokio::time::{sleep, timeout};
+
+use self::{Fault::*, Targets::*};
+use super::{World, replica::Replica, workload};
+use crate::support::{
+    Link::{Cut, Open, Stalled},
+    record::{Gap, Outage, verdict_of},
+    *,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    Kill(Targets),
+    /// The second time, while it starts and catches up.
+    KillTwice(Targets),
+    Upstream(Link, Targets),
+    Subscribers(Link, Targets),
+    RestartApiServer,
+    CompactWhileCut(Targets),
+    CompactWhileKilled(Targets),
+    RestartDatabase,
+    /// Replicas die with verdicts that they could not commit, and start again together with the database.
+    KillWhileDatabaseIsDown(Targets),
+    Database(Link, Targets),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Targets {
+    One,
+    All,
+}
+
+impl Fault {
+    pub const OF_ONE_REPLICA: &[Self] = &[
+        Kill(All),
+        KillTwice(All),
+        Upstream(Cut, All),
+        Upstream(Stalled, All),
+        Subscribers(Cut, All),
+        Subscribers(Stalled, All),
+        RestartApiServer,
+        CompactWhileCut(All),
+        CompactWhileKilled(All),
+    ];
+
+    pub const OF_TWO_REPLICAS: &[Self] = &[
+        Kill(All),
+        KillTwice(One),
+        Upstream(Cut, One),
+        Upstream(Stalled, One),
+        Subscribers(Cut, One),
+        Subscribers(Stalled, One),
+        RestartApiServer,
+        CompactWhileCut(One),
+        CompactWhileCut(All),
+        CompactWhileKilled(One),
+        CompactWhileKilled(All),
+        RestartDatabase,
+        KillWhileDatabaseIsDown(All),
+        Database(Cut, One),
+        Database(Stalled, One),
+    ];
+
+    fn targets(self) -> Targets {
+        match self {
+            RestartApiServer | RestartDatabase => All,
+            Kill(targets) | KillTwice(targets) | KillWhileDatabaseIsDown(targets) => targets,
+            CompactWhileCut(targets) | CompactWhileKilled(targets) => targets,
+            Upstream(_, targets) | Subscribers(_, targets) | Database(_, targets) => targets,
+        }
+    }
+
+    fn compacts(self) -> bool {
+        matches!(self, CompactWhileCut(_) | CompactWhileKilled(_))
+    }
+}
+
+pub struct FaultInjector<'a> {
+    world: &'a World,
+    rng: fastrand::Rng,
+    replicas: Vec<Replica<'a>>,
+    database: Option<Postgres>,
+    /// The replicas that the current fault is aimed at.
+    targets: Vec<usize>,
+    outage_began: Option<Timestamp>,
+    /// Every change up to this version is known to be stored.
+    stored_version: u64,
+}
+
+impl<'a> FaultInjector<'a> {
+    pub async fn new(world: &'a World, database: Option<Postgres>, rng: fastrand::Rng) -> Self {
+        let count = world.record.lock().replicas;
+        let mut replicas = Vec::new();
+        for index in 0..count {
+            replicas.push_mut(Replica::new(world, index, database.as_ref()).await).start().await;
+        }
+        Self { world, rng, replicas, database, targets: Vec::new(), outage_began: None, stored_version: 0 }
+    }
+
+    pub async fn begin(&mut self, fault: Fault) {
+        self.targets = match fault.targets() {
+            One => vec![self.rng.usize(..self.replicas.len())],
+            All => self.everyone(),
+        };
+        // So that it falls among the workload's requests.
+        sleep(Duration::from_millis(self.rng.u64(..100))).await;
+        let (is_stale, lacks_store) = (|it: &Heartbeat| !it.live, |it: &Heartbeat| it.store_down_since.is_some());
+        match fault {
+            Kill(_) | KillTwice(_) | CompactWhileKilled(_) => self.kill().await,
+            Upstream(link, _) => {
+                self.set(|replica| &replica.upstream, link);
+                self.await_admission(is_stale).await;
+            }
+            CompactWhileCut(_) => {
+                self.set(|replica| &replica.upstream, Cut);
+                self.await_admission(is_stale).await;
+            }
+            Subscribers(link, _) => self.set(Replica::downstream, link),
+            RestartApiServer => {
+                self.world.cluster.control("stop-apiserver").await;
+                self.await_admission(is_stale).await;
+                self.end_outage();
+                self.start_api_server(fault).await;
+            }
+            RestartDatabase | KillWhileDatabaseIsDown(_) => {
+                self.database.as_ref().unwrap().crash().await;
+                self.await_admission(lacks_store).await;
+            }
+            Database(link, _) => {
+                self.set(Replica::database, link);
+                self.await_admission(lacks_store).await;
+            }
+        }
+    }
+
+    /// Before history is lost, finds out how far a replica that the fault spares has got.
+    pub async fn note_progress(&mut self, fault: Fault) {
+        let spared = Vec::from_iter(self.everyone().into_iter().filter(|replica| !self.targets.contains(replica)));
+        if fault.compacts() && !spared.is_empty() {
+            self.pass_marker(&spared).await;
+        }
+    }
+
+    pub async fn end(&mut self, fault: Fault) {
+        if fault.compacts() {
+            self.world.cluster.control("stop-apiserver").await;
+            self.world.cluster.control("compact").await;
+            self.start_api_server(fault).await;
+        }
+        match fault {
+            Kill(_) | CompactWhileKilled(_) => self.start().await,
+            KillTwice(_) => {
+                self.start().await;
+                sleep(Duration::from_millis(self.rng.u64(..1500))).await;
+                self.kill().await;
+                self.start().await;
+            }
+            Upstream(..) | CompactWhileCut(_) => {
+                self.end_outage();
+                self.mend(|replica| &replica.upstream).await;
+            }
+            Subscribers(..) => self.set(Replica::downstream, Open),
+            RestartApiServer => {}
+            RestartDatabase => {
+                self.end_store_outage();
+                self.database.as_ref().unwrap().resume().await;
+            }
+            KillWhileDatabaseIsDown(_) => {
+                self.kill().await;
+                self.end_store_outage();
+                self.start().await;
+                self.database.as_ref().unwrap().resume().await;
+            }
+            Database(..) => {
+                self.end_store_outage();
+                self.mend(Replica::database).await;
+            }
+        }
+    }
+
+    /// Waits until every replica has caught up, and says that all is well.
+    pub async fn settle(&mut self) {
+        let everyone = self.everyone();
+        let is_live = |beat: &Heartbeat| beat.live;
+        within("a live heartbeat", self.heartbeats(&everyone, is_live)).await;
+        self.pass_marker(&everyone).await;
+    }
+
+    /// Kills every replica, and records the verdicts that a new one then serves.
+    pub async fn read_store(&mut self) {
+        self.targets = self.everyone();
+        self.kill().await;
+        let watcher = Watcher::synced(self.replicas[0].start().await, in_namespace("default")).await;
+        let ended = watcher.tasks().filter(|task| task.state().is_terminal());
+        self.world.record.lock().stored = ended.map(|task| (task.uid.clone(), verdict_of(task))).collect();
+    }
+
+    fn everyone(&self) -> Vec<usize> {
+        (0..self.replicas.len()).collect()
+    }
+
+    async fn pass_marker(&mut self, replicas: &[usize]) {
+        let marker = workload::marker(self.world).await;
+        let has_passed = || replicas.iter().all(|witness| self.world.has_verdict(*witness, uid(&marker)));
+        eventually("the marker's verdict", async || has_passed().then_some(())).await;
+        self.stored_version = version(&marker);
+    }
+
+    /// An API server that restarts can't replay what came before, compacted or not.
+    async fn start_api_server(&self, cause: Fault) {
+        self.world.cluster.control("start-apiserver").await;
+        let versions = self.stored_version + 1..=self.world.cluster.oldest_version().await;
+        self.world.record.lock().gaps.push(Gap { versions, cause: format!("{cause:?}") });
+    }
+
+    async fn start(&mut self) {
+        for target in &self.targets {
+            self.replicas[*target].start().await;
+        }
+    }
+
+    async fn kill(&mut self) {
+        for target in &self.targets {
+            self.replicas[*target].kill().await;
+        }
+    }
+
+    fn set(&self, proxy: for<'r> fn(&'r Replica<'a>) -> &'r Proxy, link: Link) {
+        self.targets.iter().for_each(|target| proxy(&self.replicas[*target]).set(link));
+    }
+
+    async fn mend(&self, proxy: for<'r> fn(&'r Replica<'a>) -> &'r Proxy) {
+        // A request on a pooled connection that is still stalled would take a minute to time out.
+        self.set(proxy, Cut);
+        sleep(Duration::from_millis(50)).await;
+        self.set(proxy, Open);
+    }
+
+    /// Keeps the outage up until its targets admit it. If one never does, the checker says so.
+    async fn await_admission(&mut self, admits: fn(&Heartbeat) -> bool) {
+        self.outage_began = Some(Timestamp::now());
+        let _ = timeout(PATIENCE, self.heartbeats(&self.targets, admits)).await;
+    }
+
+    fn end_outage(&mut self) {
+        let outage = self.outage();
+        self.world.record.lock().outages.push(outage);
+    }
+
+    fn end_store_outage(&mut self) {
+        let outage = self.outage();
+        self.world.record.lock().store_outages.push(outage);
+    }
+
+    fn outage(&mut self) -> Outage {
+        Outage { replicas: self.targets.clone(), span: self.outage_began.take().unwrap()..Timestamp::now() }
+    }
+
+    /// Waits until the witnesses of these replicas get such a heartbeat.
+    async fn heartbeats(&self, replicas: &[usize], is_it: fn(&Heartbeat) -> bool) {
+        let since = Timestamp::now();
+        let has_come = |witness: &usize| {
+            let record = self.world.record.lock();
+            record.histories[*witness].heartbeats().next_back().is_some_and(|(time, beat)| time > since && is_it(beat))
+        };
+        while !replicas.iter().all(has_come) {
+            sleep(Duration::from_millis(50)).await;
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! What only a process of its own shows: standard error, signals, and the metrics at its start. These run on real time.
+
+use std::{process::Stdio, time::Duration};
+
+use tempfile::TempDir;
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Lines},
+    net::TcpStream,
+    process::{Child, ChildStderr, Command},
+    time::{sleep, timeout},
+};
+
+use crate::support::*;
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// `podherd serve`, whose log is read only when the test reads it.
+struct Process {
+    child: Child,
+    log: Lines<BufReader<ChildStderr>>,
+    admin: String,
+    _files: TempDir,
+}
+
+impl Process {
+    async fn start(server: &ApiServer) -> Self {
+        let address = server.link().listen().await;
+        let kubeconfig = json!({
+            "current-context": "test",
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+            "users": [{"name": "test", "user": {}}],
+            "clusters": [{"name": "test", "cluster": {"server": format!("http://{address}")}}],
+        });
+        let files = tempfile::tempdir().unwrap();
+        std::fs::write(files.path().join("kubeconfig"), kubeconfig.to_string()).unwrap();
+        let mut child = Command::new(env!("CARGO_BIN_EXE_podherd"))
+            .args(["serve", "--kubeconfig", "kubeconfig", "--log-format", "json"])
+            .args(["--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"])
+            .current_dir(files.path())
+            .env_clear()
+            .stderr(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn()
+            .unwrap();
+        let mut log = BufReader::new(child.stderr.take().unwrap()).lines();
+        let listening: serde_json::Value = serde_json::from_str(&log.next_line().await.unwrap().unwrap()).unwrap();
+        Self { child, log, admin: listening["admin"].as_str().unwrap().into(), _files: files }
+    }
+
+    /// The whole response to a GET on the admin port.
+    async fn http(&self, path: &str) -> String {
+        let exchange = async {
+            let mut socket = TcpStream::connect(&self.admin).await.unwrap();
+            socket.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
+            let mut response = String::new();
+            socket.read_to_string(&mut response).await.unwrap();
+            response
+        };
+        timeout(PATIENCE, exchange).await.unwrap_or_else(|_| panic!("{path} did not answer"))
+    }
+
+    async fn metric(&self, name: &str) -> Option<f64> {
+        let metrics = self.http("/metrics").await;
+        let line = metrics.lines().find(|line| line.starts_with(name))?;
+        Some(line.rsplit(' ').next().unwrap().parse().unwrap())
+    }
+
+    async fn until_metric(&self, name: &str, is_right: impl Fn(f64) -> bool) {
+        let polling = async {
+            while !self.metric(name).await.is_some_and(&is_right) {
+                sleep(Duration::from_millis(20)).await;
+            }
+        };
+        timeout(2 * PATIENCE, polling).await.unwrap_or_else(|_| panic!("{name} did not get there"));
+    }
+
+    /// Sends SIGTERM and expects a clean exit.
+    async fn terminate(&mut self) {
+        let signal = format!("kill -TERM {}", self.child.id().unwrap());
+        assert!(Command::new("sh").args(["-c", &signal]).status().await.unwrap().success());
+        let status = timeout(PATIENCE, self.child.wait()).await.expect("SIGTERM did not end it").unwrap();
+        assert!(status.success(), "{status}");
+    }
+}
+
+fn cluster_with_tasks(count: usize) -> ApiServer {
+    let server = ApiServer::new();
+    for number in 0..count {
+        server.put(task_pod(&format!("p{number}")));
+    }
+    server
+}
+
+#[tokio::test]
+async fn a_log_that_nobody_reads_blocks_neither_the_server_nor_its_exit() {
+    // Their audit lines are several times what a pipe holds.
+    let mut podherd = Process::start(&cluster_with_tasks(1000)).await;
+    podherd.until_metric("podherd_synced", |synced| synced == 1.0).await;
+    assert!(podherd.http("/live").await.contains("200 OK"));
+    podherd.terminate().await;
+}
+
+#[tokio::test]
+async fn a_log_that_is_read_has_every_line_up_to_the_last() {
+    let mut podherd = Process::start(&cluster_with_tasks(1000)).await;
+    let mut pods = 0;
+    loop {
+        let line = timeout(PATIENCE, podherd.log.next_line()).await.unwrap().unwrap().unwrap();
+        if line.contains(r#""message":"synced""#) {
+            break;
+        }
+        pods += usize::from(line.contains(r#""message":"pod""#));
+    }
+    assert_eq!(pods, 1000);
+
+    podherd.terminate().await;
+    let mut rest = String::new();
+    podherd.log.into_inner().read_to_string(&mut rest).await.unwrap();
+    assert!(rest.contains("shutting down"), "{rest}");
+}
+
+#[tokio::test]
+async fn metrics_without_labels_start_at_zero() {
+    let podherd = Process::start(&ApiServer::new()).await;
+    for name in
+        ["log_dropped_lines_total", "watch_resets_total", "undecodable_objects_total", "store_commit_seconds_count"]
+    {
+        assert_eq!(podherd.metric(&format!("podherd_{name}")).await, Some(0.0), "{name}");
+    }
+}
+
+#[tokio::test]
+async fn a_fatal_error_is_the_last_line_whatever_the_log_level() {
+    let output = Command::new(env!("CARGO_BIN_EXE_podherd"))
+        .args(["serve", "--kubeconfig", "absent.yaml", "--log-level", "off"])
+        .args(["--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"])
+        .env_clear()
+        .output()
+        .await
+        .unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(log.starts_with("podherd: cannot use the kubeconfig") && log.lines().count() == 1, "{log}");
+}

@@ -1,0 +1,102 @@
+//! One podherd, in this process.
+
+use axum::body::Body;
+use http_body_util::BodyExt;
+use podherd::{
+    api::*,
+    app::{App, Config},
+};
+use tonic::{Status, service::Routes};
+use tower::ServiceExt;
+
+use super::{
+    NAMESPACE, NODE, eventually,
+    streams::{Progress, Subscriber},
+};
+use crate::api_server::{ApiServer, Link};
+
+pub struct Replica {
+    pub link: Link,
+    app: App,
+}
+
+impl Replica {
+    /// Starts a replica with the default configuration, and waits until it is ready.
+    pub async fn start(server: &ApiServer) -> Self {
+        Self::start_with(server, server.link(), "").await
+    }
+
+    /// As `start`, over a link that the test has prepared, and with a configuration file's text.
+    pub async fn start_with(server: &ApiServer, link: Link, config: &str) -> Self {
+        let app = App::start(Config::parse(config).unwrap(), link.client(), server.clock()).await.unwrap();
+        let replica = Self { link, app };
+        eventually("the replica to be ready", async || replica.http("/ready").await.0 == 200).await;
+        replica
+    }
+
+    /// Ends it as `kill -9` would: the API server hears nothing more of it.
+    pub fn kill(self) {
+        self.link.cut();
+        self.app.stop();
+    }
+
+    /// Ends it as SIGTERM would.
+    pub async fn stop(self) {
+        self.app.stop();
+        self.app.stopped().await.unwrap();
+        self.link.cut();
+    }
+
+    pub fn client(&self) -> Client<Routes> {
+        Client::new(self.app.grpc())
+    }
+
+    /// The status and body of a GET on the admin port.
+    pub async fn http(&self, path: &str) -> (u16, String) {
+        let request = http::Request::get(path).body(Body::empty()).unwrap();
+        let (head, body) = self.app.admin().oneshot(request).await.unwrap().into_parts();
+        (head.status.as_u16(), String::from_utf8(body.collect().await.unwrap().to_bytes().into()).unwrap())
+    }
+
+    pub async fn get_task(&self, pod_name: &str) -> Result<GetTaskResponse, Status> {
+        let request = GetTaskRequest { namespace: NAMESPACE.into(), pod_name: pod_name.into(), ..Default::default() };
+        self.client().get_task(request).await.map(tonic::Response::into_inner)
+    }
+
+    /// The task's state and reason, such as `KILLED (Deleted)`, or `RUNNING` where it has no reason.
+    pub async fn status(&self, pod_name: &str) -> String {
+        let task = self.get_task(pod_name).await.unwrap().task.unwrap();
+        match task.reason.as_str() {
+            "" => task.state().label().into(),
+            reason => format!("{} ({reason})", task.state().label()),
+        }
+    }
+
+    pub async fn pod_names(&self) -> Vec<String> {
+        let tasks = self.client().list_tasks(ListTasksRequest::default()).await.unwrap().into_inner().tasks;
+        tasks.into_iter().map(|task| task.pod_name).collect()
+    }
+
+    /// Watches all tasks, and expects these keys.
+    pub async fn subscribe(&self, expected_keys: &[&str]) -> Subscriber {
+        let expected_keys = expected_keys.iter().map(ToString::to_string).collect();
+        let request = WatchTaskStatesRequest { expected_keys, ..Default::default() };
+        Subscriber(self.client().watch_task_states(request).await.unwrap().into_inner())
+    }
+
+    /// Starts or joins the drain of `NODE`.
+    pub async fn drain(&self, options: DrainNodeRequest) -> Progress {
+        let request = DrainNodeRequest { node: NODE.into(), ..options };
+        Progress(self.client().drain_node(request).await.unwrap().into_inner())
+    }
+
+    pub async fn cancel_drain(&self) {
+        self.client().cancel_drain(CancelDrainRequest { node: NODE.into(), ..Default::default() }).await.unwrap();
+    }
+
+    /// Where the drain of `NODE` stands.
+    pub async fn drain_state(&self) -> DrainState {
+        let drains = self.client().list_drains(ListDrainsRequest::default()).await.unwrap().into_inner().drains;
+        drains.iter().find(|drain| drain.node == NODE).expect("the node has a drain").state()
+    }
+}
