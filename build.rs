@@ -25,6 +25,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .out_dir(server)
         .extern_path(".podherd.v1", "crate::api")
         .extern_path(".podherd.v1.WatchTaskStatesResponse", "crate::feed::Frame")
+        .extern_path(".podherd.v1.WatchJobStatesResponse", "crate::feed::Frame")
         .compile_fds(compiler.file_descriptor_set())?;
     Ok(())
 }

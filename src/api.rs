@@ -27,6 +27,11 @@ impl TaskState {
         matches!(self, Self::Failed | Self::Killed | Self::Lost)
     }
 
+    /// Whether a task that ended so counts as a failure. One that was no longer needed does not.
+    pub fn is_failure(self, fault: Fault) -> bool {
+        self.is_unsuccessful() && fault != Fault::None
+    }
+
     /// Whether a task in this state can still get to `other`.
     pub fn comes_before(self, other: Self) -> bool {
         self.step() < other.step()

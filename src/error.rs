@@ -20,7 +20,10 @@ static ERRORS: LazyLock<Family<[(&str, &str); 1], Counter>> =
     LazyLock::new(|| metrics::register("call_errors", "gRPC calls that ended with an error", Family::default()));
 
 pub(crate) fn declare_metrics() {
-    LazyLock::force(&ERRORS);
+    // Alerts read these, and `increase` sees nothing of the step with which a series appears.
+    for reason in ["LIMIT_EXCEEDED", "API_SERVER_FORBADE"] {
+        ERRORS.get_or_create(&[("reason", reason)]).inc_by(0);
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]

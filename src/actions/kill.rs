@@ -12,11 +12,11 @@ use crate::{
     feed::Query,
     herd::{CACHE_LAG, EndError, PodWriter, View},
     model::Pod,
-    task::{Mark, Snapshot},
+    task::{Kind, Mark, Snapshot},
 };
 
 /// How often the mark is tried. Its write loses against any other, such as a kubelet's status update.
-const MARK_ATTEMPTS: usize = 8;
+pub(super) const MARK_ATTEMPTS: usize = 8;
 
 #[derive(Clone)]
 pub struct Killer {
@@ -68,7 +68,7 @@ impl Killer {
 
     /// The task's latest version. One whose verdict waits for the store looks unfinished, so this waits for that too.
     async fn with_waiting_verdict(&self, task: Arc<Snapshot>) -> Result<Arc<Snapshot>> {
-        let is_waiting = || self.view.has_unpublished_task(|other| other.uid == task.uid);
+        let is_waiting = || self.view.has_unpublished(Kind::Task, |other| other.uid == task.uid);
         if is_waiting() {
             self.view.health().borrow().require_store()?;
             let published = self.view.wait_for(|| (!is_waiting()).then_some(()));
@@ -122,6 +122,6 @@ fn choose_target(query: &Query, found: Vec<Arc<Snapshot>>) -> Result<Arc<Snapsho
 }
 
 /// Whether the request failed because the pod is gone or has changed.
-fn has_moved_on(error: &ApiError) -> bool {
+pub(super) fn has_moved_on(error: &ApiError) -> bool {
     matches!(error.code(), Some(404 | 409))
 }

@@ -8,7 +8,7 @@ use crate::{
     feed::Query,
     herd::{CACHE_LAG, View},
     model::{Pod, Uid},
-    task::Snapshot,
+    task::{Kind, Snapshot},
 };
 
 #[derive(Clone)]
@@ -25,7 +25,7 @@ impl Lookup {
     /// The tasks that `query` names, oldest first: at least one, all of one namespace and profile.
     pub async fn find(&self, query: &Query) -> Result<Vec<Arc<Snapshot>>> {
         self.view.health().borrow().require_synced()?;
-        let mut found = self.view.find_tasks(query);
+        let mut found = self.view.find(Kind::Task, query);
         if found.is_empty() {
             found = self.find_elsewhere(query).await?;
         }
@@ -40,7 +40,7 @@ impl Lookup {
 
     /// Looks for a task that is not published here: it may be on its way, another replica's, or history.
     async fn find_elsewhere(&self, query: &Query) -> Result<Vec<Arc<Snapshot>>> {
-        let is_unpublished = || self.view.has_unpublished_task(|task| query.matches(task));
+        let is_unpublished = || self.view.has_unpublished(Kind::Task, |task| query.matches(task));
         let exists = if is_unpublished() { Ok(true) } else { self.upstream_uid(query).await.map(|uid| uid.is_some()) };
         if exists == Ok(true) {
             return self.wait_for_task(query).await;
@@ -53,7 +53,7 @@ impl Lookup {
             return Ok(vec![self.view.task(&task.uid).unwrap_or(task)]);
         }
         // In this order, a task that is published meanwhile is seen in one of the two.
-        if is_unpublished() || !self.view.find_tasks(query).is_empty() {
+        if is_unpublished() || !self.view.find(Kind::Task, query).is_empty() {
             return self.wait_for_task(query).await;
         }
         // Without the API server's word, an absence can't be trusted.
@@ -62,7 +62,7 @@ impl Lookup {
     }
 
     async fn wait_for_task(&self, query: &Query) -> Result<Vec<Arc<Snapshot>>> {
-        let arrival = self.view.wait_for(|| Some(self.view.find_tasks(query)).filter(|found| !found.is_empty()));
+        let arrival = self.view.wait_for(|| Some(self.view.find(Kind::Task, query)).filter(|found| !found.is_empty()));
         if let Ok(found) = tokio::time::timeout(CACHE_LAG, arrival).await {
             return Ok(found);
         }

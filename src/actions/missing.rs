@@ -16,7 +16,7 @@ use crate::{
     herd::View,
     lifecycle::Lifecycle,
     model::{Pod, RestartPolicy, Version},
-    task::Snapshot,
+    task::{Kind, Snapshot},
 };
 
 /// The least time from the start of one list to the next.
@@ -87,7 +87,8 @@ impl MissingKeys {
         keys.retain(|key| {
             let is_it = |task: &Snapshot| task.key == key && filter.covers(&task.namespace, &task.profile);
             let query = Query { key: key.clone(), ..Query::default() };
-            !self.view.has_unpublished_task(is_it) && !self.view.find_tasks(&query).iter().any(|task| is_it(task))
+            !self.view.has_unpublished(Kind::Task, is_it)
+                && !self.view.find(Kind::Task, &query).iter().any(|task| is_it(task))
         });
     }
 }

@@ -14,6 +14,7 @@ pub use super::store::StoreConfig;
 #[doc(hidden)]
 pub use crate::model::{Interval, Namespace};
 use crate::{
+    actions::LogsConfig,
     cluster::wire::{Decoder, Format},
     drain, input,
     model::{check_label_value, time::Period},
@@ -52,6 +53,8 @@ pub struct Config {
     pub profiles: Vec<ProfileConfig>,
     #[serde(deserialize_with = "section")]
     pub fault_rules: Vec<FaultRule>,
+    #[serde(deserialize_with = "section")]
+    pub logs: LogsConfig,
     #[serde(deserialize_with = "section")]
     pub sidecars: sidecar::Config,
     #[serde(deserialize_with = "section")]
@@ -168,6 +171,7 @@ impl Config {
             );
         }
         config.store.source()?;
+        config.logs.check().map_err(|problem| anyhow!("logs: {problem}"))?;
         config.sidecars.check_profiles(&config.rules()?).map_err(|problem| anyhow!("sidecars: {problem}"))?;
         Ok(config)
     }
@@ -205,10 +209,12 @@ impl Config {
     }
 
     pub fn rules(&self) -> anyhow::Result<Rules> {
-        Rules::new(&self.tasks, &self.profiles, self.catalog()?.patterns())
+        let mut rules = Rules::new(&self.tasks, &self.profiles, self.catalog()?.patterns())
             .map_err(|problem| anyhow!("profiles: {problem}"))?
             .with_fault_rules(&self.fault_rules)
-            .map_err(|problem| anyhow!("fault_rules: {problem}"))
+            .map_err(|problem| anyhow!("fault_rules: {problem}"))?;
+        rules.wait_for_tail = self.logs.keep_tail.then_some(self.logs.max_delay.0);
+        Ok(rules)
     }
 }
 

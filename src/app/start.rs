@@ -7,7 +7,7 @@ use tonic::service::Routes;
 
 use super::config::{self, ClusterConfig, Config};
 use crate::{
-    actions::{Cleanup, Killer, Lookup, MissingKeys},
+    actions::{Cleanup, Jobs, Killer, LogReader, Lookup, MissingKeys, PendingTails, Searcher, TailKeeper},
     clock::Clock,
     cluster::{self, Api, Leases},
     drain::Drains,
@@ -135,16 +135,17 @@ impl Shared<'_> {
             name,
             namespaces: namespaces.into_iter().collect(),
             store,
+            tails: config.logs.limits(),
             upstream_timeout: config.watch.upstream_timeout.0,
             log_bytes: config.limits.log_bytes.get(),
             read_only: config.read_only,
             clock: self.clock,
         };
         let herd = Herd::start(options, api.clone(), leases, self.rules.clone(), self.lifecycle.clone());
-        Ok(self.start_features(&herd, api, guard))
+        Ok(self.start_features(herd, api, guard))
     }
 
-    fn start_features(&self, herd: &Herd, api: Api, guard: Option<Guard>) -> Cluster {
+    fn start_features(&self, mut herd: Herd, api: Api, guard: Option<Guard>) -> Cluster {
         let config = self.config;
         let sidecars = Sidecars::spawn(
             herd.view(),
@@ -167,7 +168,17 @@ impl Shared<'_> {
             let cleanup = Cleanup::new(herd.view(), api.clone(), herd.pod_writer());
             self.lifecycle.spawn_graceful(cleanup.run(herd.leader(), self.lifecycle.clone()));
         }
+        // Callers decide how many of these requests there are, so they must not starve a drain or a kill.
+        let api_of_its_own = || api.with_own_rate(config.limits.api_requests_per_second.get());
+        let pending_tails = PendingTails::default();
+        if let Some(requests) = herd.take_tail_requests().filter(|_| config.logs.keep_tail) {
+            let keeper = TailKeeper::new(herd.view(), api_of_its_own(), &config.logs, pending_tails.clone());
+            self.lifecycle.spawn(keeper.run(requests, self.lifecycle.clone()));
+        }
         Cluster {
+            jobs: Jobs::new(herd.view(), api_of_its_own(), herd.pod_writer()),
+            logs: LogReader::new(herd.view(), api_of_its_own(), pending_tails),
+            searcher: Searcher::new(herd.view()),
             view: herd.view(),
             lookup: Lookup::new(herd.view(), api.clone()),
             killer: Killer::new(herd.view(), api.clone(), herd.pod_writer()),

@@ -37,7 +37,6 @@ impl StoreConfig {
         match (&self.url, &self.url_file) {
             (Some(_), Some(_)) => bail!("give store.url or store.url_file, not both"),
             (Some(url), None) => Ok(Some(UrlSource::Given(url.clone()))),
-            // The error about a missing file would quote it, password and all.
             (None, Some(path)) if path.to_string_lossy().contains("://") => {
                 bail!("store.url_file is a URL; give the path of a file that holds it, or use store.url")
             }

@@ -5,7 +5,7 @@ mod table;
 use std::sync::Arc;
 
 pub use self::table::{Delta, Grouped, Table};
-use crate::model::{Budget, Event, Node, Pod, SPARK_APP_LABEL, Service};
+use crate::model::{Budget, Event, Job, JobEvent, Node, Pod, SPARK_APP_LABEL, Service};
 
 #[derive(Default)]
 pub struct Cache {
@@ -14,6 +14,8 @@ pub struct Cache {
     pub budgets: Table<Budget>,
     pub events: Table<Event>,
     pub services: Table<Service>,
+    pub jobs: Table<Job>,
+    pub job_events: Table<JobEvent>,
 }
 
 impl Cache {
@@ -41,6 +43,16 @@ impl Cache {
         self.budgets.in_namespace(&pod.meta.namespace).filter(|budget| budget.covers(pod))
     }
 
+    /// The latest report that a Job could not create a pod.
+    pub fn create_failure_of(&self, job: &Job) -> Option<&Arc<JobEvent>> {
+        let events = self.job_events.group(&job.meta.namespace, &job.meta.uid);
+        events.max_by_key(|event| (event.last_time, &event.meta.name))
+    }
+
+    pub fn runs_of(&self, namespace: &str, cron_job: &str) -> impl Iterator<Item = &Arc<Job>> + use<'_> {
+        self.jobs.group(namespace, cron_job)
+    }
+
     /// The Service in front of a Spark driver.
     pub fn service_of(&self, pod: &Pod) -> Option<&Arc<Service>> {
         let candidates = self.services.group(&pod.meta.namespace, pod.meta.labels.get(SPARK_APP_LABEL)?);
@@ -63,6 +75,18 @@ impl Grouped for Event {
 impl Grouped for Service {
     fn group(&self) -> (&str, &str) {
         (&self.meta.namespace, self.meta.labels.get(SPARK_APP_LABEL).unwrap_or_default())
+    }
+}
+
+impl Grouped for Job {
+    fn group(&self) -> (&str, &str) {
+        (&self.meta.namespace, &self.cron_job)
+    }
+}
+
+impl Grouped for JobEvent {
+    fn group(&self) -> (&str, &str) {
+        (&self.meta.namespace, &self.job_uid)
     }
 }
 

@@ -3,20 +3,28 @@
 mod connection;
 mod drain;
 mod explain;
+mod filters;
+mod get;
 mod info;
+mod job_view;
+mod kill;
+mod logs;
+mod outliers;
 mod output;
+mod redact;
+mod report;
 mod serve;
 mod sidecar;
+mod target;
 mod task_view;
-mod tasks;
+mod wait;
+mod watch;
 
 use std::process::ExitCode;
 
-use clap::{
-    Parser,
-    error::{ContextKind, ContextValue},
-};
+use clap::Parser;
 use tokio::runtime::{self, Runtime};
+use tonic_types::StatusExt;
 
 /// Pod-lifecycle handling for batch schedulers on Kubernetes, behind gRPC.
 #[derive(Parser)]
@@ -27,11 +35,17 @@ enum Command {
     /// Say what happened to the pods in files, with no cluster or server
     Explain(explain::Args),
     /// Follow task states
-    Watch(tasks::WatchArgs),
-    /// Show one task and its Events, or list tasks
-    Get(tasks::GetArgs),
-    /// Cancel a task
-    Kill(tasks::KillArgs),
+    Watch(watch::Args),
+    /// Show one task or Job, or list them
+    Get(Box<get::Args>),
+    /// Wait for the verdict of a task or a Job, and exit 0 only on success
+    Wait(wait::Args),
+    /// Print a task's log, also after its pod is gone
+    Logs(logs::Args),
+    /// Count failures, by reason, node, label and more
+    Report(Box<report::Args>),
+    /// Cancel a task or a Job
+    Kill(kill::Args),
     /// Stop the sidecars that keep a finished pod alive
     ShutdownSidecar(sidecar::Args),
     /// Cordon a node and empty it, or join its drain
@@ -49,9 +63,12 @@ impl Command {
         match self {
             Self::Serve(args) => serve::run(*args).await,
             Self::Explain(args) => explain::run(&args),
-            Self::Watch(args) => tasks::watch(args).await,
-            Self::Get(args) => tasks::get(args).await,
-            Self::Kill(args) => tasks::kill(args).await,
+            Self::Watch(args) => watch::run(args).await,
+            Self::Get(args) => get::run(*args).await,
+            Self::Wait(args) => wait::run(args).await,
+            Self::Logs(args) => logs::run(args).await,
+            Self::Report(args) => report::run(*args).await,
+            Self::Kill(args) => kill::run(args).await,
             Self::ShutdownSidecar(args) => sidecar::run(args).await,
             Self::Drain(args) => drain::drain(args).await,
             Self::Drains(args) => drain::drains(args).await,
@@ -62,7 +79,7 @@ impl Command {
 }
 
 pub fn main() -> ExitCode {
-    let command = Command::try_parse().unwrap_or_else(|error| hide_database_url(error).exit());
+    let command = Command::try_parse().unwrap_or_else(|error| redact::in_usage_error(error).exit());
     let runtime = match command {
         // An update passes through four tasks, and waking another thread for each costs more than their work.
         Command::Serve(_) => runtime::Builder::new_current_thread().enable_all().build(),
@@ -82,32 +99,23 @@ pub fn main() -> ExitCode {
         {
             ExitCode::SUCCESS
         }
-        Err(error) if error.is::<Reported>() => ExitCode::FAILURE,
         Err(error) => {
+            if let Some(ExitWith(status)) = error.downcast_ref() {
+                return ExitCode::from(*status);
+            }
             eprintln!("{}", failure_line(&error));
             ExitCode::FAILURE
         }
     }
 }
 
-/// Keeps a usage error from quoting a misplaced database URL, which can hold a password.
-fn hide_database_url(mut error: clap::Error) -> clap::Error {
-    for kind in [ContextKind::InvalidArg, ContextKind::InvalidSubcommand, ContextKind::InvalidValue] {
-        let quoted = error.get(kind).map(ToString::to_string).unwrap_or_default();
-        if quoted.contains("postgres://") || quoted.contains("postgresql://") {
-            error.insert(kind, ContextValue::String("<a database URL>".into()));
-        }
-    }
-    error
-}
-
-/// A failure whose line the command has written itself.
+/// A failure whose line the command has written itself, and its exit status.
 #[derive(Debug, thiserror::Error)]
 #[error("the command failed")]
-struct Reported;
+struct ExitWith(u8);
 
 fn failure_line(error: &anyhow::Error) -> String {
-    format!("podherd: {}", output::printable(&describe(error)))
+    format!("podherd: {}", output::printable(&redact::passwords(&describe(error))))
 }
 
 fn describe(error: &anyhow::Error) -> String {
@@ -115,4 +123,9 @@ fn describe(error: &anyhow::Error) -> String {
         Some(status) => format!("{} ({:?})", status.message(), status.code()),
         None => format!("{error:#}"),
     }
+}
+
+/// The stable reason of the server's error.
+fn error_reason(status: &tonic::Status) -> String {
+    status.get_details_error_info().map(|info| info.reason).unwrap_or_default()
 }

@@ -4,6 +4,7 @@ use std::{
     borrow::Cow,
     io::{self, Write},
     sync::LazyLock,
+    time::Duration,
 };
 
 use anyhow::Context;
@@ -34,7 +35,34 @@ impl Output {
 
     /// Prints `message` as a line of JSON, or else what `text` gives.
     pub fn print<M: Message + Name>(self, message: &M, text: impl FnOnce() -> String) -> anyhow::Result<()> {
-        print(&if self.is_json() { to_json(message)? + "\n" } else { text() })
+        print(&if self.is_json() { format!("{}\n", to_json(message)?) } else { text() })
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum TableFormat {
+    Text,
+    /// A table with more columns
+    Wide,
+    /// proto3 JSON, one message a line
+    Json,
+}
+
+/// As `Output`, for a command that prints a table.
+#[derive(Clone, Copy, clap::Args)]
+pub struct WideOutput {
+    /// How to print
+    #[arg(short = 'o', long = "output", value_name = "FORMAT", default_value = "text", help_heading = None)]
+    format: TableFormat,
+}
+
+impl WideOutput {
+    pub fn is_wide(self) -> bool {
+        self.format == TableFormat::Wide
+    }
+
+    pub fn plain(self) -> Output {
+        Output { format: if self.format == TableFormat::Json { Format::Json } else { Format::Text } }
     }
 }
 
@@ -43,15 +71,15 @@ pub fn print(text: &str) -> anyhow::Result<()> {
     Ok(io::stdout().write_all(text.as_bytes())?)
 }
 
-fn to_json<M: Message + Name>(message: &M) -> anyhow::Result<String> {
+pub fn to_json<M: Message + Name>(message: &M) -> anyhow::Result<serde_json::Value> {
     static POOL: LazyLock<Option<DescriptorPool>> = LazyLock::new(|| DescriptorPool::decode(api::DESCRIPTORS).ok());
     let descriptor = POOL
         .as_ref()
         .and_then(|pool| pool.get_message_by_name(&M::full_name()))
         .context("the message has no descriptor")?;
     let message = DynamicMessage::decode(descriptor, &*message.encode_to_vec())?;
-    // By way of a `Value`, which sorts the keys of maps.
-    Ok(serde_json::to_value(&message)?.to_string())
+    // A `Value` sorts the keys of maps.
+    Ok(serde_json::to_value(&message)?)
 }
 
 /// Text from pods and callers, with whatever a terminal would act on spelled out.
@@ -63,12 +91,23 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     text.chars().map(|c| if is_active(c) { c.escape_default().to_string() } else { c.into() }).collect()
 }
 
+/// The same for text that keeps its lines and tabs.
+pub fn printable_lines(text: &str) -> String {
+    let pieces =
+        text.split_inclusive(['\n', '\t']).map(|piece| piece.split_at(piece.trim_end_matches(['\n', '\t']).len()));
+    pieces.flat_map(|(piece, end)| [printable(piece), end.into()]).collect()
+}
+
 /// Aligns `rows` in columns, each line beginning with `indent`. Cells are made printable.
-pub fn table<const N: usize>(indent: &str, rows: impl IntoIterator<Item = [String; N]>) -> String {
+pub fn table(indent: &str, rows: impl IntoIterator<Item = impl IntoIterator<Item = String>>) -> String {
     let mut writer = TabWriter::new(Vec::new());
     for row in rows {
         // Writing to a vector can't fail.
-        let _ = writeln!(writer, "{}", row.map(|cell| printable(&cell).into_owned()).join("\t"));
+        let _ = writeln!(
+            writer,
+            "{}",
+            Vec::from_iter(row.into_iter().map(|cell| printable(&cell).into_owned())).join("\t")
+        );
     }
     let aligned = writer.into_inner().unwrap_or_default();
     String::from_utf8_lossy(&aligned).lines().map(|line| format!("{indent}{}\n", line.trim_end())).collect()
@@ -77,4 +116,19 @@ pub fn table<const N: usize>(indent: &str, rows: impl IntoIterator<Item = [Strin
 /// A time in whole seconds, in UTC.
 pub fn time(time: Option<prost_types::Timestamp>) -> String {
     time.and_then(api::from_timestamp).map(|time| format!("{time:.0}")).unwrap_or_default()
+}
+
+/// A duration in its two largest units, such as `45s`, `3m20s` or `2d4h`.
+pub fn short_duration(duration: Duration) -> String {
+    let seconds = duration.as_secs();
+    let (large, small) = match seconds {
+        ..60 => return format!("{seconds}s"),
+        60..3600 => ((60, "m"), (1, "s")),
+        3600..86_400 => ((3600, "h"), (60, "m")),
+        _ => ((86_400, "d"), (3600, "h")),
+    };
+    match seconds % large.0 / small.0 {
+        0 => format!("{}{}", seconds / large.0, large.1),
+        rest => format!("{}{}{rest}{}", seconds / large.0, large.1, small.1),
+    }
 }

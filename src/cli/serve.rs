@@ -5,7 +5,7 @@ use std::{net::SocketAddr, path::PathBuf};
 use anyhow::ensure;
 use tracing_subscriber::filter::Targets;
 
-use super::{Reported, failure_line};
+use super::{ExitWith, failure_line};
 use crate::{
     app::{
         self,
@@ -66,7 +66,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     if let Err(error) = app::serve(config).await {
         // Through the log, so that it is the last line and an unread standard error can't hold up the exit.
         log.write_line(&failure_line(&error));
-        return Err(Reported.into());
+        return Err(ExitWith(1).into());
     }
     Ok(())
 }

@@ -1,21 +1,116 @@
 //! A task, laid out for a person.
 
-use super::output::{printable, table, time};
-use crate::api::{Container, Fault, PodEvent, Task, TaskState};
+use jiff::Timestamp;
 
-pub const COLUMNS: [&str; 6] = ["NAMESPACE", "POD", "STATE", "REASON", "EXIT", "KEY"];
+use super::output::{printable, short_duration, table, time};
+use crate::{
+    api::{Container, Fault, PodEvent, Task, TaskState, Transition},
+    model::{shorten, time::between},
+    task::history,
+};
 
-pub fn row(task: &Task) -> [String; 6] {
-    let state = format!("{}{}", task.state().label(), if task.stuck { " (stuck)" } else { "" });
-    let exit_code = task.exit_code.map(|code| code.to_string()).unwrap_or_default();
-    [task.namespace.clone(), task.pod_name.clone(), state, task.reason.clone(), exit_code, task.key.clone()]
+pub const COLUMNS: [&str; 15] = [
+    "NAMESPACE",
+    "POD",
+    "STATE",
+    "REASON",
+    "EXIT",
+    "FAULT",
+    "NODE",
+    "AGE",
+    "KEY",
+    "RAN",
+    "ENDED",
+    "PROFILE",
+    "JOB",
+    "UID",
+    "MESSAGE",
+];
+/// How many of them are shown without `-o wide`.
+pub const NARROW_COLUMNS: usize = 9;
+
+pub fn row(task: &Task, now: Timestamp) -> [String; 15] {
+    let ended = task.history.last().filter(|last| last.state().is_terminal());
+    [
+        task.namespace.clone(),
+        task.pod_name.clone(),
+        state_cell(task.state(), task.stuck),
+        task.reason.clone(),
+        task.exit_code.map(|code| code.to_string()).unwrap_or_default(),
+        fault_cell(task.fault()),
+        task.node.as_ref().map(|node| node.name.clone()).unwrap_or_default(),
+        age(&task.history, now),
+        task.key.clone(),
+        run_time(&task.history, now),
+        time(ended.and_then(|ended| ended.time)),
+        task.profile.clone(),
+        task.job_name.clone(),
+        task.uid.clone(),
+        message_cell(&task.message),
+    ]
+}
+
+pub fn state_cell(state: TaskState, is_stuck: bool) -> String {
+    format!("{}{}", state.label(), if is_stuck { " (stuck)" } else { "" })
+}
+
+pub fn fault_cell(fault: Fault) -> String {
+    if fault == Fault::Unspecified { String::new() } else { fault.label().to_lowercase() }
+}
+
+pub fn message_cell(message: &str) -> String {
+    shorten(message.lines().next().unwrap_or_default(), 200).into()
+}
+
+/// The time since its creation.
+pub fn age(history: &[Transition], now: Timestamp) -> String {
+    history::entered(history, TaskState::Pending)
+        .map(|created| short_duration(between(created, now)))
+        .unwrap_or_default()
+}
+
+/// How long it ran, or has run so far.
+pub fn run_time(history: &[Transition], now: Timestamp) -> String {
+    let last = history.last().map(Transition::state).filter(|state| state.is_terminal());
+    let ended = last.and_then(|state| history::entered(history, state)).unwrap_or(now);
+    history::entered(history, TaskState::Running)
+        .map(|started| short_duration(between(started, ended)))
+        .unwrap_or_default()
+}
+
+pub fn history_table(history: &[Transition]) -> String {
+    let row = |step: &Transition| {
+        [time(step.time), step.state().label().into(), if step.inferred { "inferred" } else { "" }.into()]
+    };
+    table("    ", history.iter().map(row))
+}
+
+/// Each title with its rows, except those that have none.
+pub fn sections<const N: usize>(sections: [(&str, String); N]) -> String {
+    let filled = sections.iter().filter(|(_, rows)| !rows.is_empty());
+    filled.map(|(title, rows)| format!("\n  {title}\n{rows}")).collect()
+}
+
+pub fn fault_note(fault: Fault) -> Option<&'static str> {
+    match fault {
+        Fault::Unspecified => None,
+        Fault::User => Some("The fault lies with the task or its owner."),
+        Fault::Infrastructure => Some("The infrastructure is at fault: a retry may well succeed."),
+        Fault::Unknown => Some("Nothing on record says whose fault it is."),
+        Fault::None => Some("This is no failure."),
+    }
 }
 
 pub fn details(task: &Task, events: &[PodEvent]) -> String {
     let reason = if task.reason.is_empty() { String::new() } else { format!(" ({})", task.reason) };
     let headline = format!("{}/{}: {}{reason}", task.namespace, task.pod_name, task.state().label());
-    let notes: String =
-        task.message.lines().chain(notes(task)).map(|line| format!("  {}\n", printable(line))).collect();
+    let notes: String = task
+        .message
+        .lines()
+        .chain(fault_note(task.fault()))
+        .chain(notes(task))
+        .map(|line| format!("  {}\n", printable(line)))
+        .collect();
 
     let node =
         task.node.as_ref().map(|node| [&*node.name, &node.ip, &node.zone, &node.instance_type].map(String::from));
@@ -24,6 +119,7 @@ pub fn details(task: &Task, events: &[PodEvent]) -> String {
     let facts = [
         ("key", format!("{} ({})", task.key, task.profile)),
         ("uid", task.uid.clone()),
+        ("Job", task.job_name.clone()),
         ("pod", phase),
         ("exit code", task.exit_code.map(|code| code.to_string()).unwrap_or_default()),
         ("fault rule", task.fault_rule.clone()),
@@ -31,25 +127,16 @@ pub fn details(task: &Task, events: &[PodEvent]) -> String {
         ("pod IPs", task.pod_ips.join(", ")),
     ];
     let facts = facts.into_iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| [name.into(), value]);
-    let history = task
-        .history
-        .iter()
-        .map(|step| [time(step.time), step.state().label().into(), if step.inferred { "inferred" } else { "" }.into()]);
     let events = events
         .iter()
         .map(|event| [time(event.last_time), event.reason.clone(), format!("x{}", event.count), event.message.clone()]);
 
-    let sections = [
-        ("history", table("    ", history)),
+    let sections = sections([
+        ("history", history_table(&task.history)),
         ("containers", table("    ", task.containers.iter().map(container_row))),
         ("attributes", table("    ", task.attributes.iter().map(|(name, value)| [name.clone(), value.clone()]))),
         ("warning events", table("    ", events)),
-    ];
-    let sections: String = sections
-        .iter()
-        .filter(|(_, rows)| !rows.is_empty())
-        .map(|(title, rows)| format!("\n  {title}\n{rows}"))
-        .collect();
+    ]);
     let gap = if notes.is_empty() { "" } else { "\n" };
     format!("{}\n{notes}{gap}{}{sections}", printable(&headline), table("  ", facts))
 }
@@ -59,14 +146,11 @@ fn notes(task: &Task) -> impl Iterator<Item = &str> {
     let (state, phase) = (task.state(), &*task.pod_phase);
     let is_terminal = state.is_terminal();
     [
-        (task.fault() == Fault::User, "The fault lies with the task or its owner."),
-        (task.retryable, "The infrastructure is at fault: a retry may well succeed."),
-        (task.fault() == Fault::Unknown, "Nothing on record says whose fault it is."),
         (task.stuck, "It has made no progress for too long."),
         (is_terminal && !task.started, "The work never started."),
         (is_terminal && !task.stop_confirmed, "Nothing confirms that the process has stopped."),
         (
-            state.is_unsuccessful() && phase == "Succeeded",
+            state.is_failure(task.fault()) && phase == "Succeeded",
             "The pod's phase says Succeeded, but the work did not finish by itself.",
         ),
         (

@@ -6,8 +6,10 @@ mod error;
 mod events;
 mod evict;
 mod informer;
+mod jobs;
 mod lease;
 mod list;
+mod logs;
 mod manifest;
 mod nodes;
 mod pods;
@@ -28,6 +30,7 @@ pub use self::{
     informer::Informer,
     lease::{LeaseGuard, Leases},
     list::Freshness,
+    logs::{LogOptions, LogStream},
     review::{Right, User},
 };
 pub use crate::model::{ApiError, Refusal};

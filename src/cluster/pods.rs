@@ -5,20 +5,21 @@ use std::time::Duration;
 use kube::core::params::{DeleteParams, Preconditions};
 use serde_json::{Map, Value, json};
 
-use super::{Api, ApiError, api::collection};
+use super::{Api, ApiError, api::collection, wire::Kind};
 use crate::model::{Meta, Pod};
 
 impl Api {
-    /// Sets annotations, or removes those given as `None`. 409 if the pod has changed since `pod` was read.
-    pub async fn annotate_pod(
+    /// Sets annotations on a pod or a Job, or removes those given as `None`. 409 if it has changed since it was read.
+    pub async fn annotate<K: Kind>(
         &self,
-        pod: &Meta,
+        object: &Meta,
         annotations: &[(&str, Option<impl serde::Serialize>)],
-    ) -> Result<Pod, ApiError> {
+    ) -> Result<K, ApiError> {
         let annotations: Map<String, Value> =
             annotations.iter().map(|(key, value)| ((*key).into(), json!(value))).collect();
-        let patch = json!({"metadata": {"uid": pod.uid, "resourceVersion": pod.version.0, "annotations": annotations}});
-        self.patch(&pod.namespace, &pod.name, &patch).await
+        let patch =
+            json!({"metadata": {"uid": object.uid, "resourceVersion": object.version.0, "annotations": annotations}});
+        self.patch(&object.namespace, &object.name, &patch).await
     }
 
     /// Begins the pod's deletion. 404 if it is gone, 409 if another pod has its name.

@@ -18,11 +18,11 @@ pub struct User {
     pub extra: BTreeMap<String, Vec<String>>,
 }
 
-/// A permission in the core API group. An empty namespace or name means all.
+/// A permission. An empty namespace or name means all.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Right {
     pub verb: &'static str,
-    /// Such as `pods` or `pods/eviction`.
+    /// Such as `pods`, `pods/eviction` or `jobs.batch`.
     pub resource: &'static str,
     pub namespace: String,
     pub name: String,
@@ -77,10 +77,11 @@ impl Api {
 
     pub async fn review_access(&self, user: &User, right: &Right) -> Result<bool, ApiError> {
         let (resource, subresource) = right.resource.split_once('/').unwrap_or((right.resource, ""));
+        let (resource, group) = resource.split_once('.').unwrap_or((resource, ""));
         let request = json!({"spec": {
             "user": user.name, "uid": user.uid, "groups": user.groups, "extra": user.extra,
             "resourceAttributes": {
-                "verb": right.verb, "version": "v1", "resource": resource, "subresource": subresource,
+                "verb": right.verb, "group": group, "version": "v1", "resource": resource, "subresource": subresource,
                 "namespace": right.namespace, "name": right.name,
             },
         }});

@@ -100,7 +100,7 @@ async fn delete_past_budget(drains: &Drains, subject: &PodOnNode, force: Force) 
 
 /// Whether the pod is to be marked as drained. Another's mark, such as a `KillTask`'s, stays and names the ending.
 fn needs_mark(subject: &PodOnNode) -> bool {
-    subject.work.is_unfinished() && Mark::on(&subject.pod).is_none_or(|mark| mark == Mark::Drain)
+    subject.work.is_unfinished() && Mark::on(&subject.pod.meta).is_none_or(|mark| mark == Mark::Drain)
 }
 
 /// Runs `ending`, with an unfinished task marked as drained.

@@ -64,7 +64,7 @@ impl LeaderState {
     /// Erases the marks on the node's live pods first, since an earlier leader may have died before their eviction.
     pub async fn take_over(drains: Arc<Drains>, node: &str) -> Self {
         let counted = stats::Leading::begin(drains.view.name());
-        let is_marked = |pod: &&Arc<Pod>| pod.deletion.is_none() && Mark::on(pod) == Some(Mark::Drain);
+        let is_marked = |pod: &&Arc<Pod>| pod.deletion.is_none() && Mark::on(&pod.meta) == Some(Mark::Drain);
         let marked = Vec::from_iter(drains.view.cache().pods_on(node).filter(is_marked).cloned());
         join_all(marked.iter().map(|pod| drains.pod_writer.erase_mark(&pod.meta, &Mark::Drain))).await;
 

@@ -39,7 +39,7 @@ fn ago(seconds: u64) -> Timestamp {
 /// Ready, managed, and old enough for anything.
 fn pod(name: &str) -> Pod {
     let meta = Meta { uid: name.into(), name: name.into(), created: Some(ago(1000 * HOUR)), ..Meta::default() };
-    let controller = Some(Box::new(Owner { kind: "ReplicaSet".into(), name: "web".into() }));
+    let controller = Some(Box::new(Owner { kind: "ReplicaSet".into(), name: "web".into(), ..Owner::default() }));
     Pod { meta, controller, phase: Phase::Running, ready: true, start_time: Some(ago(60)), ..Pod::default() }
 }
 
@@ -124,7 +124,10 @@ fn each_force_condition_holds_a_pod_back_alone_until_its_boundary() {
 
 #[test]
 fn finished_pods_jobs_and_the_pod_itself_are_not_siblings() {
-    let job = Pod { controller: Some(Box::new(Owner { kind: "Job".into(), name: "j".into() })), ..aged("job", 0) };
+    let job = Pod {
+        controller: Some(Box::new(Owner { kind: "Job".into(), name: "j".into(), ..Owner::default() })),
+        ..aged("job", 0)
+    };
     let finished = Pod { phase: Phase::Failed, ready: false, ..aged("finished", 0) };
     let mut view = forceable(aged("a", 1), &[job, finished, pod("b")]);
     view.record.options.override_budgets.as_mut().unwrap().min_pod_age = Period::secs(0);
@@ -243,7 +246,10 @@ fn work_holds_until_wait_for_tasks_ends_and_sidecars_get_their_chance() {
 }
 
 fn owned_by(kind: &str) -> Pod {
-    Pod { controller: Some(Box::new(Owner { kind: kind.into(), name: "owner".into() })), ..pod("a") }
+    Pod {
+        controller: Some(Box::new(Owner { kind: kind.into(), name: "owner".into(), ..Owner::default() })),
+        ..pod("a")
+    }
 }
 
 #[test]

@@ -7,20 +7,22 @@ use crate::{
     task::{Evidence, Snapshot},
 };
 
-/// A task as it is stored.
+/// A task or a Job as it is stored.
 pub type Row = (Arc<Snapshot>, Option<Box<Evidence>>);
 
-/// The pods' version for each namespace, or for "" where one watch covers all.
+/// One kind's version for each namespace, or for "" where one watch covers all.
 pub type Positions = BTreeMap<String, Version>;
 
 /// All that changed since the last batch, so that what is stored is always one moment's state.
 #[derive(Clone, Default)]
 pub struct Batch {
-    /// `None` for a task whose retention is over. From then on it is only history.
+    /// `None` for a task or a Job whose retention is over. From then on a task is only history.
     pub tasks: BTreeMap<Uid, Option<Row>>,
     /// The last versions of those tasks, where they are newer than what was stored.
     pub expired: Vec<Row>,
+    /// Of the watches on pods, and of those on Jobs.
     pub positions: Positions,
+    pub job_positions: Positions,
 }
 
 impl Batch {

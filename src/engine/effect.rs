@@ -6,7 +6,7 @@ use super::Source;
 use crate::{
     cache::Delta,
     model::{ApiError, Budget, Node, Pod},
-    task::{Change, Snapshot},
+    task::{Change, Snapshot, TailRequest},
 };
 
 /// Carry them out in order.
@@ -37,6 +37,8 @@ pub enum Effect {
         delta: Delta<Pod>,
         task: Option<Arc<Snapshot>>,
     },
+    /// Read this log and keep its last lines. Then call `tail_done`, for which a verdict may wait.
+    KeepTail(TailRequest),
     NodeChanged(Arc<Node>),
     BudgetChanged(Arc<Budget>),
 }

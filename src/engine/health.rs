@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 
 use crate::{
-    model::{ApiError, Event, Node, Object, Pod, Resource, Version},
-    task::CurrentWatches,
+    model::{ApiError, Event, Job, Node, Object, Pod, Resource, Version},
+    task::{CurrentWatches, JobWatch},
 };
 
 /// One informer.
@@ -57,7 +57,7 @@ impl Health {
             // Only a drain reads budgets, and a namespace-scoped podherd does not drain.
             sources.push(Source { resource: Resource::Budgets, namespace: None });
         }
-        for resource in [Resource::Pods, Resource::Events, Resource::Services] {
+        for resource in [Resource::Pods, Resource::Events, Resource::Services, Resource::Jobs, Resource::JobEvents] {
             sources.extend(scopes.iter().map(|namespace| Source { resource, namespace: namespace.clone() }));
         }
         let watch =
@@ -95,6 +95,22 @@ impl Health {
         stale.map(|watch| watch.last_current).min()
     }
 
+    /// As `out_of_date_since`, for Jobs, which also need their own watch.
+    pub fn jobs_out_of_date_since(&self) -> Option<Timestamp> {
+        let stale = self.watches_of::<Job>().filter(|watch| !watch.is_current());
+        stale.map(|watch| watch.last_current).chain(self.out_of_date_since()).min()
+    }
+
+    /// Synced, and the Jobs have been listed.
+    pub fn has_jobs(&self) -> bool {
+        self.is_synced && self.has_listed::<Job>()
+    }
+
+    /// The API server's refusal, where podherd may not watch Jobs or the cluster has none.
+    pub fn refusal_of_jobs(&self) -> Option<&ApiError> {
+        self.watches_of::<Job>().filter_map(Watch::problem).find(|problem| matches!(problem.code(), Some(403 | 404)))
+    }
+
     /// Since when callers' states may be out of date, because the pods are not current or verdicts can't be stored.
     pub fn out_of_date_since(&self) -> Option<Timestamp> {
         self.stale_since().into_iter().chain(self.store_outage.as_ref().map(|outage| outage.since)).min()
@@ -120,13 +136,18 @@ impl Health {
             watch.problem().map(|problem| format!("{}: {problem}", source.resource.plural()))
         };
         let of_store = self.store_outage.as_ref().map(|outage| outage.problem.clone());
-        self.watches.iter().filter_map(describe).chain(of_store)
+        let watches = self.watches.iter().filter(|(source, _)| source.resource != Resource::JobEvents);
+        watches.filter_map(describe).chain(of_store)
     }
 
     /// Each kind's plural, and whether all its watches are current.
     pub fn kinds(&self) -> BTreeMap<&'static str, bool> {
         let mut kinds = BTreeMap::new();
         for (source, watch) in &self.watches {
+            // Jobs are optional. Without them, nothing reads as down that did not before podherd knew them.
+            if source.resource == Resource::JobEvents || source.resource == Resource::Jobs && !watch.has_listed {
+                continue;
+            }
             *kinds.entry(source.resource.plural()).or_insert(true) &= watch.is_current();
         }
         kinds
@@ -143,18 +164,32 @@ impl Health {
         self.watches.get(source).map(|watch| &watch.position)
     }
 
-    /// Whether the pods may be listed now. Events come before the first verdict. The other kinds get one try, as
+    /// Whether the Jobs may be listed now. Events come before the first verdict. The other kinds get one try, as
     /// tasks can do without them.
+    pub fn is_ready_for_jobs(&self) -> bool {
+        let mut others =
+            self.watches.iter().filter(|(source, _)| !matches!(source.resource, Resource::Pods | Resource::Jobs));
+        self.has_listed::<Event>() && others.all(|(_, watch)| watch.was_tried())
+    }
+
+    /// The pods come last, since a Job can have the reason for its pod's end.
     pub fn is_ready_for_pods(&self) -> bool {
-        let mut others = self.watches.iter().filter(|(source, _)| source.resource != Resource::Pods);
-        self.has_listed::<Event>() && others.all(|(_, watch)| watch.has_listed || watch.problem().is_some())
+        self.is_ready_for_jobs() && self.watches_of::<Job>().all(Watch::was_tried)
     }
 
     /// The watches that timers may rely on.
     pub(super) fn current_watches(&self) -> CurrentWatches {
         // A podherd that may not read nodes has nothing to wait for.
         let is_forbidden = |watch: &Watch| !watch.has_listed && watch.problem().and_then(ApiError::code) == Some(403);
+        let jobs = if !self.has_listed::<Job>() || self.refusal_of_jobs().is_some() {
+            JobWatch::Absent
+        } else if self.is_up::<Job>() {
+            JobWatch::Current
+        } else {
+            JobWatch::Behind
+        };
         CurrentWatches {
+            jobs,
             pods: self.is_live(),
             events: self.is_up::<Event>(),
             nodes: self.watches_of::<Node>().all(|watch| watch.is_current() || is_forbidden(watch)),
@@ -209,6 +244,10 @@ impl Health {
 }
 
 impl Watch {
+    fn was_tried(&self) -> bool {
+        self.has_listed || self.problem().is_some()
+    }
+
     fn is_current(&self) -> bool {
         self.state == WatchState::Current
     }

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 
 use super::{Batch, Positions, Row};
 use crate::{
-    model::{Uid, Version, time},
+    model::{Resource, Uid, Version, time},
     task::{Change, Snapshot},
 };
 
@@ -36,6 +36,7 @@ pub struct Journal {
     expired_changes: VecDeque<(Uid, usize)>,
     expired_bytes: usize,
     positions: Positions,
+    job_positions: Positions,
     unpublished: HashMap<Uid, Unpublished>,
     verdicts_noted: u64,
     batches_taken: u64,
@@ -86,8 +87,14 @@ impl Journal {
         Self { sharing, ..Self::default() }
     }
 
-    pub fn reach(&mut self, namespace: Option<&str>, version: &Version) {
-        self.positions.insert(namespace.unwrap_or_default().into(), version.clone());
+    /// Notes how far a watch has come, if a restart takes that kind up from there.
+    pub fn reach(&mut self, resource: Resource, namespace: Option<&str>, version: &Version) {
+        let positions = match resource {
+            Resource::Pods => &mut self.positions,
+            Resource::Jobs => &mut self.job_positions,
+            _ => return,
+        };
+        positions.insert(namespace.unwrap_or_default().into(), version.clone());
     }
 
     /// Puts a task's latest version into the next batch.
@@ -166,7 +173,7 @@ impl Journal {
         Some(unpublished)
     }
 
-    pub fn unpublished_tasks(&self) -> impl Iterator<Item = &Arc<Snapshot>> {
+    pub fn unpublished(&self) -> impl Iterator<Item = &Arc<Snapshot>> {
         self.unpublished.values().map(|verdict| &verdict.snapshot)
     }
 
@@ -189,7 +196,11 @@ impl Journal {
 
     pub fn take_batch(&mut self, now: Timestamp) -> Option<Batch> {
         self.propose_due_guesses(now);
-        let mut batch = Batch { positions: std::mem::take(&mut self.positions), ..Batch::default() };
+        let mut batch = Batch {
+            positions: std::mem::take(&mut self.positions),
+            job_positions: std::mem::take(&mut self.job_positions),
+            ..Batch::default()
+        };
         let expired = std::mem::take(&mut self.expired);
         self.expired_changes.clear();
         self.expired_bytes = 0;
@@ -221,7 +232,8 @@ impl Journal {
         }
 
         let is_awaited = self.first_list.as_ref().is_some_and(|first| first.batch > self.batches_taken);
-        if batch.tasks.is_empty() && batch.expired.is_empty() && batch.positions.is_empty() && !is_awaited {
+        let has_moved = !batch.positions.is_empty() || !batch.job_positions.is_empty();
+        if batch.tasks.is_empty() && batch.expired.is_empty() && !has_moved && !is_awaited {
             return None;
         }
         self.batches_taken += 1;

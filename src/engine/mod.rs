@@ -1,7 +1,7 @@
 //! One cluster's decisions: an update or a tick goes in with the time, and effects come out. No I/O.
 //!
-//! An update goes through the cache, then the tracker, then the journal. The server, `podherd explain` and the
-//! tests all run this one pipeline.
+//! An update goes through the cache, then the trackers of tasks and of Jobs, then the journal. The server,
+//! `podherd explain` and the tests all run this one pipeline.
 
 mod batch;
 mod effect;
@@ -25,13 +25,15 @@ pub use self::{
 };
 use crate::{
     cache::Cache,
-    model::{ApiError, Event, Listing, Node, Resource, Update},
-    task::{Rules, Tracker},
+    job::{JobTracker, Surroundings},
+    model::{ApiError, Event, Listing, Node, Pod, Update},
+    task::{Entries, Kind, Rules, TailRequest, Tracker},
 };
 
 pub struct Engine {
     cache: Cache,
     tracker: Tracker,
+    jobs: JobTracker,
     health: Health,
     /// Only with a store.
     journal: Option<Journal>,
@@ -43,10 +45,11 @@ pub struct Engine {
 impl Engine {
     /// An engine that watches `namespaces`, or all if that is empty.
     pub fn new(cluster: &str, namespaces: &[String], rules: Arc<Rules>, now: Timestamp) -> Self {
+        let jobs = JobTracker::new(rules.clone());
         let mut tracker = Tracker::new(cluster, rules);
         let health = Health::new(namespaces, now);
         tracker.set_current_watches(health.current_watches());
-        Self { cache: Cache::default(), tracker, health, journal: None, dropped_verdicts: 0, effects: Vec::new() }
+        Self { cache: Cache::default(), tracker, jobs, health, journal: None, dropped_verdicts: 0, effects: Vec::new() }
     }
 
     /// An engine for recorded input. Its pods are never current, so a verdict that would wait does so until `finish`.
@@ -65,6 +68,14 @@ impl Engine {
     /// Every task as it is now, whether published yet or not.
     pub fn tracker(&self) -> &Tracker {
         &self.tracker
+    }
+
+    /// The same for either kind.
+    pub fn entries(&self, kind: Kind) -> &Entries {
+        match kind {
+            Kind::Task => self.tracker.entries(),
+            Kind::Job => self.jobs.entries(),
+        }
     }
 
     pub fn health(&self) -> &Health {
@@ -89,8 +100,8 @@ impl Engine {
                     self.enter(&source, WatchState::Current, now);
                 }
                 Update::Reached(version) => {
-                    if let (Resource::Pods, Some(journal)) = (K::RESOURCE, &mut self.journal) {
-                        journal.reach(namespace, &version);
+                    if let Some(journal) = &mut self.journal {
+                        journal.reach(K::RESOURCE, namespace, &version);
                     }
                     self.health.reach(&source, version, now);
                     if self.health.problem(&source).is_some() {
@@ -102,13 +113,16 @@ impl Engine {
                 Update::CaughtUp => self.enter(&source, WatchState::Current, now),
             }
         }
-        self.sync_if_complete();
+        self.sync_if_complete(now);
         self.take_effects()
     }
 
     /// When `tick` next has something to do. Nothing has while the pods are not current.
     pub fn next_alarm(&self) -> Option<Timestamp> {
-        if self.health.is_live() { self.tracker.next_alarm() } else { None }
+        if !self.health.is_live() {
+            return None;
+        }
+        self.tracker.next_alarm().into_iter().chain(self.jobs.entries().next_alarm()).min()
     }
 
     /// Lets time pass.
@@ -116,7 +130,16 @@ impl Engine {
         if self.health.is_live() {
             self.tracker.tick(&self.cache, now);
             self.route_changes(now);
+            self.jobs.tick(Surroundings { cache: &self.cache, tasks: &self.tracker, now });
+            self.route_changes(now);
         }
+        self.take_effects()
+    }
+
+    /// Says that the log which `Effect::KeepTail` asked for has been read, or can't be.
+    pub fn tail_done(&mut self, request: &TailRequest, now: Timestamp) -> Vec<Effect> {
+        self.tracker.on_tail_done(&self.cache, request, now);
+        self.route_changes(now);
         self.take_effects()
     }
 
@@ -130,6 +153,7 @@ impl Engine {
     fn change_objects<K: Watched>(&mut self, namespace: Option<&str>, update: Update<K>, now: Timestamp) {
         for delta in K::table(&mut self.cache).apply(namespace, update) {
             K::track(&mut self.tracker, &self.cache, &delta, now);
+            K::track_jobs(&mut self.jobs, &delta, Surroundings { cache: &self.cache, tasks: &self.tracker, now });
             self.route_changes(now);
             self.effects.extend(K::effect(delta, &self.tracker));
         }
@@ -139,7 +163,30 @@ impl Engine {
         let unreadable = listing.unreadable.clone();
         self.change_objects(namespace, Update::Listed(listing), now);
         K::track_list(&mut self.tracker, &self.cache, namespace, &unreadable, now);
+        let around = Surroundings { cache: &self.cache, tasks: &self.tracker, now };
+        K::track_list_of_jobs(&mut self.jobs, namespace, &unreadable, around);
         self.route_changes(now);
+    }
+
+    /// Passes on what the trackers have changed: to each other, since a Job depends on its tasks and a deleted pod on
+    /// its Job, and to the journal.
+    fn route_changes(&mut self, now: Timestamp) {
+        loop {
+            self.effects.extend(self.tracker.take_tail_requests().into_iter().map(Effect::KeepTail));
+            let changes = self.tracker.take_changes();
+            self.jobs.on_tasks(&changes, Surroundings { cache: &self.cache, tasks: &self.tracker, now });
+            self.publish_or_hold(Kind::Task, changes, now);
+            let changes = self.jobs.take_changes();
+            self.publish_or_hold(Kind::Job, changes, now);
+
+            let endings = self.jobs.take_pod_endings();
+            if endings.is_empty() {
+                return;
+            }
+            for (job, ending) in endings {
+                self.tracker.on_owner_ending(&self.cache, &job, ending, now);
+            }
+        }
     }
 
     fn fail(&mut self, source: &Source, error: ApiError, now: Timestamp) {
@@ -159,7 +206,9 @@ impl Engine {
     }
 
     fn note_health_change(&mut self) {
-        self.tracker.set_current_watches(self.health.current_watches());
+        let current = self.health.current_watches();
+        self.tracker.set_current_watches(current);
+        self.jobs.set_current_watches(current, self.health.is_up::<Pod>());
         self.effects.push(Effect::HealthChanged);
     }
 

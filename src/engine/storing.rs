@@ -9,11 +9,12 @@ use super::{
     journal::{Journal, Noted},
 };
 use crate::{
+    job::Surroundings,
     model::Pod,
-    task::{Change, Evidence, Snapshot},
+    task::{Change, Evidence, Kind, Snapshot},
 };
 
-/// A task that was read from the store.
+/// A task or a Job that was read from the store.
 pub type StoredTask = (Arc<Snapshot>, Evidence);
 
 impl Engine {
@@ -21,9 +22,12 @@ impl Engine {
     pub fn restore(&mut self, tasks: impl IntoIterator<Item = StoredTask>, sharing: Sharing) -> Vec<Effect> {
         self.journal = Some(Journal::new(sharing));
         for (snapshot, evidence) in tasks {
-            let uid = snapshot.uid.clone();
-            self.tracker.restore(snapshot, evidence);
-            if let Some(snapshot) = self.tracker.get(&uid).cloned() {
+            let (kind, uid) = (snapshot.kind, snapshot.uid.clone());
+            match kind {
+                Kind::Task => self.tracker.restore(snapshot, evidence),
+                Kind::Job => self.jobs.restore(snapshot.in_cluster(self.tracker.cluster()), evidence),
+            }
+            if let Some(snapshot) = self.entries(kind).get(&uid).cloned() {
                 self.effects.push(Effect::Publish(Change::Task { snapshot, ended: false }));
             }
         }
@@ -44,7 +48,7 @@ impl Engine {
         for verdict in self.journal.as_mut().map(Journal::batch_stored).unwrap_or_default() {
             self.publish_verdict(verdict.snapshot, verdict.is_expired);
         }
-        self.sync_if_complete();
+        self.sync_if_complete(now);
         self.take_effects()
     }
 
@@ -55,8 +59,9 @@ impl Engine {
         }
         // No tick comes while the pods are not current, and these keep coming.
         self.tracker.expire(now);
+        self.jobs.expire(now);
         self.route_changes(now);
-        self.sync_if_complete();
+        self.sync_if_complete(now);
         self.take_effects()
     }
 
@@ -88,22 +93,27 @@ impl Engine {
 
     /// The tasks whose verdict waits for the store.
     pub fn unpublished_tasks(&self) -> impl Iterator<Item = &Arc<Snapshot>> {
-        self.journal.iter().flat_map(Journal::unpublished_tasks)
+        self.unpublished(Kind::Task)
     }
 
-    /// Publishes the tracker's changes, except those that have to wait for the store.
-    pub(super) fn route_changes(&mut self, now: Timestamp) {
-        let changes = self.tracker.take_changes();
+    /// The same for either kind.
+    pub fn unpublished(&self, kind: Kind) -> impl Iterator<Item = &Arc<Snapshot>> {
+        self.journal.iter().flat_map(Journal::unpublished).filter(move |snapshot| snapshot.kind == kind)
+    }
+
+    /// Publishes a tracker's changes, except those that have to wait for the store.
+    pub(super) fn publish_or_hold(&mut self, kind: Kind, changes: Vec<Change>, now: Timestamp) {
         let Some(journal) = &mut self.journal else {
             let visible = changes.into_iter().filter(|change| !matches!(change, Change::Evidence(_)));
             self.effects.extend(visible.map(Effect::Publish));
             return;
         };
+        let entries = if kind == Kind::Task { self.tracker.entries() } else { self.jobs.entries() };
         for change in changes {
-            let evidence = self.tracker.evidence(change.uid());
+            let evidence = entries.evidence(change.uid());
             let latest = match &change {
                 Change::Task { snapshot, .. } => Some(snapshot),
-                Change::Evidence(uid) => self.tracker.get(uid),
+                Change::Evidence(uid) => entries.get(uid),
                 Change::Expired(_) => None,
             };
             if let Some(snapshot) = latest {
@@ -124,10 +134,12 @@ impl Engine {
     }
 
     /// Declares the tasks complete once every pod is listed and stored. Until then, a restart could not catch up.
-    pub(super) fn sync_if_complete(&mut self) {
+    pub(super) fn sync_if_complete(&mut self, now: Timestamp) {
         if self.health.is_synced() || !self.health.has_listed::<Pod>() {
             return;
         }
+        self.jobs.on_pods_listed(Surroundings { cache: &self.cache, tasks: &self.tracker, now });
+        self.route_changes(now);
         if let Some(journal) = &mut self.journal {
             if journal.note_first_list() {
                 self.effects.push(Effect::StoreNow);
@@ -142,29 +154,42 @@ impl Engine {
     }
 
     fn adopt_one(&mut self, theirs: Arc<Snapshot>, evidence: &Evidence, now: Timestamp) {
-        let Some(journal) = &mut self.journal else { return };
-        let uid = theirs.uid.clone();
-        let withdrawn = journal.withdraw(&uid);
+        let (kind, uid) = (theirs.kind, theirs.uid.clone());
+        let withdrawn = self.journal.as_mut().and_then(|journal| journal.withdraw(&uid));
         if withdrawn.as_ref().is_some_and(|ours| ours.is_expired) {
             return self.publish_verdict(theirs.in_cluster(self.tracker.cluster()), true);
         }
         // A verdict that was shown never changes. The store can have another only after it has lost rows.
-        let is_shown = withdrawn.is_none() && self.tracker.get(&uid).is_some_and(|ours| ours.state.is_terminal());
-        if is_shown && self.tracker.get(&uid).is_some_and(|ours| !ours.has_verdict_of(&theirs)) {
+        let ours = self.entries(kind).get(&uid);
+        let is_shown = withdrawn.is_none() && ours.is_some_and(|ours| ours.state.is_terminal());
+        if is_shown && ours.is_some_and(|ours| !ours.has_verdict_of(&theirs)) {
             return;
         }
 
-        self.tracker.adopt(&self.cache, &theirs, evidence, now);
-        let has_changed = !self.tracker.take_changes().is_empty();
-        let Some(snapshot) = self.tracker.get(&uid).cloned() else { return };
-        if !has_changed && withdrawn.is_none() {
+        let changes = match kind {
+            Kind::Task => {
+                self.tracker.adopt(&self.cache, &theirs, evidence, now);
+                self.tracker.take_changes()
+            }
+            Kind::Job => {
+                self.jobs.adopt(&theirs, evidence, Surroundings { cache: &self.cache, tasks: &self.tracker, now });
+                self.jobs.take_changes()
+            }
+        };
+        let Some(snapshot) = self.entries(kind).get(&uid).cloned() else { return };
+        if changes.is_empty() && withdrawn.is_none() {
             return;
         }
         // The store has the rest already.
-        if snapshot.pod_deleted && !theirs.pod_deleted {
-            journal.write((snapshot.clone(), self.tracker.evidence(&uid).cloned().map(Box::new)));
+        let evidence = self.entries(kind).evidence(&uid).cloned().map(Box::new);
+        if let Some(journal) = self.journal.as_mut().filter(|_| snapshot.pod_deleted && !theirs.pod_deleted) {
+            journal.write((snapshot.clone(), evidence));
         }
         self.effects.push(Effect::Publish(Change::Task { snapshot, ended: !is_shown }));
+        if kind == Kind::Task {
+            self.jobs.on_tasks(&changes, Surroundings { cache: &self.cache, tasks: &self.tracker, now });
+        }
+        self.route_changes(now);
     }
 
     fn publish_verdict(&mut self, snapshot: Arc<Snapshot>, is_expired: bool) {

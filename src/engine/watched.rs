@@ -5,7 +5,8 @@ use jiff::Timestamp;
 use super::Effect;
 use crate::{
     cache::{Cache, Delta, Grouped, Table},
-    model::{Budget, Event, Node, Pod, Service, Uid},
+    job::{JobTracker, Surroundings},
+    model::{Budget, Event, Job, JobEvent, Node, Pod, Service, Uid},
     task::Tracker,
 };
 
@@ -17,6 +18,12 @@ pub trait Watched: Grouped {
 
     /// Tells the tracker that a list is complete, after its changes.
     fn track_list(_: &mut Tracker, _: &Cache, _namespace: Option<&str>, _unreadable: &[Uid], _now: Timestamp) {}
+
+    /// As `track`, if Jobs depend on this kind.
+    fn track_jobs(_: &mut JobTracker, _: &Delta<Self>, _: Surroundings<'_>) {}
+
+    /// As `track_list`, for Jobs.
+    fn track_list_of_jobs(_: &mut JobTracker, _namespace: Option<&str>, _unreadable: &[Uid], _: Surroundings<'_>) {}
 
     /// Announces a change, if anything outside the engine follows this kind.
     fn effect(_: Delta<Self>, _: &Tracker) -> Option<Effect> {
@@ -85,5 +92,34 @@ impl Watched for Service {
 
     fn track(tracker: &mut Tracker, cache: &Cache, delta: &Delta<Self>, now: Timestamp) {
         tracker.on_service(cache, delta, now);
+    }
+}
+
+impl Watched for Job {
+    fn table(cache: &mut Cache) -> &mut Table<Self> {
+        &mut cache.jobs
+    }
+
+    fn track_jobs(jobs: &mut JobTracker, delta: &Delta<Self>, around: Surroundings<'_>) {
+        jobs.on_job(delta, around);
+    }
+
+    fn track_list_of_jobs(
+        jobs: &mut JobTracker,
+        namespace: Option<&str>,
+        unreadable: &[Uid],
+        around: Surroundings<'_>,
+    ) {
+        jobs.vanish_unlisted(namespace, unreadable, around);
+    }
+}
+
+impl Watched for JobEvent {
+    fn table(cache: &mut Cache) -> &mut Table<Self> {
+        &mut cache.job_events
+    }
+
+    fn track_jobs(jobs: &mut JobTracker, delta: &Delta<Self>, around: Surroundings<'_>) {
+        jobs.on_event(delta, around);
     }
 }

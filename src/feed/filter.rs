@@ -5,13 +5,15 @@ use crate::{
     task::Snapshot,
 };
 
-/// Which tasks a watch or a list covers. An empty part passes all.
+/// Which tasks or Jobs a watch or a list covers. An empty part passes all.
 #[derive(Clone, Debug, Default, Hash)]
 pub struct Filter {
     pub namespaces: BTreeSet<Text>,
     pub profiles: BTreeSet<Text>,
     pub keys: BTreeSet<Text>,
     pub selector: Selector,
+    /// For Jobs, the names of their CronJobs.
+    pub owners: BTreeSet<Text>,
 }
 
 impl Filter {
@@ -20,7 +22,10 @@ impl Filter {
     }
 
     pub(super) fn matches_with(&self, task: &Snapshot, labels: &Pairs) -> bool {
-        self.covers(&task.namespace, &task.profile) && passes(&self.keys, &task.key) && self.selector.matches(labels)
+        self.covers(&task.namespace, &task.profile)
+            && passes(&self.keys, &task.key)
+            && passes(&self.owners, &task.owner)
+            && self.selector.matches(labels)
     }
 
     /// Whether keys of this namespace and profile are in the filter's scope.

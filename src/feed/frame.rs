@@ -1,4 +1,6 @@
 //! A `WatchTaskStatesResponse` whose task is already encoded.
+//!
+//! It also serves as a `WatchJobStatesResponse`, whose fields have the same numbers and layout.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! The tasks that callers may see, and the ordered log of their changes.
+//! The tasks that callers may see, and the ordered log of their changes. Jobs have a feed of their own.
 //!
 //! A subscriber is a position in one shared log. It has no queue, so one that stalls costs nothing.
 
@@ -96,6 +96,14 @@ impl Feed {
     /// Up to `limit` matching tasks whose UID comes after `after`.
     pub fn page(&self, filter: &Filter, after: &str, limit: usize) -> Vec<Arc<Snapshot>> {
         self.state.lock().tasks.after_uid(after).filter(|task| filter.matches(task)).take(limit).cloned().collect()
+    }
+
+    pub fn all(&self) -> Vec<Arc<Snapshot>> {
+        self.state.lock().tasks.after_change(0).map(|(_, task)| task.clone()).collect()
+    }
+
+    pub fn count_stuck(&self) -> usize {
+        self.state.lock().tasks.count_stuck()
     }
 
     pub fn count_by_state(&self) -> Vec<(TaskState, usize)> {

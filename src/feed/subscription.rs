@@ -12,7 +12,7 @@ use super::{Feed, Filter, Frame, State, Token, log::Relevance, routes::Unread};
 use crate::{
     api::{Removed, Reset, Synced, watch_task_states_response::Event},
     metrics,
-    task::Snapshot,
+    task::{Kind, Snapshot},
 };
 
 /// How many tasks one `read` looks at, which bounds how long it holds the feed's lock.
@@ -161,7 +161,8 @@ fn removed(task: &Snapshot) -> Event {
         uid: task.uid.to_string(),
         namespace: task.namespace.to_string(),
         pod_name: task.pod_name.to_string(),
-        key: task.key.to_string(),
+        // A `RemovedJob` has only the other three.
+        key: if task.kind == Kind::Task { task.key.to_string() } else { String::new() },
     })
 }
 

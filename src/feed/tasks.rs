@@ -22,6 +22,7 @@ pub struct Tasks {
     by_alias: BTreeSet<(u64, Uid)>,
     hasher: RandomState,
     counts: BTreeMap<TaskState, usize>,
+    stuck: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -43,8 +44,10 @@ impl Tasks {
         };
         if let Some(previous) = &previous {
             *self.counts.entry(previous.state).or_default() -= 1;
+            self.stuck -= usize::from(previous.is_stuck);
         }
         *self.counts.entry(task.state).or_default() += 1;
+        self.stuck += usize::from(task.is_stuck);
         self.by_change.insert(change, task);
         previous
     }
@@ -52,6 +55,7 @@ impl Tasks {
     pub fn remove(&mut self, uid: &str) {
         if let Some(task) = self.by_uid.remove(uid).and_then(|changes| self.by_change.remove(&changes.latest)) {
             *self.counts.entry(task.state).or_default() -= 1;
+            self.stuck -= usize::from(task.is_stuck);
             for alias in self.aliases(&task) {
                 self.by_alias.remove(&alias);
             }
@@ -83,6 +87,10 @@ impl Tasks {
 
     pub fn after_change(&self, change: u64) -> impl Iterator<Item = (u64, &Arc<Snapshot>)> {
         self.by_change.range(change + 1..).map(|(change, task)| (*change, task))
+    }
+
+    pub fn count_stuck(&self) -> usize {
+        self.stuck
     }
 
     pub fn count_by_state(&self) -> Vec<(TaskState, usize)> {

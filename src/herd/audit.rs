@@ -1,4 +1,4 @@
-//! The audit log's line for each pod event.
+//! The audit log's lines for each pod event and each Job's verdict.
 
 use compact_str::ToCompactString;
 
@@ -27,8 +27,31 @@ pub fn pod_event(cluster: &str, delta: &Delta<Pod>, task: &Snapshot) {
         containers = container_states(pod),
         application_id = pod.meta.labels.get(SPARK_APP_LABEL),
         state = task.state.label(),
-        error = task.state.is_unsuccessful().then(|| task.task()).map(|task| format!("{}: {}", task.reason, task.message)),
+        error = failure(task),
         "pod"
+    );
+}
+
+fn failure(task: &Snapshot) -> Option<String> {
+    if !task.state.is_unsuccessful() {
+        return None;
+    }
+    let task = task.task_without_labels();
+    task.state().is_failure(task.fault()).then(|| format!("{}: {}", task.reason, task.message))
+}
+
+/// The line for a Job's verdict.
+pub fn job_verdict(cluster: &str, job: &Snapshot) {
+    let job = job.job_without_labels();
+    tracing::info!(
+        target: "audit",
+        cluster,
+        namespace = job.namespace,
+        job = job.name,
+        uid = job.uid,
+        state = job.state().label(),
+        error = job.state().is_failure(job.fault()).then(|| format!("{}: {}", job.reason, job.message)),
+        "job"
     );
 }
 

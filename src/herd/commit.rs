@@ -1,4 +1,4 @@
-//! The loops that write the engine's batches to the store, read other replicas' verdicts, and prune the history.
+//! The loops that write the engine's batches to the store, read other replicas' verdicts, and prune.
 
 use std::{sync::Arc, time::Duration};
 
@@ -10,6 +10,7 @@ use crate::{
     engine::{Batch, Engine, Sharing},
     lifecycle::Lifecycle,
     store::{Backend, Error},
+    task::Kind,
 };
 
 /// How often unfinished tasks and the watch position are stored when no verdict asks for it.
@@ -19,6 +20,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// Under a stream of verdicts, this spacing lets each commit carry several, however fast the store is.
 const COMMIT_SPACING: Duration = Duration::from_millis(5);
 const PRUNE_INTERVAL: Duration = Duration::from_secs(60);
+/// This is for their age. Tails are pruned for their size as they are written.
+const TAIL_PRUNE_INTERVAL: Duration = Duration::from_secs(600);
 /// The longest delay is well under a guess's wait, so that the replica that saw an ending is back in time.
 pub(super) const STORE_BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_millis(100))
@@ -70,7 +73,8 @@ impl Committer {
     }
 
     fn report_unstored_verdicts(&self) {
-        let verdicts = self.runner.engine().unpublished_tasks().count();
+        let verdicts =
+            [Kind::Task, Kind::Job].map(|kind| self.runner.engine().unpublished(kind).count()).iter().sum::<usize>();
         if verdicts > 0 && self.runner.health.borrow().store_outage().is_some() {
             tracing::error!(
                 cluster = self.runner.options.name,
@@ -122,5 +126,17 @@ pub(super) async fn prune_history(runner: Arc<Runner>, store: Arc<Backend>) {
         }
         // A large history is pruned less often, so that pruning stays a small part of the store's work.
         sleep(PRUNE_INTERVAL.max(began.elapsed() * 100)).await;
+    }
+}
+
+pub(super) async fn prune_tails(runner: Arc<Runner>) {
+    let _ = runner.health.subscribe().wait_for(|health| health.is_synced()).await;
+    while let Some(tails) = runner.tails.get() {
+        if let Err(error) = tails.prune(runner.options.clock.now()).await
+            && runner.health.borrow().store_outage().is_none()
+        {
+            tracing::warn!(cluster = runner.options.name, error = error.to_string(), "cannot prune the kept logs");
+        }
+        sleep(TAIL_PRUNE_INTERVAL.min(runner.options.tails.age).max(Duration::from_secs(1))).await;
     }
 }

@@ -3,7 +3,7 @@
 use crate::{
     engine::{Health, WatchState},
     error::{Error, Result},
-    model::Object,
+    model::{Job, Object},
 };
 
 impl Health {
@@ -21,6 +21,19 @@ impl Health {
     pub fn require_store(&self) -> Result<()> {
         let Some(outage) = self.store_outage() else { return Ok(()) };
         Err(Error::unavailable("STORE_UNAVAILABLE", format!("podherd's store is down: {}", outage.problem)))
+    }
+
+    /// Fails where podherd may not watch Jobs, so that waiting would not help.
+    pub fn require_right_to_jobs(&self) -> Result<()> {
+        let Some(refusal) = self.refusal_of_jobs() else { return Ok(()) };
+        let message = format!("podherd cannot watch Jobs; it needs get, list and watch on jobs.batch: {refusal}");
+        Err(Error::new(tonic::Code::PermissionDenied, "API_SERVER_FORBADE", message))
+    }
+
+    /// Fails unless the Jobs have been listed.
+    pub fn require_jobs(&self) -> Result<()> {
+        self.require_right_to_jobs()?;
+        if self.has_jobs() { Ok(()) } else { self.require::<Job>() }
     }
 
     /// Fails unless the cache's objects of this kind are current.

@@ -1,7 +1,7 @@
 //! One cluster, running: its informers, clock and store around one [`Engine`](crate::engine::Engine).
 //!
-//! Features get small handles from it: a [`View`] to read, a [`Leader`] for work that one replica does, and the
-//! [`PodWriter`] to end pods.
+//! Features get small handles from it: a [`View`] to read, a [`Leader`] for work that one replica does, the
+//! [`PodWriter`] to end pods and Jobs, and the [`TailRequests`] for logs to keep.
 
 mod audit;
 mod changes;
@@ -13,6 +13,7 @@ mod resume;
 mod runner;
 mod startup;
 mod stats;
+mod tail_requests;
 mod view;
 
 use std::{sync::Arc, time::Duration};
@@ -25,6 +26,7 @@ pub use self::{
     leader::Leader,
     pod_writer::{EndError, PodWriter},
     stats::Stats,
+    tail_requests::{TailReceipt, TailRequests},
     view::{TaskStatus, View},
 };
 pub use crate::engine::Health;
@@ -45,6 +47,7 @@ pub struct Options {
     pub namespaces: Vec<String>,
     /// `None` keeps tasks only in memory.
     pub store: Option<store::Options>,
+    pub tails: store::TailLimits,
     pub upstream_timeout: Duration,
     pub log_bytes: usize,
     /// Nothing in the cluster may be changed.
@@ -62,6 +65,7 @@ pub struct Herd {
     view: View,
     leader: Leader,
     pod_writer: PodWriter,
+    tail_requests: Option<TailRequests>,
 }
 
 impl Herd {
@@ -69,13 +73,21 @@ impl Herd {
     pub fn start(options: Options, api: Api, leases: Leases, rules: Arc<Rules>, lifecycle: Lifecycle) -> Self {
         let leader = Leader::new(&options, leases, lifecycle.clone());
         let pod_writer = PodWriter::new(&options.name, api.clone(), lifecycle.clone());
-        let runner = Arc::new(Runner::new(options, rules));
+        stats::start_at_zero(&options.name, &rules);
+        let (sender, receiver) = tokio::sync::mpsc::unbounded_channel();
+        let runner = Arc::new(Runner::new(options, rules, sender));
+        let tail_requests = Some(TailRequests::new(runner.clone(), receiver));
         lifecycle.spawn(startup::start(runner.clone(), api, lifecycle.clone()));
-        Self { view: View::new(runner), leader, pod_writer }
+        Self { view: View::new(runner), leader, pod_writer, tail_requests }
     }
 
     pub fn view(&self) -> View {
         self.view.clone()
+    }
+
+    /// There is only one, so a second call gives `None`.
+    pub fn take_tail_requests(&mut self) -> Option<TailRequests> {
+        self.tail_requests.take()
     }
 
     pub fn leader(&self) -> Leader {

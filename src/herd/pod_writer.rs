@@ -2,7 +2,7 @@
 //!
 //! The mark tells every replica that podherd ended the pod, and why. One that stays on a live pod would
 //! claim someone else's later deletion, so each mark counts as pending until its pod is known to be
-//! ending or the mark is known to be off.
+//! ending or the mark is known to be off. Jobs are ended in the same way.
 
 use std::{
     collections::HashMap,
@@ -17,9 +17,9 @@ use tokio::{
 };
 
 use crate::{
-    cluster::{Api, ApiError},
+    cluster::{Api, ApiError, wire::Kind},
     lifecycle::Lifecycle,
-    model::{Meta, Pod, Text, Uid, Version},
+    model::{Job, Meta, Pod, Text, Uid, Version},
     task::Mark,
 };
 
@@ -37,6 +37,23 @@ pub struct PodWriter {
     lifecycle: Lifecycle,
     /// One lock for each pod with work under way, so that an erasure never takes a later ending's mark.
     pods: Arc<parking_lot::Mutex<HashMap<Uid, Weak<Mutex<PodState>>>>>,
+}
+
+/// A kind that podherd marks and ends.
+trait Markable: Kind {
+    fn is_being_deleted(&self) -> bool;
+}
+
+impl Markable for Pod {
+    fn is_being_deleted(&self) -> bool {
+        self.deletion.is_some()
+    }
+}
+
+impl Markable for Job {
+    fn is_being_deleted(&self) -> bool {
+        self.deleted_at.is_some()
+    }
 }
 
 /// Which request of `PodWriter::mark_and_end` failed.
@@ -83,14 +100,28 @@ impl PodWriter {
         mark: &Mark,
         end: impl FnOnce(Meta) -> F,
     ) -> Result<(), EndError> {
+        self.mark_and_end_any::<Pod, F>(pod, mark, end).await
+    }
+
+    /// Does the same for a Job, which it deletes with its pods.
+    pub async fn mark_and_delete_job(&self, job: &Meta, mark: &Mark) -> Result<(), EndError> {
+        self.mark_and_end_any::<Job, _>(job, mark, |marked| async move { self.api.delete_job(&marked).await }).await
+    }
+
+    async fn mark_and_end_any<K: Markable, F: Future<Output = Result<(), ApiError>>>(
+        &self,
+        pod: &Meta,
+        mark: &Mark,
+        end: impl FnOnce(Meta) -> F,
+    ) -> Result<(), EndError> {
         let mut state = self.lock(&pod.uid).await;
-        self.add_pending(pod, &mut state, mark, Some(pod.version.clone()));
-        let error = match self.api.annotate_pod(pod, &mark.annotations()).await {
+        self.add_pending::<K>(pod, &mut state, mark, Some(pod.version.clone()));
+        let error = match self.api.annotate::<K>(pod, &mark.annotations()).await {
             Ok(marked) => {
                 if let Some(pending) = state.pending.last_mut() {
                     pending.unanswered_on = None;
                 }
-                let Err(error) = end(marked.meta).await else {
+                let Err(error) = end(marked.meta().clone()).await else {
                     state.pending.clear();
                     return Ok(());
                 };
@@ -102,15 +133,15 @@ impl PodWriter {
                 return Err(EndError::Mark(error));
             }
         };
-        self.erase_pending(pod, &mut state).await;
+        self.erase_pending::<K>(pod, &mut state).await;
         Err(error)
     }
 
     /// Erases a mark that another process left, unless the pod's deletion has begun.
     pub async fn erase_mark(&self, pod: &Meta, mark: &Mark) {
         let mut state = self.lock(&pod.uid).await;
-        self.add_pending(pod, &mut state, mark, None);
-        self.erase_pending(pod, &mut state).await;
+        self.add_pending::<Pod>(pod, &mut state, mark, None);
+        self.erase_pending::<Pod>(pod, &mut state).await;
     }
 
     async fn lock(&self, uid: &Uid) -> OwnedMutexGuard<PodState> {
@@ -129,7 +160,7 @@ impl PodWriter {
     }
 
     /// Notes a mark as pending, and starts the task that erases it if the caller does not get to that.
-    fn add_pending(
+    fn add_pending<K: Markable>(
         &self,
         pod: &Meta,
         state: &mut OwnedMutexGuard<PodState>,
@@ -141,18 +172,18 @@ impl PodWriter {
         if !state.has_background_task {
             state.has_background_task = true;
             let shared = OwnedMutexGuard::mutex(state).clone();
-            self.lifecycle.spawn(self.clone().erase_in_background(pod.clone(), shared));
+            self.lifecycle.spawn(self.clone().erase_in_background::<K>(pod.clone(), shared));
         }
     }
 
-    async fn erase_in_background(self, pod: Meta, state: Arc<Mutex<PodState>>) {
+    async fn erase_in_background<K: Markable>(self, pod: Meta, state: Arc<Mutex<PodState>>) {
         let mut delay = FIRST_RETRY;
         loop {
             sleep(delay).await;
             delay = LONGEST_RETRY.min(delay * 2);
             let mut state = state.lock().await;
             if !state.pending.is_empty() {
-                self.erase_pending(&pod, &mut state).await;
+                self.erase_pending::<K>(&pod, &mut state).await;
             }
             if state.pending.is_empty() {
                 state.has_background_task = false;
@@ -162,10 +193,10 @@ impl PodWriter {
     }
 
     /// Makes one attempt at the pending marks, and gives up on those whose time is over.
-    async fn erase_pending(&self, pod: &Meta, state: &mut PodState) {
+    async fn erase_pending<K: Markable>(&self, pod: &Meta, state: &mut PodState) {
         let mut result = Ok(());
         for _ in 0..ERASE_ATTEMPTS {
-            result = self.try_erase(pod, &mut state.pending).await;
+            result = self.try_erase::<K>(pod, &mut state.pending).await;
             let has_lost_a_race = result.as_ref().is_err_and(|error| error.code() == Some(409));
             if !has_lost_a_race {
                 break;
@@ -178,6 +209,7 @@ impl PodWriter {
         {
             tracing::warn!(
                 cluster = &*self.cluster,
+                kind = K::PLURAL,
                 namespace = &*pod.namespace,
                 pod = &*pod.name,
                 error = error.to_string(),
@@ -187,19 +219,19 @@ impl PodWriter {
     }
 
     /// Reads the pod, erases a pending mark that is on it, and leaves in `pending` what may still land.
-    async fn try_erase(&self, pod: &Meta, pending: &mut Vec<PendingMark>) -> Result<(), ApiError> {
-        let current = self.api.get::<Pod>(&pod.namespace, &pod.name).await?;
-        let Some(current) = current.filter(|it| it.meta.uid == pod.uid && it.deletion.is_none()) else {
+    async fn try_erase<K: Markable>(&self, pod: &Meta, pending: &mut Vec<PendingMark>) -> Result<(), ApiError> {
+        let current = self.api.get::<K>(&pod.namespace, &pod.name).await?;
+        let Some(current) = current.filter(|it| it.meta().uid == pod.uid && !it.is_being_deleted()) else {
             pending.clear();
             return Ok(());
         };
         // A mark of another kind belongs to another replica's ending, which may be under way.
-        let found = Mark::on(&current).as_ref().map(discriminant);
+        let found = Mark::on(current.meta()).as_ref().map(discriminant);
         if pending.iter().any(|it| Some(discriminant(&it.mark)) == found) {
-            self.api.annotate_pod(&current.meta, &Mark::ERASE).await?;
+            self.api.annotate::<K>(current.meta(), &Mark::ERASE).await?;
             pending.clear();
         } else {
-            pending.retain(|it| it.unanswered_on.as_ref() == Some(&current.meta.version));
+            pending.retain(|it| it.unanswered_on.as_ref() == Some(&current.meta().version));
         }
         Ok(())
     }

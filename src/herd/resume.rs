@@ -1,8 +1,8 @@
-//! Where each watch on pods takes up after a restart, also if the watched namespaces have changed.
+//! Where each watch on pods or on Jobs takes up after a restart, also if the watched namespaces have changed.
 
 use crate::{
     engine::{Positions, position_of},
-    model::{Pod, Update, Version},
+    model::{Object, Update, Version},
 };
 
 pub(super) struct Resume {
@@ -32,13 +32,14 @@ impl Resume {
     }
 
     /// Drops the replayed updates that the stored tasks of their namespace reflect already.
-    pub fn drop_stored(&mut self, updates: &mut Vec<Update<Pod>>) {
+    pub fn drop_stored<K: Object>(&mut self, updates: &mut Vec<Update<K>>) {
         if self.stored.is_empty() {
             return;
         }
         updates.retain(|update| match update {
-            Update::Applied(pod) | Update::Deleted(pod) => {
-                !position_of(&self.stored, &pod.meta.namespace).is_some_and(|it| it.is_at_least(&pod.meta.version))
+            Update::Applied(object) | Update::Deleted(object) => {
+                let meta = object.meta();
+                !position_of(&self.stored, &meta.namespace).is_some_and(|it| it.is_at_least(&meta.version))
             }
             _ => true,
         });

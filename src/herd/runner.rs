@@ -10,7 +10,7 @@ use std::{
 use jiff::Timestamp;
 use parking_lot::{RwLock, RwLockReadGuard};
 use tokio::{
-    sync::{Notify, watch},
+    sync::{Notify, mpsc, watch},
     time::Instant,
 };
 
@@ -19,8 +19,8 @@ use crate::{
     engine::{Batch, Effect, Engine, Health, Source},
     feed::Feed,
     model::{ApiError, Resource, time},
-    store::Backend,
-    task::{Change, Rules},
+    store::{Backend, Tails},
+    task::{Change, Kind, Rules, TailRequest},
 };
 
 /// The alarm loop reads the time of day at least this often, so that a corrected clock takes effect.
@@ -30,6 +30,7 @@ pub(super) struct Runner {
     pub options: Options,
     pub rules: Arc<Rules>,
     pub feed: Arc<Feed>,
+    pub job_feed: Arc<Feed>,
     pub hints: Hints,
     /// The engine's health, as of its last change of state.
     pub health: watch::Sender<Health>,
@@ -37,20 +38,27 @@ pub(super) struct Runner {
     pub store_now: Notify,
     /// Set once it is open.
     pub store: OnceLock<Arc<Backend>>,
+    /// Set before the first pod is seen.
+    pub tails: OnceLock<Tails>,
     /// When the last round of writing and reading the store began that succeeded.
     pub last_store_round: watch::Sender<Option<Instant>>,
     pub kubernetes_version: OnceLock<String>,
     /// Effects are carried out under this lock, which keeps them in order. Take it before the feed's or `health`.
     engine: RwLock<Engine>,
     next_alarm: watch::Sender<Timestamp>,
+    /// Its reader takes each request at once, and bounds the work.
+    tail_requests: mpsc::UnboundedSender<TailRequest>,
 }
 
 impl Runner {
-    pub fn new(options: Options, rules: Arc<Rules>) -> Self {
+    pub fn new(options: Options, rules: Arc<Rules>, tail_requests: mpsc::UnboundedSender<TailRequest>) -> Self {
         let engine = Engine::new(&options.name, &options.namespaces, rules.clone(), options.clock.now());
         Self {
             feed: Arc::new(Feed::new(options.log_bytes)),
+            job_feed: Arc::new(Feed::new(options.log_bytes)),
             hints: Hints::new(),
+            tails: OnceLock::new(),
+            tail_requests,
             health: watch::Sender::new(engine.health().clone()),
             store_now: Notify::new(),
             store: OnceLock::new(),
@@ -60,6 +68,13 @@ impl Runner {
             next_alarm: watch::Sender::new(Timestamp::MAX),
             options,
             rules,
+        }
+    }
+
+    pub fn feed_of(&self, kind: Kind) -> &Arc<Feed> {
+        match kind {
+            Kind::Task => &self.feed,
+            Kind::Job => &self.job_feed,
         }
     }
 
@@ -105,6 +120,7 @@ impl Runner {
             Effect::StoreNow => self.store_now.notify_one(),
             Effect::Synced => {
                 self.feed.open();
+                self.job_feed.open();
                 tracing::info!(cluster, tasks = engine.tracker().tasks().count(), "synced");
             }
             Effect::HealthChanged => {}
@@ -118,6 +134,7 @@ impl Runner {
                 if dropped_verdicts > 0 {
                     tracing::error!(cluster, dropped_verdicts, "more verdicts waited for the store than fit in memory");
                     self.feed.reset_subscribers();
+                    self.job_feed.reset_subscribers();
                 }
             }
             Effect::PodChanged { delta, task } => {
@@ -126,6 +143,8 @@ impl Runner {
                 }
                 self.hints.send(Changed::Pod(delta.object().clone()));
             }
+            // Where nobody reads, the verdict goes ahead once its wait is over.
+            Effect::KeepTail(request) => drop(self.tail_requests.send(request)),
             Effect::NodeChanged(node) => self.hints.send(Changed::Node(node)),
             Effect::BudgetChanged(budget) => self.hints.send(Changed::Budget(budget)),
         }
@@ -135,12 +154,21 @@ impl Runner {
         match change {
             Change::Task { snapshot, ended } => {
                 if ended {
-                    stats::count_verdict(&self.options.name, &snapshot);
+                    stats::count_verdict(&self.options.name, &snapshot, &self.rules);
                 }
-                self.feed.publish(snapshot.clone());
-                self.hints.send(Changed::Task(snapshot));
+                if ended && snapshot.kind == Kind::Job {
+                    audit::job_verdict(&self.options.name, &snapshot);
+                }
+                self.feed_of(snapshot.kind).publish(snapshot.clone());
+                self.hints.send(match snapshot.kind {
+                    Kind::Task => Changed::Task(snapshot),
+                    Kind::Job => Changed::Job(snapshot),
+                });
             }
-            Change::Expired(uid) => self.feed.forget(&uid),
+            Change::Expired(uid) => {
+                self.feed.forget(&uid);
+                self.job_feed.forget(&uid);
+            }
             Change::Evidence(_) => {}
         }
     }
@@ -152,7 +180,7 @@ fn log_failure(cluster: &str, source: &Source, problem: &ApiError) {
     let is_essential = matches!(source.resource, Resource::Pods | Resource::Events);
     match problem.code() {
         Some(410) => tracing::info!(cluster, kind, "the watch has expired; listing again"),
-        Some(403) if !is_essential => tracing::warn!(cluster, kind, error, "going on without this kind"),
+        Some(403 | 404) if !is_essential => tracing::warn!(cluster, kind, error, "going on without this kind"),
         _ => tracing::error!(cluster, error, "cannot watch the cluster; retrying"),
     }
 }

@@ -14,8 +14,8 @@ use crate::{
     cluster::{Api, ApiError, Informer, wire::Kind},
     engine::{Engine, Health, Positions, Watched},
     lifecycle::Lifecycle,
-    model::{Budget, Event, Node, Pod, Service},
-    store::{self, Backend, Owner},
+    model::{Budget, Event, Job, JobEvent, Node, Pod, Service},
+    store::{self, Backend, Owner, Tails},
 };
 
 const RETRY: ConstantBuilder = ConstantBuilder::new().with_delay(Duration::from_secs(1)).without_max_times();
@@ -40,13 +40,17 @@ impl Startup {
         self.inform::<Node>();
         self.inform::<Budget>();
         self.inform::<Service>();
-        self.runner.health.subscribe().wait_for(Health::is_ready_for_pods).await?;
+        self.inform::<JobEvent>();
+        self.runner.health.subscribe().wait_for(Health::is_ready_for_jobs).await?;
 
-        let positions = match &self.runner.options.store {
+        let (pod_positions, job_positions) = match &self.runner.options.store {
             Some(options) => self.restore(options).await?,
-            None => Positions::new(),
+            None => Default::default(),
         };
-        self.inform_of_pods(&positions);
+        self.open_tails();
+        self.inform_from::<Job>(&job_positions);
+        self.runner.health.subscribe().wait_for(Health::is_ready_for_pods).await?;
+        self.inform_from::<Pod>(&pod_positions);
         self.lifecycle.spawn(self.runner.clone().run_alarms());
         if let Ok(version) = (|| self.api.server_version()).retry(RETRY).when(is_transient).await {
             self.runner.kubernetes_version.get_or_init(|| version);
@@ -62,8 +66,9 @@ impl Startup {
         }
     }
 
-    fn inform_of_pods(&self, positions: &Positions) {
-        for (namespace, informer) in self.informers::<Pod>() {
+    /// As `inform`, for a kind whose changes since the stored `positions` are replayed first.
+    fn inform_from<K: Kind + Watched>(&self, positions: &Positions) {
+        for (namespace, informer) in self.informers::<K>() {
             let mut resume = Resume::new(positions.clone());
             let version = resume.version(namespace.as_deref());
             let runner = self.runner.clone();
@@ -82,8 +87,15 @@ impl Startup {
         scopes.into_iter().map(move |scope| (scope.clone(), Informer::new(self.api.clone(), scope, timeout)))
     }
 
-    /// Takes up the stored tasks, and starts storing. Returns where each watch left off.
-    async fn restore(&self, options: &store::Options) -> anyhow::Result<Positions> {
+    fn open_tails(&self) {
+        let limits = self.runner.options.tails;
+        let tails = self.runner.store.get().map_or_else(|| Tails::in_memory(limits), |store| store.tails(limits));
+        self.runner.tails.get_or_init(|| tails);
+        self.lifecycle.spawn(commit::prune_tails(self.runner.clone()));
+    }
+
+    /// Takes up the stored tasks and Jobs, and starts storing. Returns where the watches on pods and on Jobs left off.
+    async fn restore(&self, options: &store::Options) -> anyhow::Result<(Positions, Positions)> {
         let runner = &self.runner;
         let owner = Owner {
             name: runner.options.name.clone(),
@@ -104,7 +116,7 @@ impl Startup {
         let committer = Committer::new(runner.clone(), store.clone());
         self.lifecycle.spawn_graceful(committer.run(options.sharing(), self.lifecycle.clone()));
         self.lifecycle.spawn(commit::prune_history(runner.clone(), store.clone()));
-        Ok(contents.positions)
+        Ok((contents.positions, contents.job_positions))
     }
 
     /// What tells this cluster from others, if podherd may read that.

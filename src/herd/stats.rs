@@ -14,10 +14,29 @@ use prometheus_client::{
 };
 
 use super::View;
-use crate::{metrics, model::Text, task::Snapshot};
+use crate::{
+    api::{Fault, TaskState},
+    metrics,
+    model::Text,
+    task::{Kind, Reason, Rules, Snapshot},
+};
 
-static VERDICTS: LazyLock<Family<[(&str, String); 3], Counter>> =
+const FINAL_STATES: [TaskState; 4] = [TaskState::Succeeded, TaskState::Failed, TaskState::Killed, TaskState::Lost];
+const FAULTS: [Fault; 4] = [Fault::User, Fault::Infrastructure, Fault::Unknown, Fault::None];
+/// The label for a reason that a pod's status or annotations chose, since there is no end to those.
+const OTHER_REASON: &str = "Other";
+
+type Counters<const LABELS: usize> = Family<[(&'static str, String); LABELS], Counter>;
+
+static VERDICTS: LazyLock<Counters<3>> =
     LazyLock::new(|| metrics::register("verdicts", "Verdicts given", Family::default()));
+static BY_FAULT: LazyLock<Counters<2>> = LazyLock::new(|| {
+    metrics::register("verdicts_by_fault", "Tasks that did not succeed, by whose fault it is", Family::default())
+});
+static BY_REASON: LazyLock<Counters<2>> =
+    LazyLock::new(|| metrics::register("verdicts_by_reason", "Verdicts given, by reason", Family::default()));
+static JOB_VERDICTS: LazyLock<Counters<2>> =
+    LazyLock::new(|| metrics::register("job_verdicts", "Verdicts given to Jobs", Family::default()));
 static COMMITS: LazyLock<Histogram> = LazyLock::new(|| {
     metrics::register(
         "store_commit_seconds",
@@ -26,9 +45,44 @@ static COMMITS: LazyLock<Histogram> = LazyLock::new(|| {
     )
 });
 
-pub(super) fn count_verdict(cluster: &str, task: &Snapshot) {
-    let labels = [("cluster", cluster), ("profile", &task.profile), ("state", task.state.label())];
-    VERDICTS.get_or_create(&labels.map(|(name, value)| (name, value.into()))).inc();
+pub(super) fn count_verdict(cluster: &str, snapshot: &Snapshot, rules: &Rules) {
+    let (cluster, state) = (("cluster", cluster), ("state", snapshot.state.label()));
+    if snapshot.kind == Kind::Job {
+        return add(&JOB_VERDICTS, [cluster, state], 1);
+    }
+    add(&VERDICTS, [cluster, ("profile", &snapshot.profile), state], 1);
+    let task = snapshot.task_without_labels();
+    if task.fault() != Fault::Unspecified {
+        add(&BY_FAULT, [cluster, ("fault", task.fault().label())], 1);
+    }
+    let reason = counted_reasons(rules).find(|reason| *reason == task.reason).unwrap_or(OTHER_REASON);
+    add(&BY_REASON, [cluster, ("reason", reason)], 1);
+}
+
+/// Creates every series of the verdicts. `increase` sees nothing of the step with which a series appears.
+pub(super) fn start_at_zero(cluster: &str, rules: &Rules) {
+    let cluster = ("cluster", cluster);
+    for state in FINAL_STATES.map(|state| ("state", state.label())) {
+        add(&JOB_VERDICTS, [cluster, state], 0);
+        for profile in &rules.profiles {
+            add(&VERDICTS, [cluster, ("profile", &profile.name), state], 0);
+        }
+    }
+    for fault in FAULTS {
+        add(&BY_FAULT, [cluster, ("fault", fault.label())], 0);
+    }
+    for reason in counted_reasons(rules).chain([OTHER_REASON]) {
+        add(&BY_REASON, [cluster, ("reason", reason)], 0);
+    }
+}
+
+/// podherd's own reasons for a verdict, and those of the fault rules.
+fn counted_reasons(rules: &Rules) -> impl Iterator<Item = &str> {
+    Reason::OF_VERDICTS.iter().copied().chain(rules.reasons_of_fault_rules().map(Reason::as_str))
+}
+
+fn add<const N: usize>(counters: &Counters<N>, labels: [(&'static str, &str); N], count: u64) {
+    counters.get_or_create(&labels.map(|(name, value)| (name, value.into()))).inc_by(count);
 }
 
 pub(super) fn time_commit(took: Duration) {
@@ -83,9 +137,29 @@ impl Collector for Stats {
         })?;
         self.gauge(encoder, "cached_pods", "Pods in the cache", None, |view| one(view.cache().pods.iter().len()))?;
         self.gauge(encoder, "tasks", "Tasks, retained ones included", Some("state"), |view| {
-            view.feed().count_by_state().into_iter().map(|(state, count)| (state.label().into(), count)).collect()
+            view.feed(Kind::Task)
+                .count_by_state()
+                .into_iter()
+                .map(|(state, count)| (state.label().into(), count))
+                .collect()
         })?;
-        self.gauge(encoder, "subscribers", "Open task watches", None, |view| one(view.feed().subscriber_count()))
+        self.gauge(encoder, "stuck_tasks", "Tasks that are stuck", None, |view| {
+            one(view.feed(Kind::Task).count_stuck())
+        })?;
+        self.gauge(encoder, "jobs", "Jobs, retained ones included", Some("state"), |view| {
+            view.feed(Kind::Job)
+                .count_by_state()
+                .into_iter()
+                .map(|(state, count)| (state.label().into(), count))
+                .collect()
+        })?;
+        self.gauge(encoder, "stuck_jobs", "Jobs that are stuck", None, |view| one(view.feed(Kind::Job).count_stuck()))?;
+        self.gauge(encoder, "job_subscribers", "Open Job watches", None, |view| {
+            one(view.feed(Kind::Job).subscriber_count())
+        })?;
+        self.gauge(encoder, "subscribers", "Open task watches", None, |view| {
+            one(view.feed(Kind::Task).subscriber_count())
+        })
     }
 }
 

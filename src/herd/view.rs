@@ -13,7 +13,9 @@ use crate::{
     error::{Error, Result},
     feed::{Feed, Filter, Query, Subscription, Token},
     model::{Pod, Resource, Uid, Version},
-    task::{DueDeletion, Roles, Rules, Snapshot},
+    search::Criteria,
+    store::{Search, Tail},
+    task::{DueDeletion, Kind, Roles, Rules, Snapshot},
 };
 
 /// Reads one cluster's objects, tasks and health. Nothing can be changed through it.
@@ -33,8 +35,8 @@ impl View {
         Self(runner)
     }
 
-    pub(super) fn feed(&self) -> &Feed {
-        &self.0.feed
+    pub(super) fn feed(&self, kind: Kind) -> &Feed {
+        self.0.feed_of(kind)
     }
 
     /// The cluster's name.
@@ -118,30 +120,71 @@ impl View {
         self.0.feed.get(uid)
     }
 
-    /// The published tasks that `query` names, oldest first.
-    pub fn find_tasks(&self, query: &Query) -> Vec<Arc<Snapshot>> {
-        self.0.feed.find(query)
+    /// The same for a task or a Job.
+    pub fn get(&self, kind: Kind, uid: &str) -> Option<Arc<Snapshot>> {
+        self.feed(kind).get(uid)
     }
 
-    /// Up to `limit` published tasks that match and whose UID comes after `after`.
-    pub fn page_of_tasks(&self, filter: &Filter, after: &str, limit: usize) -> Vec<Arc<Snapshot>> {
-        self.0.feed.page(filter, after, limit)
+    /// The published tasks or Jobs that `query` names, oldest first.
+    pub fn find(&self, kind: Kind, query: &Query) -> Vec<Arc<Snapshot>> {
+        self.feed(kind).find(query)
     }
 
-    pub fn subscribe(&self, filter: Arc<Filter>, resume: Option<Token>) -> Subscription {
-        Subscription::new(self.0.feed.clone(), filter, resume)
+    /// Up to `limit` published tasks or Jobs that match and whose UID comes after `after`.
+    pub fn page(&self, kind: Kind, filter: &Filter, after: &str, limit: usize) -> Vec<Arc<Snapshot>> {
+        self.feed(kind).page(filter, after, limit)
     }
 
-    /// Whether such a task's verdict is waiting for the store.
-    pub fn has_unpublished_task(&self, is_it: impl Fn(&Snapshot) -> bool) -> bool {
-        self.0.engine().unpublished_tasks().any(|task| is_it(task))
+    pub fn subscribe(&self, kind: Kind, filter: Arc<Filter>, resume: Option<Token>) -> Subscription {
+        Subscription::new(self.0.feed_of(kind).clone(), filter, resume)
+    }
+
+    /// Whether the verdict of such a task or Job is waiting for the store.
+    pub fn has_unpublished(&self, kind: Kind, is_it: impl Fn(&Snapshot) -> bool) -> bool {
+        self.0.engine().unpublished(kind).any(|task| is_it(task))
+    }
+
+    /// Sets a search up, within the watched namespaces. Only one with a time filter reads the store.
+    pub async fn search(&self, mut criteria: Criteria) -> Result<Search> {
+        if criteria.namespaces.is_empty() {
+            criteria.namespaces = self.namespaces().iter().map(Into::into).collect();
+        }
+        let store = self.0.store.get().filter(|_| criteria.ended.is_some()).cloned();
+        if store.is_some() && self.has_shared_store() {
+            return Ok(Search { criteria, in_memory: Vec::new(), store });
+        }
+        // Where a shared store is down, what is in memory has to do, as for a watch.
+        let _ = self.catch_up_with_store().await;
+        let in_memory = self.0.feed.all();
+        // A task leaves the memory a moment before it is written to the history.
+        if store.is_some() {
+            self.await_store_round().await?;
+        }
+        Ok(Search { criteria, in_memory, store })
+    }
+
+    /// The tail that was kept of this task's log.
+    pub async fn kept_tail(&self, uid: &Uid) -> Result<Option<Tail>> {
+        let Some(tails) = self.0.tails.get() else { return Ok(None) };
+        tails.get(uid).await.map_err(|error| Error::unavailable("STORE_UNAVAILABLE", error))
+    }
+
+    /// A task that came from the store, under the names that its cluster and its profile have now.
+    pub fn as_configured(&self, task: Arc<Snapshot>) -> Arc<Snapshot> {
+        self.rules().in_current_profile(task.in_cluster(self.name()))
     }
 
     /// Waits until every verdict that other replicas have committed by now is published here. Fails if the store is down.
     pub async fn catch_up_with_store(&self) -> Result<()> {
-        if self.0.options.store.as_ref().is_none_or(|store| store.sharing() == Sharing::Private) {
-            return Ok(());
-        }
+        if self.has_shared_store() { self.await_store_round().await } else { Ok(()) }
+    }
+
+    fn has_shared_store(&self) -> bool {
+        self.0.options.store.as_ref().is_some_and(|store| store.sharing() != Sharing::Private)
+    }
+
+    /// Waits until all that has changed by now is written, and all that others have committed is read.
+    async fn await_store_round(&self) -> Result<()> {
         let asked = Instant::now();
         let mut rounds = self.0.last_store_round.subscribe();
         let mut health = self.health();
@@ -158,7 +201,7 @@ impl View {
         let Some(store) = self.0.store.get() else { return Ok(None) };
         let found = store.find_in_history(uid).await.map_err(|error| Error::unavailable("STORE_UNAVAILABLE", error))?;
         let watched = found.filter(|task| self.0.options.watches(&task.namespace));
-        Ok(watched.map(|task| self.rules().in_current_profile(task.in_cluster(self.name()))))
+        Ok(watched.map(|task| self.as_configured(task)))
     }
 
     /// The UIDs of the pods that their profiles want deleted.

@@ -2,6 +2,7 @@
 
 mod answers;
 mod api_error;
+mod job;
 mod manifest;
 mod names;
 mod objects;
@@ -20,6 +21,7 @@ use jiff::Timestamp;
 pub use self::{
     answers::{Obstacle, Reply},
     api_error::{ApiError, Refusal},
+    job::*,
     manifest::{Launch, Manifest},
     names::*,
     objects::*,
@@ -73,13 +75,16 @@ pub enum Resource {
     Budgets,
     Pods,
     Services,
+    Jobs,
+    JobEvents,
 }
 
 impl Resource {
     /// Its name in the API server's paths and in RBAC.
     pub const fn plural(self) -> &'static str {
         match self {
-            Self::Events => "events",
+            Self::Events | Self::JobEvents => "events",
+            Self::Jobs => "jobs",
             Self::Nodes => "nodes",
             Self::Budgets => "poddisruptionbudgets",
             Self::Pods => "pods",
@@ -111,6 +116,7 @@ macro_rules! impl_object {
     )*};
 }
 impl_object!(Pod => Pods, Node => Nodes, Budget => Budgets, Event => Events, Service => Services);
+impl_object!(Job => Jobs, JobEvent => JobEvents);
 
 /// Cuts `text` to about `max_bytes`, and marks the cut.
 pub fn shorten(text: &str, max_bytes: usize) -> Cow<'_, str> {

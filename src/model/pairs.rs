@@ -13,6 +13,11 @@ const KEY_TAG: u32 = 1;
 const VALUE_TAG: u32 = 2;
 
 impl Pairs {
+    /// Takes what `encoded` gave.
+    pub fn from_encoded(encoded: &[u8]) -> Self {
+        Self(encoded.into())
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
         self.entries().map(|(key, value)| (text(key), text(value)))
     }

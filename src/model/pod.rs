@@ -58,6 +58,7 @@ pub struct Deletion {
 pub struct Owner {
     pub kind: Text,
     pub name: Text,
+    pub uid: Text,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -156,6 +157,11 @@ impl Pod {
 
     pub fn is_controlled_by(&self, kind: &str) -> bool {
         self.controller.as_ref().is_some_and(|owner| owner.kind == kind)
+    }
+
+    /// The Job that controls it, if one does.
+    pub fn job(&self) -> Option<&Owner> {
+        self.controller.as_deref().filter(|owner| owner.kind == "Job")
     }
 
     /// The exit with which `container` ended for good: nothing will restart it.

@@ -34,7 +34,7 @@ pub fn declare_metrics() {
 pub struct Pass<'a> {
     pub cluster: &'a Cluster,
     /// The user's name, or without authentication the caller's IP address.
-    caller: String,
+    pub caller: String,
     grant: Option<Grant>,
     /// Held for as long as the pass is.
     pub mutation: Option<Permit>,

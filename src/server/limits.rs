@@ -14,6 +14,12 @@ pub struct Limits {
     pub list_items: NonZeroUsize,
     pub streams: NonZeroUsize,
     pub streams_per_caller: NonZeroUsize,
+    /// Open `GetTaskLogs` streams, each of which can hold a connection to the API server.
+    pub log_streams: NonZeroUsize,
+    pub log_streams_per_caller: NonZeroUsize,
+    /// Searches that run or wait their turn.
+    pub searches: NonZeroUsize,
+    pub searches_per_caller: NonZeroUsize,
     pub concurrent_mutations: NonZeroUsize,
     pub api_requests_per_second: NonZeroU32,
     /// The size of each cluster's log of changes, and so how far a subscriber can fall behind.
@@ -32,6 +38,10 @@ impl Default for Limits {
             list_items: size(50_000),
             streams: size(10_000),
             streams_per_caller: size(2_000),
+            log_streams: size(500),
+            log_streams_per_caller: size(100),
+            searches: size(64),
+            searches_per_caller: size(8),
             concurrent_mutations: size(512),
             api_requests_per_second: NonZeroU32::MIN.saturating_add(500 - 1),
             log_bytes: size(8 << 20),

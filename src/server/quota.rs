@@ -1,6 +1,6 @@
 //! Counting what is open, and refusing what is past its limit.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, num::NonZeroUsize, sync::Arc};
 
 use parking_lot::Mutex;
 
@@ -9,8 +9,9 @@ use crate::error::{Error, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 enum Counter {
-    Streams,
-    StreamsOf(String),
+    /// By the name of its limit: of all callers, and of one.
+    All(&'static str),
+    Caller(&'static str, String),
     Mutations,
 }
 
@@ -32,27 +33,41 @@ impl Quotas {
     }
 
     pub fn stream(&self, caller: &str) -> Result<[Permit; 2]> {
-        let own = self.take(
-            Counter::StreamsOf(caller.into()),
-            self.limits.streams_per_caller.get(),
-            "open streams for each caller (limits.streams_per_caller)",
-        )?;
-        Ok([own, self.take(Counter::Streams, self.limits.streams.get(), "open streams (limits.streams)")?])
+        self.take_share(caller, "open streams", "streams", self.limits.streams, self.limits.streams_per_caller)
+    }
+
+    pub fn log_stream(&self, caller: &str) -> Result<[Permit; 2]> {
+        self.take_share(caller, "open logs", "log_streams", self.limits.log_streams, self.limits.log_streams_per_caller)
+    }
+
+    pub fn search(&self, caller: &str) -> Result<[Permit; 2]> {
+        self.take_share(caller, "searches at once", "searches", self.limits.searches, self.limits.searches_per_caller)
     }
 
     pub fn mutation(&self) -> Result<Permit> {
-        self.take(
-            Counter::Mutations,
-            self.limits.concurrent_mutations.get(),
-            "changes at once (limits.concurrent_mutations)",
-        )
+        self.take(Counter::Mutations, self.limits.concurrent_mutations.get(), || {
+            "changes at once (limits.concurrent_mutations)".into()
+        })
     }
 
-    fn take(&self, counter: Counter, limit: usize, what: &str) -> Result<Permit> {
+    fn take_share(
+        &self,
+        caller: &str,
+        what: &str,
+        key: &'static str,
+        of_all: NonZeroUsize,
+        of_caller: NonZeroUsize,
+    ) -> Result<[Permit; 2]> {
+        let describe = || format!("{what} for each caller (limits.{key}_per_caller)");
+        let own = self.take(Counter::Caller(key, caller.into()), of_caller.get(), describe)?;
+        Ok([own, self.take(Counter::All(key), of_all.get(), || format!("{what} (limits.{key})"))?])
+    }
+
+    fn take(&self, counter: Counter, limit: usize, what: impl FnOnce() -> String) -> Result<Permit> {
         let mut open = self.open.lock();
         let count = open.entry(counter.clone()).or_default();
         if *count >= limit {
-            return Err(Error::over_limit(format!("podherd allows {limit} {what}")));
+            return Err(Error::over_limit(format!("podherd allows {limit} {}", what())));
         }
         *count += 1;
         Ok(Permit { counter, open: self.open.clone() })

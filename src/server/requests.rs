@@ -10,6 +10,8 @@ use crate::{
     model::{Selector, Text, check_dns_label, check_dns_subdomain},
 };
 
+const MAX_REASON_BYTES: usize = 1024;
+
 /// The filters that `WatchTaskStates` and `ListTasks` share.
 pub struct FilterFields<'a> {
     pub namespaces: &'a [String],
@@ -28,7 +30,8 @@ pub fn filter(fields: &FilterFields<'_>, view: &View, limits: &Limits) -> Result
         check_profile("profiles", profile, view)?;
     }
     let keys = set("keys", fields.keys, limits)?;
-    Ok(Filter { namespaces, profiles, keys, selector: selector("label_selector", fields.label_selector, limits)? })
+    let selector = selector("label_selector", fields.label_selector, limits)?;
+    Ok(Filter { namespaces, profiles, keys, selector, ..Filter::default() })
 }
 
 pub fn selector(field: &'static str, text: &str, limits: &Limits) -> Result<Selector> {
@@ -67,7 +70,14 @@ pub fn checked_query(query: Query, view: &View) -> Result<Query> {
     Ok(query)
 }
 
-fn check_namespace(field: &'static str, namespace: &str, view: &View) -> Result<()> {
+pub fn kill_reason(reason: String) -> Result<String> {
+    if reason.len() > MAX_REASON_BYTES {
+        return Err(Error::invalid("reason", format!("it is longer than {MAX_REASON_BYTES} bytes")));
+    }
+    Ok(reason)
+}
+
+pub fn check_namespace(field: &'static str, namespace: &str, view: &View) -> Result<()> {
     check_dns_label(namespace).map_err(|problem| Error::invalid(field, problem))?;
     view.require_namespace(namespace)
 }

@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use futures::stream::BoxStream;
+use futures::{StreamExt, stream::BoxStream};
 use tonic::{Request, Response, Status};
 
 use super::{
-    Config, PodLifecycleService, access::Guard, drains, info, quota::Quotas, requests, sidecars, tasks, watch::Watch,
+    Config, PodLifecycleService, access::Guard, drains, info, jobs, quota::Quotas, requests, searches, sidecars, tasks,
+    watch::Watch,
 };
 use crate::{
-    actions::{Killer, Lookup, MissingKeys},
+    actions::{Jobs, Killer, LogReader, Lookup, MissingKeys, Searcher},
     api::*,
     cluster::Right,
     drain::Drains,
@@ -24,6 +25,9 @@ pub struct Cluster {
     pub view: View,
     pub lookup: Lookup,
     pub killer: Killer,
+    pub jobs: Jobs,
+    pub logs: LogReader,
+    pub searcher: Searcher,
     pub missing_keys: MissingKeys,
     pub sidecars: Arc<Sidecars>,
     pub drains: Arc<Drains>,
@@ -55,13 +59,15 @@ impl Service {
 #[tonic::async_trait]
 impl PodLifecycleService for Service {
     type WatchTaskStatesStream = Stream<Frame>;
+    type WatchJobStatesStream = Stream<Frame>;
+    type GetTaskLogsStream = Stream<GetTaskLogsResponse>;
     type ShutdownSidecarStream = Stream<ShutdownSidecarResponse>;
     type DrainNodeStream = Stream<DrainNodeResponse>;
     type ResumeNodesStream = Stream<ResumeNodesResponse>;
 
     async fn watch_task_states(&self, request: Request<WatchTaskStatesRequest>) -> Reply<Stream<Frame>> {
         let (pass, request) = self.admit(request).await?;
-        let watch = Watch::new(pass.cluster, &request, &self.config)?;
+        let watch = Watch::of_tasks(pass.cluster, &request, &self.config)?;
         Ok(self.stream(pass, async { Ok(watch.into_stream()) }).await?.into())
     }
 
@@ -79,7 +85,44 @@ impl PodLifecycleService for Service {
 
     async fn list_tasks(&self, request: Request<ListTasksRequest>) -> Reply<ListTasksResponse> {
         let (pass, request) = self.admit(request).await?;
-        Ok(tasks::list(&pass.cluster.view, &request, &self.config.limits)?.into())
+        let _permits = searches::is_search(&request).then(|| self.quotas.search(&pass.caller)).transpose()?;
+        Ok(searches::list(pass.cluster, &request, &self.config.limits).await?.into())
+    }
+
+    async fn summarize_tasks(&self, request: Request<SummarizeTasksRequest>) -> Reply<SummarizeTasksResponse> {
+        let (pass, request) = self.admit(request).await?;
+        let _permits = self.quotas.search(&pass.caller)?;
+        Ok(searches::summarize(pass.cluster, request, &self.config.limits).await?.into())
+    }
+
+    async fn get_task_logs(&self, request: Request<GetTaskLogsRequest>) -> Reply<Stream<GetTaskLogsResponse>> {
+        let (pass, request) = self.admit(request).await?;
+        let permits = self.quotas.log_stream(&pass.caller)?;
+        let logs = tasks::logs(pass.cluster, request);
+        let pieces = self.stream(pass, logs).await?;
+        let holding_permits = pieces.inspect(move |_| _ = &permits);
+        Ok(holding_permits.boxed().into())
+    }
+
+    async fn watch_job_states(&self, request: Request<WatchJobStatesRequest>) -> Reply<Stream<Frame>> {
+        let (pass, request) = self.admit(request).await?;
+        let watch = Watch::of_jobs(pass.cluster, &request, &self.config)?;
+        Ok(self.stream(pass, async { Ok(watch.into_stream()) }).await?.into())
+    }
+
+    async fn get_job(&self, request: Request<GetJobRequest>) -> Reply<GetJobResponse> {
+        let (pass, request) = self.admit(request).await?;
+        Ok(jobs::get(pass.cluster, request).await?.into())
+    }
+
+    async fn list_jobs(&self, request: Request<ListJobsRequest>) -> Reply<ListJobsResponse> {
+        let (pass, request) = self.admit(request).await?;
+        Ok(jobs::list(&pass.cluster.view, &request, &self.config.limits)?.into())
+    }
+
+    async fn kill_job(&self, request: Request<KillJobRequest>) -> Reply<KillJobResponse> {
+        let (pass, request) = self.admit(request).await?;
+        Ok(jobs::kill(pass.cluster, request).await?.into())
     }
 
     async fn kill_task(&self, request: Request<KillTaskRequest>) -> Reply<KillTaskResponse> {

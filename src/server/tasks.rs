@@ -1,22 +1,16 @@
-//! `GetTask`, `ListTasks` and `KillTask`.
+//! `GetTask`, `KillTask` and `GetTaskLogs`.
 
-use super::{
-    Cluster, Limits,
-    requests::{self, FilterFields},
-};
+use futures::{StreamExt, TryStreamExt};
+
+use super::{Cluster, requests};
 use crate::{
+    actions::{LogPiece, LogRequest},
     api::*,
-    error::{Error, Result},
+    error::{Error, Result, Steps},
     feed::Query,
-    herd::View,
+    task::Kind,
 };
 
-const DEFAULT_PAGE_SIZE: usize = 500;
-const MAX_PAGE_SIZE: usize = 1000;
-/// Well under the 4 MiB that gRPC clients accept by default.
-const MAX_PAGE_BYTES: usize = 2 << 20;
-const PAGE_TOKEN_PREFIX: &str = "after:";
-const MAX_REASON_BYTES: usize = 1024;
 const MAX_EVENTS: usize = 200;
 
 pub async fn get(cluster: &Cluster, request: GetTaskRequest) -> Result<GetTaskResponse> {
@@ -31,39 +25,41 @@ pub async fn get(cluster: &Cluster, request: GetTaskRequest) -> Result<GetTaskRe
     Ok(GetTaskResponse { task: task.map(|task| task.task()), events: events.collect() })
 }
 
-pub fn list(view: &View, request: &ListTasksRequest, limits: &Limits) -> Result<ListTasksResponse> {
-    let ListTasksRequest { namespaces, label_selector, profiles, keys, page_size, page_token, .. } = request;
-    let filter = requests::filter(&FilterFields { namespaces, label_selector, profiles, keys }, view, limits)?;
-    let page_size =
-        match usize::try_from(*page_size).map_err(|_| Error::invalid("page_size", "it can't be negative"))? {
-            0 => DEFAULT_PAGE_SIZE,
-            size => size.min(MAX_PAGE_SIZE),
-        };
-    let after = if page_token.is_empty() { Some("") } else { page_token.strip_prefix(PAGE_TOKEN_PREFIX) };
-    let after = after.ok_or_else(|| Error::invalid("page_token", "this is not a token that podherd issued"))?;
-    view.health().borrow().require_synced()?;
-
-    let found = view.page_of_tasks(&filter, after, page_size + 1);
-    let mut bytes = 0;
-    let fits = found.iter().take(page_size).take_while(|task| {
-        let has_room = bytes < MAX_PAGE_BYTES;
-        bytes += task.encoded_len();
-        has_room
-    });
-    let tasks: Vec<Task> = fits.map(|task| task.task()).collect();
-    let next_page_token = match tasks.last() {
-        Some(last) if tasks.len() < found.len() => format!("{PAGE_TOKEN_PREFIX}{}", last.uid),
-        _ => String::new(),
-    };
-    Ok(ListTasksResponse { tasks, next_page_token })
-}
-
 pub async fn kill(cluster: &Cluster, request: KillTaskRequest) -> Result<KillTaskResponse> {
     let KillTaskRequest { namespace, profile, uid, key, pod_name, grace_period, reason, .. } = request;
     let query = requests::checked_query(Query { namespace, profile, uid, key, pod_name }, &cluster.view)?;
-    if reason.len() > MAX_REASON_BYTES {
-        return Err(Error::invalid("reason", format!("it is longer than {MAX_REASON_BYTES} bytes")));
+    let reason = requests::kill_reason(reason)?;
+    let task = cluster.killer.kill(query, requests::from_duration("grace_period", grace_period)?, reason).await?.task();
+
+    let job = cluster.view.get(Kind::Job, &task.job_uid).filter(|job| job.namespace == task.namespace);
+    let job_goes_on = !task.job_uid.is_empty() && job.is_none_or(|job| !TaskState::Running.comes_before(job.state));
+    let mut warning = String::new();
+    if job_goes_on && task.state() != TaskState::Succeeded {
+        warning = format!(
+            "this pod is one try of the Job {job}, which will replace it while it has tries left; to end the work, \
+             use KillJob or `podherd kill -n {namespace} job/{job}`",
+            job = task.job_name,
+            namespace = task.namespace,
+        );
     }
-    let task = cluster.killer.kill(query, requests::from_duration("grace_period", grace_period)?, reason).await?;
-    Ok(KillTaskResponse { task: Some(task.task()) })
+    Ok(KillTaskResponse { task: Some(task), warning })
+}
+
+pub async fn logs(cluster: &Cluster, request: GetTaskLogsRequest) -> Result<Steps<GetTaskLogsResponse>> {
+    let GetTaskLogsRequest { namespace, profile, uid, key, pod_name, container, tail_lines, follow, .. } = request;
+    let query = requests::checked_query(Query { namespace, profile, uid, key, pod_name }, &cluster.view)?;
+    let tail_lines = usize::try_from(tail_lines).map_err(|_| Error::invalid("tail_lines", "it can't be negative"))?;
+    let found = cluster.lookup.find(&query).await?;
+    let task =
+        found.last().ok_or_else(|| Error::not_found("TASK_NOT_FOUND", format!("there is no task with {query}")))?;
+
+    let request = LogRequest { container, tail_lines: (tail_lines > 0).then_some(tail_lines), follow };
+    let pieces = cluster.logs.open(task, request).await?;
+    let respond = |LogPiece { data, source, container, note }| GetTaskLogsResponse {
+        data: data.into(),
+        source: source.into(),
+        container,
+        note,
+    };
+    Ok(pieces.map_ok(respond).boxed())
 }

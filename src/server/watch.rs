@@ -1,4 +1,4 @@
-//! `WatchTaskStates`: a subscription, with heartbeats and missing keys woven in.
+//! `WatchTaskStates` and `WatchJobStates`: a subscription, with heartbeats and missing keys woven in.
 
 use std::{collections::BTreeSet, pin::pin, sync::Arc, time::Duration};
 
@@ -7,17 +7,21 @@ use futures::{FutureExt, StreamExt};
 use super::{
     Cluster, Config,
     admission::every,
+    jobs,
     requests::{self, FilterFields},
 };
 use crate::{
     actions::MissingKeys,
-    api::{self, Heartbeat, Missing, WatchTaskStatesRequest, watch_task_states_response::Event},
+    api::{self, Heartbeat, Missing, WatchJobStatesRequest, WatchTaskStatesRequest, watch_task_states_response::Event},
     error::{Error, Result, Steps},
     feed::{Filter, Frame, Token},
     herd::{Health, View},
+    model::Job,
+    task::Kind,
 };
 
 pub struct Watch {
+    kind: Kind,
     view: View,
     missing_keys: MissingKeys,
     filter: Arc<Filter>,
@@ -28,18 +32,32 @@ pub struct Watch {
 }
 
 impl Watch {
-    pub fn new(cluster: &Cluster, request: &WatchTaskStatesRequest, config: &Config) -> Result<Self> {
+    pub fn of_tasks(cluster: &Cluster, request: &WatchTaskStatesRequest, config: &Config) -> Result<Self> {
         let limits = &config.limits;
         let WatchTaskStatesRequest { namespaces, label_selector, profiles, keys, expected_keys, resume_token, .. } =
             request;
         let filter =
             requests::filter(&FilterFields { namespaces, label_selector, profiles, keys }, &cluster.view, limits)?;
+        let expected_keys =
+            requests::set("expected_keys", expected_keys, limits)?.into_iter().map(Into::into).collect();
+        Ok(Self { expected_keys, ..Self::new(Kind::Task, cluster, filter, resume_token, config)? })
+    }
+
+    pub fn of_jobs(cluster: &Cluster, request: &WatchJobStatesRequest, config: &Config) -> Result<Self> {
+        let WatchJobStatesRequest { namespaces, label_selector, names, resume_token, .. } = request;
+        let filter = jobs::filter(namespaces, label_selector, names, &cluster.view, &config.limits)?;
+        cluster.view.health().borrow().require_right_to_jobs()?;
+        Self::new(Kind::Job, cluster, filter, resume_token, config)
+    }
+
+    fn new(kind: Kind, cluster: &Cluster, filter: Filter, resume_token: &str, config: &Config) -> Result<Self> {
         let resume = if resume_token.is_empty() { Ok(None) } else { resume_token.parse().map(Some) };
         Ok(Self {
+            kind,
             view: cluster.view.clone(),
             missing_keys: cluster.missing_keys.clone(),
             filter: filter.into(),
-            expected_keys: requests::set("expected_keys", expected_keys, limits)?.into_iter().map(Into::into).collect(),
+            expected_keys: BTreeSet::new(),
             resume: resume.map_err(|problem| Error::invalid("resume_token", problem))?,
             heartbeat_interval: config.heartbeat_interval,
             missing_after: config.missing_after,
@@ -48,28 +66,32 @@ impl Watch {
 
     /// Frames are made only as the connection takes them.
     pub fn into_stream(self) -> Steps<Frame> {
-        let Self { view, missing_keys, filter, expected_keys, resume, heartbeat_interval, missing_after } = self;
-        let frames = async_stream::stream! {
+        let Self { kind, view, missing_keys, filter, expected_keys, resume, heartbeat_interval, missing_after } = self;
+        let is_ready = if kind == Kind::Job { Health::has_jobs } else { Health::is_synced };
+        let heartbeat = move |health: &Health| heartbeat(kind, health, heartbeat_interval);
+        let frames = async_stream::try_stream! {
             let mut health = view.health();
-            while !health.borrow_and_update().is_synced() {
-                let beat = heartbeat(&health.borrow(), heartbeat_interval);
+            while !is_ready(&health.borrow_and_update()) {
+                let right = if kind == Kind::Job { health.borrow().require_right_to_jobs() } else { Ok(()) };
+                right?;
+                let beat = heartbeat(&health.borrow());
                 yield Frame::event(resume.unwrap_or_default(), beat);
-                let _ = tokio::time::timeout(heartbeat_interval, health.wait_for(Health::is_synced)).await;
+                let _ = tokio::time::timeout(heartbeat_interval, health.wait_for(is_ready)).await;
             }
 
             // A caller that comes from another replica must not see a task run again whose verdict it had there.
             // Where the store is down, the first heartbeat says so.
             let mut catch_up = pin!(view.catch_up_with_store());
             while tokio::time::timeout(heartbeat_interval, &mut catch_up).await.is_err() {
-                let beat = heartbeat(&health.borrow(), heartbeat_interval);
+                let beat = heartbeat(&health.borrow());
                 yield Frame::event(resume.unwrap_or_default(), beat);
             }
 
-            let mut subscription = view.subscribe(filter.clone(), resume);
+            let mut subscription = view.subscribe(kind, filter.clone(), resume);
             let mut missing = pin!(tokio::time::sleep(missing_after).then(|()| missing_keys.find(&filter, expected_keys)).fuse());
             let mut ticks = every(heartbeat_interval);
             // Starting from "live" makes a stream that opens on a stale cache say so at once.
-            let mut liveness = pin!(liveness_changes(view.health()));
+            let mut liveness = pin!(liveness_changes(kind, view.health()));
             let (mut frames, mut events) = (Vec::new(), Vec::new());
             loop {
                 let has_more = subscription.read(&mut frames);
@@ -79,21 +101,23 @@ impl Watch {
                 }
                 tokio::select! {
                     biased;
-                    Some(()) = liveness.next() => events.push(heartbeat(&health.borrow(), heartbeat_interval)),
-                    _ = ticks.tick() => events.push(heartbeat(&health.borrow(), heartbeat_interval)),
+                    Some(()) = liveness.next() => events.push(heartbeat(&health.borrow())),
+                    _ = ticks.tick() => events.push(heartbeat(&health.borrow())),
                     keys = &mut missing => events.extend(keys.into_iter().map(|key| Event::Missing(Missing { key }))),
                     () = tokio::task::coop::consume_budget(), if has_more => {}
                     () = subscription.changed() => {}
                 }
             }
         };
-        frames.map(Ok).boxed()
+        frames.boxed()
     }
 }
 
-/// Yields whenever the watch on pods or the store goes down or comes back.
-fn liveness_changes(mut health: tokio::sync::watch::Receiver<Health>) -> impl futures::Stream<Item = ()> {
-    let read = |health: &Health| (health.is_live(), health.store_outage().is_none());
+/// Yields whenever a watch that this kind needs, or the store, goes down or comes back.
+fn liveness_changes(kind: Kind, mut health: tokio::sync::watch::Receiver<Health>) -> impl futures::Stream<Item = ()> {
+    let read = move |health: &Health| {
+        (health.is_live() && (kind == Kind::Task || health.is_up::<Job>()), health.store_outage().is_none())
+    };
     async_stream::stream! {
         let mut last = (true, true);
         while let Ok(now) = health.wait_for(|health| read(health) != last).await.map(|health| read(&health)) {
@@ -103,10 +127,11 @@ fn liveness_changes(mut health: tokio::sync::watch::Receiver<Health>) -> impl fu
     }
 }
 
-fn heartbeat(health: &Health, interval: Duration) -> Event {
+fn heartbeat(kind: Kind, health: &Health, interval: Duration) -> Event {
+    let stale_since = if kind == Kind::Job { health.jobs_out_of_date_since() } else { health.out_of_date_since() };
     Event::Heartbeat(Heartbeat {
-        live: health.out_of_date_since().is_none(),
-        stale_since: health.out_of_date_since().map(api::timestamp),
+        live: stale_since.is_none(),
+        stale_since: stale_since.map(api::timestamp),
         interval: Some(api::duration(interval)),
         store_down_since: health.store_outage().map(|outage| api::timestamp(outage.since)),
     })

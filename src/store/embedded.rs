@@ -1,4 +1,4 @@
-//! The store in a data directory: a data file, and beside it a history file if history is kept.
+//! The store in a data directory: a data file, and beside it files for the history and for log tails.
 
 use std::{
     fs,
@@ -7,16 +7,19 @@ use std::{
 };
 
 use jiff::Timestamp;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use super::{
-    Contents, DataFile, History, HistoryLimits, Owner, Store, StoreError, room, row,
+    Contents, DataFile, History, HistoryLimits, Owner, Store, StoreError,
+    history_search::HistorySearch,
+    room, row,
     space::{Reserve, takes_most_of_its_disk},
+    tail_file::TailFile,
 };
 use crate::{
     engine::{Batch, Row},
     model::{Uid, time},
-    task::Snapshot,
+    task::{Kind, Snapshot},
 };
 
 const MAX_ROWS_PER_STEP: usize = 1024;
@@ -25,6 +28,9 @@ pub struct Embedded {
     path: PathBuf,
     limits: HistoryLimits,
     files: Mutex<Files>,
+    /// Shared by searches, which read without `files`, and taken after that. Making room has to wait for them.
+    searches: RwLock<()>,
+    pub tails: Arc<TailFile>,
 }
 
 struct Files {
@@ -35,6 +41,8 @@ struct Files {
     reserve: Option<Reserve>,
     /// The disk has been full, so very large sets of labels are no longer stored.
     strips_labels: bool,
+    /// During this write. The file may come back at once, and must not keep anything else from giving way.
+    has_discarded_tails: bool,
 }
 
 impl Embedded {
@@ -42,6 +50,7 @@ impl Embedded {
         let path = &file.path;
         if let Some(earlier) = file.under_earlier_name(owner) {
             rename(&History::path_beside(&earlier), &History::path_beside(path))?;
+            rename(&TailFile::path_beside(&earlier), &TailFile::path_beside(path))?;
             rename(&earlier, path)?;
             tracing::info!(cluster = owner.name, from = ?earlier, "the cluster was renamed, and its data file with it");
         }
@@ -53,18 +62,27 @@ impl Embedded {
         if !limits.age.is_zero() && history_path.exists() {
             history = Some(History::open(&history_path)?);
         }
-        let files = Files { data: Some(data), history, reserve: Reserve::beside(path).ok(), strips_labels: false };
-        Ok((Self { path: path.clone(), limits, files: files.into() }, contents))
+        let files = Files {
+            data: Some(data),
+            history,
+            reserve: Reserve::beside(path).ok(),
+            strips_labels: false,
+            has_discarded_tails: false,
+        };
+        let tails = TailFile::new(Some(TailFile::path_beside(path))).into();
+        Ok((Self { path: path.clone(), limits, files: files.into(), searches: RwLock::default(), tails }, contents))
     }
 
     /// Writes the batch. On a full disk it makes room first, for as long as anything can give way.
     pub fn write(&self, batch: &Batch) -> Result<(), StoreError> {
         let files = &mut *self.files.lock();
+        files.has_discarded_tails = false;
         loop {
             let error = match self.try_write(files, batch) {
                 Err(error) if error.is_out_of_space() => error,
                 result => return result,
             };
+            let _no_searches = self.searches.write();
             // A redb file is of no use after a failed write until it is opened again.
             files.data = None;
             files.history = None;
@@ -83,6 +101,19 @@ impl Embedded {
         let files = &mut *self.files.lock();
         let Some(history) = self.existing_history(files)? else { return Ok(None) };
         Ok(history.get(uid)?.map(|(task, _)| task))
+    }
+
+    /// Runs `work` on the history, if there is one. Writes go on meanwhile.
+    pub fn search<T>(
+        &self,
+        work: impl FnOnce(&HistorySearch) -> Result<T, redb::Error>,
+    ) -> Result<Option<T>, StoreError> {
+        let mut files = self.files.lock();
+        let Some(history) = self.existing_history(&mut files)? else { return Ok(None) };
+        let _searching = self.searches.read();
+        let search = history.search()?;
+        drop(files);
+        work(&search).map(Some).map_err(|error| StoreError::unreadable(&History::path_beside(&self.path), error))
     }
 
     /// Removes some of the history that is past its limits. Returns how many tasks.
@@ -108,7 +139,7 @@ impl Embedded {
         if !self.limits.age.is_zero() {
             let removed = batch.tasks.iter().filter(|(_, row)| row.is_none()).map(|(uid, _)| &**uid);
             let mut expired = Vec::from_iter(self.data(files)?.get_many(removed)?.into_iter().map(row::of));
-            expired.extend(batch.expired.iter().cloned());
+            expired.extend(batch.expired.iter().filter(|(snapshot, _)| snapshot.kind == Kind::Task).cloned());
             if !expired.is_empty() {
                 self.history(files)?.add(&expired)?;
             }
@@ -128,6 +159,11 @@ impl Embedded {
             large.iter_mut().for_each(room::strip_large_labels);
             self.shrink(files, large.into_iter().map(|row| (row.0.uid.clone(), Some(row))).collect())?;
             return Ok(Some("tasks with very large labels are stored without them"));
+        }
+
+        if !files.has_discarded_tails && self.tails.discard() {
+            files.has_discarded_tails = true;
+            return Ok(Some("the kept logs are dropped"));
         }
 
         if self.halve_history(files)? {
@@ -153,9 +189,9 @@ impl Embedded {
         }
         tracing::warn!(file = ?self.path, "the disk has no room for any change; writing the data file anew");
         let identity = Store::identity_of(&self.path);
-        let Contents { tasks, positions } = Store::read(&self.path, None)?;
+        let Contents { tasks, positions, job_positions } = Store::read(&self.path, None)?;
         let rows = tasks.into_iter().map(|task| (task.0.uid.clone(), Some(row::of(task))));
-        let mut whole = Batch { tasks: rows.collect(), positions, ..Batch::default() };
+        let mut whole = Batch { tasks: rows.collect(), positions, job_positions, ..Batch::default() };
         whole.tasks.extend(changes);
 
         // A crash from here to the commit loses the file. The next start is then a cold one, which invents nothing.

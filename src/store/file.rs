@@ -1,4 +1,4 @@
-//! The data file: one cluster's unfinished and retained tasks. docs/store.md describes the format.
+//! The data file: one cluster's unfinished and retained tasks and Jobs. docs/store.md describes the format.
 
 use std::{
     fmt::Display,
@@ -10,21 +10,27 @@ use std::{
 
 use redb::{
     Builder, Database, DatabaseError, ReadableDatabase, ReadableTable, ReadableTableMetadata, Table, TableDefinition,
-    WriteTransaction,
+    TableError, WriteTransaction,
 };
 
 use super::{Contents, overlay::Overlay, row};
 use crate::{
     engine::{Batch, StoredTask},
     model::Version,
+    task::Kind,
 };
+
+type Rows = TableDefinition<'static, &'static str, (&'static [u8], &'static [u8])>;
 
 const FORMAT: &str = "1";
 const META: TableDefinition<&str, &str> = TableDefinition::new("meta");
 /// UID → the `Task` in protobuf and its `Evidence` in JSON.
-const TASKS: TableDefinition<&str, (&[u8], &[u8])> = TableDefinition::new("tasks");
+const TASKS: Rows = TableDefinition::new("tasks");
 /// Namespace, or "" for all → the pods' `resourceVersion` that the tasks reflect.
 const POSITIONS: TableDefinition<&str, &str> = TableDefinition::new("positions");
+/// The same two for Jobs. A file that was written before podherd knew Jobs lacks them.
+const JOBS: Rows = TableDefinition::new("jobs");
+const JOB_POSITIONS: TableDefinition<&str, &str> = TableDefinition::new("job_positions");
 /// Everything is in memory anyway; this only has to hold the pages of one commit.
 const CACHE_BYTES: usize = 2 << 20;
 
@@ -142,7 +148,7 @@ impl Store {
             for uid in uids {
                 if let Some(value) = table.get(uid)? {
                     let (task, evidence) = value.value();
-                    tasks.push(row::decode(task, evidence)?);
+                    tasks.push(row::decode(Kind::Task, task, evidence)?);
                 }
             }
             Ok(tasks)
@@ -172,7 +178,7 @@ fn in_overlay(builder: &Builder, path: &Path) -> Result<Database, DatabaseError>
     builder.create_with_backend(Overlay::on(path)?)
 }
 
-fn builder() -> Builder {
+pub(super) fn builder() -> Builder {
     let mut builder = Database::builder();
     builder.set_cache_size(CACHE_BYTES);
     builder
@@ -244,41 +250,55 @@ fn write_meta(database: &Database, identity: Option<&str>) -> Result<(), redb::E
 fn read_contents(database: &Database) -> Result<Contents, redb::Error> {
     let transaction = database.begin_read()?;
     let mut contents = Contents::default();
-    for entry in transaction.open_table(TASKS)?.iter()? {
-        let (_, value) = entry?;
-        let (task, evidence) = value.value();
-        contents.tasks.push(row::decode(task, evidence)?);
-    }
-    for entry in transaction.open_table(POSITIONS)?.iter()? {
-        let (namespace, version) = entry?;
-        contents.positions.insert(namespace.value().into(), Version(version.value().into()));
+    let has_jobs = !matches!(transaction.open_table(JOBS), Err(TableError::TableDoesNotExist(_)));
+    let kinds = [
+        (Kind::Task, TASKS, POSITIONS, &mut contents.positions),
+        (Kind::Job, JOBS, JOB_POSITIONS, &mut contents.job_positions),
+    ];
+    for (kind, rows, stored_positions, positions) in kinds {
+        if kind == Kind::Job && !has_jobs {
+            continue;
+        }
+        for entry in transaction.open_table(rows)?.iter()? {
+            let (_, value) = entry?;
+            let (message, evidence) = value.value();
+            contents.tasks.push(row::decode(kind, message, evidence)?);
+        }
+        for entry in transaction.open_table(stored_positions)?.iter()? {
+            let (namespace, version) = entry?;
+            positions.insert(namespace.value().into(), Version(version.value().into()));
+        }
     }
     Ok(contents)
 }
 
 fn write(database: &Database, batch: &Batch) -> Result<(), redb::Error> {
     let transaction = begin_write(database)?;
-    {
-        write_tasks(&mut transaction.open_table(TASKS)?, batch)?;
-        let mut positions = transaction.open_table(POSITIONS)?;
-        for (namespace, version) in &batch.positions {
-            positions.insert(&**namespace, &*version.0)?;
+    let kinds =
+        [(Kind::Task, TASKS, POSITIONS, &batch.positions), (Kind::Job, JOBS, JOB_POSITIONS, &batch.job_positions)];
+    for (kind, rows, stored_positions, positions) in kinds {
+        write_rows(&mut transaction.open_table(rows)?, kind, batch)?;
+        let mut stored_positions = transaction.open_table(stored_positions)?;
+        for (namespace, version) in positions {
+            stored_positions.insert(&**namespace, &*version.0)?;
         }
     }
     Ok(transaction.commit()?)
 }
 
-fn write_tasks(table: &mut Table<'_, &str, (&[u8], &[u8])>, batch: &Batch) -> Result<(), redb::Error> {
+/// Writes the rows of this kind, and removes what the batch removes.
+fn write_rows(table: &mut Table<'_, &str, (&[u8], &[u8])>, kind: Kind, batch: &Batch) -> Result<(), redb::Error> {
+    let changes = batch.tasks.iter().filter(|(_, row)| row.as_ref().is_none_or(|(snapshot, _)| snapshot.kind == kind));
     if table.is_empty()? {
         // The first batch has every task. Appended in order, they fill each page once.
         let mut end = table.upper_bound_mut(Bound::<&str>::Unbounded)?;
-        for (uid, row) in batch.tasks.iter().filter_map(|(uid, row)| Some((uid, row.as_ref()?))) {
+        for (uid, row) in changes.filter_map(|(uid, row)| Some((uid, row.as_ref()?))) {
             let (task, evidence) = row::encode(row)?;
             end.insert_before(&**uid, (&*task, &*evidence))?;
         }
         return Ok(end.close()?);
     }
-    for (uid, row) in &batch.tasks {
+    for (uid, row) in changes {
         match row.as_ref().map(row::encode).transpose()? {
             Some((task, evidence)) => table.insert(&**uid, (&*task, &*evidence))?,
             None => table.remove(&**uid)?,

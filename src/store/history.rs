@@ -11,15 +11,20 @@ use redb::{
 
 use super::{
     file::{self, StoreError},
+    history_search::{self, FACTS, HistorySearch},
     room, row,
 };
-use crate::engine::{Row, StoredTask};
+use crate::{
+    engine::{Row, StoredTask},
+    search::Facts,
+    task::Kind,
+};
 
 /// The end time in milliseconds, the namespace, the `Task` and its `Evidence`.
-type Entry<'a> = (i64, &'a str, &'a [u8], &'a [u8]);
+pub(super) type Entry<'a> = (i64, &'a str, &'a [u8], &'a [u8]);
 
 /// By UID.
-const TASKS: TableDefinition<&str, Entry<'_>> = TableDefinition::new("history");
+pub(super) const TASKS: TableDefinition<&str, Entry<'_>> = TableDefinition::new("history");
 const BY_END: TableDefinition<(i64, &str), ()> = TableDefinition::new("by_end");
 const BY_NAMESPACE: TableDefinition<(&str, i64, &str), ()> = TableDefinition::new("by_namespace");
 /// Namespace → the bytes of its tasks.
@@ -38,6 +43,7 @@ struct Tables<'t> {
     by_end: Table<'t, (i64, &'static str), ()>,
     by_namespace: Table<'t, (&'static str, i64, &'static str), ()>,
     usage: Table<'t, &'static str, u64>,
+    facts: Table<'t, history_search::Key<'static>, history_search::Value<'static>>,
 }
 
 impl History {
@@ -67,6 +73,10 @@ impl History {
     /// The next tasks in order of UID. None are left once it is empty.
     pub fn page_after(&self, uid: &str) -> Result<Vec<StoredTask>, StoreError> {
         self.page(std::ops::Bound::Excluded(uid), STEP)
+    }
+
+    pub fn search(&self) -> Result<HistorySearch, StoreError> {
+        self.database.begin_read().map(HistorySearch).map_err(|error| StoreError::unreadable(&self.path, error))
     }
 
     /// The bytes of all its tasks.
@@ -110,7 +120,7 @@ impl History {
             for entry in tasks.range((from, std::ops::Bound::Unbounded))?.take(limit) {
                 let (_, value) = entry?;
                 let (_, _, task, evidence) = value.value();
-                page.push(row::decode(task, evidence)?);
+                page.push(row::decode(Kind::Task, task, evidence)?);
             }
             Ok(page)
         };
@@ -137,6 +147,7 @@ impl<'t> Tables<'t> {
             by_end: transaction.open_table(BY_END)?,
             by_namespace: transaction.open_table(BY_NAMESPACE)?,
             usage: transaction.open_table(USAGE)?,
+            facts: transaction.open_table(FACTS)?,
         })
     }
 
@@ -149,6 +160,8 @@ impl<'t> Tables<'t> {
         self.tasks.insert(uid, (ended, namespace, &*task, &*evidence))?;
         self.by_end.insert((ended, uid), ())?;
         self.by_namespace.insert((namespace, ended, uid), ())?;
+        let facts = Facts::of(&row.0);
+        self.facts.insert(history_search::key_of(&facts), history_search::value_of(&facts))?;
         let usage = self.usage_of(namespace)?;
         self.usage.insert(namespace, usage + task.len() as u64)?;
         Ok(())
@@ -156,7 +169,8 @@ impl<'t> Tables<'t> {
 
     fn remove(&mut self, uid: &str) -> Result<(), redb::Error> {
         let Some(removed) = self.tasks.remove(uid)? else { return Ok(()) };
-        let (ended, namespace, task, _) = removed.value();
+        let (ended, namespace, task, evidence) = removed.value();
+        self.facts.remove(history_search::key_of(&Facts::of(&row::decode(Kind::Task, task, evidence)?.0)))?;
         self.by_end.remove((ended, uid))?;
         self.by_namespace.remove((namespace, ended, uid))?;
         let usage = self.usage.get(namespace)?.map_or(0, |usage| usage.value());

@@ -1,25 +1,31 @@
-//! Where tasks and their history are kept: files in a data directory, or a PostgreSQL that replicas share.
+//! Where tasks, Jobs, the history and log tails are kept: files in a data directory, or a PostgreSQL that replicas share.
 //!
 //! [`Backend`] is the one interface to both. docs/store.md describes what each stores.
 
 mod embedded;
 mod file;
 mod history;
+mod history_search;
 mod overlay;
 mod postgres;
 mod room;
 mod row;
+mod searching;
 mod space;
+mod tail_file;
+mod tails;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 
-use self::{embedded::Embedded, postgres::Postgres};
+use self::{embedded::Embedded, postgres::Postgres, tails::TailPlace};
 pub use self::{
     file::{Store, StoreError},
     history::History,
     postgres::{DatabaseUrl, UrlSource},
+    searching::Search,
+    tails::{Tail, TailLimits, Tails},
 };
 pub use crate::engine::Batch;
 use crate::{
@@ -65,11 +71,12 @@ pub struct Owner {
     pub namespaces: Vec<String>,
 }
 
-/// What podherd starts with: the tasks that are unfinished or retained, and how far they are up to date.
+/// What podherd starts with: the tasks and Jobs that are unfinished or retained, and how far they are up to date.
 #[derive(Default)]
 pub struct Contents {
     pub tasks: Vec<StoredTask>,
     pub positions: Positions,
+    pub job_positions: Positions,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -97,7 +104,7 @@ pub struct Backend(Kind);
 
 enum Kind {
     Embedded(Arc<Embedded>),
-    Postgres(Box<Postgres>),
+    Postgres(Arc<Postgres>),
 }
 
 impl Owner {
@@ -163,6 +170,13 @@ impl Backend {
                 blocking(move || embedded.find_in_history(&uid)).await
             }
             Kind::Postgres(postgres) => postgres.find(uid).await,
+        }
+    }
+
+    pub fn tails(&self, limits: TailLimits) -> Tails {
+        match &self.0 {
+            Kind::Embedded(embedded) => Tails::new(TailPlace::File(embedded.tails.clone()), limits),
+            Kind::Postgres(postgres) => Tails::new(TailPlace::Postgres(postgres.clone()), limits),
         }
     }
 

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{
     engine::{Row, StoredTask},
-    model::Uid,
+    model::{Text, Uid},
     task::Snapshot,
 };
 
@@ -26,25 +26,43 @@ pub fn fair_share(usages: impl IntoIterator<Item = u64>, limit: u64) -> u64 {
     u64::MAX
 }
 
-/// The retained tasks to drop for them to take half the room: the oldest of the namespaces that have most.
-pub fn half_of_retained(tasks: &[StoredTask]) -> Vec<Uid> {
-    let mut retained = Vec::from_iter(tasks.iter().filter(|(_, evidence)| evidence.gone_at.is_some()));
-    retained.sort_by_key(|(_, evidence)| evidence.gone_at);
-    let mut usages: BTreeMap<&str, u64> = BTreeMap::new();
-    for (task, _) in &retained {
-        *usages.entry(&task.namespace).or_default() += task.encoded_len() as u64;
+/// Something stored that can give way.
+pub struct Item {
+    pub uid: Uid,
+    pub namespace: Text,
+    /// In milliseconds.
+    pub time: i64,
+    pub bytes: u64,
+}
+
+/// What to drop for the rest to fit in `limit`: the oldest of the namespaces that have most.
+pub fn oldest_over_share(mut items: Vec<Item>, limit: u64) -> Vec<Uid> {
+    items.sort_by_key(|item| item.time);
+    let mut usages: BTreeMap<Text, u64> = BTreeMap::new();
+    for item in &items {
+        *usages.entry(item.namespace.clone()).or_default() += item.bytes;
     }
-    let share = fair_share(usages.values().copied(), usages.values().sum::<u64>() / 2);
+    let share = fair_share(usages.values().copied(), limit);
 
     let mut dropped = Vec::new();
-    for (task, _) in retained {
-        let usage = usages.entry(&task.namespace).or_default();
+    for item in items {
+        let usage = usages.entry(item.namespace).or_default();
         if *usage > share {
-            *usage -= task.encoded_len() as u64;
-            dropped.push(task.uid.clone());
+            *usage -= item.bytes;
+            dropped.push(item.uid);
         }
     }
     dropped
+}
+
+/// The retained tasks to drop for them to take half the room.
+pub fn half_of_retained(tasks: &[StoredTask]) -> Vec<Uid> {
+    let retained = Vec::from_iter(tasks.iter().filter_map(|(task, evidence)| {
+        let time = evidence.gone_at?.as_millisecond();
+        Some(Item { uid: task.uid.clone(), namespace: task.namespace.clone(), time, bytes: task.encoded_len() as u64 })
+    }));
+    let half = retained.iter().map(|item| item.bytes).sum::<u64>() / 2;
+    oldest_over_share(retained, half)
 }
 
 pub fn has_large_labels(task: &Snapshot) -> bool {
@@ -53,7 +71,7 @@ pub fn has_large_labels(task: &Snapshot) -> bool {
 
 pub fn strip_large_labels((task, _): &mut Row) {
     if has_large_labels(task) {
-        *task = Arc::new(Snapshot::from_task(task.task_without_labels()));
+        *task = Arc::new(task.without_labels());
     }
 }
 

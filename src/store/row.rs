@@ -1,12 +1,12 @@
-//! A stored task's bytes, which are the same in every store: the `Task` in protobuf, and its `Evidence` in JSON.
+//! A stored task's bytes, which are the same in every store: the `Task` or `Job` in protobuf, and its `Evidence` in JSON.
 
 use jiff::Timestamp;
 use prost::Message;
 
 use crate::{
-    api::{self, Task},
+    api::{self, Job, Task},
     engine::{Row, StoredTask},
-    task::{Evidence, Snapshot},
+    task::{Evidence, Kind, Snapshot},
 };
 
 pub fn encode((snapshot, evidence): &Row) -> std::io::Result<(Vec<u8>, Vec<u8>)> {
@@ -17,17 +17,21 @@ pub fn encode((snapshot, evidence): &Row) -> std::io::Result<(Vec<u8>, Vec<u8>)>
     Ok((snapshot.encoded().concat(), evidence))
 }
 
-pub fn decode(task: &[u8], evidence: &[u8]) -> std::io::Result<StoredTask> {
-    Ok((Snapshot::from_task(Task::decode(task)?).into(), serde_json::from_slice(evidence)?))
+pub fn decode(kind: Kind, message: &[u8], evidence: &[u8]) -> std::io::Result<StoredTask> {
+    let snapshot = match kind {
+        Kind::Task => Snapshot::from_task(Task::decode(message)?),
+        Kind::Job => Snapshot::from_job(Job::decode(message)?),
+    };
+    Ok((snapshot.into(), serde_json::from_slice(evidence)?))
 }
 
 pub fn of((snapshot, evidence): StoredTask) -> Row {
     (snapshot, Some(Box::new(evidence)))
 }
 
-/// When the task ended, if it has. A node's clock can't put that after podherd's verdict.
+/// When the task ended, if it has, for the age of its history. A node's clock can't put that after the verdict.
 pub fn ended_at((snapshot, evidence): &Row) -> Option<Timestamp> {
-    if !snapshot.state.is_terminal() {
+    if snapshot.kind == Kind::Job || !snapshot.state.is_terminal() {
         return None;
     }
     let reported = snapshot.task_without_labels().history.last().and_then(|last| api::from_timestamp(last.time?));

@@ -10,8 +10,9 @@ use super::{
     history::{self, Milestone},
     judge::{self, Judge},
     observation::Observation,
+    owner,
     profile::CleanedPods,
-    progress, stop,
+    progress, stop, tail,
     timers::{Reads, Timers},
     verdict::Verdict,
 };
@@ -28,8 +29,6 @@ const EVICTION_EVENT_WAIT: Duration = Duration::from_secs(2);
 const STOP_EVENT_WAIT: Duration = Duration::from_secs(3);
 /// The same, where its probe is known to have failed, so that a stop is likely.
 const LIKELY_STOP_EVENT_WAIT: Duration = Duration::from_secs(10);
-/// An Event about an exit that is older than this has arrived, if it ever will.
-const MAX_EVENT_DELAY: Duration = Duration::from_secs(30);
 
 /// A deletion that the task's profile asks podherd for.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,8 +39,8 @@ pub enum DueDeletion {
 
 /// Brings the task up to date. Returns the deletion that is due, if one is.
 ///
-/// The task of a pod that is gone ends now, unless its verdict still waits for an Event. Until it has ended it does
-/// not show as deleted.
+/// The task of a pod that is gone ends now, unless its verdict still waits for an Event or for its owner. Until it has
+/// ended it does not show as deleted.
 pub fn advance(
     task: &mut Task,
     evidence: &mut Evidence,
@@ -109,15 +108,23 @@ fn advance_unfinished(
         evidence.over_since = None;
     }
 
+    let mut verdict = Judge { seen, evidence }.verdict();
+    let mut is_due = false;
+    if let Some(verdict) = &mut verdict {
+        let has_owners_reason = owner::explain(verdict, evidence, seen, timers);
+        let has_waited = node_lost_since.is_some() || wait_before_verdict(verdict, &Judge { seen, evidence }, timers);
+        let has_tail = tail::request(verdict, has_waited, evidence, seen, timers);
+        is_due = has_owners_reason && has_waited && has_tail;
+    }
+
     let judge = Judge { seen, evidence };
-    let verdict = judge.verdict();
     let is_being_stopped = evidence.cause().is_some() && !is_over;
     let was_interrupted =
         verdict.as_ref().is_some_and(|verdict| verdict.was_interrupted) && (is_over || is_being_stopped);
     let milestones = milestones(task, &judge, is_being_stopped || was_interrupted);
 
     if let Some(verdict) = &verdict
-        && (node_lost_since.is_some() || wait_before_verdict(verdict, &judge, timers))
+        && is_due
     {
         conclude(task, evidence, verdict.clone(), milestones, seen.now);
         return None;
@@ -213,8 +220,7 @@ fn wait_before_verdict(verdict: &Verdict, judge: &Judge<'_>, timers: &mut Timers
         return false;
     }
     let Some(wait) = event_wait(verdict, judge) else { return true };
-    let is_recent = verdict.time.is_none_or(|exit| time::between(exit, seen.now) < MAX_EVENT_DELAY);
-    if !is_recent && timers.events_are_current() {
+    if !verdict.is_recent(seen.now) && timers.events_are_current() {
         return true;
     }
     timers.wait_for_input(time::after(over_since, wait), Reads::Events)
@@ -258,7 +264,9 @@ fn conclude(
     task.retryable = outcome.fault == Fault::Infrastructure;
     task.exit_code = verdict.exit_code;
     task.stuck = false;
+    let tail = evidence.tail.take();
     *evidence = Evidence::default();
+    evidence.tail = tail;
     evidence.provisional = provisional;
     evidence.is_guess = is_guess;
     evidence.decided_at = Some(now);

@@ -162,11 +162,16 @@ fn exact_deletion_time(pod: &Pod) -> Option<Timestamp> {
     Some(time::before(deletion.deadline, deletion.grace_period))
 }
 
+/// The latest that the pod's deletion can have begun, if the pod says.
+pub fn latest_deletion_time(pod: &Pod) -> Option<Timestamp> {
+    exact_deletion_time(pod).or(pod.deletion.map(|deletion| deletion.deadline))
+}
+
 fn from_deletion(pod: &Pod, is_gone: bool, node_is_gone: bool) -> Option<Cause> {
     if pod.deletion.is_none() && !is_gone {
         return None;
     }
-    let mark = Mark::on(pod);
+    let mark = Mark::on(&pod.meta);
     let exact = exact_deletion_time(pod);
     let disrupted = pod.disruption.as_ref().and_then(|condition| condition.since);
     let began = match pod.deletion {

@@ -6,11 +6,18 @@ use crate::{
     model::{Container, Node, State},
 };
 
+pub const JOB_INDEX: &str = "batch.kubernetes.io/job-completion-index";
+
 /// What is no longer there, such as a deleted node or a released address, stays as last seen.
 pub fn describe(task: &mut Task, seen: &Observation<'_>) {
     let pod = seen.pod();
     task.pod_phase = pod.phase.as_str().into();
     task.containers = seen.roles.iter().map(|(container, role)| describe_container(container, role)).collect();
+    if let Some(job) = pod.job().filter(|_| task.job_uid.is_empty()) {
+        task.job_name = job.name.to_string();
+        task.job_uid = job.uid.to_string();
+        task.job_index = pod.meta.annotations.get(JOB_INDEX).and_then(|index| index.parse().ok());
+    }
     if !pod.ips.is_empty() {
         task.pod_ips = pod.ips.iter().map(ToString::to_string).collect();
     }

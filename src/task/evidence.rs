@@ -6,9 +6,11 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Roles, Snapshot,
+    JobEvidence, Outcome, Roles, Snapshot,
     cause::{Cause, Origin},
+    owner::Inquiry,
     stop::{self, Stop, StopKind},
+    tail::Tail,
     verdict::Verdict,
 };
 use crate::{
@@ -17,7 +19,7 @@ use crate::{
 };
 
 /// Timestamps have whole seconds and come from two clocks.
-pub(super) const CLOCK_MARGIN: Duration = Duration::from_secs(2);
+pub const CLOCK_MARGIN: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -38,6 +40,14 @@ pub struct Evidence {
     pub(super) node_gone_since: Option<Timestamp>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) gate: Option<Gate>,
+    /// Set once the pod's owner may have ended it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) inquiry: Option<Box<Inquiry>>,
+    #[serde(skip)]
+    pub(super) tail: Option<Box<Tail>>,
+    /// Only in the evidence of a Job, which has none of the above.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job: Option<Box<JobEvidence>>,
     /// When the work was first seen to be over, from which the waits before its verdict count.
     #[serde(skip)]
     pub(super) over_since: Option<Timestamp>,
@@ -96,6 +106,11 @@ impl Evidence {
     pub fn before_guess(&self, guessed: &Snapshot) -> Option<(Snapshot, Self)> {
         let provisional = self.provisional.clone().filter(|_| guessed.pod_deleted)?;
         Some((guessed.before_verdict(), Self { provisional: Some(provisional), ..Self::default() }))
+    }
+
+    /// The outcome that an unfinished task is heading for, if any.
+    pub fn likely_outcome(&self) -> Option<&Outcome> {
+        self.provisional.as_ref().map(|verdict| &verdict.outcome)
     }
 
     /// Notes what one version of the pod shows, together with its Events.

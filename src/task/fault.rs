@@ -168,6 +168,10 @@ impl FaultTable {
         Ok(())
     }
 
+    pub fn reasons(&self) -> impl Iterator<Item = &Reason> {
+        self.0.iter().filter_map(|rule| rule.reason.as_ref())
+    }
+
     /// The verdict as the first matching rule has it.
     pub fn apply(&self, verdict: Verdict, ending: &Ending<'_>, seen: &Observation<'_>) -> Verdict {
         // Whoever cancels a task must not see it retried.

@@ -9,18 +9,40 @@ pub type Milestone = (TaskState, Option<Timestamp>);
 
 /// Enters each of `milestones` that lies ahead. All but the last were missed, and are marked inferred.
 pub fn enter(task: &mut Task, milestones: &[Milestone], now: Timestamp) {
+    let state = extend(task.state(), &mut task.history, milestones, now);
+    task.set_state(state);
+}
+
+/// Does the same for a task or a Job that is in `current`. Returns the state that it is in then.
+pub fn extend(
+    mut current: TaskState,
+    history: &mut Vec<Transition>,
+    milestones: &[Milestone],
+    now: Timestamp,
+) -> TaskState {
     for (index, &(state, _)) in milestones.iter().enumerate() {
-        if !task.state().comes_before(state) {
+        if !current.comes_before(state) {
             continue;
         }
         // A state with no time of its own was entered no later than the next one.
         let time = milestones[index..].iter().find_map(|(_, time)| *time).unwrap_or(now);
-        let previous = task.history.last().and_then(|last| api::from_timestamp(last.time?));
-        task.history.push(Transition {
+        let previous = history.last().and_then(|last| api::from_timestamp(last.time?));
+        history.push(Transition {
             state: state.into(),
             time: Some(api::timestamp(previous.map_or(time, |previous| time.max(previous)))),
             inferred: index + 1 < milestones.len(),
         });
-        task.set_state(state);
+        current = state;
     }
+    current
+}
+
+/// When `state` was entered, if it was.
+pub fn entered(history: &[Transition], state: TaskState) -> Option<Timestamp> {
+    api::from_timestamp(history.iter().find(|step| step.state() == state)?.time?)
+}
+
+/// When the task began to be stopped, or else when it ended.
+pub fn end_began(history: &[Transition]) -> Option<Timestamp> {
+    api::from_timestamp(history.iter().find(|step| TaskState::Running.comes_before(step.state()))?.time?)
 }

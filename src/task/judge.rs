@@ -173,8 +173,7 @@ impl<'a> Judge<'a> {
         if (was_given_up || cause.outcome.reason == Reason::Deleted)
             && let Some((container, exit)) = self.crash_loop(began.unwrap_or(self.seen.now))
         {
-            let how = if exit.is_oom_kill() { "an OOM kill".into() } else { format!("exit code {}", exit.code) };
-            verdict.outcome.message += &format!("; container {} kept crashing, last with {how}", container.name);
+            verdict.outcome.message += &format!("; {}", describe_crash_loop(container, exit));
             verdict.container = container.name.clone();
             ending = Ending { container: &container.name, exit: Some(exit), is_crash_loop: true, ..ending };
         }
@@ -244,6 +243,11 @@ pub fn stopped_by_kubelet(seen: &SeenExit) -> Option<Verdict> {
         outcome.fault = Fault::Unknown;
     }
     Some(Verdict { was_interrupted, ..decided_by(seen, outcome) })
+}
+
+pub fn describe_crash_loop(container: &Container, exit: &Exit) -> String {
+    let how = if exit.is_oom_kill() { "an OOM kill".into() } else { format!("exit code {}", exit.code) };
+    format!("container {} kept crashing, last with {how}", container.name)
 }
 
 fn decided_by(seen: &SeenExit, outcome: Outcome) -> Verdict {

@@ -1,10 +1,10 @@
-//! The note that podherd leaves on a pod before it ends it, so that any replica gives the same reason.
+//! The note that podherd leaves on a pod or a Job before it ends it, so that any replica gives the same reason.
 
-use crate::model::{Pod, Text, shorten};
+use crate::model::{Meta, Text, shorten};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Mark {
-    /// `KillTask`, with the caller's reason.
+    /// `KillTask` or `KillJob`, with the caller's reason.
     Kill {
         note: Text,
     },
@@ -23,9 +23,9 @@ impl Mark {
     /// The annotations that remove a mark, after a deletion that did not happen.
     pub const ERASE: [(&'static str, Option<&'static str>); 2] = [(Self::BY, None), (Self::NOTE, None)];
 
-    pub fn on(pod: &Pod) -> Option<Self> {
-        let note = || shorten(pod.meta.annotations.get(Self::NOTE).unwrap_or_default(), 4096).into();
-        match pod.meta.annotations.get(Self::BY)? {
+    pub fn on(object: &Meta) -> Option<Self> {
+        let note = || shorten(object.annotations.get(Self::NOTE).unwrap_or_default(), 4096).into();
+        match object.annotations.get(Self::BY)? {
             "kill" => Some(Self::Kill { note: note() }),
             "drain" => Some(Self::Drain),
             other => other

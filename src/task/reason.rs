@@ -8,6 +8,14 @@ use crate::model::Text;
 
 /// Declares the enum, with each variant's name as its text.
 macro_rules! reasons {
+    (verdicts: $($verdict:ident,)* ; others: $($other:ident,)*) => {
+        reasons!($($verdict,)* $($other,)*);
+
+        impl Reason {
+            /// Those that podherd itself can give a task with its verdict.
+            pub const OF_VERDICTS: &[&str] = &[$(stringify!($verdict),)*];
+        }
+    };
     ($($name:ident,)*) => {
         #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
         #[serde(from = "Text", into = "Text")]
@@ -38,6 +46,7 @@ macro_rules! reasons {
 }
 
 reasons! {
+    verdicts:
     Completed,
 
     // The task failed.
@@ -50,9 +59,12 @@ reasons! {
     ProbeFailed,
     PostStartHookFailed,
     DeadlineExceeded,
+    BackoffLimitExceeded,
     StorageLimitExceeded,
     Rejected,
     Unknown,
+    ImagePullBackOff,
+    NoProgress,
 
     // It was ended from outside.
     Evicted,
@@ -66,15 +78,24 @@ reasons! {
     StoppedByKubelet,
     Cancelled,
     Deleted,
+    Released,
+    Replaced,
     PodNotFound,
 
+    ; others:
     // It has not ended.
     SchedulingGated,
-    ImagePullBackOff,
     NodeUnreachable,
-    NoProgress,
     WaitingForContainers,
     WaitingForHelper,
+
+    // Only Jobs have these.
+    JobNotFound,
+    WaitingForSidecars,
+    WaitingForPods,
+    FailedCreate,
+    Suspended,
+    Retrying,
 }
 
 impl From<Text> for Reason {

@@ -5,7 +5,7 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 use serde::Deserialize;
 
 use super::{
-    FaultRule, Profile, ProfileConfig, Retention, Roles, Snapshot,
+    FaultRule, Profile, ProfileConfig, Reason, Retention, Roles, Snapshot,
     convention::Convention,
     fault::FaultTable,
     profile::{CleanedPods, Copied},
@@ -48,6 +48,8 @@ pub struct Rules {
     pub profiles: Vec<Profile>,
     pub retention: Retention,
     pub(super) node_lost_after: Duration,
+    /// How long a verdict waits for its log to be read. `None` where no logs are kept.
+    pub wait_for_tail: Option<Duration>,
     pub(super) faults: FaultTable,
     conventions: Vec<Convention>,
     known_sidecars: Vec<ContainerPattern>,
@@ -95,6 +97,7 @@ impl Rules {
                 max_bytes: config.max_retained_bytes,
             },
             node_lost_after: config.node_lost_after.0,
+            wait_for_tail: None,
             faults: FaultTable::built_in()?,
             conventions: Convention::built_in()?,
             known_sidecars,
@@ -146,9 +149,19 @@ impl Rules {
         self.conventions.iter().filter(|convention| convention.matches(pod))
     }
 
-    /// The pod annotations that some profile reads.
+    /// The pod annotations that a task is made from.
     pub fn pod_annotations(&self) -> impl Iterator<Item = &str> {
-        self.profiles.iter().flat_map(Profile::pod_annotations)
+        self.profiles.iter().flat_map(Profile::pod_annotations).chain([super::describe::JOB_INDEX])
+    }
+
+    /// How long a Job may go without progress before it is stuck: as long as its pods may.
+    pub fn job_stuck_after(&self) -> Duration {
+        self.or_plain(self.profile_named("job")).stuck_after
+    }
+
+    /// The reasons that fault rules can give.
+    pub fn reasons_of_fault_rules(&self) -> impl Iterator<Item = &Reason> {
+        self.faults.reasons()
     }
 
     /// Whether any profile has podherd delete pods unasked.

@@ -1,4 +1,4 @@
-//! One version of a task, encoded once and shared by everything that sends or stores it.
+//! One version of a task or of a Job, encoded once and shared by everything that sends or stores it.
 
 use std::sync::Arc;
 
@@ -6,21 +6,34 @@ use jiff::Timestamp;
 use prost::Message;
 
 use crate::{
-    api::{self, Task, TaskState},
+    api::{self, Job, Task, TaskState},
     model::{Pairs, Text, Uid},
 };
 
-/// The encoded `Task`, and beside it the fields that filters and look-ups read.
+/// What a snapshot is of. Both kinds go through the same journal, stores and feeds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Task,
+    Job,
+}
+
+/// The encoded `Task` or `Job`, and beside it the fields that filters and look-ups read.
+///
+/// A Job has its name as `pod_name` and as `key`, its own deletion as `pod_deleted`, and no profile or node.
 #[derive(Debug, PartialEq)]
 pub struct Snapshot {
+    pub kind: Kind,
     pub uid: Uid,
     pub namespace: Text,
     pub pod_name: Text,
     pub key: Text,
     pub profile: Text,
     pub node: Text,
+    /// The UID of a task's Job, or the name of a Job's CronJob. Empty where there is none.
+    pub owner: Text,
     pub labels: Pairs,
     pub state: TaskState,
+    pub is_stuck: bool,
     pub created: Timestamp,
     pub pod_deleted: bool,
     /// The labels are as large as all the rest, so they stay in `labels`, which the pod and other versions share.
@@ -31,14 +44,17 @@ impl Snapshot {
     /// `task.labels` must be empty: `labels` takes its place.
     pub(super) fn new(uid: Uid, task: &Task, labels: Pairs) -> Self {
         Self {
+            kind: Kind::Task,
             uid,
             namespace: task.namespace.as_str().into(),
             pod_name: task.pod_name.as_str().into(),
             key: task.key.as_str().into(),
             profile: task.profile.as_str().into(),
             node: task.node.as_ref().map(|node| node.name.as_str().into()).unwrap_or_default(),
+            owner: task.job_uid.as_str().into(),
             labels,
             state: task.state(),
+            is_stuck: task.stuck,
             created: task.history.first().and_then(|first| api::from_timestamp(first.time?)).unwrap_or_default(),
             pod_deleted: task.pod_deleted,
             encoded_without_labels: task.encode_to_vec().into(),
@@ -50,7 +66,32 @@ impl Snapshot {
         Self::new(task.uid.as_str().into(), &task, labels.iter().map(|(key, value)| (&**key, &**value)).collect())
     }
 
-    /// The whole `Task`, in two pieces.
+    /// `job.labels` must be empty: `labels` takes its place.
+    pub fn of_job(job: &Job, labels: Pairs) -> Self {
+        Self {
+            kind: Kind::Job,
+            uid: job.uid.as_str().into(),
+            namespace: job.namespace.as_str().into(),
+            pod_name: job.name.as_str().into(),
+            key: job.name.as_str().into(),
+            profile: Text::default(),
+            node: Text::default(),
+            owner: job.cron_job.as_str().into(),
+            labels,
+            state: job.state(),
+            is_stuck: job.stuck,
+            created: job.history.first().and_then(|first| api::from_timestamp(first.time?)).unwrap_or_default(),
+            pod_deleted: job.job_deleted,
+            encoded_without_labels: job.encode_to_vec().into(),
+        }
+    }
+
+    pub fn from_job(mut job: Job) -> Self {
+        let labels = std::mem::take(&mut job.labels);
+        Self::of_job(&job, labels.iter().map(|(key, value)| (&**key, &**value)).collect())
+    }
+
+    /// The whole message, in two pieces.
     pub fn encoded(&self) -> [&[u8]; 2] {
         [&self.encoded_without_labels, self.labels.encoded()]
     }
@@ -73,11 +114,35 @@ impl Snapshot {
         Task::decode(&*self.encoded_without_labels).unwrap_or_default()
     }
 
-    /// The fields that never change once the task has ended. The others are empty.
-    pub fn verdict(&self) -> Task {
-        let mut verdict = Task::default();
-        copy_verdict(self.task_without_labels(), &mut verdict);
-        verdict
+    pub fn job(&self) -> Job {
+        Job::decode(&*self.encoded().concat()).unwrap_or_default()
+    }
+
+    pub fn job_without_labels(&self) -> Job {
+        Job::decode(&*self.encoded_without_labels).unwrap_or_default()
+    }
+
+    /// The fields that never change once the task or the Job has ended, encoded.
+    pub fn verdict(&self) -> Vec<u8> {
+        match self.kind {
+            Kind::Task => {
+                let mut verdict = Task::default();
+                copy_verdict(self.task_without_labels(), &mut verdict);
+                verdict.encode_to_vec()
+            }
+            Kind::Job => {
+                let mut verdict = Job::default();
+                copy_job_verdict(self.job_without_labels(), &mut verdict);
+                verdict.encode_to_vec()
+            }
+        }
+    }
+
+    /// This Job, without its labels, with the verdict of `other`.
+    pub fn job_with_verdict_of(&self, other: &Self) -> Job {
+        let mut job = Job { stuck: false, ..self.job_without_labels() };
+        copy_job_verdict(other.job_without_labels(), &mut job);
+        job
     }
 
     pub fn has_verdict_of(&self, other: &Self) -> bool {
@@ -110,7 +175,14 @@ impl Snapshot {
         Self::new(self.uid.clone(), &task, self.labels.clone())
     }
 
-    /// This task under the name that its cluster has now. A stored one can have an earlier name.
+    pub fn without_labels(&self) -> Self {
+        match self.kind {
+            Kind::Task => Self::from_task(self.task_without_labels()),
+            Kind::Job => Self::from_job(self.job_without_labels()),
+        }
+    }
+
+    /// This task or Job under the name that its cluster has now. A stored one can have an earlier name.
     pub fn in_cluster(self: Arc<Self>, cluster: &str) -> Arc<Self> {
         /// Reads one field of a `Task`, which is much faster than reading all.
         #[derive(Message)]
@@ -121,6 +193,10 @@ impl Snapshot {
 
         if ClusterOnly::decode(&*self.encoded_without_labels).is_ok_and(|task| task.cluster == cluster) {
             return self;
+        }
+        if self.kind == Kind::Job {
+            let job = Job { cluster: cluster.into(), ..self.job_without_labels() };
+            return Arc::new(Self::of_job(&job, self.labels.clone()));
         }
         let task = Task { cluster: cluster.into(), ..self.task_without_labels() };
         Arc::new(Self::new(self.uid.clone(), &task, self.labels.clone()))
@@ -136,6 +212,20 @@ fn copy_verdict(from: Task, to: &mut Task) {
     to.fault_rule = from.fault_rule;
     to.retryable = from.retryable;
     to.exit_code = from.exit_code;
+    to.started = from.started;
+    to.history = from.history;
+}
+
+fn copy_job_verdict(from: Job, to: &mut Job) {
+    to.state = from.state;
+    to.reason = from.reason;
+    to.message = from.message;
+    to.condition_reason = from.condition_reason;
+    to.fault = from.fault;
+    to.retryable = from.retryable;
+    to.exit_code = from.exit_code;
+    to.deciding_task_uid = from.deciding_task_uid;
+    to.deciding_pod_name = from.deciding_pod_name;
     to.started = from.started;
     to.history = from.history;
 }

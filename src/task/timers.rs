@@ -11,11 +11,20 @@ pub struct CurrentWatches {
     pub pods: bool,
     pub events: bool,
     pub nodes: bool,
+    pub jobs: JobWatch,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum JobWatch {
+    Current,
+    Behind,
+    /// podherd may not watch Jobs, or has never been able to, so there is nothing to wait for.
+    Absent,
 }
 
 impl CurrentWatches {
-    pub const ALL: Self = Self { pods: true, events: true, nodes: true };
-    pub const NONE: Self = Self { pods: false, events: false, nodes: false };
+    pub const ALL: Self = Self { pods: true, events: true, nodes: true, jobs: JobWatch::Current };
+    pub const NONE: Self = Self { pods: false, events: false, nodes: false, jobs: JobWatch::Behind };
 }
 
 /// What a deadline reads besides the pod.
@@ -25,6 +34,7 @@ pub enum Reads {
     Events,
     Nodes,
     EventsAndNodes,
+    Jobs,
 }
 
 /// When a task has to be looked at again, even if nothing about its pod changes.
@@ -68,6 +78,7 @@ impl Timers {
             Reads::Events => self.current.events,
             Reads::Nodes => self.current.nodes,
             Reads::EventsAndNodes => self.current.events && self.current.nodes,
+            Reads::Jobs => self.current.jobs != JobWatch::Behind,
         };
         if !is_current {
             self.wake_up.when_watches_recover = true;
@@ -79,6 +90,10 @@ impl Timers {
     #[must_use]
     pub fn wait_for_input(&mut self, deadline: Timestamp, reads: Reads) -> bool {
         self.input_has_ended || self.wait_until(deadline, reads)
+    }
+
+    pub fn input_has_ended(&self) -> bool {
+        self.input_has_ended
     }
 
     pub fn events_are_current(&self) -> bool {

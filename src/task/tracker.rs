@@ -1,99 +1,60 @@
 //! All tasks of one cluster: follows the cache's deltas and the clock, and says what changed.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::sync::Arc;
 
-use foldhash::{HashMap, HashMapExt, HashSet};
+use foldhash::{HashMap, HashMapExt};
 use jiff::Timestamp;
 
 use super::{
-    DueDeletion, Evidence, Profile, Rules, Snapshot, advance,
+    Change, DueDeletion, Entries, Evidence, OwnerEnding, Profile, Rules, Snapshot, TailRequest, TailTiming, advance,
     observation::Observation,
-    retained::Retained,
+    owner::Owner,
+    siblings::{Siblings, application_of_executor},
     template::Sources,
-    timers::{CurrentWatches, Timers, WakeUp},
+    timers::{CurrentWatches, JobWatch, Timers},
 };
 use crate::{
-    api::Task,
+    api::{Task, TaskState},
     cache::{Cache, Delta},
-    model::{Event, Node, Pairs, Pod, Service, Uid, time},
+    model::{Event, Node, Pairs, Pod, Service, Text, Uid},
 };
-
-#[derive(Clone, Debug)]
-pub enum Change {
-    /// The task reads differently. `ended` if this is the version that brings its verdict.
-    Task { snapshot: Arc<Snapshot>, ended: bool },
-    /// Only its evidence changed.
-    Evidence(Uid),
-    /// Its retention is over.
-    Expired(Uid),
-}
-
-impl Change {
-    pub fn uid(&self) -> &Uid {
-        match self {
-            Self::Task { snapshot, .. } => &snapshot.uid,
-            Self::Evidence(uid) | Self::Expired(uid) => uid,
-        }
-    }
-}
 
 pub struct Tracker {
     cluster: String,
     rules: Arc<Rules>,
     current: CurrentWatches,
     input_has_ended: bool,
-    entries: HashMap<Uid, Entry>,
-    /// The last versions of pods that are gone, while their verdict waits for an Event.
+    entries: Entries,
+    siblings: Siblings,
+    /// The last versions of pods that are gone, while their verdict waits for an Event or for their owner.
     gone_pods: HashMap<Uid, Arc<Pod>>,
-    alarms: BTreeSet<(Timestamp, Uid)>,
-    /// Tasks with a deadline that has passed, and that waits for a watch to be current again.
-    awaiting_watches: HashSet<Uid>,
-    retained: Retained,
+    /// By the Job's namespace and UID.
+    owner_endings: HashMap<(Text, Text), OwnerEnding>,
     due_deletions: HashMap<Uid, DueDeletion>,
-    changes: Vec<Change>,
-}
-
-struct Entry {
-    snapshot: Arc<Snapshot>,
-    /// Boxed, since a task that runs undisturbed has none.
-    evidence: Option<Box<Evidence>>,
-    alarm: Option<Timestamp>,
-}
-
-impl Entry {
-    fn evidence(&self) -> Evidence {
-        self.evidence.as_deref().cloned().unwrap_or_default()
-    }
-
-    fn gone_at(&self) -> Option<Timestamp> {
-        self.evidence.as_ref()?.gone_at
-    }
-}
-
-fn boxed_unless_empty(evidence: Evidence) -> Option<Box<Evidence>> {
-    (evidence != Evidence::default()).then(|| Box::new(evidence))
+    tail_requests: Vec<TailRequest>,
 }
 
 impl Tracker {
     pub fn new(cluster: &str, rules: Arc<Rules>) -> Self {
         Self {
             cluster: cluster.into(),
-            rules,
-            current: CurrentWatches::ALL,
+            current: CurrentWatches { jobs: JobWatch::Absent, ..CurrentWatches::ALL },
             input_has_ended: false,
-            entries: HashMap::new(),
+            entries: Entries::new(rules.retention),
+            siblings: Siblings::default(),
             gone_pods: HashMap::new(),
-            alarms: BTreeSet::new(),
-            awaiting_watches: HashSet::default(),
-            retained: Retained::default(),
+            owner_endings: HashMap::new(),
             due_deletions: HashMap::new(),
-            changes: Vec::new(),
+            tail_requests: Vec::new(),
+            rules,
         }
     }
 
     #[doc(hidden)]
     pub fn offline(rules: Arc<Rules>) -> Self {
-        Self { current: CurrentWatches { pods: false, ..CurrentWatches::ALL }, ..Self::new("", rules) }
+        let mut tracker = Self::new("", rules);
+        tracker.set_current(false);
+        tracker
     }
 
     /// Says whether the watch on pods is current. While it is not, no timer ends a task.
@@ -103,12 +64,9 @@ impl Tracker {
 
     /// Says which watches are current. A timer that reads one that is not waits for it.
     pub fn set_current_watches(&mut self, current: CurrentWatches) {
-        if current == self.current {
-            return;
-        }
-        self.current = current;
-        for uid in std::mem::take(&mut self.awaiting_watches) {
-            self.set_alarm(&uid, Some(Timestamp::MIN));
+        if current != self.current {
+            self.current = current;
+            self.entries.watches_changed();
         }
     }
 
@@ -116,7 +74,7 @@ impl Tracker {
     pub fn finish(&mut self, cache: &Cache, now: Timestamp) {
         self.current = CurrentWatches::ALL;
         self.input_has_ended = true;
-        for uid in Vec::from_iter(self.entries.keys().cloned()) {
+        for uid in Vec::from_iter(self.tasks().map(|task| task.uid.clone())) {
             self.observe_again(cache, &uid, now);
         }
     }
@@ -125,16 +83,26 @@ impl Tracker {
         &self.cluster
     }
 
+    pub fn entries(&self) -> &Entries {
+        &self.entries
+    }
+
     pub fn get(&self, uid: &str) -> Option<&Arc<Snapshot>> {
-        self.entries.get(uid).map(|entry| &entry.snapshot)
+        self.entries.get(uid)
     }
 
     pub fn evidence(&self, uid: &str) -> Option<&Evidence> {
-        self.entries.get(uid)?.evidence.as_deref()
+        self.entries.evidence(uid)
     }
 
     pub fn tasks(&self) -> impl Iterator<Item = &Arc<Snapshot>> {
-        self.entries.values().map(|entry| &entry.snapshot)
+        self.entries.iter()
+    }
+
+    /// The tasks of a Job, oldest first.
+    pub fn tasks_of_job(&self, namespace: &str, job_uid: &str) -> impl Iterator<Item = &Arc<Snapshot>> + use<'_> {
+        let tasks = self.siblings.of(namespace, job_uid).filter_map(|(_, uid)| self.get(uid));
+        tasks.filter(|task| !task.owner.is_empty())
     }
 
     /// The deletions that profiles ask for, and that have not happened yet.
@@ -149,40 +117,38 @@ impl Tracker {
 
     /// The changes since the last call, in order.
     pub fn take_changes(&mut self) -> Vec<Change> {
-        std::mem::take(&mut self.changes)
+        self.entries.take_changes()
+    }
+
+    /// The logs that have become worth reading since the last call.
+    pub fn take_tail_requests(&mut self) -> Vec<TailRequest> {
+        std::mem::take(&mut self.tail_requests)
     }
 
     /// Takes up a stored task. That is no change.
     pub fn restore(&mut self, snapshot: Arc<Snapshot>, evidence: Evidence) {
         let snapshot = self.rules.in_current_profile(snapshot.in_cluster(&self.cluster));
-        let uid = snapshot.uid.clone();
-        self.insert(uid, Entry { snapshot, evidence: boxed_unless_empty(evidence), alarm: None });
+        self.siblings.replace(None, &snapshot);
+        self.entries.restore(snapshot, evidence);
     }
 
     /// Gives a task the verdict that another replica has committed, in place of any of its own.
     pub fn adopt(&mut self, cache: &Cache, theirs: &Snapshot, their_evidence: &Evidence, now: Timestamp) {
         let uid = &theirs.uid;
-        let ours = self.entries.get(uid);
         let has_pod = cache.pods.get(uid).is_some();
-        let has_news = match ours {
-            None => their_evidence.gone_at.is_none_or(|gone_at| now < time::after(gone_at, self.rules.retention.age)),
-            // Of a pod that it sees or saw go, this replica knows as much.
-            Some(ours) if has_pod || ours.snapshot.pod_deleted => !ours.snapshot.has_verdict_of(theirs),
-            Some(_) => true,
-        };
-        if !has_news {
+        if !self.entries.is_news(theirs, their_evidence, has_pod, now) {
             return;
         }
 
         let mut evidence = Evidence::default();
         evidence.decided_at = their_evidence.decided_at;
         let mut base = theirs;
-        if let (Some(ours), true) = (ours, has_pod) {
-            base = &ours.snapshot;
+        if let (Some(ours), true) = (self.get(uid), has_pod) {
+            base = ours;
         } else if self.gone_pods.contains_key(uid) {
             evidence.gone_at = Some(now);
         } else {
-            evidence.gone_at = ours.and_then(Entry::gone_at).or(their_evidence.gone_at);
+            evidence.gone_at = self.evidence(uid).and_then(|ours| ours.gone_at).or(their_evidence.gone_at);
         }
         let mut task = base.with_verdict_of(theirs);
         task.cluster = self.cluster.clone();
@@ -204,10 +170,9 @@ impl Tracker {
     pub fn on_node(&mut self, cache: &Cache, delta: &Delta<Node>, now: Timestamp) {
         for pod in cache.pods_on(&delta.object().meta.name) {
             if delta.is_gone()
-                && let Some(entry) = self.entries.get_mut(&pod.meta.uid)
-                && !entry.snapshot.state.is_terminal()
+                && let Some(evidence) = self.entries.evidence_to_amend(&pod.meta.uid)
             {
-                entry.evidence.get_or_insert_default().node_gone_since = Some(now);
+                evidence.node_gone_since = Some(now);
             }
             self.observe(cache, pod, false, now);
         }
@@ -231,6 +196,32 @@ impl Tracker {
         }
     }
 
+    /// Says why a Job deletes its pods, or that it has none left to delete.
+    pub fn on_owner_ending(&mut self, cache: &Cache, job: &Snapshot, ending: Option<OwnerEnding>, now: Timestamp) {
+        let key = (job.namespace.clone(), Text::new(&job.uid));
+        let Some(ending) = ending else {
+            self.owner_endings.remove(&key);
+            return;
+        };
+        self.owner_endings.insert(key, ending);
+        let waits = |task: &&Arc<Snapshot>| self.evidence(&task.uid).is_some_and(|it| it.inquiry.is_some());
+        let waiting = self.tasks_of_job(&job.namespace, &job.uid).filter(waits).map(|task| task.uid.clone());
+        for uid in Vec::from_iter(waiting) {
+            self.observe_again(cache, &uid, now);
+        }
+    }
+
+    /// Says that a log has been read, or can't be, so that the verdict need not wait any longer.
+    pub fn on_tail_done(&mut self, cache: &Cache, request: &TailRequest, now: Timestamp) {
+        let tail = self.entries.evidence_to_amend(&request.uid).and_then(|evidence| evidence.tail.as_mut());
+        if let Some(tail) = tail.filter(|tail| tail.container == request.container)
+            && request.timing == TailTiming::Now
+        {
+            tail.is_done = true;
+            self.observe_again(cache, &request.uid, now);
+        }
+    }
+
     /// After a list of `namespace`, or of all, ends the restored tasks whose pods it lacked.
     pub fn vanish_unlisted(&mut self, cache: &Cache, namespace: Option<&str>, unreadable: &[Uid], now: Timestamp) {
         let is_unlisted = |task: &&Arc<Snapshot>| {
@@ -247,16 +238,13 @@ impl Tracker {
 
     /// When `tick` next has something to do.
     pub fn next_alarm(&self) -> Option<Timestamp> {
-        let expiry = self.retained.next_expiry(self.rules.retention);
-        self.alarms.first().map(|(alarm, _)| *alarm).into_iter().chain(expiry).min()
+        self.entries.next_alarm()
     }
 
     /// Lets time pass. Call it only while the watch on pods is current.
     pub fn tick(&mut self, cache: &Cache, now: Timestamp) {
         self.set_current(true);
-        let due = self.alarms.iter().take_while(|(alarm, _)| *alarm <= now).map(|(_, uid)| uid.clone());
-        for uid in Vec::from_iter(due) {
-            self.set_alarm(&uid, None);
+        for uid in self.entries.take_due(now) {
             self.observe_again(cache, &uid, now);
         }
         self.expire(now);
@@ -264,19 +252,18 @@ impl Tracker {
 
     /// Forgets the tasks whose retention is over.
     pub fn expire(&mut self, now: Timestamp) {
-        while let Some(uid) = self.retained.next_expired(self.rules.retention, now).cloned() {
-            self.remove(&uid);
-            self.changes.push(Change::Expired(uid));
+        for task in self.entries.expire(now) {
+            self.siblings.remove(&task);
         }
     }
 
     fn vanish(&mut self, cache: &Cache, uid: &Uid, now: Timestamp) {
-        let Some(entry) = self.entries.get(uid) else { return };
-        let mut task = entry.snapshot.task_without_labels();
-        let mut evidence = entry.evidence();
-        let events = Vec::from_iter(cache.events_of(&entry.snapshot.namespace, uid));
+        let Some(snapshot) = self.get(uid) else { return };
+        let mut task = snapshot.task_without_labels();
+        let mut evidence = self.evidence(uid).cloned().unwrap_or_default();
+        let events = Vec::from_iter(cache.events_of(&snapshot.namespace, uid));
         advance::vanish(&mut task, &mut evidence, &events, now);
-        self.record(uid, &task, entry.snapshot.labels.clone(), evidence);
+        self.record(uid, &task, snapshot.labels.clone(), evidence);
     }
 
     /// Looks at the last known version of the task's pod, since something around it has changed.
@@ -291,26 +278,28 @@ impl Tracker {
     fn observe(&mut self, cache: &Cache, pod: &Arc<Pod>, is_gone: bool, now: Timestamp) {
         let uid = &pod.meta.uid;
         let rules = self.rules.clone();
-        let (mut task, mut evidence, profile) = match self.entries.get(uid) {
+        let (mut task, profile) = match self.get(uid) {
             // A task keeps the key that it was first seen with, and its profile for as long as that is configured.
-            Some(entry) => {
-                let mut task = entry.snapshot.task_without_labels();
+            Some(snapshot) => {
+                let mut task = snapshot.task_without_labels();
                 let profile = rules.profile_of_task(&task.profile, pod);
                 if let Some(profile) = profile {
                     task.profile.clone_from(&profile.name);
                 }
-                (task, entry.evidence(), rules.or_plain(profile))
+                (task, rules.or_plain(profile))
             }
             None => {
                 let Some(profile) = rules.profile_for(pod) else { return };
-                (self.new_task(pod, profile), Evidence::default(), profile)
+                (self.new_task(pod, profile), profile)
             }
         };
+        let mut evidence = self.evidence(uid).cloned().unwrap_or_default();
         let node = cache.node(&pod.node).map(Arc::as_ref);
         let service = cache.service_of(pod).map(Arc::as_ref);
         let seen = Observation {
             sources: Sources { cluster: &self.cluster, pod, node, service },
             events: cache.events_of(&pod.meta.namespace, uid).collect(),
+            owner: self.owner_of(pod),
             is_gone,
             now,
             rules: &rules,
@@ -320,12 +309,46 @@ impl Tracker {
         let mut timers = Timers::new(now, self.current, self.input_has_ended);
         let deletion = advance::advance(&mut task, &mut evidence, &seen, &mut timers);
 
+        self.pass_on_tail_request(pod, &evidence);
         self.record(uid, &task, pod.meta.labels.clone(), evidence);
         if !task.pod_deleted {
-            self.schedule(uid, timers.finish(), deletion);
+            self.entries.schedule(uid, timers.finish());
+            self.due_deletions.extend(deletion.map(|deletion| (uid.clone(), deletion)));
             if is_gone {
                 self.gone_pods.insert(uid.clone(), pod.clone());
             }
+        }
+    }
+
+    fn owner_of(&self, pod: &Pod) -> Owner<'_> {
+        let namespace = &pod.meta.namespace;
+        if let Some(job) = pod.job() {
+            if self.current.jobs == JobWatch::Absent {
+                return Owner::None;
+            }
+            return Owner::Job(self.owner_endings.get(&(namespace.clone(), job.uid.clone())));
+        }
+        let Some(application) = application_of_executor(&pod.meta.labels) else { return Owner::None };
+        let driver = pod.controller.as_ref().and_then(|owner| self.get(&owner.uid));
+        let driver =
+            driver.filter(|driver| driver.namespace == *namespace && TaskState::Running.comes_before(driver.state));
+        Owner::Application {
+            driver_ended: driver.and_then(|driver| super::history::end_began(&driver.task_without_labels().history)),
+            newest_executor: self.siblings.of(namespace, application).next_back().map(|(created, _)| created),
+        }
+    }
+
+    /// Passes on the request in `evidence`, unless the task's evidence so far has it.
+    fn pass_on_tail_request(&mut self, pod: &Pod, evidence: &Evidence) {
+        let Some(tail) = &evidence.tail else { return };
+        if self.evidence(&pod.meta.uid).and_then(|earlier| earlier.tail.as_ref()) != Some(tail) {
+            self.tail_requests.push(TailRequest {
+                uid: pod.meta.uid.clone(),
+                namespace: pod.meta.namespace.clone(),
+                pod_name: pod.meta.name.clone(),
+                container: tail.container.clone(),
+                timing: tail.timing,
+            });
         }
     }
 
@@ -341,66 +364,12 @@ impl Tracker {
         }
     }
 
-    /// Replaces the task's entry, and notes what changed. Whatever was scheduled for it is dropped.
+    /// Replaces the task's entry. Whatever was scheduled for it is dropped.
     fn record(&mut self, uid: &Uid, task: &Task, labels: Pairs, evidence: Evidence) {
-        let old = self.remove(uid);
-        let evidence = boxed_unless_empty(evidence);
         let snapshot = self.rules.in_current_profile(Arc::new(Snapshot::new(uid.clone(), task, labels)));
-        let snapshot = match old {
-            Some(old) if old.snapshot == snapshot => {
-                if old.evidence != evidence {
-                    self.changes.push(Change::Evidence(uid.clone()));
-                }
-                old.snapshot
-            }
-            old => {
-                let ended = snapshot.state.is_terminal() && old.is_none_or(|old| !old.snapshot.state.is_terminal());
-                self.changes.push(Change::Task { snapshot: snapshot.clone(), ended });
-                snapshot
-            }
-        };
-        self.insert(uid.clone(), Entry { snapshot, evidence, alarm: None });
-    }
-
-    fn schedule(&mut self, uid: &Uid, wake_up: WakeUp, deletion: Option<DueDeletion>) {
-        self.set_alarm(uid, wake_up.at);
-        if wake_up.when_watches_recover {
-            self.awaiting_watches.insert(uid.clone());
-        }
-        if let Some(deletion) = deletion {
-            self.due_deletions.insert(uid.clone(), deletion);
-        }
-    }
-
-    fn set_alarm(&mut self, uid: &Uid, alarm: Option<Timestamp>) {
-        let Some(entry) = self.entries.get_mut(uid) else { return };
-        if let Some(old) = std::mem::replace(&mut entry.alarm, alarm) {
-            self.alarms.remove(&(old, uid.clone()));
-        }
-        if let Some(alarm) = alarm {
-            self.alarms.insert((alarm, uid.clone()));
-        }
-    }
-
-    fn insert(&mut self, uid: Uid, entry: Entry) {
-        if let Some(gone_at) = entry.gone_at() {
-            self.retained.insert(&entry.snapshot, gone_at);
-        }
-        self.entries.insert(uid, entry);
-    }
-
-    /// Takes the task out of every index.
-    fn remove(&mut self, uid: &Uid) -> Option<Entry> {
-        let entry = self.entries.remove(uid)?;
-        if let Some(alarm) = entry.alarm {
-            self.alarms.remove(&(alarm, uid.clone()));
-        }
-        if let Some(gone_at) = entry.gone_at() {
-            self.retained.remove(&entry.snapshot, gone_at);
-        }
-        self.awaiting_watches.remove(uid);
+        let old = self.entries.record(snapshot.clone(), evidence);
+        self.siblings.replace(old.as_deref(), &snapshot);
         self.due_deletions.remove(uid);
         self.gone_pods.remove(uid);
-        Some(entry)
     }
 }

@@ -1,13 +1,18 @@
 //! How a task ended. These types are stored as JSON, as part of a task's `Evidence`.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::Reason;
 use crate::{
     api::{Fault, TaskState},
-    model::Text,
+    model::{Text, time},
 };
+
+/// Whatever else reports on an ending that is older than this has arrived, if it ever will.
+const RECENT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Verdict {
@@ -61,6 +66,10 @@ impl Verdict {
         Self::new(Outcome::new(FinalState::Lost, Reason::PodNotFound, Fault::Unknown, what, ""))
     }
 
+    pub fn is_recent(&self, now: Timestamp) -> bool {
+        self.time.is_none_or(|exit| time::between(exit, now) < RECENT)
+    }
+
     pub fn is_success(&self) -> bool {
         self.outcome.state == FinalState::Succeeded
     }
@@ -68,7 +77,7 @@ impl Verdict {
 
 impl Outcome {
     /// `what` is podherd's account, and `detail` what Kubernetes or the container had to say, if anything.
-    fn new(state: FinalState, reason: Reason, fault: Fault, what: &str, detail: &str) -> Self {
+    pub fn new(state: FinalState, reason: Reason, fault: Fault, what: &str, detail: &str) -> Self {
         let message = if detail.is_empty() { what.into() } else { format!("{what}: {detail}") };
         Self { state, reason, fault, message }
     }
@@ -83,6 +92,10 @@ impl Outcome {
 
     pub fn killed(reason: Reason, fault: Fault, what: &str, detail: &str) -> Self {
         Self::new(FinalState::Killed, reason, fault, what, detail)
+    }
+
+    pub fn released(why: &str) -> Self {
+        Self::killed(Reason::Released, Fault::None, "the pod was no longer needed", why)
     }
 }
 

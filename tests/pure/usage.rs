@@ -9,11 +9,17 @@ fn usage_error(arguments: &[&str]) -> String {
 }
 
 #[test]
-fn a_misplaced_database_url_is_not_quoted() {
-    for url in ["postgres://podherd:hunter2@localhost/db", "postgresql://localhost/db?password=hunter2"] {
-        for arguments in [&[url][..], &["serve", url], &["serve", "--listen", url]] {
-            let error = usage_error(arguments);
-            assert!(error.contains("<a database URL>") && !error.contains("hunter2"), "{error}");
+fn the_password_of_a_misplaced_database_url_is_not_quoted() {
+    for url in [
+        "postgres://podherd:hunter2@localhost/db",
+        "postgresql://localhost/db?password=hunter2",
+        "postgresql+psycopg2://podherd:p@ss/hunter2@localhost/db",
+        "POSTGRES://podherd:hunter2@localhost/db",
+    ] {
+        for arguments in [&[url][..], &["serve", url], &["serve", "--listen", url], &["serve", "--config", url]] {
+            let output = Command::new(env!("CARGO_BIN_EXE_podherd")).args(arguments).output().unwrap();
+            let error = String::from_utf8(output.stderr).unwrap();
+            assert!(!output.status.success() && error.contains("***") && !error.contains("hunter2"), "{error}");
         }
     }
 }

@@ -24,6 +24,7 @@ messages! {
     OwnerReference {
         1 => kind: Str<'a>,
         3 => name: Str<'a>,
+        4 => uid: Str<'a>,
         6 => controller: bool,
     }
     /// Any object, read no further than its identity.

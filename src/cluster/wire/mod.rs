@@ -2,6 +2,7 @@
 
 mod field;
 mod frames;
+mod job;
 mod meta;
 mod objects;
 mod pod;

@@ -152,8 +152,9 @@ impl Kind for model::Pod {
                 grace_period: seconds(metadata.deletion_grace_period_seconds),
             }),
             finalizers: metadata.finalizers.iter().map(text).collect(),
-            controller: controller
-                .map(|owner| Box::new(model::Owner { kind: text(&owner.kind), name: text(&owner.name) })),
+            controller: controller.map(|owner| {
+                Box::new(model::Owner { kind: text(&owner.kind), name: text(&owner.name), uid: text(&owner.uid) })
+            }),
 
             node: text(&spec.node_name),
             restart_policy: policy,
@@ -186,7 +187,7 @@ impl Kind for model::Pod {
     }
 }
 
-fn seconds(seconds: i64) -> Duration {
+pub(super) fn seconds(seconds: i64) -> Duration {
     Duration::from_secs(seconds.try_into().unwrap_or_default())
 }
 
@@ -275,7 +276,7 @@ impl PodStatus<'_> {
 }
 
 impl Condition<'_> {
-    fn reduce(&self) -> model::Condition {
+    pub(super) fn reduce(&self) -> model::Condition {
         model::Condition {
             kind: text(&self.r#type),
             is_true: &*self.status == "True",

@@ -31,6 +31,12 @@ fn across(right: Right, named: &[String], watched: &[String]) -> Vec<Right> {
     }
 }
 
+/// A Job's state tells of its pods, so it takes the right to read both.
+fn to_read_jobs(verb: &'static str, name: &str, named: &[String], watched: &[String]) -> Vec<Right> {
+    let rights = [Right::to(verb, "jobs.batch").named(name), Right::to(verb, "pods")];
+    rights.into_iter().flat_map(|right| across(right, named, watched)).collect()
+}
+
 fn unless(dry_run: bool) -> Effect {
     if dry_run { Effect::Rehearses } else { Effect::Changes }
 }
@@ -66,6 +72,18 @@ calls! {
         across(Right::to("get", "pods").named(&it.pod_name), std::slice::from_ref(&it.namespace), watched);
     "KillTask": |it: KillTaskRequest, watched| Effect::Changes =>
         across(Right::to("delete", "pods").named(&it.pod_name), std::slice::from_ref(&it.namespace), watched);
+    "SummarizeTasks": |it: SummarizeTasksRequest, watched| Effect::Reads =>
+        across(Right::to("list", "pods"), &it.namespaces, watched);
+    "GetTaskLogs": |it: GetTaskLogsRequest, watched| Effect::Reads =>
+        across(Right::to("get", "pods/log").named(&it.pod_name), std::slice::from_ref(&it.namespace), watched);
+    "WatchJobStates": |it: WatchJobStatesRequest, watched| Effect::Reads =>
+        to_read_jobs("watch", "", &it.namespaces, watched);
+    "ListJobs": |it: ListJobsRequest, watched| Effect::Reads =>
+        to_read_jobs("list", "", &it.namespaces, watched);
+    "GetJob": |it: GetJobRequest, watched| Effect::Reads =>
+        to_read_jobs("get", &it.name, std::slice::from_ref(&it.namespace), watched);
+    "KillJob": |it: KillJobRequest, watched| Effect::Changes =>
+        across(Right::to("delete", "jobs.batch").named(&it.name), std::slice::from_ref(&it.namespace), watched);
     "ShutdownSidecar": |it: ShutdownSidecarRequest, _| unless(it.dry_run) =>
         [Right::to("get", "pods"), Right::to("create", "pods/portforward")]
             .map(|right| right.within(&it.namespace).named(&it.pod_name))

@@ -13,6 +13,7 @@ use super::{
 use crate::{
     engine::{Positions, Row, StoredTask},
     store::{Contents, DataFile, Error, History, Store, blocking, row},
+    task::Kind,
 };
 
 /// Other replicas' verdicts wait while a transaction writes, so an import writes in small ones.
@@ -40,7 +41,7 @@ impl Postgres {
             self.import_tasks(tasks, &contents.positions).await?;
             count += tasks.len();
         }
-        self.check(within(TIMEOUT, self.finish_import(&fingerprint, &contents.positions)).await)?;
+        self.check(within(TIMEOUT, self.finish_import(&fingerprint, &contents)).await)?;
         tracing::info!(cluster = self.owner.name, file = ?path, tasks = count, "imported the data file");
         Ok(())
     }
@@ -99,14 +100,16 @@ impl Postgres {
         Ok(found.is_some())
     }
 
-    async fn finish_import(&self, fingerprint: &[u8], positions: &Positions) -> Result<(), Failure> {
+    async fn finish_import(&self, fingerprint: &[u8], contents: &Contents) -> Result<(), Failure> {
         let cluster = self.cluster();
         let mut transaction = self.main.begin_write().await?;
         let connection = &mut transaction.connection;
         // A database that is in use has newer positions than any file.
         let any_position = query("SELECT 1 FROM podherd_positions WHERE cluster = $1 LIMIT 1").bind(cluster);
         if any_position.fetch_optional(&mut *connection).await?.is_none() {
-            Writer { cluster, id: self.id, positions }.write_positions(connection, positions).await?;
+            let writer = Writer { cluster, id: self.id, positions: &contents.positions };
+            writer.write_positions(connection, Kind::Task, &contents.positions).await?;
+            writer.write_positions(connection, Kind::Job, &contents.job_positions).await?;
         }
         let note = query("INSERT INTO podherd_imports VALUES ($1, $2) ON CONFLICT DO NOTHING");
         note.bind(cluster).bind(fingerprint).execute(connection).await?;

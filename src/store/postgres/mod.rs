@@ -5,10 +5,18 @@ mod import;
 mod prune;
 mod read;
 mod schema;
+mod search;
+mod tails;
 mod url;
 mod write;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::Duration,
+};
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -22,11 +30,14 @@ use self::{
 use super::{Contents, Error, HistoryLimits, News, Options, Owner};
 use crate::{
     engine::{Batch, Positions, Row, StoredTask},
-    task::{Retention, Snapshot},
+    search::{Criteria, Dimension, Page, Summary},
+    task::{Kind, Retention, Snapshot},
 };
 
 /// A database that takes longer for a small transaction counts as down.
 const TIMEOUT: Duration = Duration::from_secs(10);
+/// A little longer than the database gives a search.
+const SEARCH_TIMEOUT: Duration = Duration::from_secs(65);
 /// For the transactions whose work grows with the database.
 const LONG_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -42,6 +53,10 @@ pub struct Postgres {
     main: Connection,
     lookups: Connection,
     pruning: Connection,
+    tails: Connection,
+    /// Used in turn.
+    searches: [Connection; 2],
+    searches_begun: AtomicUsize,
     state: Mutex<State>,
 }
 
@@ -68,6 +83,9 @@ impl Postgres {
             main: Connection::new(url),
             lookups: Connection::new(url),
             pruning: Connection::new(url),
+            tails: Connection::new(url),
+            searches: [Connection::new(url), Connection::new(url)],
+            searches_begun: AtomicUsize::new(0),
             state: Mutex::default(),
         };
         postgres.check(within(TIMEOUT, postgres.prepare()).await)?;
@@ -100,7 +118,8 @@ impl Postgres {
             let writer = Writer { cluster: self.cluster(), id: self.id, positions: &positions };
             let mut transaction = self.main.begin_write().await?;
             let winners = writer.write_rows(&mut transaction.connection, &rows).await?;
-            writer.write_positions(&mut transaction.connection, &batch.positions).await?;
+            writer.write_positions(&mut transaction.connection, Kind::Task, &batch.positions).await?;
+            writer.write_positions(&mut transaction.connection, Kind::Job, &batch.job_positions).await?;
             transaction.commit().await?;
             Ok(winners)
         };
@@ -132,6 +151,30 @@ impl Postgres {
             Ok(found.map(|(task, _)| task))
         };
         self.check(within(TIMEOUT, find).await)
+    }
+
+    pub async fn page(&self, criteria: &Criteria, page: &Page) -> Result<Vec<Arc<Snapshot>>, Error> {
+        let search = async {
+            let mut transaction = self.connection_for_search().begin_read().await?;
+            let found = search::page(&mut transaction.connection, self.cluster(), criteria, page).await?;
+            transaction.commit().await?;
+            Ok(found.into_iter().map(|(task, _)| task).collect())
+        };
+        self.check(within(SEARCH_TIMEOUT, search).await)
+    }
+
+    pub async fn summarize(&self, criteria: &Criteria, dimensions: &[Dimension]) -> Result<Summary, Error> {
+        let search = async {
+            let mut transaction = self.connection_for_search().begin_read().await?;
+            let summary = search::summarize(&mut transaction.connection, self.cluster(), criteria, dimensions).await?;
+            transaction.commit().await?;
+            Ok(summary)
+        };
+        self.check(within(SEARCH_TIMEOUT, search).await)
+    }
+
+    fn connection_for_search(&self) -> &Connection {
+        &self.searches[self.searches_begun.fetch_add(1, Ordering::Relaxed) % self.searches.len()]
     }
 
     pub async fn prune(&self, now: Timestamp) -> Result<(), Error> {
@@ -188,4 +231,9 @@ fn write_timeout(rows: &[&Row]) -> Duration {
 /// The time as `to_timestamp` takes it.
 fn seconds(time: Timestamp) -> f64 {
     time.max(Timestamp::UNIX_EPOCH).as_duration().as_secs_f64()
+}
+
+/// PostgreSQL's text can't hold a NUL, which an annotation, and so a key, can.
+fn storable(text: &str) -> String {
+    text.replace('\0', "\u{fffd}")
 }

@@ -21,6 +21,9 @@ const PRUNE_LOCK: i32 = 0x706f_6468;
 const DELETE_OLD: &str =
     "DELETE FROM podherd_tasks WHERE cluster = $1 AND ended_at < to_timestamp($2) AND gone_at < to_timestamp($3)";
 
+/// Jobs are retained, and have no history.
+const DELETE_OLD_JOBS: &str = "DELETE FROM podherd_tasks WHERE cluster = $1 AND is_job AND gone_at < to_timestamp($2)";
+
 const SELECT_USAGE: &str =
     "SELECT namespace, sum(bytes) FROM podherd_tasks WHERE cluster = $1 AND gone_at IS NOT NULL GROUP BY namespace";
 
@@ -54,6 +57,7 @@ pub async fn prune(
     let ended_since = seconds(time::before(now, limits.age));
     let retained_since = seconds(time::before(now, retention.age));
     query(DELETE_OLD).bind(cluster).bind(ended_since).bind(retained_since).execute(&mut *connection).await?;
+    query(DELETE_OLD_JOBS).bind(cluster).bind(retained_since).execute(&mut *connection).await?;
 
     let all = query(SELECT_USAGE).bind(cluster).fetch_all(&mut *connection).await?;
     let recent = query(SELECT_RECENT_USAGE).bind(cluster).bind(retained_since).fetch_all(&mut *connection).await?;

@@ -12,23 +12,24 @@ use crate::{
     engine::StoredTask,
     model::{Version, time},
     store::{Contents, News, row},
-    task::Retention,
+    task::{Kind, Retention},
 };
 
 const NEWS_PER_PAGE: usize = 200;
 
 const SELECT_PRESENT: &str = "
-    SELECT task, evidence FROM podherd_tasks
+    SELECT task, evidence, is_job FROM podherd_tasks
     WHERE cluster = $1 AND (cardinality($2::text[]) = 0 OR namespace = ANY($2)) AND gone_at IS NULL";
 
 const SELECT_RETAINED: &str = "
-    SELECT task, evidence FROM podherd_tasks
+    SELECT task, evidence, is_job FROM podherd_tasks
     WHERE cluster = $1 AND (cardinality($2::text[]) = 0 OR namespace = ANY($2)) AND gone_at > to_timestamp($3)
+        AND is_job = $5
     ORDER BY gone_at DESC LIMIT $4";
 
 /// The reader's own rows and those of other namespaces come without their bytes, so that the cursor passes them.
 const SELECT_NEWS: &str = "
-    SELECT CASE WHEN is_news THEN task END, CASE WHEN is_news THEN evidence END, is_news, revision, uid
+    SELECT CASE WHEN is_news THEN task END, CASE WHEN is_news THEN evidence END, is_job, is_news, revision, uid
     FROM podherd_tasks,
         LATERAL (SELECT writer <> $3 AND (cardinality($2::text[]) = 0 OR namespace = ANY($2))) AS row (is_news)
     WHERE cluster = $1 AND verdict IS NOT NULL AND (revision, uid) > ($4, $5)
@@ -68,9 +69,11 @@ impl Reader<'_> {
         let cursor = Cursor::after(revision.fetch_one(&mut *connection).await?.try_get(0)?);
 
         let mut contents = Contents::default();
-        let positions = query("SELECT namespace, version FROM podherd_positions WHERE cluster = $1").bind(self.cluster);
+        let positions =
+            query("SELECT namespace, version, is_job FROM podherd_positions WHERE cluster = $1").bind(self.cluster);
         for row in positions.fetch_all(&mut *connection).await? {
-            contents.positions.insert(row.try_get(0)?, Version(row.try_get::<&str, _>(1)?.into()));
+            let positions = if row.try_get(2)? { &mut contents.job_positions } else { &mut contents.positions };
+            positions.insert(row.try_get(0)?, Version(row.try_get::<&str, _>(1)?.into()));
         }
 
         let mut present = query(SELECT_PRESENT).bind(self.cluster).bind(self.namespaces).fetch(&mut *connection);
@@ -79,18 +82,21 @@ impl Reader<'_> {
         }
         drop(present);
 
-        let mut retained = query(SELECT_RETAINED)
-            .bind(self.cluster)
-            .bind(self.namespaces)
-            .bind(seconds(time::before(now, retention.age)))
-            .bind(i64::try_from(retention.max_tasks).unwrap_or(i64::MAX))
-            .fetch(connection);
-        let mut bytes_left = retention.max_bytes;
-        while let Some(row) = retained.try_next().await? {
-            let bytes = row.try_get::<&[u8], _>(0)?.len();
-            if bytes <= bytes_left {
-                bytes_left -= bytes;
-                contents.tasks.push(decode(&row)?);
+        for kind in [Kind::Task, Kind::Job] {
+            let mut retained = query(SELECT_RETAINED)
+                .bind(self.cluster)
+                .bind(self.namespaces)
+                .bind(seconds(time::before(now, retention.age)))
+                .bind(i64::try_from(retention.max_tasks).unwrap_or(i64::MAX))
+                .bind(kind == Kind::Job)
+                .fetch(&mut *connection);
+            let mut bytes_left = retention.max_bytes;
+            while let Some(row) = retained.try_next().await? {
+                let bytes = row.try_get::<&[u8], _>(0)?.len();
+                if bytes <= bytes_left {
+                    bytes_left -= bytes;
+                    contents.tasks.push(decode(&row)?);
+                }
             }
         }
         Ok((contents, cursor))
@@ -109,25 +115,27 @@ impl Reader<'_> {
             .await?;
         let mut news = News { tasks: Vec::new(), has_more: rows.len() == NEWS_PER_PAGE };
         for row in &rows {
-            if row.try_get(2)? {
+            if row.try_get(3)? {
                 news.tasks.push(decode(row)?);
             }
         }
         if let Some(last) = rows.last() {
-            *cursor = Cursor { revision: last.try_get(3)?, uid: last.try_get(4)? };
+            *cursor = Cursor { revision: last.try_get(4)?, uid: last.try_get(5)? };
         }
         Ok(news)
     }
 
     pub async fn ended_task(&self, connection: &mut PgConnection, uid: &str) -> Result<Option<StoredTask>, Failure> {
-        let find =
-            query("SELECT task, evidence FROM podherd_tasks WHERE cluster = $1 AND uid = $2 AND verdict IS NOT NULL");
+        let find = query(
+            "SELECT task, evidence, is_job FROM podherd_tasks WHERE cluster = $1 AND uid = $2 AND ended_at IS NOT NULL",
+        );
         find.bind(self.cluster).bind(uid).fetch_optional(connection).await?.as_ref().map(decode).transpose()
     }
 }
 
-/// Reads a row that begins with `task` and `evidence`.
+/// Reads a row that begins with `task`, `evidence` and `is_job`.
 pub fn decode(row: &PgRow) -> Result<StoredTask, Failure> {
-    row::decode(row.try_get(0)?, row.try_get(1)?)
+    let kind = if row.try_get(2)? { Kind::Job } else { Kind::Task };
+    row::decode(kind, row.try_get(0)?, row.try_get(1)?)
         .map_err(|error| Failure::Unusable(format!("a row of podherd_tasks is damaged: {error}")))
 }

@@ -1,17 +1,18 @@
 //! Writing a batch, in which the first verdict for a task wins.
 
-use prost::Message;
 use sqlx::{PgConnection, Row as _};
 
 use super::{
     connection::{Failure, query},
     read::decode,
-    seconds,
+    seconds, storable,
 };
 use crate::{
     engine::{Positions, Row, StoredTask, position_of},
     model::Version,
+    search::Facts,
     store::row,
+    task::{Kind, Snapshot},
 };
 
 const ROWS_PER_STATEMENT: usize = 1000;
@@ -22,28 +23,34 @@ const BYTES_PER_STATEMENT: usize = 4 << 20;
 const UPSERT_TASKS: &str = "
     INSERT INTO podherd_tasks AS stored
         (cluster, revision, writer, written_at, uid, namespace, task, bytes, evidence, verdict, ended_at, gone_at,
-         watch_version)
+         watch_version, is_job, end_ms, run_ms, state, fault, reason, node, profile, pod_name, key, labels)
     SELECT $1, $2, $3, now(), uid, namespace, task, length(task), evidence, verdict, to_timestamp(ended_at),
-           to_timestamp(gone_at), watch_version
-    FROM unnest($4::text[], $5::text[], $6::bytea[], $7::bytea[], $8::bytea[], $9::float8[], $10::float8[], $11::int8[])
-        AS given (uid, namespace, task, evidence, verdict, ended_at, gone_at, watch_version)
+           to_timestamp(gone_at), watch_version, is_job, facts.*
+    FROM unnest($4::text[], $5::text[], $6::bytea[], $7::bytea[], $8::bytea[], $9::float8[], $10::float8[], $11::int8[],
+                $12::bool[], $13::text[])
+            AS given (uid, namespace, task, evidence, verdict, ended_at, gone_at, watch_version, is_job, as_json),
+        jsonb_to_record(as_json::jsonb) AS facts (end_ms int8, run_ms int8, state int4, fault int4, reason text,
+            node text, profile text, pod_name text, key text, labels jsonb)
     ON CONFLICT (cluster, uid) DO UPDATE SET
         revision = excluded.revision, writer = excluded.writer, written_at = excluded.written_at,
         task = excluded.task, bytes = excluded.bytes, evidence = excluded.evidence, verdict = excluded.verdict,
-        ended_at = excluded.ended_at, gone_at = excluded.gone_at, watch_version = excluded.watch_version
+        ended_at = excluded.ended_at, gone_at = excluded.gone_at, watch_version = excluded.watch_version,
+        end_ms = excluded.end_ms, run_ms = excluded.run_ms, state = excluded.state, fault = excluded.fault,
+        reason = excluded.reason, node = excluded.node, profile = excluded.profile, pod_name = excluded.pod_name,
+        key = excluded.key, labels = excluded.labels
     WHERE stored.verdict IS NULL AND excluded.verdict IS NOT NULL
        OR stored.verdict IS NOT DISTINCT FROM excluded.verdict
           AND (stored.watch_version <= excluded.watch_version OR stored.written_at < now() - interval '1 minute')";
 
 const SELECT_WINNERS: &str = "
-    SELECT task, evidence
+    SELECT task, evidence, is_job
     FROM unnest($2::text[], $3::bytea[]) AS given (uid, verdict)
     JOIN podherd_tasks AS stored ON stored.cluster = $1 AND stored.uid = given.uid COLLATE \"C\"
     WHERE stored.verdict <> given.verdict";
 
 const UPSERT_POSITION: &str = "
-    INSERT INTO podherd_positions AS stored VALUES ($1, $2, $3, $4, now())
-    ON CONFLICT (cluster, namespace) DO UPDATE SET
+    INSERT INTO podherd_positions AS stored VALUES ($1, $2, $3, $4, $5, now())
+    ON CONFLICT (cluster, is_job, namespace) DO UPDATE SET
         version = excluded.version, watch_version = excluded.watch_version, written_at = excluded.written_at
     WHERE stored.watch_version <= excluded.watch_version OR stored.written_at < now() - interval '1 minute'";
 
@@ -65,6 +72,8 @@ pub struct Columns {
     ended_at: Vec<Option<f64>>,
     gone_at: Vec<Option<f64>>,
     watch_versions: Vec<i64>,
+    are_jobs: Vec<bool>,
+    facts: Vec<String>,
     bytes: usize,
 }
 
@@ -90,9 +99,14 @@ impl Writer<'_> {
         Ok(winners)
     }
 
-    pub async fn write_positions(&self, connection: &mut PgConnection, positions: &Positions) -> Result<(), Failure> {
+    pub async fn write_positions(
+        &self,
+        connection: &mut PgConnection,
+        kind: Kind,
+        positions: &Positions,
+    ) -> Result<(), Failure> {
         for (namespace, version) in positions {
-            let upsert = query(UPSERT_POSITION).bind(self.cluster).bind(namespace);
+            let upsert = query(UPSERT_POSITION).bind(self.cluster).bind(kind == Kind::Job).bind(namespace);
             upsert.bind(version.0.as_str()).bind(as_number(version)).execute(&mut *connection).await?;
         }
         Ok(())
@@ -116,6 +130,8 @@ impl Writer<'_> {
             .bind(&columns.ended_at)
             .bind(&columns.gone_at)
             .bind(&columns.watch_versions)
+            .bind(&columns.are_jobs)
+            .bind(&columns.facts)
             .execute(&mut *connection)
             .await?;
         if written.rows_affected() == columns.uids.len() as u64 {
@@ -132,7 +148,7 @@ impl Columns {
         let (encoded_task, encoded_evidence) = row::encode(row).map_err(sqlx::Error::Io)?;
         let mut verdict = None;
         if snapshot.state.is_terminal() {
-            let digest = ring::digest::digest(&ring::digest::SHA256, &snapshot.verdict().encode_to_vec());
+            let digest = ring::digest::digest(&ring::digest::SHA256, &snapshot.verdict());
             verdict = Some(digest.as_ref()[..16].to_vec());
         }
         self.bytes += encoded_task.len();
@@ -144,8 +160,33 @@ impl Columns {
         self.ended_at.push(row::ended_at(row).map(seconds));
         self.gone_at.push(evidence.as_ref().and_then(|evidence| evidence.gone_at).map(seconds));
         self.watch_versions.push(position_of(positions, &snapshot.namespace).map_or(0, as_number));
+        self.are_jobs.push(snapshot.kind == Kind::Job);
+        self.facts.push(facts_as_json(snapshot));
         Ok(())
     }
+}
+
+/// The columns that searches read, by name.
+fn facts_as_json(snapshot: &Snapshot) -> String {
+    if snapshot.kind == Kind::Job || !snapshot.state.is_terminal() {
+        return "{}".into();
+    }
+    let task = Facts::of(snapshot);
+    let labels =
+        serde_json::Map::from_iter(task.labels.iter().map(|(key, value)| (storable(key), storable(value).into())));
+    let facts = serde_json::json!({
+        "end_ms": task.time,
+        "run_ms": task.run_time,
+        "state": i32::from(task.state),
+        "fault": i32::from(task.fault),
+        "reason": storable(&task.reason),
+        "node": storable(task.node),
+        "profile": task.profile,
+        "pod_name": storable(task.pod_name),
+        "key": storable(task.key),
+        "labels": labels,
+    });
+    facts.to_string()
 }
 
 /// Versions that are not numbers have no order, so they all count as equal.

@@ -7,6 +7,7 @@ pub enum Kind {
     Event,
     Service,
     Budget,
+    Job,
     Lease,
     Namespace,
 }
@@ -18,6 +19,7 @@ const NAMES: &[(Kind, &str, &str)] = &[
     (Kind::Event, "Event", "events"),
     (Kind::Service, "Service", "services"),
     (Kind::Budget, "PodDisruptionBudget", "poddisruptionbudgets"),
+    (Kind::Job, "Job", "jobs"),
     (Kind::Lease, "Lease", "leases"),
     (Kind::Namespace, "Namespace", "namespaces"),
 ];

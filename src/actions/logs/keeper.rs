@@ -1,0 +1,202 @@
+//! Reading the logs that the engine asks for, and storing their last lines.
+//!
+//! Every replica does this for itself, so it needs no leader and survives the loss of one.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, LazyLock, Weak},
+    time::Duration,
+};
+
+use prometheus_client::metrics::{counter::Counter, family::Family};
+use tokio::sync::{Semaphore, watch};
+
+use super::{LogsConfig, last_lines::LastLines};
+use crate::{
+    cluster::{Api, ApiError, LogOptions},
+    herd::{TailReceipt, TailRequests, View},
+    lifecycle::Lifecycle,
+    metrics,
+    model::{Text, Uid},
+    store::Tail,
+    task::{TailRequest, TailTiming},
+};
+
+const READ_TIME: Duration = Duration::from_secs(10);
+/// For a container that is being stopped. One that takes longer is read again when it has exited.
+const FOLLOW_TIME: Duration = Duration::from_secs(600);
+/// Lines can be of any length, and a container can write fast until it is killed.
+const MAX_BYTES_READ: usize = 64 << 20;
+const MAX_PENDING: usize = 10_000;
+
+static TAILS: LazyLock<Family<[(&str, &str); 1], Counter>> =
+    LazyLock::new(|| metrics::register("log_tails", "Reads of a log in order to keep its end", Family::default()));
+
+fn count(result: &'static str, times: u64) {
+    TAILS.get_or_create(&[("result", result)]).inc_by(times);
+}
+
+/// How many reads are under way or waiting, for each task.
+#[derive(Clone, Default)]
+pub struct PendingTails(watch::Sender<HashMap<Uid, usize>>);
+
+impl PendingTails {
+    pub(super) async fn until_none_for(&self, uid: &str) {
+        // `self` has the sender, so this can't fail.
+        let _ = self.0.subscribe().wait_for(|pending| !pending.contains_key(uid)).await;
+    }
+
+    fn add(&self, uid: &Uid) {
+        self.0.send_modify(|pending| *pending.entry(uid.clone()).or_default() += 1);
+    }
+
+    fn remove(&self, uid: &Uid) {
+        self.0.send_modify(|pending| match pending.get_mut(uid) {
+            Some(reads @ 2..) => *reads -= 1,
+            _ => drop(pending.remove(uid)),
+        });
+    }
+}
+
+/// How many reads of each timing may run at once. They are apart, so that those which can wait hold up no others.
+struct Slots {
+    now: Semaphore,
+    later: Semaphore,
+    follow: Semaphore,
+}
+
+impl Slots {
+    fn new(concurrency: usize) -> Self {
+        Self {
+            now: Semaphore::new(concurrency),
+            later: Semaphore::new(concurrency.div_ceil(8)),
+            // These mostly sit idle, for a grace period each.
+            follow: Semaphore::new(concurrency * 8),
+        }
+    }
+
+    fn of(&self, timing: TailTiming) -> &Semaphore {
+        match timing {
+            TailTiming::Now => &self.now,
+            TailTiming::Later => &self.later,
+            TailTiming::Follow => &self.follow,
+        }
+    }
+}
+
+pub struct TailKeeper {
+    view: View,
+    api: Api,
+    config: LogsConfig,
+    slots: Slots,
+    pending: PendingTails,
+}
+
+impl TailKeeper {
+    pub fn new(view: View, api: Api, config: &LogsConfig, pending: PendingTails) -> Self {
+        for result in ["kept", "unreadable", "unstored", "skipped"] {
+            count(result, 0);
+        }
+        Self { view, api, slots: Slots::new(config.concurrency.get().into()), config: config.clone(), pending }
+    }
+
+    /// Takes each request at once. One namespace gets at most half of the slots and of the queue.
+    pub async fn run(self, mut requests: TailRequests, lifecycle: Lifecycle) {
+        let keeper = Arc::new(self);
+        let mut shares: HashMap<Text, Weak<Slots>> = HashMap::new();
+        while let Some(receipt) = requests.next().await {
+            let namespace = &receipt.request.namespace;
+            let share = shares.get(namespace).and_then(Weak::upgrade).unwrap_or_else(|| {
+                let share = Arc::new(Slots::new(usize::from(keeper.config.concurrency.get()).div_ceil(2)));
+                shares.retain(|_, share| share.strong_count() > 0);
+                shares.insert(namespace.clone(), Arc::downgrade(&share));
+                share
+            });
+            // Each read holds the keeper and its namespace's share, so their counts are the queues' lengths.
+            let room = if receipt.request.timing == TailTiming::Later { MAX_PENDING / 2 } else { MAX_PENDING };
+            if Arc::strong_count(&keeper) > room || Arc::strong_count(&share) > room / 2 {
+                count("skipped", 1);
+                continue;
+            }
+            let keeper = keeper.clone();
+            keeper.pending.add(&receipt.request.uid);
+            lifecycle.spawn(async move {
+                keeper.keep(&receipt, &share).await;
+                keeper.pending.remove(&receipt.request.uid);
+            });
+        }
+    }
+
+    async fn keep(&self, receipt: &TailReceipt, share: &Slots) {
+        let request = &receipt.request;
+        let _slots = (share.of(request.timing).acquire().await, self.slots.of(request.timing).acquire().await);
+        let (tail, is_whole) = self.read(request).await;
+
+        // A task that was being stopped can turn out to have succeeded, or not to have been needed.
+        let task = self.view.task(&request.uid).map(|task| task.task_without_labels());
+        if task.is_some_and(|task| task.state().is_terminal() && !task.state().is_failure(task.fault())) {
+            return;
+        }
+        // Another read may have got further.
+        if !is_whole
+            && self.view.kept_tail(&request.uid).await.is_ok_and(|kept| kept.is_some_and(|it| !it.data.is_empty()))
+        {
+            return;
+        }
+        let is_unreadable = !is_whole && tail.data.is_empty();
+        match receipt.keep(tail).await {
+            Ok(()) => count(if is_unreadable { "unreadable" } else { "kept" }, 1),
+            Err(error) => {
+                count("unstored", 1);
+                tracing::warn!(
+                    cluster = self.view.name(),
+                    uid = &*request.uid,
+                    error = error.to_string(),
+                    "cannot keep a log"
+                );
+            }
+        }
+    }
+
+    /// The log's last lines, and whether it was read to its end.
+    async fn read(&self, request: &TailRequest) -> (Tail, bool) {
+        let mut lines = LastLines::new(self.config.tail_lines.get().into(), self.config.tail_bytes.get());
+        let time = if request.timing == TailTiming::Follow { FOLLOW_TIME } else { READ_TIME };
+        let result = tokio::time::timeout(time, self.read_into(&mut lines, request)).await;
+        let problem = result.unwrap_or_else(|_| Err("the kubelet did not send it in time".into())).err();
+        let (data, is_cut) = lines.finish();
+        let note = match &problem {
+            Some(problem) if data.is_empty() => problem.clone(),
+            Some(problem) => format!("its last lines may be missing: {problem}"),
+            None if is_cut => "only its last lines were kept".into(),
+            None => String::new(),
+        };
+        (Tail { container: request.container.to_string(), data, note }, problem.is_none())
+    }
+
+    async fn read_into(&self, lines: &mut LastLines, request: &TailRequest) -> Result<(), String> {
+        const GONE: &str = "the pod was gone before podherd could read it";
+        let describe = |error: ApiError| if error.code() == Some(404) { GONE.into() } else { error.to_string() };
+
+        // Logs go by the pod's name, which another may have taken.
+        let holder =
+            self.view.cache().pods.named(&request.namespace, &request.pod_name).map(|pod| pod.meta.uid.clone());
+        if holder.is_some_and(|uid| uid != request.uid) {
+            return Err(GONE.into());
+        }
+        let options = LogOptions {
+            container: &request.container,
+            // One more shows whether there were others.
+            tail_lines: Some(i64::from(self.config.tail_lines.get()) + 1),
+            follow: request.timing == TailTiming::Follow,
+        };
+        let mut log = self.api.open_log(&request.namespace, &request.pod_name, &options).await.map_err(describe)?;
+        while let Some(chunk) = log.next().await.map_err(describe)? {
+            lines.push(&chunk);
+            if lines.bytes_read > MAX_BYTES_READ {
+                return Err(format!("podherd stopped reading after {} MiB", MAX_BYTES_READ >> 20));
+            }
+        }
+        Ok(())
+    }
+}

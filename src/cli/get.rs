@@ -1,0 +1,175 @@
+//! `podherd get`.
+
+use anyhow::ensure;
+use jiff::Timestamp;
+use tonic::Code;
+
+use super::{
+    connection::{Client, Connection},
+    filters::Filters,
+    job_view,
+    output::{self, Output, WideOutput, table},
+    target::{Named, Target, get_task_or_history},
+    task_view,
+};
+use crate::api::{self, *};
+
+/// How many of a Job's tasks are shown with it.
+const TASKS_OF_A_JOB: i32 = 20;
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  podherd get --state failed --since 12h
+  podherd get --stuck -o wide
+  podherd get -n etl job/nightly
+  podherd get -n etl cronjob/nightly    lists its runs
+  podherd get job/                      lists all Jobs")]
+pub struct Args {
+    #[command(flatten)]
+    target: Target,
+    /// List only the newest N tasks
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    limit: Option<u32>,
+    #[command(flatten)]
+    output: WideOutput,
+    #[command(flatten)]
+    filters: Filters,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let named = args.target.read(&args.connection.cluster)?;
+    let is_one = matches!(named, Named::Task(_) | Named::Job(_));
+    ensure!(
+        !is_one || !args.filters.are_given() && args.limit.is_none(),
+        "filters are for lists; leave them out, or the name"
+    );
+    let mut client = args.connection.open().await?;
+    match named {
+        Named::Task(request) => show_task(&mut client, request, args.output.plain()).await,
+        Named::Job(request) => show_job(&mut client, request, args.output.plain()).await,
+        Named::Jobs { cron_job } => list_jobs(&mut client, cron_job, &args).await,
+        Named::Nothing => list_tasks(&mut client, &args).await,
+    }
+}
+
+async fn show_task(client: &mut Client, request: GetTaskRequest, output: Output) -> anyhow::Result<()> {
+    let hint = match request.pod_name.as_str() {
+        "job" | "jobs" => "; `podherd get job/` lists Jobs",
+        "pod" | "pods" | "tasks" => "; `podherd get` lists tasks",
+        _ => "",
+    };
+    let found = get_task_or_history(client, request).await.map_err(|status| match status.code() {
+        Code::NotFound => tonic::Status::not_found(format!("{}{hint}", status.message())),
+        _ => status,
+    })?;
+    output.print(&found, || found.task.iter().map(|task| task_view::details(task, &found.events)).collect())
+}
+
+async fn show_job(client: &mut Client, request: GetJobRequest, output: Output) -> anyhow::Result<()> {
+    let found = client.get_job(request).await?.into_inner();
+    let Some(job) = found.job.as_ref().filter(|_| !output.is_json()) else { return output.print(&found, String::new) };
+    // They are an extra, so a caller who may not list them still gets the Job.
+    let tasks = newest_tasks_of(client, job, TASKS_OF_A_JOB).await.unwrap_or_default();
+    output::print(&job_view::details(job, &tasks))
+}
+
+pub async fn newest_tasks_of(client: &mut Client, job: &Job, count: i32) -> Result<Vec<Task>, tonic::Status> {
+    let request = ListTasksRequest {
+        cluster: job.cluster.clone(),
+        namespaces: vec![job.namespace.clone()],
+        label_selector: format!("controller-uid={}", job.uid),
+        newest_first: true,
+        page_size: count,
+        ..ListTasksRequest::default()
+    };
+    let mut tasks = client.list_tasks(request).await?.into_inner().tasks;
+    tasks.retain(|task| task.job_uid == job.uid);
+    Ok(tasks)
+}
+
+async fn list_tasks(client: &mut Client, args: &Args) -> anyhow::Result<()> {
+    let Args { target, filters, output, connection, limit } = args;
+    let mut request = filters.request(&connection.cluster, target.namespace.as_ref(), target.profile.as_ref());
+    request.newest_first = filters.has_period() || limit.is_some();
+    let mut left = limit.map_or(usize::MAX, |limit| limit as usize);
+    let mut rows = Vec::new();
+    loop {
+        request.page_size = left.try_into().unwrap_or(i32::MAX);
+        let page = client.list_tasks(request.clone()).await?.into_inner();
+        for task in page.tasks.iter().take(left) {
+            output.plain().print(task, String::new)?;
+            if !output.plain().is_json() {
+                rows.push(task_view::row(task, Timestamp::now()));
+            }
+        }
+        left = left.saturating_sub(page.tasks.len());
+        request.page_token = page.next_page_token;
+        if request.page_token.is_empty() || left == 0 {
+            break;
+        }
+    }
+    if !request.newest_first {
+        rows.sort();
+    }
+    print_table(task_view::COLUMNS, task_view::NARROW_COLUMNS, rows, *output)
+}
+
+/// The server has few filters for Jobs, which are few and all in its memory. The others are applied here.
+async fn list_jobs(client: &mut Client, cron_job: String, args: &Args) -> anyhow::Result<()> {
+    let Args { target, filters, output, connection, limit } = args;
+    ensure!(filters.nodes.is_empty(), "--node is for tasks, since a Job's pods can be on many");
+    let mut request = ListJobsRequest {
+        cluster: connection.cluster.clone(),
+        namespaces: Vec::from_iter(target.namespace.clone()),
+        label_selector: filters.selector.clone().unwrap_or_default(),
+        cron_job,
+        ..ListJobsRequest::default()
+    };
+    let mut jobs = Vec::new();
+    loop {
+        let page = client.list_jobs(request.clone()).await?.into_inner();
+        jobs.extend(page.jobs.into_iter().filter(|job| passes(job, filters)));
+        request.page_token = page.next_page_token;
+        if request.page_token.is_empty() {
+            break;
+        }
+    }
+    let created = |job: &Job| job.history.first().and_then(|first| api::from_timestamp(first.time?));
+    jobs.sort_by_key(|job| std::cmp::Reverse((created(job), job.name.clone())));
+    jobs.truncate(limit.map_or(usize::MAX, |limit| limit as usize));
+    for job in &jobs {
+        output.plain().print(job, String::new)?;
+    }
+    let rows = jobs.iter().map(|job| job_view::row(job, Timestamp::now())).collect();
+    print_table(job_view::COLUMNS, job_view::NARROW_COLUMNS, rows, *output)
+}
+
+fn passes(job: &Job, filters: &Filters) -> bool {
+    let ended =
+        job.history.last().filter(|last| last.state().is_terminal()).and_then(|last| api::from_timestamp(last.time?));
+    let period = filters.since.unwrap_or(Timestamp::MIN)..filters.until.unwrap_or(Timestamp::MAX);
+    (filters.states.is_empty() || filters.states.contains(&job.state()))
+        && (filters.faults.is_empty() || filters.faults.contains(&job.fault()))
+        && (filters.reasons.is_empty()
+            || filters.reasons.contains(&job.reason)
+            || filters.reasons.contains(&job.condition_reason))
+        && (!filters.stuck || job.stuck)
+        && (!filters.has_period() || ended.is_some_and(|ended| period.contains(&ended)))
+}
+
+/// Without `-o wide`, only the first `narrow` columns are shown.
+fn print_table<const N: usize>(
+    columns: [&str; N],
+    narrow: usize,
+    rows: Vec<[String; N]>,
+    output: WideOutput,
+) -> anyhow::Result<()> {
+    if output.plain().is_json() {
+        return Ok(());
+    }
+    let shown = if output.is_wide() { N } else { narrow };
+    let rows = [columns.map(String::from)].into_iter().chain(rows);
+    output::print(&table("", rows.map(|row| row.into_iter().take(shown))))
+}

@@ -1,0 +1,109 @@
+//! Naming a task or a Job on the command line.
+
+use anyhow::{bail, ensure};
+use tonic::Code;
+
+use super::connection::Client;
+use crate::api::{GetJobRequest, GetTaskRequest, GetTaskResponse, ListTasksRequest};
+
+#[derive(clap::Args)]
+pub struct Target {
+    /// A pod's name, or job/NAME
+    #[arg(value_name = "POD")]
+    pub pod_name: Option<String>,
+    /// The pod's UID, or with job/ the Job's
+    #[arg(long)]
+    pub uid: Option<String>,
+    /// The scheduler's key
+    #[arg(long)]
+    pub key: Option<String>,
+    /// The namespace
+    #[arg(short, long, value_name = "NAME")]
+    pub namespace: Option<String>,
+    /// The task's profile
+    #[arg(long, value_name = "NAME")]
+    pub profile: Option<String>,
+}
+
+pub enum Named {
+    Task(GetTaskRequest),
+    Job(GetJobRequest),
+    /// `job/`, or the runs of `cronjob/NAME`.
+    Jobs {
+        cron_job: String,
+    },
+    Nothing,
+}
+
+impl Target {
+    pub fn read(&self, cluster: &str) -> anyhow::Result<Named> {
+        let [argument, uid, key, namespace, profile] =
+            [&self.pod_name, &self.uid, &self.key, &self.namespace, &self.profile]
+                .map(|it| it.clone().unwrap_or_default());
+        let cluster = cluster.to_owned();
+        let (kind, name) = argument.split_once('/').unwrap_or(("pod", &argument));
+        // As kubectl takes them, and as it prints them with -o name.
+        let kind = kind.to_lowercase();
+        let kind = kind.trim_end_matches(".batch").trim_end_matches('s');
+        if matches!(kind, "pod" | "po") {
+            if self.pod_name.is_none() && self.uid.is_none() && self.key.is_none() {
+                return Ok(Named::Nothing);
+            }
+            return Ok(Named::Task(GetTaskRequest { cluster, namespace, uid, key, pod_name: name.into(), profile }));
+        }
+        ensure!(matches!(kind, "job" | "cronjob" | "cj"), "{argument:?} is neither a pod's name nor job/NAME");
+        ensure!(
+            self.key.is_none() && self.profile.is_none(),
+            "--key and --profile are for tasks, and {argument} is not one"
+        );
+        match (kind, name, uid.as_str()) {
+            ("job", "", "") => Ok(Named::Jobs { cron_job: String::new() }),
+            ("job", ..) => Ok(Named::Job(GetJobRequest { cluster, namespace, name: name.into(), uid })),
+            (_, "", _) => bail!("name the CronJob, as in cronjob/nightly"),
+            (_, _, "") => Ok(Named::Jobs { cron_job: name.into() }),
+            _ => bail!("--uid names a pod or a Job, and {argument} is neither"),
+        }
+    }
+}
+
+impl Named {
+    /// The error of a command that needs one task or one Job, and got neither.
+    pub fn not_one(&self) -> anyhow::Error {
+        match self {
+            Self::Jobs { cron_job } if !cron_job.is_empty() => {
+                anyhow::anyhow!("name one run as job/NAME; `podherd get cronjob/{cron_job}` lists them")
+            }
+            _ => anyhow::anyhow!("name one pod, or one Job as job/NAME"),
+        }
+    }
+}
+
+/// As `GetTask`, but a pod's name or a key is also looked for in the history, which `podherd get --since` shows.
+pub async fn get_task_or_history(
+    client: &mut Client,
+    request: GetTaskRequest,
+) -> Result<GetTaskResponse, tonic::Status> {
+    let not_found = match client.get_task(request.clone()).await {
+        Err(status) if status.code() == Code::NotFound && request.uid.is_empty() => status,
+        other => return other.map(tonic::Response::into_inner),
+    };
+    let unless_empty = |text: String| Vec::from_iter((!text.is_empty()).then_some(text));
+    let search = ListTasksRequest {
+        cluster: request.cluster,
+        namespaces: unless_empty(request.namespace),
+        profiles: unless_empty(request.profile),
+        keys: unless_empty(request.key),
+        pod_names: unless_empty(request.pod_name),
+        ended_after: Some(prost_types::Timestamp::default()),
+        newest_first: true,
+        page_size: 1,
+        ..ListTasksRequest::default()
+    };
+    // A caller who may not list, or an older server that ignores the name, leaves the first answer as it is.
+    let names = search.pod_names.clone();
+    let newest = client.list_tasks(search).await.ok().and_then(|page| page.into_inner().tasks.pop());
+    match newest.filter(|task| names.is_empty() || names.contains(&task.pod_name)) {
+        Some(task) => Ok(GetTaskResponse { task: Some(task), events: Vec::new() }),
+        None => Err(not_found),
+    }
+}

@@ -1,0 +1,208 @@
+//! `podherd wait`.
+
+use std::time::Duration;
+
+use clap::ArgGroup;
+use tonic::{Code, Status};
+
+use super::{
+    ExitWith,
+    connection::{Client, Connection},
+    job_view,
+    output::{Output, printable},
+    target::{Named, Target},
+    task_view,
+    watch::is_passing,
+};
+use crate::{
+    api::{watch_job_states_response::Event as JobEvent, watch_task_states_response::Event as TaskEvent, *},
+    model::time::{friendly, parse_duration},
+};
+
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+/// As `timeout` exits.
+const TIMED_OUT: u8 = 124;
+
+#[derive(clap::Args)]
+#[command(
+    group(ArgGroup::new("task").args(["pod_name", "uid", "key"]).required(true).multiple(true)),
+    after_help = "Exit status:
+    0  it succeeded
+    1  podherd could not find it, or could not be asked
+    2  the command line is wrong
+    3  it failed or was cancelled, and the fault is the user's
+    4  it failed, and a retry may well succeed
+    5  it failed or was lost, and nothing says whose fault it is
+    6  it was no longer needed
+  124  --timeout passed first"
+)]
+pub struct Args {
+    #[command(flatten)]
+    target: Target,
+    /// Give up after this long, such as 2h [default: never]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    timeout: Option<Duration>,
+    #[command(flatten)]
+    connection: Connection,
+    #[command(flatten)]
+    output: Output,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let named = args.target.read(&args.connection.cluster)?;
+    let mut client = args.connection.open().await?;
+    // What it names is settled at once, so that a successor with the same name can't take its place.
+    let first = match named {
+        Named::Task(request) => Awaited::get_task(&mut client, request).await?,
+        Named::Job(request) => Awaited::get_job(&mut client, request).await?,
+        other => return Err(other.not_one()),
+    };
+    if let Awaited::Task(task) = &first
+        && !task.job_name.is_empty()
+    {
+        let hint =
+            format!("{} is one try of a Job; for the Job's result, wait for job/{}", task.pod_name, task.job_name);
+        eprintln!("podherd: {}", printable(&hint));
+    }
+
+    let mut waiter = Waiter { client, latest: first, said_stuck: false };
+    let waited = tokio::time::timeout(args.timeout.unwrap_or(Duration::MAX), waiter.until_verdict()).await;
+    let has_timed_out = waited.is_err();
+    waited.unwrap_or(Ok(()))?;
+    let printed = match &waiter.latest {
+        Awaited::Task(task) => args.output.print(&**task, || task_view::details(task, &[])),
+        Awaited::Job(job) => args.output.print(&**job, || job_view::details(job, &[])),
+    };
+    if has_timed_out {
+        eprintln!("podherd: there is no verdict after {}", friendly(args.timeout.unwrap_or_default()));
+    }
+    // The verdict comes before any trouble with printing, since a closed pipe counts as a success.
+    match waiter.latest.state_and_fault() {
+        _ if has_timed_out => Err(ExitWith(TIMED_OUT).into()),
+        (TaskState::Succeeded, _) => printed,
+        (_, Fault::User) => Err(ExitWith(3).into()),
+        (_, Fault::Infrastructure) => Err(ExitWith(4).into()),
+        (_, Fault::Unknown | Fault::Unspecified) => Err(ExitWith(5).into()),
+        (_, Fault::None) => Err(ExitWith(6).into()),
+    }
+}
+
+enum Awaited {
+    Task(Box<Task>),
+    Job(Box<Job>),
+}
+
+impl Awaited {
+    async fn get_task(client: &mut Client, request: GetTaskRequest) -> Result<Self, Status> {
+        Ok(Self::Task(client.get_task(request).await?.into_inner().task.unwrap_or_default().into()))
+    }
+
+    async fn get_job(client: &mut Client, request: GetJobRequest) -> Result<Self, Status> {
+        Ok(Self::Job(client.get_job(request).await?.into_inner().job.unwrap_or_default().into()))
+    }
+
+    fn state_and_fault(&self) -> (TaskState, Fault) {
+        match self {
+            Self::Task(task) => (task.state(), task.fault()),
+            Self::Job(job) => (job.state(), job.fault()),
+        }
+    }
+
+    fn why_stuck(&self) -> Option<String> {
+        match self {
+            Self::Task(task) => task.stuck.then(|| format!("{}: {}", task.reason, task.message)),
+            Self::Job(job) => job.stuck.then(|| format!("{}: {}", job.reason, job.message)),
+        }
+    }
+}
+
+struct Waiter {
+    client: Client,
+    latest: Awaited,
+    said_stuck: bool,
+}
+
+impl Waiter {
+    async fn until_verdict(&mut self) -> Result<(), Status> {
+        let mut said_broken = false;
+        while !self.has_verdict() {
+            let watched = match &self.latest {
+                Awaited::Task(task) => self.watch_task(*task.clone()).await,
+                Awaited::Job(job) => self.watch_job(*job.clone()).await,
+            };
+            match watched {
+                Ok(()) => said_broken = false,
+                // A token that expired under the stream may have a successor in its file.
+                Err(status) if is_passing(&status) || status.code() == Code::Unauthenticated && !said_broken => {
+                    if !std::mem::replace(&mut said_broken, true) {
+                        eprintln!("podherd: {}; reconnecting", printable(status.message()));
+                    }
+                }
+                Err(status) => return Err(status),
+            }
+            if !self.has_verdict() {
+                tokio::time::sleep(RETRY_AFTER).await;
+            }
+        }
+        Ok(())
+    }
+
+    /// Follows the task until it ends or the stream does. Where a snapshot lacks it, it is looked up.
+    async fn watch_task(&mut self, task: Task) -> Result<(), Status> {
+        let Task { cluster, namespace, uid, key, .. } = task;
+        let request = WatchTaskStatesRequest {
+            cluster: cluster.clone(),
+            namespaces: vec![namespace.clone()],
+            keys: vec![key],
+            ..WatchTaskStatesRequest::default()
+        };
+        let lookup = GetTaskRequest { cluster, namespace, uid, ..GetTaskRequest::default() };
+        let mut stream = self.client.watch_task_states(request).await?.into_inner();
+        while !self.has_verdict()
+            && let Some(message) = stream.message().await?
+        {
+            match message.event {
+                Some(TaskEvent::Task(task)) if task.uid == lookup.uid => self.latest = Awaited::Task(task.into()),
+                Some(TaskEvent::Synced(_)) => self.latest = Awaited::get_task(&mut self.client, lookup.clone()).await?,
+                _ => {}
+            }
+            self.say_if_stuck();
+        }
+        Ok(())
+    }
+
+    async fn watch_job(&mut self, job: Job) -> Result<(), Status> {
+        let Job { cluster, namespace, uid, name, .. } = job;
+        let request = WatchJobStatesRequest {
+            cluster: cluster.clone(),
+            namespaces: vec![namespace.clone()],
+            names: vec![name.clone()],
+            ..WatchJobStatesRequest::default()
+        };
+        let lookup = GetJobRequest { cluster, namespace, name, uid };
+        let mut stream = self.client.watch_job_states(request).await?.into_inner();
+        while !self.has_verdict()
+            && let Some(message) = stream.message().await?
+        {
+            match message.event {
+                Some(JobEvent::Job(job)) if job.uid == lookup.uid => self.latest = Awaited::Job(job.into()),
+                Some(JobEvent::Synced(_)) => self.latest = Awaited::get_job(&mut self.client, lookup.clone()).await?,
+                _ => {}
+            }
+            self.say_if_stuck();
+        }
+        Ok(())
+    }
+
+    fn has_verdict(&self) -> bool {
+        self.latest.state_and_fault().0.is_terminal()
+    }
+
+    fn say_if_stuck(&mut self) {
+        let why = self.latest.why_stuck();
+        if let Some(why) = why.as_ref().filter(|_| !self.said_stuck) {
+            eprintln!("podherd: it is stuck: {}", printable(why));
+        }
+        self.said_stuck = why.is_some();
+    }
+}

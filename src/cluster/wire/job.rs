@@ -1,0 +1,92 @@
+//! `batch/v1` Job. Tags are those of Kubernetes' `generated.proto`.
+
+use super::{
+    DecodeError, Decoder, Encoded, Kind,
+    field::{Str, Time, messages},
+    meta::{ObjectMeta, text},
+    pod::{Condition, seconds},
+};
+use crate::model;
+
+messages! {
+    Job {
+        1 => metadata: ObjectMeta<'a>,
+        2 => spec: JobSpec<'a>,
+        3 => status: JobStatus<'a>,
+    }
+    JobSpec {
+        1 => parallelism: Option<i32>,
+        2 => completions: Option<i32>,
+        3 => active_deadline_seconds: Option<i64>,
+        9 => completion_mode: Str<'a>,
+        10 => suspend: bool,
+        16 => success_policy: SuccessPolicy<'a>,
+    }
+    SuccessPolicy {
+        1 => rules: Vec<SuccessRule<'a>>,
+    }
+    SuccessRule {
+        1 => succeeded_indexes: Str<'a>,
+        2 => succeeded_count: Option<i32>,
+    }
+    JobStatus {
+        1 => conditions: Vec<Condition<'a>>,
+        2 => start_time: Time,
+        4 => active: i32,
+        5 => succeeded: i32,
+        6 => failed: i32,
+    }
+}
+
+impl Kind for model::Job {
+    const API: &'static str = "/apis/batch/v1";
+
+    fn decode(encoded: &Encoded<'_>, _: &Decoder) -> Result<Self, DecodeError> {
+        let Job { metadata, spec, status, .. } = encoded.0.read()?;
+        let cron_job = metadata.owner_references.iter().find(|owner| owner.controller && &*owner.kind == "CronJob");
+        Ok(Self {
+            meta: metadata.reduce(|annotation| annotation.starts_with("podherd.dev/")),
+            deleted_at: metadata.deletion_timestamp.get(),
+            cron_job: cron_job.map(|owner| text(&owner.name)).unwrap_or_default(),
+
+            parallelism: spec.parallelism.unwrap_or(1),
+            goal: model::Goal {
+                completions: spec.completions,
+                is_indexed: &*spec.completion_mode == "Indexed",
+                rules: spec.success_policy.rules.iter().map(SuccessRule::reduce).collect::<Result<_, _>>()?,
+            },
+            active_deadline: spec.active_deadline_seconds.map(seconds),
+            is_suspended: spec.suspend,
+
+            start_time: status.start_time.get(),
+            active: status.active,
+            succeeded: status.succeeded,
+            failed: status.failed,
+            conditions: status.conditions.iter().map(Condition::reduce).filter(|it| it.is_true).collect(),
+        })
+    }
+}
+
+impl SuccessRule<'_> {
+    /// The indexes are written as `1,3-5,7`.
+    fn reduce(&self) -> Result<model::SuccessRule, DecodeError> {
+        let range = |text: &str| {
+            let (first, last) = text.split_once('-').unwrap_or((text, text));
+            Some((first.parse().ok()?, last.parse().ok()?))
+        };
+        let ranges: Option<_> = self.succeeded_indexes.split(',').filter(|text| !text.is_empty()).map(range).collect();
+        let ranges = ranges.ok_or_else(|| DecodeError::new("succeededIndexes that are not numbers or ranges"))?;
+        Ok(model::SuccessRule { ranges, count: self.succeeded_count })
+    }
+}
+
+impl Kind for model::JobEvent {
+    const API: &'static str = "/api/v1";
+    const FILTER: Option<(&'static str, &'static str)> =
+        Some(("fieldSelector", "involvedObject.kind=Job,reason=FailedCreate"));
+
+    fn decode(encoded: &Encoded<'_>, decoder: &Decoder) -> Result<Self, DecodeError> {
+        let model::Event { meta, pod_uid, message, last_time, .. } = decoder.decode(encoded)?;
+        Ok(Self { meta, job_uid: pod_uid, message, last_time })
+    }
+}

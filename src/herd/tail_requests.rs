@@ -1,0 +1,46 @@
+//! The handle through which the engine asks for logs to be kept.
+
+use std::sync::Arc;
+
+use tokio::sync::mpsc;
+
+use super::runner::Runner;
+use crate::{
+    store::{self, Tail},
+    task::TailRequest,
+};
+
+pub struct TailRequests {
+    runner: Arc<Runner>,
+    receiver: mpsc::UnboundedReceiver<TailRequest>,
+}
+
+/// One request. A verdict may wait for it, until it is dropped or the wait is over.
+pub struct TailReceipt {
+    runner: Arc<Runner>,
+    pub request: TailRequest,
+}
+
+impl TailRequests {
+    pub(super) fn new(runner: Arc<Runner>, receiver: mpsc::UnboundedReceiver<TailRequest>) -> Self {
+        Self { runner, receiver }
+    }
+
+    pub async fn next(&mut self) -> Option<TailReceipt> {
+        let request = self.receiver.recv().await?;
+        Some(TailReceipt { runner: self.runner.clone(), request })
+    }
+}
+
+impl TailReceipt {
+    pub async fn keep(&self, tail: Tail) -> Result<(), store::Error> {
+        let Some(tails) = self.runner.tails.get() else { return Ok(()) };
+        tails.put(&self.request.uid, &self.request.namespace, tail, self.runner.options.clock.now()).await
+    }
+}
+
+impl Drop for TailReceipt {
+    fn drop(&mut self) {
+        self.runner.step(|engine, now| engine.tail_done(&self.request, now));
+    }
+}

@@ -1,0 +1,170 @@
+//! What ends a Job, and what that means for the pods that it then deletes.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use crate::{
+    api::{self, Fault},
+    cache::Cache,
+    model::{Job, Text, time},
+    task::{CLOCK_MARGIN, EndingKind, JobEnding, Mark, Outcome, OwnerEnding, Reads, Reason, Timers},
+};
+
+/// A CronJob that replaces a run has created the next one by then.
+const NEXT_RUN_WAIT: Duration = Duration::from_secs(2);
+/// A Job has deleted the pods that are over its parallelism by then.
+const SCALE_DOWN_TIME: Duration = Duration::from_secs(10);
+
+/// The Job's ending after this version of it. The first of its result and its deletion stays.
+pub fn note(known: Option<JobEnding>, job: &Job, is_gone: bool, now: Timestamp) -> Option<JobEnding> {
+    let result = by_conditions(job, now);
+    let mut ending = match (known, result, by_deletion(job, is_gone, now)) {
+        (Some(known), Some(result), _) if known.kind == result.kind => {
+            JobEnding { seen_at: known.seen_at, over_since: known.over_since.or(result.over_since), ..result }
+        }
+        (Some(known), ..) => known,
+        (None, Some(result), Some(deletion)) if came_first(&deletion, &result) => deletion,
+        (None, result, deletion) => result.or(deletion)?,
+    };
+    if is_gone {
+        ending.over_since.get_or_insert(now);
+    }
+    Some(ending)
+}
+
+/// The ending of a Job that disappeared unseen.
+pub fn note_vanishing(known: Option<JobEnding>, now: Timestamp) -> JobEnding {
+    let mut ending = known.unwrap_or_else(|| new(EndingKind::Lost, &Job::default(), now));
+    ending.over_since.get_or_insert(now);
+    ending
+}
+
+/// The pods of a Job that is being deleted fail or exit 0, and its controller still draws its conclusions from that.
+fn came_first(deletion: &JobEnding, result: &JobEnding) -> bool {
+    let Some((deleted, decided)) = deletion.since.zip(result.since) else { return false };
+    // Times have whole seconds. Within one, a plain deletion is most likely the clean-up after the result.
+    deleted < decided || deleted == decided && deletion.kind == EndingKind::Cancelled
+}
+
+fn by_conditions(job: &Job, now: Timestamp) -> Option<JobEnding> {
+    let kinds =
+        [(EndingKind::Failed, "FailureTarget", "Failed"), (EndingKind::Complete, "SuccessCriteriaMet", "Complete")];
+    kinds.into_iter().find_map(|(kind, interim, last)| {
+        let last = job.condition(last);
+        let first = job.condition(interim).or(last)?;
+        Some(JobEnding {
+            reason: first.reason.clone(),
+            message: first.message.clone(),
+            since: first.since,
+            over_since: last.map(|_| now),
+            finished: last.and_then(|last| last.since),
+            ..new(kind, job, now)
+        })
+    })
+}
+
+fn by_deletion(job: &Job, is_gone: bool, now: Timestamp) -> Option<JobEnding> {
+    if job.deleted_at.is_none() && !is_gone {
+        return None;
+    }
+    let (kind, message) = match Mark::on(&job.meta) {
+        Some(Mark::Kill { note }) => (EndingKind::Cancelled, note),
+        _ => (EndingKind::Deleted, Text::default()),
+    };
+    Some(JobEnding { message, since: job.deleted_at, ..new(kind, job, now) })
+}
+
+fn new(kind: EndingKind, job: &Job, now: Timestamp) -> JobEnding {
+    JobEnding {
+        kind,
+        reason: Text::default(),
+        message: Text::default(),
+        since: None,
+        seen_at: now,
+        over_since: None,
+        finished: None,
+        goal: job.goal.clone(),
+        succeeded_pods: job.succeeded,
+        failed_pods: job.failed,
+    }
+}
+
+/// Tells a run that its CronJob replaced from one that was simply deleted. Returns false while that is open.
+pub fn check_replacement(ending: &mut JobEnding, job: &api::Job, cache: &Cache, timers: &mut Timers) -> bool {
+    if ending.kind != EndingKind::Deleted || job.cron_job.is_empty() {
+        return true;
+    }
+    let deleted = ending.since.unwrap_or(ending.seen_at);
+    let moment = time::before(deleted, CLOCK_MARGIN)..=time::after(deleted, NEXT_RUN_WAIT);
+    let mut others = cache.runs_of(&job.namespace, &job.cron_job).filter(|run| *run.meta.uid != job.uid);
+    if let Some(next) = others.find(|run| run.meta.created.is_some_and(|created| moment.contains(&created))) {
+        ending.kind = EndingKind::Replaced;
+        ending.message = next.meta.name.clone();
+        return true;
+    }
+    timers.wait_until(time::after(ending.seen_at, NEXT_RUN_WAIT), Reads::Jobs)
+}
+
+/// The outcome of a Job or of its pods, for an ending that no pod has a part in. `subject` is such as "the Job".
+pub fn outcome_of_deletion(ending: &JobEnding, subject: &str) -> Outcome {
+    match ending.kind {
+        EndingKind::Cancelled => {
+            Outcome::killed(Reason::Cancelled, Fault::User, &format!("{subject} was cancelled"), &ending.message)
+        }
+        EndingKind::Replaced => {
+            let what = format!("{subject} was still running when its CronJob started {}", ending.message);
+            Outcome::killed(Reason::Replaced, Fault::User, &what, "")
+        }
+        _ => Outcome::killed(Reason::Deleted, Fault::Unknown, &format!("{subject} was deleted"), ""),
+    }
+}
+
+/// What the Job's ending means for a pod that is deleted from then on. `fault` is for a Job that fails.
+pub fn for_pods(ending: &JobEnding, name: &str, parallelism: i32, fault: Fault) -> Option<OwnerEnding> {
+    let subject = format!("its Job {name}");
+    let mut margin = CLOCK_MARGIN;
+    let mut needs_crash = false;
+    let outcome = match ending.kind {
+        EndingKind::Lost => return None,
+        EndingKind::Complete => Outcome::released(&format!("{subject} has met its goal")),
+        EndingKind::Failed => {
+            let reason = failure_reason(ending);
+            // A deletion can itself be the failure that ends the Job, and then comes just before the condition.
+            // A Job that runs one pod at a time has no other to delete.
+            if reason != Reason::DeadlineExceeded {
+                margin = Duration::ZERO;
+                needs_crash = parallelism <= 1;
+            }
+            Outcome::failed(reason, fault, &format!("{subject} failed"), &ending.message)
+        }
+        _ => outcome_of_deletion(ending, &subject),
+    };
+    let since = ending.since.map_or(Timestamp::MIN, |since| time::before(since, margin));
+    Some(OwnerEnding { outcome, since, until: Timestamp::MAX, needs_crash })
+}
+
+pub fn failure_reason(ending: &JobEnding) -> Reason {
+    if ending.reason.is_empty() { Reason::Unknown } else { ending.reason.as_str().into() }
+}
+
+/// Why a Job that goes on deletes pods: it is suspended, or its parallelism was lowered. `known` is the last answer.
+pub fn release(known: Option<OwnerEnding>, job: &Job, parallelism_before: i32, now: Timestamp) -> Option<OwnerEnding> {
+    let released = |why: &str, since, until| {
+        let outcome = Outcome::released(&format!("its Job {} {why}", job.meta.name));
+        Some(OwnerEnding { outcome, since: time::before(since, CLOCK_MARGIN), until, needs_crash: false })
+    };
+    let was_suspended = known.as_ref().is_some_and(|known| known.until == Timestamp::MAX);
+    if job.is_suspended {
+        return match job.condition("Suspended").and_then(|condition| condition.since) {
+            Some(since) => released("was suspended", since, Timestamp::MAX),
+            None if was_suspended => known,
+            None => released("was suspended", now, Timestamp::MAX),
+        };
+    }
+    if job.parallelism < parallelism_before {
+        return released("now runs fewer pods at once", now, time::after(now, SCALE_DOWN_TIME));
+    }
+    // The watch on pods may be behind, so the reason stays for the deletions that began before the Job was resumed.
+    known.map(|known| if was_suspended { OwnerEnding { until: now, ..known } } else { known })
+}

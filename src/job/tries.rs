@@ -1,0 +1,95 @@
+//! The tasks of a Job that did not succeed, and which of them decided its failure.
+
+use std::collections::BTreeSet;
+
+use crate::{
+    api::{Fault, Task},
+    model::{Uid, shorten, time},
+    task::{
+        CLOCK_MARGIN, Counted, EndingKind, Evidence, FailedTry, FinalState, JobEnding, JobEvidence, Outcome, Reason,
+        history,
+    },
+};
+
+/// The evidence is stored anew at each change, so it has to stay small.
+const MAX_TRIES: usize = 16;
+const MAX_MESSAGE_BYTES: usize = 1024;
+
+/// The task as a failed try, if it is one or is about to be.
+pub fn failed_try(uid: &Uid, task: &Task, evidence: Option<&Evidence>) -> Option<FailedTry> {
+    let mut outcome = match FinalState::try_from(task.state) {
+        Ok(state) => Outcome::new(state, task.reason.as_str().into(), task.fault(), &task.message, ""),
+        Err(_) => evidence?.likely_outcome()?.clone(),
+    };
+    if outcome.state == FinalState::Succeeded || outcome.fault == Fault::None {
+        return None;
+    }
+    outcome.message = shorten(&outcome.message, MAX_MESSAGE_BYTES).into();
+    let counted = match task.pod_phase.as_str() {
+        "Failed" => Counted::AsFailure,
+        "Succeeded" => Counted::PossiblyAsSuccess,
+        _ if task.pod_deleted => Counted::Unknown,
+        _ => Counted::PossiblyAsSuccess,
+    };
+    Some(FailedTry {
+        uid: uid.clone(),
+        pod_name: task.pod_name.as_str().into(),
+        index: task.job_index,
+        outcome,
+        exit_code: task.exit_code,
+        time: history::end_began(&task.history),
+        counted,
+        is_guess: evidence.is_some_and(|evidence| evidence.is_guess),
+    })
+}
+
+/// Takes the latest version of a task that has its verdict. Another replica's can replace an earlier one.
+pub fn note(job: &mut JobEvidence, uid: &Uid, failed: Option<FailedTry>) {
+    let known = job.failed_tries.iter().position(|other| other.uid == *uid);
+    let tries = &mut job.failed_tries;
+    match (known, failed) {
+        (Some(position), Some(failed)) => tries[position] = failed,
+        (Some(position), None) => drop(tries.remove(position)),
+        // The many pods that a Job's end takes with it must not push out the one that caused it.
+        (None, Some(failed)) if tries.is_empty() || !job.ending.as_ref().is_some_and(|it| follows(&failed, it)) => {
+            tries.push(failed);
+        }
+        (None, _) => {}
+    }
+    if tries.len() > MAX_TRIES {
+        // One that may pass for a success is enough to have the Job's success checked, however old it is.
+        tries.sort_by_key(|it| it.time);
+        let kept = tries.iter().rposition(|it| it.counted == Counted::PossiblyAsSuccess);
+        tries.remove(if kept == Some(0) { 1 } else { 0 });
+    }
+}
+
+/// Whether the try ended because the Job did, or after that.
+pub fn follows(failed: &FailedTry, ending: &JobEnding) -> bool {
+    match ending.kind {
+        EndingKind::Complete | EndingKind::Lost => false,
+        EndingKind::Cancelled | EndingKind::Deleted | EndingKind::Replaced => true,
+        EndingKind::Failed if failed.outcome.reason.as_str() == ending.reason => true,
+        EndingKind::Failed => {
+            let Some((ended, since)) = failed.time.zip(ending.since) else { return false };
+            // The controller writes its condition after the failure that it is for, and before it deletes any pod.
+            if failed.outcome.reason == Reason::Deleted {
+                since <= ended
+            } else {
+                time::after(since, CLOCK_MARGIN) < ended
+            }
+        }
+    }
+}
+
+/// The try that made the Job fail: the one that its condition names, or else the last before it.
+/// The tries of `succeeded_indexes` were made up for.
+pub fn deciding<'a>(
+    tries: &'a [FailedTry],
+    ending: &JobEnding,
+    succeeded_indexes: &BTreeSet<i32>,
+) -> Option<&'a FailedTry> {
+    let named = tries.iter().find(|it| ending.message.contains(&format!("/{} ", it.pod_name)));
+    let open = tries.iter().filter(|it| it.index.is_none_or(|index| !succeeded_indexes.contains(&index)));
+    named.or_else(|| open.max_by_key(|it| (!follows(it, ending), it.time)))
+}

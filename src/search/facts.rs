@@ -1,0 +1,69 @@
+use std::borrow::Cow;
+
+use prost::Message;
+
+use crate::{
+    api::{Fault, TaskState, Transition},
+    model::Pairs,
+    task::{Snapshot, history},
+};
+
+/// All that a search reads of a task. Times are in milliseconds.
+pub struct Facts<'a> {
+    pub uid: &'a str,
+    pub namespace: &'a str,
+    pub pod_name: &'a str,
+    pub profile: &'a str,
+    pub key: &'a str,
+    pub node: &'a str,
+    pub labels: &'a Pairs,
+    pub state: TaskState,
+    pub reason: Cow<'a, str>,
+    pub fault: Fault,
+    pub is_stuck: bool,
+    /// When it ended, or if it has not, when it was created.
+    pub time: i64,
+    /// From the start of its work to its end. Zero unless it has both.
+    pub run_time: i64,
+}
+
+/// The fields of a `Task` that its snapshot has only in encoded form. Reading just these is much faster than all.
+#[derive(Message)]
+struct Details {
+    #[prost(string, tag = 8)]
+    reason: String,
+    #[prost(enumeration = "Fault", tag = 10)]
+    fault: i32,
+    #[prost(message, repeated, tag = 16)]
+    history: Vec<Transition>,
+}
+
+impl<'a> Facts<'a> {
+    pub fn of(task: &'a Snapshot) -> Self {
+        let [encoded, _] = task.encoded();
+        let details = Details::decode(encoded).unwrap_or_default();
+        let entered = |state| history::entered(&details.history, state).map(|time| time.as_millisecond());
+        let ended = if task.state.is_terminal() { entered(task.state) } else { None };
+        // Nothing says how long a lost task ran.
+        let started = entered(TaskState::Running).filter(|_| task.state != TaskState::Lost);
+        Self {
+            uid: &task.uid,
+            namespace: &task.namespace,
+            pod_name: &task.pod_name,
+            profile: &task.profile,
+            key: &task.key,
+            node: &task.node,
+            labels: &task.labels,
+            state: task.state,
+            fault: details.fault(),
+            is_stuck: task.is_stuck,
+            time: ended.unwrap_or(task.created.as_millisecond()),
+            run_time: started.zip(ended).map_or(0, |(started, ended)| (ended - started).max(0)),
+            reason: details.reason.into(),
+        }
+    }
+
+    pub fn is_failure(&self) -> bool {
+        self.state.is_failure(self.fault)
+    }
+}

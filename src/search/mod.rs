@@ -1,0 +1,15 @@
+//! Questions about many tasks: which of them match, in which order, and how many there are of each sort. No I/O.
+//!
+//! The tasks in memory and those in a history file go through this code. PostgreSQL gets the same questions as SQL.
+
+mod criteria;
+mod facts;
+mod order;
+mod summary;
+
+pub use self::{
+    criteria::Criteria,
+    facts::Facts,
+    order::{Order, Page, Position},
+    summary::{Counts, Dimension, MAX_GROUPS, Summary, Tally, TooManyGroups},
+};

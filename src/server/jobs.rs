@@ -1,0 +1,63 @@
+//! `GetJob`, `ListJobs` and `KillJob`.
+
+use super::{Cluster, Limits, paging, requests};
+use crate::{
+    actions::JobQuery,
+    api::*,
+    error::{Error, Result},
+    feed::Filter,
+    herd::View,
+    model::check_dns_subdomain,
+    search::Order,
+    task::Kind,
+};
+
+pub async fn get(cluster: &Cluster, request: GetJobRequest) -> Result<GetJobResponse> {
+    let GetJobRequest { namespace, name, uid, .. } = request;
+    let job = cluster.jobs.find(&checked(JobQuery { namespace, name, uid }, &cluster.view)?).await?;
+    Ok(GetJobResponse { job: Some(job.job()) })
+}
+
+pub fn list(view: &View, request: &ListJobsRequest, limits: &Limits) -> Result<ListJobsResponse> {
+    let mut filter = filter(&request.namespaces, &request.label_selector, &request.names, view, limits)?;
+    if !request.cron_job.is_empty() {
+        check_dns_subdomain(&request.cron_job).map_err(|problem| Error::invalid("cron_job", problem))?;
+        filter.owners.insert(request.cron_job.as_str().into());
+    }
+    let page = paging::read(request.page_size, &request.page_token, Order::ByUid)?;
+    view.health().borrow().require_jobs()?;
+
+    let found = view.page(Kind::Job, &filter, paging::uid_before(&page), page.limit);
+    let (jobs, next_page_token) = paging::cut(&found, &page);
+    Ok(ListJobsResponse { jobs: jobs.iter().map(|job| job.job()).collect(), next_page_token })
+}
+
+pub async fn kill(cluster: &Cluster, request: KillJobRequest) -> Result<KillJobResponse> {
+    let KillJobRequest { namespace, name, uid, reason, .. } = request;
+    let query = checked(JobQuery { namespace, name, uid }, &cluster.view)?;
+    let job = cluster.jobs.kill(&query, requests::kill_reason(reason)?).await?;
+    Ok(KillJobResponse { job: Some(job.job()) })
+}
+
+/// The filters that `WatchJobStates` and `ListJobs` share.
+pub fn filter(namespaces: &[String], selector: &str, names: &[String], view: &View, limits: &Limits) -> Result<Filter> {
+    let fields = requests::FilterFields { namespaces, label_selector: selector, profiles: &[], keys: &[] };
+    let names = requests::set("names", names, limits)?;
+    for name in &names {
+        check_dns_subdomain(name).map_err(|problem| Error::invalid("names", problem))?;
+    }
+    Ok(Filter { keys: names, ..requests::filter(&fields, view, limits)? })
+}
+
+fn checked(query: JobQuery, view: &View) -> Result<JobQuery> {
+    if query.name.is_empty() && query.uid.is_empty() {
+        return Err(Error::invalid("name", "name the Job by name or uid"));
+    }
+    if !query.name.is_empty() {
+        check_dns_subdomain(&query.name).map_err(|problem| Error::invalid("name", problem))?;
+    }
+    if !query.namespace.is_empty() {
+        requests::check_namespace("namespace", &query.namespace, view)?;
+    }
+    Ok(query)
+}

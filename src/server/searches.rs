@@ -1,0 +1,145 @@
+//! `ListTasks` and `SummarizeTasks`.
+
+use std::{collections::BTreeSet, ops::Range, time::Duration};
+
+use super::{
+    Cluster, Limits, paging,
+    requests::{self, FilterFields},
+};
+use crate::{
+    api::{self, *},
+    error::{Error, Result},
+    feed::Filter,
+    herd::View,
+    search::{Counts, Criteria, Dimension, Order},
+    task::Kind,
+};
+
+const MAX_DIMENSIONS: usize = 8;
+/// Well under the 4 MiB that gRPC clients accept by default.
+const MAX_SUMMARY_BYTES: usize = 2 << 20;
+
+/// Whether the request needs more than the watch's filters and order, and so has to wait its turn.
+pub fn is_search(request: &ListTasksRequest) -> bool {
+    let has_list = [&request.reasons, &request.nodes, &request.pod_names].iter().any(|list| !list.is_empty())
+        || [&request.states, &request.faults].iter().any(|list| !list.is_empty());
+    has_list
+        || request.stuck.is_some()
+        || request.ended_after.or(request.ended_before).is_some()
+        || request.newest_first
+}
+
+pub async fn list(cluster: &Cluster, request: &ListTasksRequest, limits: &Limits) -> Result<ListTasksResponse> {
+    let view = &cluster.view;
+    let (filter, criteria) = read_filters(request, view, limits)?;
+    let order = match (request.newest_first, &criteria.ended) {
+        (true, _) => Order::NewestFirst,
+        (false, Some(_)) => Order::OldestFirst,
+        (false, None) => Order::ByUid,
+    };
+    let page = paging::read(request.page_size, &request.page_token, order)?;
+    view.health().borrow().require_synced()?;
+
+    let found = if is_search(request) {
+        cluster.searcher.page(criteria, page.clone()).await?
+    } else {
+        view.page(Kind::Task, &filter, paging::uid_before(&page), page.limit)
+    };
+    let (tasks, next_page_token) = paging::cut(&found, &page);
+    Ok(ListTasksResponse { tasks: tasks.iter().map(|task| task.task()).collect(), next_page_token })
+}
+
+pub async fn summarize(
+    cluster: &Cluster,
+    request: SummarizeTasksRequest,
+    limits: &Limits,
+) -> Result<SummarizeTasksResponse> {
+    if request.group_by.len() > MAX_DIMENSIONS {
+        return Err(Error::invalid("group_by", format!("it has more than {MAX_DIMENSIONS} items")));
+    }
+    let dimensions: Result<Vec<Dimension>, String> = request.group_by.iter().map(|item| item.parse()).collect();
+    let dimensions = dimensions.map_err(|problem| Error::invalid("group_by", problem))?;
+    let as_list = ListTasksRequest {
+        namespaces: request.namespaces,
+        label_selector: request.label_selector,
+        profiles: request.profiles,
+        keys: request.keys,
+        states: request.states,
+        reasons: request.reasons,
+        faults: request.faults,
+        nodes: request.nodes,
+        stuck: request.stuck,
+        ended_after: request.ended_after,
+        ended_before: request.ended_before,
+        ..ListTasksRequest::default()
+    };
+    let (_, criteria) = read_filters(&as_list, &cluster.view, limits)?;
+
+    let summary = cluster.searcher.summarize(criteria, dimensions).await?;
+    let group_count = summary.groups.len() + summary.omitted_groups;
+    let mut bytes = 0;
+    let groups = summary.groups.into_iter().map(|(values, counts)| group(values, counts)).take_while(|group| {
+        bytes += prost::Message::encoded_len(group);
+        bytes <= MAX_SUMMARY_BYTES
+    });
+    let groups = Vec::from_iter(groups);
+    Ok(SummarizeTasksResponse {
+        omitted_groups: (group_count - groups.len()).try_into().unwrap_or(i32::MAX),
+        total: Some(group(Vec::new(), summary.total)),
+        groups,
+    })
+}
+
+fn group(values: Vec<String>, counts: Counts) -> TaskGroup {
+    let lost_run_time = Some(api::duration(Duration::from_millis(counts.lost_time.unsigned_abs())));
+    TaskGroup { values, count: counts.tasks, failures: counts.failures, lost_run_time }
+}
+
+/// The watch's filters alone, and all of them.
+fn read_filters(request: &ListTasksRequest, view: &View, limits: &Limits) -> Result<(Filter, Criteria)> {
+    let ListTasksRequest { namespaces, label_selector, profiles, keys, .. } = request;
+    let filter = requests::filter(&FilterFields { namespaces, label_selector, profiles, keys }, view, limits)?;
+    let Filter { namespaces, profiles, keys, selector, .. } = filter.clone();
+    let criteria = Criteria {
+        namespaces,
+        profiles,
+        keys,
+        selector,
+        pod_names: requests::set("pod_names", &request.pod_names, limits)?,
+        nodes: requests::set("nodes", &request.nodes, limits)?,
+        reasons: requests::set("reasons", &request.reasons, limits)?,
+        states: read_enums("states", &request.states)?,
+        faults: read_enums("faults", &request.faults)?,
+        is_stuck: request.stuck,
+        ended: read_period(request.ended_after, request.ended_before)?,
+    };
+    if criteria.states.contains(&TaskState::Unspecified) {
+        return Err(Error::invalid("states", "no task is in TASK_STATE_UNSPECIFIED"));
+    }
+    Ok((filter, criteria))
+}
+
+fn read_enums<E: TryFrom<i32> + Ord>(field: &'static str, numbers: &[i32]) -> Result<BTreeSet<E>> {
+    let read = |number: &i32| {
+        E::try_from(*number).map_err(|_| Error::invalid(field, format!("{number} is not one of its values")))
+    };
+    numbers.iter().map(read).collect()
+}
+
+fn read_period(
+    after: Option<prost_types::Timestamp>,
+    before: Option<prost_types::Timestamp>,
+) -> Result<Option<Range<i64>>> {
+    let read = |field, time: Option<prost_types::Timestamp>| {
+        let Some(time) = time else { return Ok(None) };
+        let time = api::from_timestamp(time).ok_or_else(|| Error::invalid(field, "this is not a valid time"))?;
+        Ok::<_, Error>(Some(time.as_millisecond()))
+    };
+    match (read("ended_after", after)?, read("ended_before", before)?) {
+        (None, None) => Ok(None),
+        (Some(after), Some(before)) if before < after => {
+            Err(Error::invalid("ended_before", "it lies before ended_after"))
+        }
+        (after, before) => Ok(Some(after.unwrap_or(i64::MIN)..before.unwrap_or(i64::MAX))),
+    }
+}

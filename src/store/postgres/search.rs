@@ -1,0 +1,170 @@
+//! Searches, as SQL. They must give what `search` gives for the same tasks.
+//!
+//! Every value is bound. Only fixed text goes into a statement.
+
+use std::collections::BTreeSet;
+
+use sqlx::{PgConnection, Postgres, QueryBuilder, Row, postgres::PgRow};
+
+use super::{connection::Failure, read::decode, storable};
+use crate::{
+    api::{Fault, TaskState},
+    engine::StoredTask,
+    model::{Requirement, Test, Text},
+    search::{Counts, Criteria, Dimension, MAX_GROUPS, Order, Page, Summary},
+};
+
+/// A statement that its caller has given up on must not run on. Compiling one takes longer than it saves.
+const SETTINGS: &str = "SET LOCAL statement_timeout = '60s'; SET LOCAL jit = off";
+/// 6 is SUCCEEDED, and 4 is the fault NONE. The first test is also the condition of a partial index.
+const IS_UNSUCCESSFUL: &str = "state <> 6";
+const IS_FAILURE: &str = "state <> 6 AND fault <> 4";
+
+type Statement = QueryBuilder<Postgres>;
+
+pub async fn page(
+    connection: &mut PgConnection,
+    cluster: i32,
+    criteria: &Criteria,
+    page: &Page,
+) -> Result<Vec<StoredTask>, Failure> {
+    let (follows, direction) = if page.order == Order::NewestFirst { ("<", "DESC") } else { (">", "ASC") };
+    let order = format!("ORDER BY end_ms {direction}, uid {direction}");
+    // Very large tasks are left in the database once one too many has been found.
+    let mut sql = Statement::new(format!(
+        "SELECT task, evidence, is_job FROM (\
+            SELECT *, sum(bytes) OVER ({order} ROWS BETWEEN UNBOUNDED PRECEDING AND 2 PRECEDING) AS earlier_bytes FROM (\
+                SELECT task, evidence, is_job, bytes, end_ms, uid"
+    ));
+    push_matching_tasks(&mut sql, cluster, criteria);
+    if let Some(last) = &page.after {
+        sql.push(format_args!(" AND (end_ms, uid) {follows} (")).push_bind(last.time);
+        sql.push(", ").push_bind(storable(&last.uid)).push(")");
+    }
+    sql.push(format_args!(" {order} LIMIT ")).push_bind(page.limit as i64);
+    sql.push(") AS first) AS sized WHERE coalesce(earlier_bytes, 0) <= ").push_bind(page.max_bytes as i64);
+    sql.push(format_args!(" {order}"));
+    fetch(connection, sql).await?.iter().map(decode).collect()
+}
+
+pub async fn summarize(
+    connection: &mut PgConnection,
+    cluster: i32,
+    criteria: &Criteria,
+    dimensions: &[Dimension],
+) -> Result<Summary, Failure> {
+    let mut sql = Statement::new(format!(
+        "SELECT count(*) OVER (), (sum(tasks) OVER ())::int8, (sum(failures) OVER ())::int8, (sum(lost) OVER ())::int8, * \
+         FROM (SELECT count(*) AS tasks, count(*) FILTER (WHERE {IS_FAILURE}) AS failures, \
+         coalesce(sum(run_ms) FILTER (WHERE {IS_FAILURE}), 0)::int8 AS lost"
+    ));
+    for (index, dimension) in dimensions.iter().enumerate() {
+        match dimension {
+            Dimension::State => sql.push(", state"),
+            Dimension::Reason => sql.push(", reason"),
+            Dimension::Fault => sql.push(", fault"),
+            Dimension::Node => sql.push(", node"),
+            Dimension::Namespace => sql.push(", namespace"),
+            Dimension::Profile => sql.push(", profile"),
+            Dimension::Label(key) => {
+                sql.push(", coalesce(labels ->> ").push_bind(key.as_str()).push(", '') COLLATE \"C\"")
+            }
+        };
+        sql.push(format_args!(" AS value_{index}"));
+    }
+    push_matching_tasks(&mut sql, cluster, criteria);
+    let values = Vec::from_iter((0..dimensions.len()).map(|index| format!("value_{index}")));
+    if !values.is_empty() {
+        sql.push(" GROUP BY ").push(values.join(", "));
+    }
+    let order = ["tasks DESC".to_owned()].into_iter().chain(values).collect::<Vec<_>>().join(", ");
+    sql.push(format_args!(") AS groups WHERE tasks > 0 ORDER BY {order} LIMIT {MAX_GROUPS}"));
+
+    let rows = fetch(connection, sql).await?;
+    let Some(first) = rows.first() else { return Ok(Summary::default()) };
+    let groups: Result<_, Failure> =
+        rows.iter().map(|row| Ok((read_values(row, 7, dimensions)?, read_counts(row, 4)?))).collect();
+    Ok(Summary::new(groups?, read_counts(first, 1)?, first.try_get::<i64, _>(0)? as usize))
+}
+
+async fn fetch(connection: &mut PgConnection, mut sql: Statement) -> Result<Vec<PgRow>, Failure> {
+    sqlx::raw_sql(SETTINGS).execute(&mut *connection).await?;
+    Ok(sql.build().persistent(false).fetch_all(connection).await?)
+}
+
+fn read_counts(row: &PgRow, first: usize) -> Result<Counts, Failure> {
+    Ok(Counts { tasks: row.try_get(first)?, failures: row.try_get(first + 1)?, lost_time: row.try_get(first + 2)? })
+}
+
+fn read_values(row: &PgRow, first: usize, dimensions: &[Dimension]) -> Result<Vec<String>, Failure> {
+    let read = |(column, dimension): (usize, &Dimension)| {
+        Ok(match dimension {
+            Dimension::State => TaskState::try_from(row.try_get::<i32, _>(column)?).unwrap_or_default().label().into(),
+            Dimension::Fault => {
+                Dimension::name_of_fault(Fault::try_from(row.try_get::<i32, _>(column)?).unwrap_or_default()).into()
+            }
+            _ => row.try_get(column)?,
+        })
+    };
+    (first..).zip(dimensions).map(read).collect()
+}
+
+/// Appends `FROM` and `WHERE`. Only an ended task has an `end_ms`.
+fn push_matching_tasks(sql: &mut Statement, cluster: i32, criteria: &Criteria) {
+    let ended = criteria.ended.clone().unwrap_or(i64::MIN..i64::MAX);
+    sql.push(" FROM podherd_tasks WHERE cluster = ").push_bind(cluster);
+    sql.push(" AND end_ms >= ").push_bind(ended.start).push(" AND end_ms < ").push_bind(ended.end);
+    if !criteria.allows_successes() {
+        sql.push(" AND ").push(IS_UNSUCCESSFUL);
+    }
+    if criteria.is_stuck == Some(true) {
+        sql.push(" AND false");
+    }
+    let numbers: [(&str, Vec<i32>); 2] = [
+        ("state", criteria.states.iter().map(|state| (*state).into()).collect()),
+        ("fault", criteria.faults.iter().map(|fault| (*fault).into()).collect()),
+    ];
+    for (column, allowed) in numbers.into_iter().filter(|(_, allowed)| !allowed.is_empty()) {
+        sql.push(format_args!(" AND {column} = ANY(")).push_bind(allowed).push(")");
+    }
+    let texts: [(&str, &BTreeSet<Text>); 6] = [
+        ("namespace", &criteria.namespaces),
+        ("pod_name", &criteria.pod_names),
+        ("profile", &criteria.profiles),
+        ("key", &criteria.keys),
+        ("node", &criteria.nodes),
+        ("reason", &criteria.reasons),
+    ];
+    for (column, allowed) in texts.into_iter().filter(|(_, allowed)| !allowed.is_empty()) {
+        sql.push(format_args!(" AND {column} = ANY(")).push_bind(all_storable(allowed)).push(")");
+    }
+    for requirement in &criteria.selector.0 {
+        push_requirement(sql.push(" AND "), requirement);
+    }
+}
+
+fn push_requirement(sql: &mut Statement, Requirement { key, test }: &Requirement) {
+    let push_value = |sql: &mut Statement| {
+        sql.push("(labels ->> ").push_bind(key.as_str()).push(")");
+    };
+    match test {
+        Test::Exists | Test::Absent => {
+            push_value(sql);
+            sql.push(if *test == Test::Exists { " IS NOT NULL" } else { " IS NULL" });
+        }
+        Test::In(values) | Test::NotIn(values) => {
+            push_value(sql.push("("));
+            sql.push(" = ANY(").push_bind(all_storable(values));
+            sql.push(if matches!(test, Test::In(_)) { ")) IS TRUE" } else { ")) IS NOT TRUE" });
+        }
+        Test::Above(bound) | Test::Below(bound) => {
+            push_value(sql.push("substring("));
+            sql.push(" FROM '^[0-9]{1,18}$')::int8").push(if matches!(test, Test::Above(_)) { " > " } else { " < " });
+            sql.push_bind(*bound);
+        }
+    }
+}
+
+fn all_storable<'a>(texts: impl IntoIterator<Item = &'a Text>) -> Vec<String> {
+    texts.into_iter().map(|text| storable(text)).collect()
+}

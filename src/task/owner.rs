@@ -1,0 +1,192 @@
+//! A pod that its owner ends gets the owner's reason, in place of a plain `Deleted`.
+//!
+//! Nothing on a pod says who deleted it, and the owner's side of it comes on another watch or a moment later. So such
+//! a verdict waits briefly.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Evidence, Outcome, Reason, cause,
+    evidence::CLOCK_MARGIN,
+    fault::Ending,
+    observation::Observation,
+    timers::{Reads, Timers},
+    verdict::Verdict,
+};
+use crate::{
+    api::{ContainerRole, Fault},
+    model::{Container, Exit, time},
+};
+
+/// How long a deleted pod waits for its Job to show why. The controller deletes first, and then writes its condition.
+const JOB_WAIT: Duration = Duration::from_secs(3);
+/// A driver that still needs a deleted executor has asked for another by then.
+const REPLACEMENT_WAIT: Duration = Duration::from_secs(10);
+/// How long an executor's failure waits for the news that its driver had ended before it.
+const DRIVER_WAIT: Duration = Duration::from_secs(3);
+/// How often an executor that waits looks at its application, whose changes don't wake it.
+const APPLICATION_POLL: Duration = Duration::from_millis(500);
+
+/// What is known of a pod's owner.
+#[derive(Clone, Copy)]
+pub enum Owner<'a> {
+    None,
+    /// A Job, and why it deletes its pods, if it does.
+    Job(Option<&'a OwnerEnding>),
+    /// The Spark application of an executor.
+    Application {
+        /// When its driver ended or began to be stopped.
+        driver_ended: Option<Timestamp>,
+        newest_executor: Option<Timestamp>,
+    },
+}
+
+/// Why a Job deletes its pods.
+#[derive(Clone, Debug, PartialEq)]
+pub struct OwnerEnding {
+    pub outcome: Outcome,
+    /// A deletion that began outside these times was somebody else's.
+    pub since: Timestamp,
+    pub until: Timestamp,
+    /// It can't have deleted a pod whose containers never crashed.
+    pub needs_crash: bool,
+}
+
+/// What has been found out about the owner's part. Stored with the task's evidence.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Inquiry {
+    /// The latest that the pod's deletion or failure can have begun.
+    began: Timestamp,
+    /// When podherd first saw it, from which the waits count.
+    asked_at: Timestamp,
+    answer: Option<Verdict>,
+}
+
+/// Gives `verdict` the owner's reason, if the owner ended the pod. Returns false while that may yet turn out so.
+pub fn explain(verdict: &mut Verdict, evidence: &mut Evidence, seen: &Observation<'_>, timers: &mut Timers) -> bool {
+    let is_deletion = verdict.outcome.reason == Reason::Deleted;
+    let is_in_question = match seen.owner {
+        Owner::None => false,
+        Owner::Job(_) => is_deletion,
+        Owner::Application { .. } => is_deletion || verdict.outcome.reason == Reason::Error,
+    };
+    if !is_in_question {
+        return true;
+    }
+    let inquiry = evidence.inquiry.get_or_insert_with(|| {
+        let began = if is_deletion { cause::latest_deletion_time(seen.pod()) } else { verdict.time };
+        Box::new(Inquiry { began: began.unwrap_or(seen.now), asked_at: seen.now, answer: None })
+    });
+    if inquiry.answer.is_none() {
+        let reply = match seen.owner {
+            Owner::Job(ending) => ask_job(ending, inquiry, seen, timers),
+            Owner::Application { driver_ended, newest_executor } if is_deletion => {
+                ask_about_deleted_executor(driver_ended, newest_executor, inquiry, seen, timers)
+            }
+            Owner::Application { driver_ended, .. } => ask_about_failed_executor(driver_ended, inquiry, seen, timers),
+            Owner::None => Reply::No,
+        };
+        match reply {
+            Reply::Yes(answer) => inquiry.answer = Some(*answer),
+            Reply::No => return true,
+            Reply::NotYet => return false,
+        }
+    }
+    if let Some(answer) = inquiry.answer.clone() {
+        let exit_code = answer.exit_code.or(verdict.exit_code);
+        *verdict = Verdict { exit_code, time: verdict.time, was_interrupted: verdict.was_interrupted, ..answer };
+    }
+    true
+}
+
+/// Whether the owner ended the pod.
+enum Reply {
+    Yes(Box<Verdict>),
+    No,
+    NotYet,
+}
+
+fn ask_job(ending: Option<&OwnerEnding>, inquiry: &Inquiry, seen: &Observation<'_>, timers: &mut Timers) -> Reply {
+    let crash = last_crash(seen, inquiry.began);
+    let fits = |ending: &&OwnerEnding| {
+        (ending.since..=ending.until).contains(&inquiry.began) && (crash.is_some() || !ending.needs_crash)
+    };
+    let Some(ending) = ending.filter(fits) else {
+        let is_over = timers.wait_for_input(time::after(inquiry.asked_at, JOB_WAIT), Reads::Jobs);
+        return if is_over { Reply::No } else { Reply::NotYet };
+    };
+
+    let mut verdict = Verdict::new(ending.outcome.clone());
+    if verdict.outcome.fault == Fault::None {
+        return Reply::Yes(verdict.into());
+    }
+    let mut facts = Ending { time: Some(inquiry.began), ..Ending::default() };
+    if let Some((container, exit)) = crash {
+        verdict.outcome.message += &format!("; {}", super::judge::describe_crash_loop(container, exit));
+        verdict.container = container.name.clone();
+        verdict.exit_code = Some(exit.code);
+        facts = Ending { container: &container.name, exit: Some(exit), is_crash_loop: true, ..facts };
+    }
+    Reply::Yes(seen.rules.faults.apply(verdict, &facts, seen).into())
+}
+
+/// A main or init container that had crashed before the deletion and was being tried again, and its crash.
+fn last_crash<'a>(seen: &Observation<'a>, deleted: Timestamp) -> Option<(&'a Container, &'a Exit)> {
+    let mut workers = seen.roles.having(ContainerRole::Init).chain(seen.roles.mains());
+    workers.find_map(|container| {
+        let before_deletion = container.exit().filter(|exit| exit.finished.is_some_and(|finished| finished <= deleted));
+        let exit = before_deletion.or(container.last_exit.as_deref())?;
+        (exit.code != 0 && !exit.is_lost() && container.restarts_after(exit)).then_some((container, exit))
+    })
+}
+
+/// A driver deletes the executors that it no longer needs, and replaces one that it still needed.
+fn ask_about_deleted_executor(
+    driver_ended: Option<Timestamp>,
+    newest_executor: Option<Timestamp>,
+    inquiry: &Inquiry,
+    seen: &Observation<'_>,
+    timers: &mut Timers,
+) -> Reply {
+    let was_replaced =
+        newest_executor.is_some_and(|created| inquiry.began <= created && seen.pod().meta.created < Some(created));
+    let deadline = time::after(inquiry.asked_at, REPLACEMENT_WAIT);
+    if was_replaced {
+        Reply::No
+    } else if driver_ended.is_some() {
+        released("its Spark application has ended")
+    } else if timers.input_has_ended() {
+        // A recording may simply lack the other pods.
+        Reply::No
+    } else if timers.wait_until(deadline, Reads::OnlyPods) {
+        released("the executor was deleted, and its driver asked for no other")
+    } else {
+        timers.wake_at(time::after(seen.now, APPLICATION_POLL));
+        Reply::NotYet
+    }
+}
+
+/// An executor exits with an error when it loses its driver.
+fn ask_about_failed_executor(
+    driver_ended: Option<Timestamp>,
+    inquiry: &Inquiry,
+    seen: &Observation<'_>,
+    timers: &mut Timers,
+) -> Reply {
+    if let Some(ended) = driver_ended {
+        return if ended <= inquiry.began { released("its Spark application had ended before it") } else { Reply::No };
+    }
+    let is_old = time::after(inquiry.began, DRIVER_WAIT + CLOCK_MARGIN) < inquiry.asked_at;
+    if is_old || timers.wait_for_input(time::after(inquiry.asked_at, DRIVER_WAIT), Reads::OnlyPods) {
+        return Reply::No;
+    }
+    timers.wake_at(time::after(seen.now, APPLICATION_POLL));
+    Reply::NotYet
+}
+
+fn released(why: &str) -> Reply {
+    Reply::Yes(Verdict::new(Outcome::released(why)).into())
+}

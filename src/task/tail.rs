@@ -1,0 +1,87 @@
+//! When to read the last lines of a task's log, and how long its verdict waits for that.
+//!
+//! Schedulers delete a pod as soon as they hear of its end, and its log goes with it.
+
+use jiff::Timestamp;
+
+use super::{
+    Evidence,
+    observation::Observation,
+    timers::{Reads, Timers},
+    verdict::Verdict,
+};
+use crate::{
+    api::{ContainerRole, Fault},
+    model::{Container, Text, Uid, time},
+};
+
+/// A log to read.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TailRequest {
+    pub uid: Uid,
+    pub namespace: Text,
+    pub pod_name: Text,
+    pub container: Text,
+    pub timing: TailTiming,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TailTiming {
+    /// The container is being stopped, and its pod will go with it. Read until it has exited.
+    Follow,
+    /// The container has just exited, and the verdict waits.
+    Now,
+    /// It exited a while ago, as in a first list.
+    Later,
+}
+
+/// The latest request for a task's log. It is not stored.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tail {
+    pub container: Text,
+    pub timing: TailTiming,
+    asked_at: Timestamp,
+    pub is_done: bool,
+}
+
+/// Asks for the log of a task that is heading for `verdict`. Returns false while the verdict has to wait for it.
+pub fn request(
+    verdict: &Verdict,
+    is_due: bool,
+    evidence: &mut Evidence,
+    seen: &Observation<'_>,
+    timers: &mut Timers,
+) -> bool {
+    let Some(max_delay) = seen.rules.wait_for_tail else { return true };
+    if verdict.is_success() || verdict.outcome.fault == Fault::None || seen.is_gone {
+        return true;
+    }
+    let Some(container) = deciding_container(verdict, seen) else { return true };
+
+    if !evidence.tail.as_ref().is_some_and(|tail| tail.container == container.name && tail.timing == TailTiming::Now) {
+        let timing = if container.is_running() && !is_due {
+            TailTiming::Follow
+        } else if verdict.is_recent(seen.now) {
+            TailTiming::Now
+        } else {
+            TailTiming::Later
+        };
+        if evidence.tail.as_ref().is_none_or(|tail| tail.container != container.name || tail.timing != timing) {
+            let tail = Tail { container: container.name.clone(), timing, asked_at: seen.now, is_done: false };
+            evidence.tail = Some(tail.into());
+        }
+    }
+    match &evidence.tail {
+        Some(tail) if tail.timing == TailTiming::Now && !tail.is_done => {
+            timers.wait_for_input(time::after(tail.asked_at, max_delay), Reads::OnlyPods)
+        }
+        _ => true,
+    }
+}
+
+/// The container whose log says most about the verdict. `None` if none ever ran.
+fn deciding_container<'a>(verdict: &Verdict, seen: &Observation<'a>) -> Option<&'a Container> {
+    let named = seen.pod().container(&verdict.container);
+    let last_init = seen.roles.having(ContainerRole::Init).filter(|init| init.has_run()).last();
+    named.into_iter().chain(seen.roles.mains()).chain(last_init).find(|container| container.has_run())
+}
