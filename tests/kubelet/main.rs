@@ -6,7 +6,9 @@
 mod support;
 
 mod drain;
+mod jobs;
 mod kubelet_stops;
+mod logs;
 mod sidecar_stand_ins;
 mod sidecars;
 mod verdicts;

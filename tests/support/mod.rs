@@ -5,6 +5,7 @@
 
 mod cluster;
 mod draining;
+pub mod jobs;
 mod node_lock;
 pub mod pods;
 mod postgres;

@@ -72,11 +72,15 @@ impl Watcher {
 
     /// The first version of the pod's task that `is_it` accepts, whether already read or not.
     pub async fn task(&mut self, pod_name: &str, is_it: impl Fn(&Task) -> bool) -> Task {
-        let is_it = |task: &Task| task.pod_name == pod_name && is_it(task);
+        self.any_task(pod_name, |task| task.pod_name == pod_name && is_it(task)).await
+    }
+
+    /// The same, of any pod.
+    pub async fn any_task(&mut self, what: &str, is_it: impl Fn(&Task) -> bool) -> Task {
         if let Some(task) = self.tasks().find(|task| is_it(task)) {
             return task.clone();
         }
-        self.until(pod_name, |event| match event {
+        self.until(what, |event| match event {
             Event::Task(task) if is_it(&task) => Some(task),
             _ => None,
         })
