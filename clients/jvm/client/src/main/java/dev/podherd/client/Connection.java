@@ -1,6 +1,5 @@
 package dev.podherd.client;
 
-import dev.podherd.v1.WatchTaskStatesRequest;
 import io.grpc.CallOptions;
 import io.grpc.ClientCall;
 import io.grpc.ManagedChannel;
@@ -39,8 +38,13 @@ final class Connection {
     return call(method, options, request, onStep, Function.identity());
   }
 
-  WatchStream watch(WatchTaskStatesRequest request) {
-    return new WatchStream(channel, options, request);
+  <Q, A> CompletableFuture<Void> pieces(
+      MethodDescriptor<Q, A> method, Q request, Consumer<A> onPiece) {
+    return call(method, options, request, onPiece, last -> null);
+  }
+
+  <Q, A> WatchStream<A> watch(MethodDescriptor<Q, A> method, Q request) {
+    return new WatchStream<>(channel, options, method, request);
   }
 
   /** Left alone, gRPC waits up to two minutes between attempts to connect. */

@@ -7,8 +7,8 @@ import java.util.Set;
 /**
  * The UIDs whose ending has been reported, in bounded memory.
  *
- * <p>A pod that exists can be sent again at any time, so its UID stays. One that is gone comes back
- * only while a server retains it, so only the latest of those are kept.
+ * <p>A pod or Job that exists can be sent again at any time, so its UID stays. One that is gone
+ * comes back only while a server retains it, so only the latest of those are kept.
  */
 final class Endings {
   private final Set<String> present = new HashSet<>();

@@ -9,17 +9,20 @@ import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.ConcurrentHashMap;
 import java.util.function.Consumer;
 import java.util.function.Function;
+import java.util.logging.Logger;
 
 /**
  * A client of one podherd. It is thread-safe, and meant to be kept.
  *
  * <p>A future fails with a {@link PodherdException}, and cancelling it cancels the call. Only
- * watches call again by themselves.
+ * watches and waits call again by themselves.
  */
 public final class PodherdClient implements AutoCloseable {
+  private static final Logger LOG = Logger.getLogger(PodherdClient.class.getName());
+
   private final Connection connection;
   private final int rememberedEndings;
-  private final Set<TaskWatch> watches = ConcurrentHashMap.newKeySet();
+  private final Set<WatchLoop<?, ?>> watches = ConcurrentHashMap.newKeySet();
 
   PodherdClient(Connection connection, int rememberedEndings) {
     this.connection = connection;
@@ -33,15 +36,17 @@ public final class PodherdClient implements AutoCloseable {
 
   /** Reports every matching task and each change to {@code listener}, until it is closed. */
   public TaskWatch watch(WatchTaskStatesRequest request, WatchListener listener) {
-    TaskWatch watch =
-        new TaskWatch(connection, request, Objects.requireNonNull(listener), rememberedEndings);
-    watches.add(watch);
-    watch.done().whenComplete((ignored, error) -> watches.remove(watch));
-    watch.start();
+    TaskTracker tracker =
+        new TaskTracker(request, Objects.requireNonNull(listener), rememberedEndings);
+    TaskWatch watch = new TaskWatch(connection, tracker);
+    start(watch.loop);
     return watch;
   }
 
-  /** Waits for the ending of the task with this key, whose pod need not exist yet. */
+  /**
+   * Waits for the ending of the task with this key, whose pod need not exist yet. A Job's pod is
+   * only one try: use {@link #waitForJob(String, String)} for the Job's result.
+   */
   public CompletableFuture<Task> waitFor(String namespace, String key) {
     return waitFor(
         WatchTaskStatesRequest.newBuilder().addNamespaces(namespace).addKeys(key).build());
@@ -52,16 +57,8 @@ public final class PodherdClient implements AutoCloseable {
    * NOT_FOUND if one of the request's expected keys is missing.
    */
   public CompletableFuture<Task> waitFor(WatchTaskStatesRequest request) {
-    Waiter waiter = new Waiter();
-    TaskWatch watch = watch(request, waiter);
-    watch
-        .done()
-        .whenComplete(
-            (ignored, error) ->
-                waiter.result.completeExceptionally(
-                    error == null ? Connection.closed() : error.getCause()));
-    waiter.result.whenComplete((task, error) -> watch.stop());
-    return waiter.result;
+    TaskWaiter waiter = new TaskWaiter();
+    return tie(watch(request, waiter).loop, waiter.result);
   }
 
   /** Gives one task and its pod's warning Events, or fails with NOT_FOUND. */
@@ -72,15 +69,82 @@ public final class PodherdClient implements AutoCloseable {
 
   /** Gives the matching tasks of every page. */
   public CompletableFuture<List<Task>> listTasks(ListTasksRequest request) {
-    CompletableFuture<List<Task>> result = new CompletableFuture<>();
-    listFrom(request, new ArrayList<>(), result);
-    return result;
+    return Pages.tasks(connection, request);
   }
 
-  /** Deletes an unfinished task's pod, and gives the task once that has begun. */
+  /** Gives one page, as for the newest few tasks of a long history. */
+  public CompletableFuture<ListTasksResponse> listTasksPage(ListTasksRequest request) {
+    return connection.unary(
+        PodLifecycleServiceGrpc.getListTasksMethod(), request, Function.identity());
+  }
+
+  /** Counts the matching tasks in groups, with the run time that their failures lost. */
+  public CompletableFuture<SummarizeTasksResponse> summarizeTasks(SummarizeTasksRequest request) {
+    return connection.unary(
+        PodLifecycleServiceGrpc.getSummarizeTasksMethod(), request, Function.identity());
+  }
+
+  /**
+   * Passes a container's log to {@code onPiece}, in order, and completes at its end. {@code
+   * onPiece} may block: the stream waits for it. Fails with NOT_FOUND and the reason {@code NO_LOG}
+   * if the task has no log, or {@code TASK_NOT_FOUND} if there is no such task.
+   */
+  public CompletableFuture<Void> getTaskLogs(
+      GetTaskLogsRequest request, Consumer<GetTaskLogsResponse> onPiece) {
+    return connection.pieces(
+        PodLifecycleServiceGrpc.getGetTaskLogsMethod(), request, Objects.requireNonNull(onPiece));
+  }
+
+  /**
+   * Deletes an unfinished task's pod, and gives the task once that has begun. Logs a warning if
+   * that may not end the work, as where a Job will replace the pod.
+   */
   public CompletableFuture<Task> killTask(KillTaskRequest request) {
     return connection.unary(
-        PodLifecycleServiceGrpc.getKillTaskMethod(), request, KillTaskResponse::getTask);
+        PodLifecycleServiceGrpc.getKillTaskMethod(),
+        request,
+        response -> {
+          if (!response.getWarning().isEmpty()) {
+            LOG.warning(response.getWarning());
+          }
+          return response.getTask();
+        });
+  }
+
+  /** Reports every matching Job and each change to {@code listener}, until it is closed. */
+  public JobWatch watchJobs(WatchJobStatesRequest request, JobListener listener) {
+    return startJobWatch(request, Listener.of(Objects.requireNonNull(listener)));
+  }
+
+  /** Waits for the verdict of the newest Job of this name, which need not exist yet. */
+  public CompletableFuture<Job> waitForJob(String namespace, String name) {
+    return waitForJob(GetJobRequest.newBuilder().setNamespace(namespace).setName(name).build());
+  }
+
+  /**
+   * Waits for the verdict of the Job that {@link #getJob} would give. Without a UID it waits for a
+   * Job to appear; with one it fails with NOT_FOUND if there is no such Job.
+   */
+  public CompletableFuture<Job> waitForJob(GetJobRequest request) {
+    JobWaiter waiter = new JobWaiter(request, () -> getJob(request));
+    return tie(startJobWatch(waiter.watchRequest(), waiter).loop, waiter.result);
+  }
+
+  /** Gives one Job, or fails with NOT_FOUND. Of several with one name, it gives the newest. */
+  public CompletableFuture<Job> getJob(GetJobRequest request) {
+    return connection.unary(
+        PodLifecycleServiceGrpc.getGetJobMethod(), request, GetJobResponse::getJob);
+  }
+
+  /** Gives the matching Jobs of every page. */
+  public CompletableFuture<List<Job>> listJobs(ListJobsRequest request) {
+    return Pages.jobs(connection, request);
+  }
+
+  /** Deletes an unfinished Job and its pods, and gives the Job once that has begun. */
+  public CompletableFuture<Job> killJob(KillJobRequest request) {
+    return connection.unary(
+        PodLifecycleServiceGrpc.getKillJobMethod(), request, KillJobResponse::getJob);
   }
 
   /** Stops a finished pod's sidecars, and gives the last step once they have terminated. */
@@ -125,30 +189,34 @@ public final class PodherdClient implements AutoCloseable {
   /** Closes the watches, and ends the calls in progress. */
   @Override
   public void close() {
-    List<TaskWatch> open = new ArrayList<>(watches);
-    open.forEach(TaskWatch::stop);
+    List<WatchLoop<?, ?>> open = new ArrayList<>(watches);
+    open.forEach(WatchLoop::stop);
     // Before waiting for the listeners, one of which may be waiting for a call.
     connection.shutdown();
-    open.forEach(TaskWatch::close);
+    open.forEach(WatchLoop::close);
   }
 
-  private void listFrom(
-      ListTasksRequest request, List<Task> tasks, CompletableFuture<List<Task>> result) {
-    connection
-        .unary(PodLifecycleServiceGrpc.getListTasksMethod(), request, Function.identity())
+  private JobWatch startJobWatch(WatchJobStatesRequest request, Listener<Job> listener) {
+    JobWatch watch = new JobWatch(connection, new JobTracker(request, listener, rememberedEndings));
+    start(watch.loop);
+    return watch;
+  }
+
+  private void start(WatchLoop<?, ?> watch) {
+    watches.add(watch);
+    watch.done().whenComplete((ignored, error) -> watches.remove(watch));
+    watch.start();
+  }
+
+  /** Whichever of a wait and its watch ends first ends the other. */
+  private static <T> CompletableFuture<T> tie(WatchLoop<?, ?> watch, CompletableFuture<T> result) {
+    watch
+        .done()
         .whenComplete(
-            (page, error) -> {
-              if (error != null) {
-                result.completeExceptionally(error);
-                return;
-              }
-              tasks.addAll(page.getTasksList());
-              String next = page.getNextPageToken();
-              if (next.isEmpty()) {
-                result.complete(tasks);
-              } else if (!result.isDone()) {
-                listFrom(request.toBuilder().setPageToken(next).build(), tasks, result);
-              }
-            });
+            (ignored, error) ->
+                result.completeExceptionally(
+                    error == null ? Connection.closed() : error.getCause()));
+    result.whenComplete((value, error) -> watch.stop());
+    return result;
   }
 }

@@ -82,8 +82,8 @@ public final class PodherdClientBuilder {
   }
 
   /**
-   * How many endings of deleted pods a watch remembers, so as to report each once; 100,000 by
-   * default. Keep it at twice the server's {@code tasks.max_retained}.
+   * How many endings of deleted pods or Jobs a watch remembers, so as to report each once; 100,000
+   * by default. Keep it at twice the server's {@code tasks.max_retained}.
    */
   public PodherdClientBuilder rememberedEndings(int count) {
     if (count <= 0) {

@@ -11,15 +11,12 @@ public final class Tasks {
 
   /** Whether the task has its verdict: SUCCEEDED, FAILED, KILLED or LOST. */
   public static boolean hasEnded(Task task) {
-    switch (task.getState()) {
-      case TASK_STATE_SUCCEEDED:
-      case TASK_STATE_FAILED:
-      case TASK_STATE_KILLED:
-      case TASK_STATE_LOST:
-        return true;
-      default:
-        return false;
-    }
+    return States.isTerminal(task.getState());
+  }
+
+  /** Whether the task is FAILED, KILLED or LOST, unless its pod was merely no longer needed. */
+  public static boolean isFailure(Task task) {
+    return States.isFailure(task.getState(), task.getFault());
   }
 
   /** Whether the task has ended, and a sidecar keeps its pod alive. */

@@ -1,30 +1,26 @@
 package dev.podherd.client;
 
 import com.google.protobuf.Timestamp;
-import dev.podherd.v1.Fault;
-import dev.podherd.v1.ListTasksRequest;
-import dev.podherd.v1.Task;
 import dev.podherd.v1.TaskState;
 import dev.podherd.v1.Transition;
-import dev.podherd.v1.WatchTaskStatesRequest;
-import dev.podherd.v1.WatchTaskStatesResponse;
 import java.time.Instant;
 import java.util.HashMap;
 import java.util.HashSet;
 import java.util.LinkedHashSet;
 import java.util.List;
 import java.util.Map;
-import java.util.Optional;
 import java.util.Set;
 import java.util.stream.Collectors;
 
-/** Turns the messages of many streams into one history, with each ending once. Does no I/O. */
-final class Tracker {
-  private final WatchTaskStatesRequest request;
-  private final WatchListener listener;
+/**
+ * Turns the messages of many streams into one history, with each ending once. Does no I/O.
+ *
+ * @param <T> the items that are watched: tasks or Jobs
+ */
+abstract class Tracker<T> {
+  private final Listener<T> listener;
   private final Endings endings;
-  private final Map<String, Task> unfinished = new HashMap<>();
-  private final Set<String> expectedKeys;
+  private final Map<String, T> unfinished = new HashMap<>();
 
   /** Known before the current snapshot, and not in it so far. */
   private final Set<String> unseen = new HashSet<>();
@@ -34,156 +30,57 @@ final class Tracker {
 
   private String token;
 
-  Tracker(WatchTaskStatesRequest request, WatchListener listener, int rememberedEndings) {
-    this.request = request;
+  Tracker(String token, Listener<T> listener, int rememberedEndings) {
+    this.token = token;
     this.listener = listener;
     this.endings = new Endings(rememberedEndings);
-    this.expectedKeys = new LinkedHashSet<>(request.getExpectedKeysList());
-    this.token = request.getResumeToken();
   }
 
-  String cluster() {
-    return request.getCluster();
+  abstract String uid(T item);
+
+  /** As a number, which also orders a state that these stubs don't know. */
+  abstract int state(T item);
+
+  abstract boolean hasEnded(T item);
+
+  abstract Map<String, String> labels(T item);
+
+  abstract boolean isDeleted(T item);
+
+  /** The verdict for an item that vanished. */
+  abstract T lost(T last, Transition ending);
+
+  final Listener<T> listener() {
+    return listener;
   }
 
-  /** The request that continues after the last message. */
-  WatchTaskStatesRequest nextRequest() {
-    return request.toBuilder()
-        .setResumeToken(token)
-        .clearExpectedKeys()
-        .addAllExpectedKeys(expectedKeys)
-        .build();
+  /** The token that continues after the last message. */
+  final String token() {
+    return token;
   }
 
-  void accept(WatchTaskStatesResponse message) {
-    switch (message.getEventCase()) {
-      case TASK:
-        unseen.remove(message.getTask().getUid());
-        doubtful.remove(message.getTask().getUid());
-        report(message.getTask());
-        break;
-      case REMOVED:
-        remove(message.getRemoved().getUid());
-        break;
-      case MISSING:
-        if (expectedKeys.remove(message.getMissing().getKey())) {
-          listener.onMissing(message.getMissing().getKey());
-        }
-        break;
-      case RESET:
-        doubtful.clear();
-        unseen.addAll(unfinished.keySet());
-        unseen.addAll(endings.present());
-        break;
-      case SYNCED:
-        endSnapshot();
-        break;
-      default:
-        break;
-    }
-    if (!message.getResumeToken().isEmpty()) {
-      token = message.getResumeToken();
+  final void keepToken(String next) {
+    if (!next.isEmpty()) {
+      token = next;
     }
   }
 
-  /** The tasks to look up. Each stays here until it is settled, or a stream shows it. */
-  List<Task> doubtful() {
-    return doubtful.stream().map(unfinished::get).collect(Collectors.toList());
-  }
-
-  /** A list that tells whether a doubtful task with new labels still matches the selector. */
-  Optional<ListTasksRequest> selectorCheck(Task found) {
-    if (Tasks.hasEnded(found) || !mayHaveLeftSelector(found)) {
-      return Optional.empty();
-    }
-    return Optional.of(
-        ListTasksRequest.newBuilder()
-            .setCluster(request.getCluster())
-            .setLabelSelector(request.getLabelSelector())
-            .addNamespaces(found.getNamespace())
-            .addKeys(found.getKey())
-            .build());
-  }
-
-  /** A look-up found a doubtful task. */
-  void found(Task task, boolean isSelected) {
-    String uid = task.getUid();
-    if (Tasks.hasEnded(task)) {
-      doubtful.remove(uid);
-      report(task);
-      endings.putGone(uid);
-    } else if (!isSelected) {
-      remove(uid);
-    }
-    // Otherwise it still matches, and the stream's replica is behind the one that answered.
-  }
-
-  /** A look-up of a doubtful task was answered with NOT_FOUND. */
-  void notFound(Task last, Instant now) {
-    Timestamp time = Timestamp.newBuilder().setSeconds(now.getEpochSecond()).build();
-    found(
-        last.toBuilder()
-            .setState(TaskState.TASK_STATE_LOST)
-            .setReason("PodNotFound")
-            .setMessage("the pod vanished, and podherd has no verdict for it")
-            .setFault(Fault.FAULT_UNKNOWN)
-            .setPodDeleted(true)
-            .clearStuck()
-            .clearExitCode()
-            .clearReasonContainer()
-            .addHistory(Transition.newBuilder().setState(TaskState.TASK_STATE_LOST).setTime(time))
-            .build(),
-        true);
-  }
-
-  /** A look-up got no answer. The task goes last, so that it can't hold up the others. */
-  void postpone(Task task) {
-    doubtful.remove(task.getUid());
-    doubtful.add(task.getUid());
-  }
-
-  private boolean mayHaveLeftSelector(Task task) {
-    return !request.getLabelSelector().isEmpty()
-        && !task.getLabelsMap().equals(unfinished.get(task.getUid()).getLabelsMap());
-  }
-
-  private void report(Task task) {
-    expectedKeys.remove(task.getKey());
-    if (Tasks.hasEnded(task)) {
-      reportEnded(task);
-    } else if (!endings.contains(task.getUid())) {
-      reportUnfinished(task);
+  /** A stream showed an item. */
+  final void see(T item) {
+    unseen.remove(uid(item));
+    doubtful.remove(uid(item));
+    if (hasEnded(item)) {
+      reportEnded(item);
+    } else if (!endings.contains(uid(item))) {
+      reportUnfinished(item);
     }
   }
 
-  private void reportEnded(Task task) {
-    boolean isRepeat = endings.contains(task.getUid());
-    unfinished.remove(task.getUid());
-    if (task.getPodDeleted()) {
-      endings.putGone(task.getUid());
-    } else {
-      endings.putPresent(task.getUid());
-    }
-    if (isRepeat) {
-      listener.onUpdatedAfterEnd(task);
-    } else {
-      listener.onEnded(task);
-    }
-  }
-
-  /** A snapshot repeats what is known, and another replica's may be older than that. */
-  private void reportUnfinished(Task task) {
-    Task last = unfinished.get(task.getUid());
-    if (last == null || (task.getStateValue() >= last.getStateValue() && !task.equals(last))) {
-      unfinished.put(task.getUid(), task);
-      listener.onChanged(task);
-    }
-  }
-
-  private void remove(String uid) {
+  /** An item left the label selector. */
+  final void remove(String uid) {
     unseen.remove(uid);
     doubtful.remove(uid);
-    Task last = unfinished.remove(uid);
+    T last = unfinished.remove(uid);
     if (last != null) {
       listener.onRemoved(last);
     } else if (endings.contains(uid)) {
@@ -191,7 +88,13 @@ final class Tracker {
     }
   }
 
-  private void endSnapshot() {
+  final void beginSnapshot() {
+    doubtful.clear();
+    unseen.addAll(unfinished.keySet());
+    unseen.addAll(endings.present());
+  }
+
+  final void endSnapshot() {
     for (String uid : unseen) {
       if (unfinished.containsKey(uid)) {
         doubtful.add(uid);
@@ -200,5 +103,69 @@ final class Tracker {
       }
     }
     unseen.clear();
+  }
+
+  /** The items to look up. Each stays here until it is settled, or a stream shows it. */
+  final List<T> doubtful() {
+    return doubtful.stream().map(unfinished::get).collect(Collectors.toList());
+  }
+
+  /** Whether a doubtful item was found unfinished, with labels that the selector may not match. */
+  final boolean mayHaveLeft(String selector, T found) {
+    return !selector.isEmpty()
+        && !hasEnded(found)
+        && !labels(found).equals(labels(unfinished.get(uid(found))));
+  }
+
+  /** A look-up found a doubtful item. */
+  final void found(T item, boolean isSelected) {
+    String uid = uid(item);
+    if (hasEnded(item)) {
+      doubtful.remove(uid);
+      reportEnded(item);
+      endings.putGone(uid);
+    } else if (!isSelected) {
+      remove(uid);
+    }
+    // Otherwise it still matches, and the stream's replica is behind the one that answered.
+  }
+
+  /** A look-up of a doubtful item was answered with NOT_FOUND. */
+  final void notFound(T last, Instant now) {
+    Timestamp time = Timestamp.newBuilder().setSeconds(now.getEpochSecond()).build();
+    Transition ending =
+        Transition.newBuilder().setState(TaskState.TASK_STATE_LOST).setTime(time).build();
+    found(lost(last, ending), true);
+  }
+
+  /** A look-up got no answer. The item goes last, so that it can't hold up the others. */
+  final void postpone(T item) {
+    doubtful.remove(uid(item));
+    doubtful.add(uid(item));
+  }
+
+  private void reportEnded(T item) {
+    String uid = uid(item);
+    boolean isRepeat = endings.contains(uid);
+    unfinished.remove(uid);
+    if (isDeleted(item)) {
+      endings.putGone(uid);
+    } else {
+      endings.putPresent(uid);
+    }
+    if (isRepeat) {
+      listener.onUpdatedAfterEnd(item);
+    } else {
+      listener.onEnded(item);
+    }
+  }
+
+  /** A snapshot repeats what is known, and another replica's may be older than that. */
+  private void reportUnfinished(T item) {
+    T last = unfinished.get(uid(item));
+    if (last == null || (state(item) >= state(last) && !item.equals(last))) {
+      unfinished.put(uid(item), item);
+      listener.onChanged(item);
+    }
   }
 }

@@ -1,33 +1,31 @@
 package dev.podherd.client;
 
-import dev.podherd.v1.PodLifecycleServiceGrpc;
-import dev.podherd.v1.WatchTaskStatesRequest;
-import dev.podherd.v1.WatchTaskStatesResponse;
 import io.grpc.CallOptions;
 import io.grpc.Channel;
 import io.grpc.ClientCall;
 import io.grpc.Metadata;
+import io.grpc.MethodDescriptor;
 import io.grpc.Status;
 import java.util.concurrent.BlockingQueue;
 import java.util.concurrent.LinkedBlockingQueue;
 import java.util.concurrent.TimeUnit;
 import java.util.function.Supplier;
 
-/** One call of WatchTaskStates, read a message at a time, with a timeout. */
-final class WatchStream implements AutoCloseable {
+/** One call of a watch, read a message at a time, with a timeout. */
+final class WatchStream<M> implements AutoCloseable {
   /** How far gRPC may read ahead of the listener, which bounds {@link #inbox}. */
   private static final int READ_AHEAD = 64;
 
-  private final BlockingQueue<Supplier<WatchTaskStatesResponse>> inbox =
-      new LinkedBlockingQueue<>();
-  private final ClientCall<WatchTaskStatesRequest, WatchTaskStatesResponse> call;
+  private final BlockingQueue<Supplier<M>> inbox = new LinkedBlockingQueue<>();
+  private final ClientCall<?, M> call;
 
-  WatchStream(Channel channel, CallOptions options, WatchTaskStatesRequest request) {
-    call = channel.newCall(PodLifecycleServiceGrpc.getWatchTaskStatesMethod(), options);
+  <Q> WatchStream(Channel channel, CallOptions options, MethodDescriptor<Q, M> method, Q request) {
+    ClientCall<Q, M> call = channel.newCall(method, options);
+    this.call = call;
     call.start(
-        new ClientCall.Listener<WatchTaskStatesResponse>() {
+        new ClientCall.Listener<M>() {
           @Override
-          public void onMessage(WatchTaskStatesResponse message) {
+          public void onMessage(M message) {
             inbox.add(() -> message);
           }
 
@@ -48,8 +46,8 @@ final class WatchStream implements AutoCloseable {
   }
 
   /** The next message, or null if none comes in time. Throws once the call has ended. */
-  WatchTaskStatesResponse next(long timeoutMillis) throws InterruptedException {
-    Supplier<WatchTaskStatesResponse> next = inbox.poll(timeoutMillis, TimeUnit.MILLISECONDS);
+  M next(long timeoutMillis) throws InterruptedException {
+    Supplier<M> next = inbox.poll(timeoutMillis, TimeUnit.MILLISECONDS);
     if (next == null) {
       return null;
     }

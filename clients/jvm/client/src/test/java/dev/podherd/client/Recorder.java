@@ -1,22 +1,9 @@
 package dev.podherd.client;
 
-import dev.podherd.testing.Await;
 import dev.podherd.v1.Task;
-import java.util.List;
-import java.util.concurrent.CopyOnWriteArrayList;
 
 /** Keeps what a watch reports as lines, such as "ended etl-1 FAILED Error". */
-class Recorder implements WatchListener {
-  final List<String> lines = new CopyOnWriteArrayList<>();
-
-  void await(String line) {
-    Await.until(line, () -> lines, seen -> seen.contains(line));
-  }
-
-  List<String> sorted(String kind) {
-    return lines.stream().filter(line -> line.startsWith(kind)).sorted().toList();
-  }
-
+class Recorder extends Lines implements WatchListener {
   @Override
   public void onEnded(Task task) {
     lines.add(("ended " + describe(task) + " " + task.getReason()).trim());

@@ -6,14 +6,10 @@ import static org.junit.jupiter.api.Assertions.*;
 
 import dev.podherd.testing.Await;
 import dev.podherd.v1.*;
-import io.grpc.CallOptions;
 import io.grpc.Status;
-import io.grpc.inprocess.InProcessChannelBuilder;
-import io.grpc.inprocess.InProcessServerBuilder;
 import io.grpc.stub.ServerCallStreamObserver;
 import io.grpc.stub.StreamObserver;
 import java.io.IOException;
-import java.time.Duration;
 import java.util.List;
 import java.util.concurrent.BlockingQueue;
 import java.util.concurrent.CompletableFuture;
@@ -41,7 +37,7 @@ class TaskWatchTest {
       new LinkedBlockingQueue<>();
   private final BlockingQueue<ListTasksRequest> lists = new LinkedBlockingQueue<>();
   private final Recorder seen = new Recorder();
-  private io.grpc.Server server;
+  private SimulatedServer server;
   private PodherdClient client;
 
   @BeforeEach
@@ -77,18 +73,13 @@ class TaskWatchTest {
             out.onCompleted();
           }
         };
-    String name = InProcessServerBuilder.generateName();
-    server =
-        InProcessServerBuilder.forName(name).directExecutor().addService(service).build().start();
-    var channel = InProcessChannelBuilder.forName(name).directExecutor().build();
-    client =
-        new PodherdClient(new Connection(channel, CallOptions.DEFAULT, Duration.ofHours(1)), 9);
+    server = new SimulatedServer(service);
+    client = server.client;
   }
 
   @AfterEach
   void disconnect() {
-    client.close();
-    server.shutdownNow();
+    server.close();
   }
 
   @Test

@@ -77,6 +77,43 @@ public final class Cluster {
     report(pod, "Running", Map.of("main", RUNNING));
   }
 
+  /**
+   * Creates a Job with the label {@code app=etl} whose pods are on this node, and gives its UID.
+   */
+  public String createJob(String job, int backoffLimit) {
+    String yaml =
+        """
+        ---
+        apiVersion: batch/v1
+        kind: Job
+        metadata: {name: %s, labels: {app: etl}}
+        spec:
+          backoffLimit: %d
+          template:
+            spec: {restartPolicy: Never, nodeName: %s, containers: [{name: main, image: busybox}]}
+        """
+            .formatted(job, backoffLimit, name);
+    return kubectl(yaml, List.of("create", "-f", "-", "-o", "jsonpath={.metadata.uid}"));
+  }
+
+  /**
+   * Waits for the Job controller to create a Job's next pod, reports it running, and gives its
+   * name.
+   */
+  public String runNextPod(String jobUid) {
+    String[] pending = {
+      "get",
+      "pods",
+      "--selector=batch.kubernetes.io/controller-uid=" + jobUid,
+      "--field-selector=status.phase=Pending",
+      "-o",
+      "jsonpath={.items[*].metadata.name}"
+    };
+    String pod = Await.until("the Job's pod", () -> kubectl(pending), found -> !found.isEmpty());
+    report(pod, "Running", Map.of("main", RUNNING));
+    return pod;
+  }
+
   public void finish(String pod, int code) {
     report(pod, code == 0 ? "Succeeded" : "Failed", Map.of("main", exited(code)));
   }

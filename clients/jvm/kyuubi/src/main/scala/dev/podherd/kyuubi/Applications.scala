@@ -86,5 +86,5 @@ private final class Applications(
 
   /** podherd answers once the deletion has begun, even where its cache doesn't show that yet. */
   private def isBeingKilled(task: Task): Boolean =
-    !Tasks.hasEnded(task) || Translation.state(task) == ApplicationState.KILLED
+    !Tasks.hasEnded(task) || Translation.isCancelled(task)
 }

@@ -2,8 +2,8 @@ package dev.podherd.kyuubi
 
 import scala.collection.JavaConverters._
 
-import dev.podherd.v1.Task
 import dev.podherd.v1.TaskState._
+import dev.podherd.v1.{Fault, Task}
 import org.apache.kyuubi.engine.{ApplicationInfo, ApplicationState}
 import org.apache.kyuubi.server.metadata.api.KubernetesEngineInfo
 
@@ -47,10 +47,15 @@ private[kyuubi] object Translation {
     case TASK_STATE_RUNNING | TASK_STATE_TERMINATING => ApplicationState.RUNNING
     case TASK_STATE_SUCCEEDED => ApplicationState.FINISHED
     // Kyuubi reads KILLED as its user's wish, so an eviction or a deletion is FAILED.
-    case TASK_STATE_KILLED if task.getReason == "Cancelled" => ApplicationState.KILLED
+    case TASK_STATE_KILLED if isCancelled(task) => ApplicationState.KILLED
+    // A driver that was no longer needed has not failed, and has not finished its work either.
+    case TASK_STATE_KILLED if task.getFault == Fault.FAULT_NONE => ApplicationState.KILLED
     case TASK_STATE_KILLED | TASK_STATE_FAILED | TASK_STATE_LOST => ApplicationState.FAILED
     case TASK_STATE_UNSPECIFIED | UNRECOGNIZED => ApplicationState.UNKNOWN
   }
+
+  def isCancelled(task: Task): Boolean =
+    task.getState == TASK_STATE_KILLED && task.getReason == "Cancelled"
 
   private def attribute(task: Task, name: String) = Option(task.getAttributesMap.get(name))
 

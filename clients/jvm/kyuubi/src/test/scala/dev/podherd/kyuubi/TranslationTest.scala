@@ -1,9 +1,9 @@
 package dev.podherd.kyuubi
 
 import dev.podherd.v1.TaskState._
-import dev.podherd.v1.{Task, TaskState}
+import dev.podherd.v1.{Fault, Task, TaskState}
 import org.apache.kyuubi.engine.ApplicationState._
-import org.junit.jupiter.api.Assertions.assertEquals
+import org.junit.jupiter.api.Assertions.{assertEquals, assertFalse}
 import org.junit.jupiter.api.Test
 
 class TranslationTest {
@@ -20,7 +20,7 @@ class TranslationTest {
     (application.state, application.error)
   }
 
-  @Test def onlyASuccessIsFinishedAndOnlyACancellationIsKilled(): Unit = {
+  @Test def onlyASuccessIsFinishedAndAnInterruptionIsFailed(): Unit = {
     assertEquals((FINISHED, None), outcome(TASK_STATE_SUCCEEDED, "Completed"))
     assertEquals((KILLED, Some("Pod d: Cancelled")), outcome(TASK_STATE_KILLED, "Cancelled"))
     assertEquals((FAILED, Some("Pod d: Preempted")), outcome(TASK_STATE_KILLED, "Preempted"))
@@ -29,6 +29,16 @@ class TranslationTest {
       (FAILED, Some("Pod d is deleted: PodNotFound")),
       outcome(TASK_STATE_LOST, "PodNotFound")
     )
+  }
+
+  @Test def aReleasedDriverIsNeitherFailedNorCancelled(): Unit = {
+    val task = driver.toBuilder
+      .setState(TASK_STATE_KILLED)
+      .setReason("Released")
+      .setFault(Fault.FAULT_NONE)
+      .build
+    assertEquals(KILLED, Translation.state(task))
+    assertFalse(Translation.isCancelled(task))
   }
 
   @Test def anUnfinishedDriverIsNotFinal(): Unit = {

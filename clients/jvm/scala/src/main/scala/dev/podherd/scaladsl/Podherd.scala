@@ -4,7 +4,7 @@ import java.util.concurrent.CompletableFuture
 
 import scala.concurrent.{ExecutionContext, Future}
 
-import dev.podherd.client.{PodherdClient, PodherdException, TaskWatch}
+import dev.podherd.client.{JobWatch, PodherdClient, PodherdException, TaskWatch}
 import dev.podherd.v1._
 import io.grpc.Status
 
@@ -27,14 +27,41 @@ final class Podherd(val underlying: PodherdClient) extends AutoCloseable {
   def getTask(request: GetTaskRequest)(implicit
       context: ExecutionContext
   ): Future[Option[GetTaskResponse]] =
-    toScala(underlying.getTask(request)).map(Option(_)).recover {
-      case error: PodherdException if error.code == Status.Code.NOT_FOUND => None
-    }
+    unlessNotFound(underlying.getTask(request))
 
   def listTasks(request: ListTasksRequest): Future[Vector[Task]] =
     toVector(underlying.listTasks(request))
 
+  def listTasksPage(request: ListTasksRequest): Future[ListTasksResponse] =
+    toScala(underlying.listTasksPage(request))
+
+  def summarizeTasks(request: SummarizeTasksRequest): Future[SummarizeTasksResponse] =
+    toScala(underlying.summarizeTasks(request))
+
+  /** `done` fails with the reason `NO_LOG` if the task has no log. */
+  def getTaskLogs(request: GetTaskLogsRequest)(onPiece: GetTaskLogsResponse => Unit): LogStream =
+    new LogStream(underlying.getTaskLogs(request, onPiece(_)))
+
   def killTask(request: KillTaskRequest): Future[Task] = toScala(underlying.killTask(request))
+
+  /** As `watch`, for Jobs. */
+  def watchJobs(request: WatchJobStatesRequest)(handler: PartialFunction[JobEvent, Unit]): Watch =
+    new Watch(underlying.watchJobs(request, JobEvent.listener(handler)))
+
+  def waitForJob(namespace: String, name: String): Future[Job] =
+    toScala(underlying.waitForJob(namespace, name))
+
+  def waitForJob(request: GetJobRequest): Future[Job] = toScala(underlying.waitForJob(request))
+
+  /** None only for NOT_FOUND: an outage fails the future. */
+  def getJob(request: GetJobRequest)(implicit context: ExecutionContext): Future[Option[Job]] =
+    unlessNotFound(underlying.getJob(request))
+
+  def listJobs(request: ListJobsRequest): Future[Vector[Job]] = toVector(
+    underlying.listJobs(request)
+  )
+
+  def killJob(request: KillJobRequest): Future[Job] = toScala(underlying.killJob(request))
 
   def shutdownSidecar(request: ShutdownSidecarRequest)(
       onStep: ShutdownSidecarResponse => Unit
@@ -59,6 +86,13 @@ final class Podherd(val underlying: PodherdClient) extends AutoCloseable {
 
   override def close(): Unit = underlying.close()
 
+  private def unlessNotFound[A](
+      future: CompletableFuture[A]
+  )(implicit context: ExecutionContext): Future[Option[A]] =
+    toScala(future).map(Option(_)).recover {
+      case error: PodherdException if error.code == Status.Code.NOT_FOUND => None
+    }
+
   // Scala 2.12 and 2.13 have no converters in common.
   private def toVector[A](future: CompletableFuture[java.util.List[A]]): Future[Vector[A]] =
     toScala(future.thenApply[Vector[A]](list => Vector.tabulate(list.size)(list.get)))
@@ -70,10 +104,17 @@ object Podherd {
   def apply(address: String): Podherd = new Podherd(PodherdClient.builder(address).build())
 }
 
-/** A [[dev.podherd.client.TaskWatch]] with Scala's futures. */
-final class Watch private[scaladsl] (underlying: TaskWatch) extends AutoCloseable {
-  val synced: Future[Unit] = toScala(underlying.synced.thenApply[Unit](_ => ()))
-  val done: Future[Unit] = toScala(underlying.done.thenApply[Unit](_ => ()))
+/** A [[dev.podherd.client.TaskWatch]] or [[dev.podherd.client.JobWatch]] with Scala's futures. */
+final class Watch private (
+    underlying: AutoCloseable,
+    whenSynced: CompletableFuture[Void],
+    whenDone: CompletableFuture[Void]
+) extends AutoCloseable {
+  private[scaladsl] def this(watch: TaskWatch) = this(watch, watch.synced, watch.done)
+  private[scaladsl] def this(watch: JobWatch) = this(watch, watch.synced, watch.done)
+
+  val synced: Future[Unit] = toScala(whenSynced.thenApply[Unit](_ => ()))
+  val done: Future[Unit] = toScala(whenDone.thenApply[Unit](_ => ()))
 
   override def close(): Unit = underlying.close()
 }

@@ -4,12 +4,13 @@ import java.util.concurrent.{CompletableFuture, CompletionException}
 
 import scala.concurrent.{Future, Promise}
 
-import dev.podherd.client.Tasks
-import dev.podherd.v1.{ShutdownSidecarRequest, Task}
+import dev.podherd.client.{Jobs, Tasks}
+import dev.podherd.v1.{GetTaskLogsRequest, Job, ShutdownSidecarRequest, Task}
 
 package object scaladsl {
   implicit final class TaskOps(private val task: Task) extends AnyVal {
     def hasEnded: Boolean = Tasks.hasEnded(task)
+    def isFailure: Boolean = Tasks.isFailure(task)
     def isHeldBySidecar: Boolean = Tasks.isHeldBySidecar(task)
     def shutdownRequest: ShutdownSidecarRequest = Tasks.shutdownRequest(task)
 
@@ -17,6 +18,16 @@ package object scaladsl {
     def exitCode: Option[Int] = if (task.hasExitCode) Some(task.getExitCode) else None
     def attribute(name: String): Option[String] = Option(task.getAttributesMap.get(name))
     def label(name: String): Option[String] = Option(task.getLabelsMap.get(name))
+  }
+
+  implicit final class JobOps(private val job: Job) extends AnyVal {
+    def hasEnded: Boolean = Jobs.hasEnded(job)
+    def isFailure: Boolean = Jobs.isFailure(job)
+    def logsRequest: Option[GetTaskLogsRequest] = Option(Jobs.logsRequest(job).orElse(null))
+
+    /** `getExitCode` gives 0 where there is none. */
+    def exitCode: Option[Int] = if (job.hasExitCode) Some(job.getExitCode) else None
+    def label(name: String): Option[String] = Option(job.getLabelsMap.get(name))
   }
 
   private[scaladsl] def toScala[A](future: CompletableFuture[A]): Future[A] = {

@@ -54,4 +54,43 @@ class PodherdIT {
       server.close()
     }
   }
+
+  @Test def jobsLogsAndSummariesComeInScalasTypes(@TempDir directory: Path): Unit = {
+    val server = new Server(directory, "")
+    val podherd = Podherd(server.address)
+    def get(name: String) =
+      podherd.getJob(GetJobRequest.newBuilder.setNamespace(cluster.name).setName(name).build)
+    try {
+      val ended = Promise[Job]()
+      val request = WatchJobStatesRequest.newBuilder.addNamespaces(cluster.name).build
+      val watch = podherd.watchJobs(request) { case JobEvent.Ended(job) => ended.success(job) }
+      result(watch.synced)
+      cluster.finish(cluster.runNextPod(cluster.createJob("etl", 0)), 3)
+
+      val job = result(podherd.waitForJob(cluster.name, "etl"))
+      assertEquals((true, Some(3), Some("etl")), (job.isFailure, job.exitCode, job.label("app")))
+      assertEquals(job.getUid, result(ended.future).getUid)
+      watch.close()
+      result(watch.done)
+
+      assertEquals(Some(job.getUid), result(get("etl")).map(_.getUid))
+      assertEquals(None, result(get("nothing")))
+      val list = ListJobsRequest.newBuilder.addNamespaces(cluster.name).build
+      assertEquals(Vector("etl"), result(podherd.listJobs(list)).map(_.getName))
+      val kill = KillJobRequest.newBuilder.setNamespace(cluster.name).setName("etl").build
+      assertEquals(job.getState, result(podherd.killJob(kill)).getState)
+
+      val summary = SummarizeTasksRequest.newBuilder.addNamespaces(cluster.name).build
+      assertEquals(1L, result(podherd.summarizeTasks(summary)).getTotal.getFailures)
+
+      cluster.remove(job.getDecidingPodName)
+      result(podherd.getTaskLogs(job.logsRequest.get)(_ => ()).done.failed) match {
+        case error: PodherdException => assertEquals("NO_LOG", error.reason)
+        case other => throw other
+      }
+    } finally {
+      podherd.close()
+      server.close()
+    }
+  }
 }
