@@ -18,7 +18,13 @@ features:
   placement: true
   # The UI URL of Spark drivers.
   sparkUi: true
-  # KillTask, and the profile settings `cleanup` and `fail_stuck_start`.
+  # States and verdicts for Jobs, and the Job's reason for a pod that it deletes.
+  jobs: true
+  # GetTaskLogs. This lets podherd read the log of every pod that it watches.
+  logs: false
+  # Also keep the last lines of the logs of failed tasks, in the volume or the store.
+  keepLogTails: false
+  # KillTask, KillJob, and the profile settings `cleanup` and `fail_stuck_start`.
   kill: true
   # ShutdownSidecar through quit endpoints.
   sidecars: true

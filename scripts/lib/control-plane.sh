@@ -60,7 +60,7 @@ write_apiserver_flags() {
     --service-account-key-file=service-account.key
     --service-account-signing-key-file=service-account.key
     # Only the node lifecycle controller would lift the taint that the second one adds.
-    "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition"
+    "--disable-admission-plugins=$([[ ${PODHERD_SERVICE_ACCOUNTS:-} == true ]] || echo ServiceAccount,)TaintNodesByCondition"
     --kubelet-preferred-address-types=InternalIP
     # Streaming lists need watch progress, which this etcd doesn't send.
     --feature-gates=WatchList=false

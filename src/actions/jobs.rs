@@ -53,10 +53,9 @@ impl Jobs {
         if let Some(current) = self.upstream_uid(namespace, name).await?.filter(|it| uid.is_empty() || **it == **uid) {
             return self.wait_until_published(&Query { uid: current.to_string(), ..wanted }, query).await;
         }
-        if found.is_empty() {
-            self.view.health().borrow().require::<Job>()?;
-            self.view.catch_up_with_store().await?;
-        }
+        // Only the watch shows a Job that has come and gone.
+        self.view.health().borrow().require::<Job>()?;
+        self.view.catch_up_with_store().await?;
         if self.view.has_unpublished(Kind::Job, |job| wanted.matches(job)) {
             return self.wait_until_published(&wanted, query).await;
         }

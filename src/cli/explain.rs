@@ -5,6 +5,7 @@ use std::{path::PathBuf, sync::Arc};
 use anyhow::{Context, ensure};
 
 use super::{
+    job_view,
     output::{Output, printable},
     task_view,
 };
@@ -18,7 +19,7 @@ const MAX_FILE_MIB: u64 = 256;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Pods, lists or recorded watches, with their Events, as JSON or YAML; - is standard input
+    /// Pods, lists or recorded watches, with their Events and Jobs, as JSON or YAML; - is standard input
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     /// A server's configuration, for its profiles and sidecars
@@ -53,6 +54,10 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
             let gap = if index == 0 { "" } else { "\n" };
             args.output.print(task, || format!("{gap}{}", task_view::details(task, &explained.events)))?;
         }
+    }
+    // Scripts read each line of JSON as a task.
+    for job in explanation.jobs.iter().filter(|_| !args.output.is_json()) {
+        args.output.print(job, || format!("\n{}", job_view::details(job, &[])))?;
     }
     for pod in &explanation.other_pods {
         let name = format!("{}/{}", pod.meta.namespace, pod.meta.name);

@@ -6,7 +6,7 @@ use tonic::Code;
 
 use super::{
     connection::{Client, Connection},
-    filters::Filters,
+    filters::{Filters, warn_if_incomplete},
     job_view,
     output::{self, Output, WideOutput, table},
     target::{Named, Target, get_task_or_history},
@@ -104,6 +104,7 @@ async fn list_tasks(client: &mut Client, args: &Args) -> anyhow::Result<()> {
                 rows.push(task_view::row(task, Timestamp::now()));
             }
         }
+        warn_if_incomplete(page.complete_since.filter(|_| page.next_page_token.is_empty()));
         left = left.saturating_sub(page.tasks.len());
         request.page_token = page.next_page_token;
         if request.page_token.is_empty() || left == 0 {

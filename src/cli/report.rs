@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{
     connection::Connection,
-    filters::Filters,
+    filters::{Filters, warn_if_incomplete},
     outliers::{Outlier, outliers},
     output::{self, Output, printable, short_duration, table},
 };
@@ -74,6 +74,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut second = client.clone();
     let (summary, nodes) = tokio::try_join!(client.summarize_tasks(selected), second.summarize_tasks(by_node))?;
     let (summary, nodes) = (summary.into_inner(), nodes.into_inner());
+    warn_if_incomplete(summary.complete_since);
     let outliers = outliers(&nodes.groups);
     if args.output.is_json() {
         let mut report = output::to_json(&summary)?;

@@ -26,7 +26,7 @@ pub use self::{
 use crate::{
     cache::Cache,
     job::{JobTracker, Surroundings},
-    model::{ApiError, Event, Listing, Node, Pod, Update},
+    model::{ApiError, Event, Job, Listing, Node, Pod, Update},
     task::{Entries, Kind, Rules, TailRequest, Tracker},
 };
 
@@ -58,6 +58,7 @@ impl Engine {
         let mut engine = Self::new("", &[], rules, now);
         engine.apply::<Event>(None, [Update::Listed(Listing::default())], now);
         engine.apply::<Node>(None, [Update::Listed(Listing::default())], now);
+        engine.apply::<Job>(None, [Update::Listed(Listing::default())], now);
         engine
     }
 
@@ -146,6 +147,8 @@ impl Engine {
     /// Says that recorded input has ended, which gives the verdicts that waited for more.
     pub fn finish(&mut self, now: Timestamp) -> Vec<Effect> {
         self.tracker.finish(&self.cache, now);
+        self.route_changes(now);
+        self.jobs.finish(Surroundings { cache: &self.cache, tasks: &self.tracker, now });
         self.route_changes(now);
         self.take_effects()
     }

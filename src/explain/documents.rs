@@ -7,7 +7,7 @@ use super::spelling;
 use crate::{
     cluster::wire::{Decoder, Encoded, Kind},
     input,
-    model::{Event, Node, Pod, Service},
+    model::{Event, Job, Node, Pod, Service},
 };
 
 const WHAT_TO_PASS: &str = "pass what `kubectl get pod,events -o yaml` or `-o json` prints";
@@ -18,6 +18,7 @@ pub enum Object {
     Event(Event),
     Node(Node),
     Service(Service),
+    Job(Box<Job>),
     /// Something that was not read: which, and why not.
     Skipped(String),
 }
@@ -133,7 +134,10 @@ impl Reader<'_> {
             "Event" => Object::Event(self.read_event(value)?),
             "Node" => Object::Node(self.decode(value)?),
             "Service" => Object::Service(self.decode(value)?),
-            _ => skipped("only the kinds Pod, Event, Node and Service bear on a verdict"),
+            "Job" if value["apiVersion"].as_str().is_none_or(|version| version == "batch/v1") => {
+                Object::Job(Box::new(self.decode(value)?))
+            }
+            _ => skipped("only the kinds Pod, Event, Node, Service and batch/v1 Job bear on a verdict"),
         })
     }
 

@@ -12,16 +12,18 @@ use jiff::Timestamp;
 
 pub use self::documents::{Item, Object, parse};
 use crate::{
-    api::{GetTaskResponse, PodEvent},
+    api::{self, GetTaskResponse, PodEvent},
     engine::{Effect, Engine, Watched},
     model::{Event, Pod, Text, Uid, Update},
-    task::{self, Change, Rules},
+    task::{self, Change, Kind, Rules},
 };
 
 #[derive(Default)]
 pub struct Explanation {
     /// The last state of each task, in order of appearance, with its Events.
     pub tasks: Vec<GetTaskResponse>,
+    /// The last state of each Job, in order of appearance.
+    pub jobs: Vec<api::Job>,
     /// The pods that no profile matches.
     pub other_pods: Vec<Arc<Pod>>,
     /// The Events that are about none of the pods, or about one of another namespace.
@@ -50,6 +52,7 @@ impl Replay {
             Object::Event(event) => self.apply(event, false),
             Object::Node(node) => self.apply(node, item.is_deleted),
             Object::Service(service) => self.apply(service, item.is_deleted),
+            Object::Job(job) => self.apply(*job, item.is_deleted),
             Object::Skipped(_) => Vec::new(),
         }
     }
@@ -103,7 +106,9 @@ pub fn explain(rules: Arc<Rules>, mut items: Vec<Item>) -> Explanation {
     let cache = replay.engine.cache();
     let tracker = replay.engine.tracker();
     let mut seen: HashSet<&Uid> = HashSet::new();
-    let tasks = changes.iter().map(Change::uid).filter(|uid| seen.insert(uid)).filter_map(|uid| {
+    let uids = Vec::from_iter(changes.iter().map(Change::uid).filter(|uid| seen.insert(uid)));
+    let jobs = uids.iter().filter_map(|uid| replay.engine.entries(Kind::Job).get(uid)).map(|job| job.job()).collect();
+    let tasks = uids.iter().filter_map(|uid| {
         let task = tracker.get(uid)?;
         let events = cache.warnings_of(&task.namespace, uid).iter().map(|event| PodEvent::from(&**event)).collect();
         Some(GetTaskResponse { task: Some(task.task()), events })
@@ -114,7 +119,7 @@ pub fn explain(rules: Arc<Rules>, mut items: Vec<Item>) -> Explanation {
     let is_unrelated = |event: &&Arc<Event>| namespaces.get(&event.pod_uid) != Some(&event.meta.namespace);
     let mut other_events = Vec::from_iter(cache.events.iter().filter(is_unrelated).cloned());
     other_events.sort_by_key(|event| (event.meta.namespace.clone(), event.meta.name.clone()));
-    Explanation { tasks: tasks.collect(), other_pods, other_events }
+    Explanation { tasks: tasks.collect(), jobs, other_pods, other_events }
 }
 
 fn latest_time(pod: &Pod) -> Timestamp {

@@ -79,9 +79,9 @@ impl Feed {
         subscribers.notify_all(log.head());
     }
 
-    /// Drops a task whose retention is over.
-    pub fn forget(&self, uid: &str) {
-        self.state.lock().tasks.remove(uid);
+    /// Drops a task whose retention is over, and returns it.
+    pub fn forget(&self, uid: &str) -> Option<Arc<Snapshot>> {
+        self.state.lock().tasks.remove(uid)
     }
 
     pub fn get(&self, uid: &str) -> Option<Arc<Snapshot>> {

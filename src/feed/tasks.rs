@@ -52,14 +52,14 @@ impl Tasks {
         previous
     }
 
-    pub fn remove(&mut self, uid: &str) {
-        if let Some(task) = self.by_uid.remove(uid).and_then(|changes| self.by_change.remove(&changes.latest)) {
-            *self.counts.entry(task.state).or_default() -= 1;
-            self.stuck -= usize::from(task.is_stuck);
-            for alias in self.aliases(&task) {
-                self.by_alias.remove(&alias);
-            }
+    pub fn remove(&mut self, uid: &str) -> Option<Arc<Snapshot>> {
+        let task = self.by_change.remove(&self.by_uid.remove(uid)?.latest)?;
+        *self.counts.entry(task.state).or_default() -= 1;
+        self.stuck -= usize::from(task.is_stuck);
+        for alias in self.aliases(&task) {
+            self.by_alias.remove(&alias);
         }
+        Some(task)
     }
 
     pub fn get(&self, uid: &str) -> Option<&Arc<Snapshot>> {

@@ -3,7 +3,10 @@
 //! Each step runs on its caller's task, such as an informer's. There is no queue to grow or to wait in.
 
 use std::{
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicI64, Ordering},
+    },
     time::Duration,
 };
 
@@ -19,6 +22,7 @@ use crate::{
     engine::{Batch, Effect, Engine, Health, Source},
     feed::Feed,
     model::{ApiError, Resource, time},
+    search::Facts,
     store::{Backend, Tails},
     task::{Change, Kind, Rules, TailRequest},
 };
@@ -43,6 +47,9 @@ pub(super) struct Runner {
     /// When the last round of writing and reading the store began that succeeded.
     pub last_store_round: watch::Sender<Option<Instant>>,
     pub kubernetes_version: OnceLock<String>,
+    pub started_at: Timestamp,
+    /// The latest end, in milliseconds, of the tasks that have left the feed.
+    pub last_forgotten_end: AtomicI64,
     /// Effects are carried out under this lock, which keeps them in order. Take it before the feed's or `health`.
     engine: RwLock<Engine>,
     next_alarm: watch::Sender<Timestamp>,
@@ -64,6 +71,8 @@ impl Runner {
             store: OnceLock::new(),
             last_store_round: watch::Sender::new(None),
             kubernetes_version: OnceLock::new(),
+            started_at: options.clock.now(),
+            last_forgotten_end: AtomicI64::new(0),
             engine: RwLock::new(engine),
             next_alarm: watch::Sender::new(Timestamp::MAX),
             options,
@@ -166,7 +175,9 @@ impl Runner {
                 });
             }
             Change::Expired(uid) => {
-                self.feed.forget(&uid);
+                if let Some(task) = self.feed.forget(&uid) {
+                    self.last_forgotten_end.fetch_max(Facts::of(&task).time, Ordering::Relaxed);
+                }
                 self.job_feed.forget(&uid);
             }
             Change::Evidence(_) => {}

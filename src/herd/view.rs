@@ -1,6 +1,6 @@
 //! The read-only handle on a running cluster.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering};
 
 use jiff::Timestamp;
 use parking_lot::{MappedRwLockReadGuard, RwLockReadGuard};
@@ -12,7 +12,7 @@ use crate::{
     engine::{Engine, Health, Sharing, Source},
     error::{Error, Result},
     feed::{Feed, Filter, Query, Subscription, Token},
-    model::{Pod, Resource, Uid, Version},
+    model::{Pod, Resource, Uid, Version, time},
     search::Criteria,
     store::{Search, Tail},
     task::{DueDeletion, Kind, Roles, Rules, Snapshot},
@@ -161,6 +161,18 @@ impl View {
             self.await_store_round().await?;
         }
         Ok(Search { criteria, in_memory, store })
+    }
+
+    /// Tasks that ended before this may have been forgotten, or never seen.
+    pub fn remembers_since(&self) -> Timestamp {
+        let retention = self.rules().retention.age;
+        let forgotten =
+            Timestamp::from_millisecond(self.0.last_forgotten_end.load(Ordering::Relaxed)).unwrap_or_default();
+        match &self.0.options.store {
+            None => forgotten.max(self.0.started_at),
+            Some(store) if store.history.age.is_zero() => forgotten.max(time::before(self.now(), retention)),
+            Some(store) => time::before(self.now(), store.history.age),
+        }
     }
 
     /// The tail that was kept of this task's log.

@@ -138,12 +138,14 @@ fn wait_for_tasks(
 ) -> bool {
     let Some(over_since) = ending.over_since.filter(|_| seen.has_pods) else { return false };
     if !pods.unfinished.is_empty() {
-        return timers.wait_until(time::after(over_since, TASK_WAIT), Reads::OnlyPods);
+        return timers.wait_for_input(time::after(over_since, TASK_WAIT), Reads::OnlyPods);
     }
     let counted = usize::try_from(ending.succeeded_pods.saturating_add(ending.failed_pods)).unwrap_or_default();
     let has_all = seen.tasks.tasks_of_job(&job.namespace, &job.uid).take(counted).count() == counted;
     let is_old = ending.finished.is_some_and(|finished| time::between(finished, over_since) > MAX_WATCH_LAG);
-    has_all || is_old && seen.pods_are_current || timers.wait_until(time::after(over_since, POD_WAIT), Reads::OnlyPods)
+    has_all
+        || is_old && seen.pods_are_current
+        || timers.wait_for_input(time::after(over_since, POD_WAIT), Reads::OnlyPods)
 }
 
 /// The tries that have failed, and those that are about to.

@@ -103,7 +103,7 @@ pub fn check_replacement(ending: &mut JobEnding, job: &api::Job, cache: &Cache, 
         ending.message = next.meta.name.clone();
         return true;
     }
-    timers.wait_until(time::after(ending.seen_at, NEXT_RUN_WAIT), Reads::Jobs)
+    timers.wait_for_input(time::after(ending.seen_at, NEXT_RUN_WAIT), Reads::Jobs)
 }
 
 /// The outcome of a Job or of its pods, for an ending that no pod has a part in. `subject` is such as "the Job".

@@ -30,6 +30,7 @@ pub struct JobTracker {
     has_pods: bool,
     /// Unlike `current.pods`, which timers go by, this is true from the first list on, before that is stored.
     pods_are_current: bool,
+    input_has_ended: bool,
     entries: Entries,
     activities: HashMap<Uid, Activity>,
     pod_endings: Vec<(Arc<Snapshot>, Option<OwnerEnding>)>,
@@ -50,6 +51,7 @@ impl JobTracker {
             current: CurrentWatches::NONE,
             has_pods: false,
             pods_are_current: false,
+            input_has_ended: false,
             entries: Entries::new(rules.retention),
             activities: HashMap::default(),
             pod_endings: Vec::new(),
@@ -145,6 +147,12 @@ impl JobTracker {
         }
     }
 
+    /// Gives the verdicts that waited for more recorded input.
+    pub fn finish(&mut self, around: Surroundings<'_>) {
+        self.input_has_ended = true;
+        self.on_pods_listed(around);
+    }
+
     /// After a list of `namespace`, or of all, ends the restored Jobs that it lacked.
     pub fn vanish_unlisted(&mut self, namespace: Option<&str>, unreadable: &[Uid], around: Surroundings<'_>) {
         let is_unlisted = |job: &&Arc<Snapshot>| {
@@ -187,7 +195,7 @@ impl JobTracker {
 
         let mut activity = self.activities.remove(uid);
         let told_pods = activity.as_ref().and_then(|activity| activity.for_pods.clone());
-        let mut timers = Timers::new(around.now, self.current, false);
+        let mut timers = Timers::new(around.now, self.current, self.input_has_ended);
         if !job.state().is_terminal() {
             let known = evidence.job.get_or_insert_default();
             let activity = activity.get_or_insert_with(|| gather_tasks(&job, known, around));

@@ -1,7 +1,5 @@
 //! Batch Jobs, and the Events about them.
 
-use std::time::Duration;
-
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -17,7 +15,6 @@ pub struct Job {
 
     pub parallelism: i32,
     pub goal: Goal,
-    pub active_deadline: Option<Duration>,
     pub is_suspended: bool,
 
     /// When it was started or last resumed.

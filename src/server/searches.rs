@@ -15,6 +15,7 @@ use crate::{
     task::Kind,
 };
 
+const CLOCK_SLACK_MS: i64 = 10_000;
 const MAX_DIMENSIONS: usize = 8;
 /// Well under the 4 MiB that gRPC clients accept by default.
 const MAX_SUMMARY_BYTES: usize = 2 << 20;
@@ -40,13 +41,14 @@ pub async fn list(cluster: &Cluster, request: &ListTasksRequest, limits: &Limits
     let page = paging::read(request.page_size, &request.page_token, order)?;
     view.health().borrow().require_synced()?;
 
+    let complete_since = complete_since(&criteria, view);
     let found = if is_search(request) {
         cluster.searcher.page(criteria, page.clone()).await?
     } else {
         view.page(Kind::Task, &filter, paging::uid_before(&page), page.limit)
     };
     let (tasks, next_page_token) = paging::cut(&found, &page);
-    Ok(ListTasksResponse { tasks: tasks.iter().map(|task| task.task()).collect(), next_page_token })
+    Ok(ListTasksResponse { tasks: tasks.iter().map(|task| task.task()).collect(), next_page_token, complete_since })
 }
 
 pub async fn summarize(
@@ -75,6 +77,7 @@ pub async fn summarize(
     };
     let (_, criteria) = read_filters(&as_list, &cluster.view, limits)?;
 
+    let complete_since = complete_since(&criteria, &cluster.view);
     let summary = cluster.searcher.summarize(criteria, dimensions).await?;
     let group_count = summary.groups.len() + summary.omitted_groups;
     let mut bytes = 0;
@@ -87,7 +90,15 @@ pub async fn summarize(
         omitted_groups: (group_count - groups.len()).try_into().unwrap_or(i32::MAX),
         total: Some(group(Vec::new(), summary.total)),
         groups,
+        complete_since,
     })
+}
+
+fn complete_since(criteria: &Criteria, view: &View) -> Option<prost_types::Timestamp> {
+    let since = view.remembers_since();
+    // A request for exactly as long as the history is kept was made a moment earlier.
+    let is_beyond = criteria.ended.as_ref()?.start.saturating_add(CLOCK_SLACK_MS) < since.as_millisecond();
+    is_beyond.then(|| api::timestamp(since))
 }
 
 fn group(values: Vec<String>, counts: Counts) -> TaskGroup {

@@ -24,7 +24,10 @@ fn signed<T>(message: T, token: &str) -> Request<T> {
 
 /// RBAC rules from `"verb resource"`.
 fn rules(rights: &[&str]) -> Value {
-    let rule = |(verb, resource)| json!({"apiGroups": [""], "verbs": [verb], "resources": [resource]});
+    let rule = |(verb, resource): (&str, &str)| {
+        let (resource, group) = resource.split_once('.').unwrap_or((resource, ""));
+        json!({"apiGroups": [group], "verbs": [verb], "resources": [resource]})
+    };
     rights.iter().filter_map(|right| right.split_once(' ')).map(rule).collect()
 }
 
@@ -55,6 +58,31 @@ async fn call(
             .kill_task(signed(KillTaskRequest { namespace, pod_name, ..Default::default() }, token))
             .await
             .map(drop),
+        "summary" => {
+            let request = SummarizeTasksRequest { namespaces: vec![namespace], ..Default::default() };
+            client.summarize_tasks(signed(request, token)).await.map(drop)
+        }
+        "logs" => {
+            let request = GetTaskLogsRequest { namespace, pod_name, ..Default::default() };
+            // There is no kubelet to ask, which shows only after the caller has been let in.
+            let status = client.get_task_logs(signed(request, token)).await.unwrap_err();
+            if status.message().contains("there is no log") { Ok(()) } else { Err(status) }
+        }
+        "watch jobs" => {
+            first!(watch_job_states, WatchJobStatesRequest { namespaces: vec![namespace], ..Default::default() })
+        }
+        "list jobs" => {
+            let request = ListJobsRequest { namespaces: vec![namespace], ..Default::default() };
+            client.list_jobs(signed(request, token)).await.map(drop)
+        }
+        "get job" => {
+            let request = GetJobRequest { namespace, name: "idle".into(), ..Default::default() };
+            client.get_job(signed(request, token)).await.map(drop)
+        }
+        "kill job" => {
+            let request = KillJobRequest { namespace, name: "idle".into(), ..Default::default() };
+            client.kill_job(signed(request, token)).await.map(drop)
+        }
         "sidecar" => first!(shutdown_sidecar, ShutdownSidecarRequest { namespace, pod_name, ..Default::default() }),
         "drain" => first!(drain_node, DrainNodeRequest { node, ..Default::default() }),
         "force" => first!(
@@ -75,6 +103,7 @@ async fn each_call_needs_a_token_and_every_right_that_kubectl_would() {
     let cluster = Cluster::shared().await;
     let (namespace, node) = (cluster.new_namespace().await, cluster.new_node().await);
     finish(&cluster, &start_task(&cluster, &namespace, "done").await, 0).await;
+    cluster.create(&jobs::job(&namespace, "idle", "true", json!({"suspend": true}))).await;
     // It holds the drain, so that there is one to cancel.
     cluster.create(&task_on(name(&node), &namespace, "holds")).await;
     let mut server = Podherd::start(&cluster, AUTH).await;
@@ -85,6 +114,12 @@ async fn each_call_needs_a_token_and_every_right_that_kubectl_would() {
         ("list", false, &["list pods"]),
         ("get", false, &["get pods"]),
         ("kill", false, &["delete pods"]),
+        ("summary", false, &["list pods"]),
+        ("logs", false, &["get pods/log"]),
+        ("watch jobs", false, &["watch jobs.batch", "watch pods"]),
+        ("list jobs", false, &["list jobs.batch", "list pods"]),
+        ("get job", false, &["get jobs.batch", "get pods"]),
+        ("kill job", false, &["delete jobs.batch"]),
         ("sidecar", false, &["get pods", "create pods/portforward"]),
         ("drain", true, &["patch nodes", "list pods", "create pods/eviction"]),
         ("force", true, &["patch nodes", "list pods", "create pods/eviction", "delete pods"]),

@@ -7,7 +7,7 @@ use podherd::{
         Api, Freshness, Informer, Update, connect,
         wire::{Decoder, Format, Kind},
     },
-    model::{Budget, Event, Node, Pod, Service},
+    model::{Budget, Event, Job, Node, Pod, Service},
 };
 use serde_json::{Value, json};
 
@@ -179,4 +179,14 @@ async fn both_formats_give_the_same_objects() {
     assert_eq!((event.count, event.last_time.unwrap().to_string()), (4, "2026-01-02T03:09:05Z".into()));
     assert_eq!((&*event.container, event.is_warning), ("worker", true));
     assert_eq!(listed::<Service>(&cluster, "wire").await[0].ports, [("spark-ui".into(), 4040)]);
+
+    let rules = json!([{"succeededIndexes": "0,2-4", "succeededCount": 3}]);
+    let spec = json!({"parallelism": 2, "completions": 9, "completionMode": "Indexed", "suspend": true, "successPolicy": {"rules": rules}});
+    let job = cluster.create(&jobs::job("default", "wire", "true", spec)).await;
+    let condition = json!({"type": "Suspended", "status": "True", "lastTransitionTime": now()});
+    cluster.set_status(&job, json!({"conditions": [condition], "active": 1, "succeeded": 2, "failed": 3})).await;
+    let job = &listed::<Job>(&cluster, "wire").await[0];
+    assert!(job.is_suspended && job.goal.is_indexed && job.condition("Suspended").is_some_and(|it| it.since.is_some()));
+    assert_eq!((job.parallelism, job.goal.completions, job.goal.rules[0].count), (2, Some(9), Some(3)));
+    assert_eq!((&*job.goal.rules[0].ranges, job.active, job.succeeded, job.failed), (&[(0, 0), (2, 4)][..], 1, 2, 3));
 }

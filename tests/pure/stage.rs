@@ -10,7 +10,7 @@ use podherd::{
     engine::{Effect, Engine, Watched},
     explain::{Item, Object},
     model::{self, Listing, Update},
-    task::{Change, DueDeletion, Rules},
+    task::{Change, DueDeletion, Rules, TailRequest},
 };
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
@@ -44,6 +44,7 @@ pub fn trace(name: &str) -> Vec<Value> {
 pub struct Stage {
     pub engine: Engine,
     published: Vec<Change>,
+    pub tail_requests: Vec<TailRequest>,
     pub decoder: Decoder,
     pub now: Timestamp,
 }
@@ -55,8 +56,13 @@ impl Stage {
 
     pub fn with(rules: Arc<Rules>) -> Self {
         let decoder = config::decoder(&rules);
-        let mut stage =
-            Self { engine: Engine::new("east", &[], rules, at(0)), published: Vec::new(), decoder, now: at(0) };
+        let mut stage = Self {
+            engine: Engine::new("east", &[], rules, at(0)),
+            published: Vec::new(),
+            tail_requests: Vec::new(),
+            decoder,
+            now: at(0),
+        };
         stage.update::<model::Event>(Update::Listed(Listing::default()));
         stage.update::<model::Node>(Update::Listed(Listing::default()));
         stage.update::<model::Pod>(Update::Listed(Listing::default()));
@@ -78,7 +84,13 @@ impl Stage {
     }
 
     pub fn carry_out(&mut self, effects: Vec<Effect>) -> &mut Self {
-        self.published.extend(effects.into_iter().filter_map(Effect::into_published));
+        for effect in effects {
+            match effect {
+                Effect::Publish(change) => self.published.push(change),
+                Effect::KeepTail(request) => self.tail_requests.push(request),
+                _ => {}
+            }
+        }
         self
     }
 
@@ -144,6 +156,7 @@ impl Stage {
     fn apply(&mut self, object: &Value, is_deleted: bool) -> &mut Self {
         let object = match object["kind"].as_str().unwrap() {
             "Pod" => Object::Pod(Box::new(self.decode(object))),
+            "Job" => Object::Job(Box::new(self.decode(object))),
             "Node" => Object::Node(self.decode(object)),
             "Event" => Object::Event(self.decode(object)),
             _ => Object::Service(self.decode(object)),
@@ -157,6 +170,7 @@ impl Stage {
             Object::Node(node) => self.change(node, item.is_deleted),
             Object::Event(event) => self.change(event, item.is_deleted),
             Object::Service(service) => self.change(service, item.is_deleted),
+            Object::Job(job) => self.change(*job, item.is_deleted),
             Object::Skipped(note) => panic!("{note}"),
         }
     }

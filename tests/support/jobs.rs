@@ -43,13 +43,13 @@ impl Cluster {
 
     /// A CronJob that runs `job` every minute, and for the first time now.
     pub async fn start_cron_job(&self, job: &Value, spec: Value) -> Value {
-        let own = json!({"schedule": "* * * * *", "jobTemplate": {"spec": job["spec"]}});
+        let own = json!({"schedule": "* * * * *", "suspend": true, "jobTemplate": {"spec": job["spec"]}});
         let manifest = json!({"apiVersion": "batch/v1", "kind": "CronJob", "metadata": job["metadata"], "spec": merged(own, spec)});
         let cron_job = self.create(&manifest).await;
         // A run that it has missed is made up for at once.
         let earlier = jiff::Timestamp::now() - std::time::Duration::from_secs(120);
         self.set_status(&cron_job, json!({"lastScheduleTime": format!("{earlier:.0}")})).await;
-        self.patch(&cron_job, json!({"metadata": {"annotations": {"podherd.test/wake": "up"}}})).await
+        self.patch(&cron_job, json!({"spec": {"suspend": false}})).await
     }
 }
 

@@ -30,6 +30,7 @@ pub fn object(bytes: &[u8]) -> bool {
         let objects = [
             DECODER.decode(&encoded).ok().map(Object::Node),
             DECODER.decode(&encoded).ok().map(Object::Service),
+            DECODER.decode(&encoded).ok().map(|job| Object::Job(Box::new(job))),
             DECODER.decode(&encoded).ok().map(Object::Event),
             pod.map(|pod| Object::Pod(pod.into())),
         ];

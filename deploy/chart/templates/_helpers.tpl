@@ -25,6 +25,7 @@ labels: {{- include "podherd.labels" . | nindent 2 }}
 {{- $_ := set $on "drain" (and $on.drain (empty .Values.namespaces)) -}}
 {{- $_ := set $on "drainPastBudgets" (and $on.drain $on.drainPastBudgets) -}}
 {{- $_ := set $on "sidecars" (or $on.sidecars $on.sidecarExec $on.autoShutdownSidecars) -}}
+{{- $_ := set $on "logs" (or $on.logs $on.keepLogTails ((.Values.config).logs).keep_tail false) -}}
 {{- $_ := set $on "writes" (or $on.kill $on.sidecars $on.drain) -}}
 {{- toYaml $on -}}
 {{- end }}
@@ -42,6 +43,9 @@ labels: {{- include "podherd.labels" . | nindent 2 }}
   "auth" (dict "enabled" .Values.auth.enabled "audiences" .Values.auth.audiences)
   "sidecars" (dict "auto" (dict "enabled" $on.autoShutdownSidecars))
 -}}
+{{- if $on.keepLogTails -}}
+{{- $_ := set $config "logs" (dict "keep_tail" true) -}}
+{{- end -}}
 {{- if .Values.tls.enabled -}}
 {{- $tls := dict "cert_file" "/etc/podherd/tls/tls.crt" "key_file" "/etc/podherd/tls/tls.key" -}}
 {{- if .Values.tls.clientCaSecretName -}}

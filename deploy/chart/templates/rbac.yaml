@@ -9,6 +9,15 @@
 {{- if .sparkUi }}
 - {apiGroups: [""], resources: [services], verbs: [list, watch]}
 {{- end }}
+{{- if .jobs }}
+- {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch]}
+{{- end }}
+{{- if and .jobs .kill }}
+- {apiGroups: [batch], resources: [jobs], verbs: [patch, delete]}
+{{- end }}
+{{- if .logs }}
+- {apiGroups: [""], resources: [pods/log], verbs: [get]}
+{{- end }}
 {{- if or .kill .drain }}
 - {apiGroups: [""], resources: [pods], verbs: [patch]}
 {{- end }}

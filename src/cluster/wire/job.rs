@@ -4,7 +4,7 @@ use super::{
     DecodeError, Decoder, Encoded, Kind,
     field::{Str, Time, messages},
     meta::{ObjectMeta, text},
-    pod::{Condition, seconds},
+    pod::Condition,
 };
 use crate::model;
 
@@ -17,7 +17,6 @@ messages! {
     JobSpec {
         1 => parallelism: Option<i32>,
         2 => completions: Option<i32>,
-        3 => active_deadline_seconds: Option<i64>,
         9 => completion_mode: Str<'a>,
         10 => suspend: bool,
         16 => success_policy: SuccessPolicy<'a>,
@@ -55,7 +54,6 @@ impl Kind for model::Job {
                 is_indexed: &*spec.completion_mode == "Indexed",
                 rules: spec.success_policy.rules.iter().map(SuccessRule::reduce).collect::<Result<_, _>>()?,
             },
-            active_deadline: spec.active_deadline_seconds.map(seconds),
             is_suspended: spec.suspend,
 
             start_time: status.start_time.get(),

@@ -187,7 +187,7 @@ impl Kind for model::Pod {
     }
 }
 
-pub(super) fn seconds(seconds: i64) -> Duration {
+fn seconds(seconds: i64) -> Duration {
     Duration::from_secs(seconds.try_into().unwrap_or_default())
 }
 

@@ -1,0 +1,306 @@
+//! `ListTasks` and `SummarizeTasks` give the same answers from a data directory and from any replica of a database.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use podherd::{
+    api::{
+        self,
+        TaskState::{Failed, Killed, Lost, Pending, Running, Succeeded},
+        *,
+    },
+    engine::Row,
+    model::{Pairs, Selector},
+    store::{Batch, History, Store},
+    task::Snapshot,
+};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tonic::Code;
+
+use crate::{
+    support::{pods::*, *},
+    watch::{finish, start_task},
+};
+
+const CONFIG: &str = "tasks: {retention: 1h, history: 720h}";
+const WATCHED: [&str; 2] = ["search-a", "search-b"];
+const TASKS: usize = 600;
+
+/// Tasks of the last day, some in a namespace that is not watched. Many end in the same second.
+fn tasks(now: Timestamp) -> Vec<Task> {
+    let mut random = fastrand::Rng::with_seed(1);
+    let endings = [
+        (Succeeded, "Completed", Fault::Unspecified),
+        (Succeeded, "Completed", Fault::Unspecified),
+        (Failed, "Error", Fault::User),
+        (Failed, "O'OM\"; --", Fault::User),
+        (Killed, "Evicted", Fault::Infrastructure),
+        (Killed, "Released", Fault::None),
+        (Lost, "PodNotFound", Fault::Unknown),
+    ];
+    let task = |number: usize| {
+        let (state, reason, fault) = random.choice(endings).unwrap();
+        let ended = now - Duration::from_secs(600 * random.u64(..144) + 300);
+        let step = |state: TaskState, before: u64| Transition {
+            state: state.into(),
+            time: Some(api::timestamp(ended - Duration::from_secs(before))),
+            inferred: false,
+        };
+        let labels = [("team", random.choice(["ads", "ml", "Ops", ""])), ("try", random.choice(["1", "2", "10", "x"]))];
+        let labels =
+            labels.into_iter().filter(|_| random.u8(..4) > 0).map(|(key, value)| (key.into(), value.unwrap().into()));
+        Task {
+            labels: labels.collect(),
+            uid: format!("{:032x}", random.u128(..)),
+            cluster: "default".into(),
+            namespace: random.choice(["search-a", "search-b", "search-other"]).unwrap().into(),
+            pod_name: format!("pod-{number}"),
+            key: random.choice(["k", "k\0'"]).unwrap().into(),
+            profile: random.choice(["generic", "spark"]).unwrap().into(),
+            node: random
+                .choice([None, Some("n1"), Some("n2")])
+                .unwrap()
+                .map(|name| Node { name: name.into(), ..Node::default() }),
+            state: state.into(),
+            reason: reason.into(),
+            fault: fault.into(),
+            history: vec![step(Pending, 500), step(Running, random.u64(..400)), step(state, 0)],
+            pod_deleted: true,
+            ..Task::default()
+        }
+    };
+    (0..TASKS).map(task).collect()
+}
+
+fn ended(task: &Task) -> Timestamp {
+    api::from_timestamp(task.history[2].time.unwrap()).unwrap()
+}
+
+/// The newest are retained, and a few of those are also in the history, as after a crash.
+fn write_files(directory: &TempDir, tasks: &[Task], now: Timestamp) {
+    let row = |task: &Task| -> Row {
+        let evidence = serde_json::from_value(json!({"decided_at": ended(task), "gone_at": ended(task)})).unwrap();
+        (Arc::new(Snapshot::from_task(task.clone())), Some(evidence))
+    };
+    let age = |task: &&Task| now.duration_since(ended(task)).as_mins();
+    let path = directory.path().join("default.redb");
+    let retained = tasks.iter().filter(|task| age(task) < 50).map(row).map(|row| (row.0.uid.clone(), Some(row)));
+    Store::open(&path, None).unwrap().0.write(&Batch { tasks: retained.collect(), ..Batch::default() }).unwrap();
+    let history = Vec::from_iter(tasks.iter().filter(|task| age(task) > 30).map(row));
+    History::open(&History::path_beside(&path)).unwrap().add(&history).unwrap();
+}
+
+/// Each filter is used in about a quarter of them.
+fn random_request(random: &mut fastrand::Rng, now: Timestamp) -> ListTasksRequest {
+    let mut some = |choices: &[&str]| {
+        let count = if random.u8(..4) == 0 { random.usize(1..3) } else { 0 };
+        Vec::from_iter(random.choose_multiple(choices, count).into_iter().map(|choice| choice.to_string()))
+    };
+    let states = some(&["SUCCEEDED", "FAILED", "KILLED", "LOST", "RUNNING"]);
+    let faults = some(&["USER", "NONE", "INFRASTRUCTURE", "UNSPECIFIED"]);
+    let selectors =
+        ["team=ads", "team!=ml", "team in (ml,Ops)", "team notin (ads)", "team", "!try", "try>1", "try<10", "team="];
+    let ago = |minutes: u64| api::timestamp(now - Duration::from_secs(60 * minutes));
+    ListTasksRequest {
+        namespaces: some(&WATCHED),
+        label_selector: some(&selectors).join(","),
+        profiles: some(&["generic", "spark"]),
+        keys: some(&["k", "k\0'"]),
+        reasons: some(&["Error", "O'OM\"; --", "Completed", "Released"]),
+        nodes: some(&["n1", "n2"]),
+        states: states.iter().map(|it| TaskState::from_str_name(&format!("TASK_STATE_{it}")).unwrap().into()).collect(),
+        faults: faults.iter().map(|it| Fault::from_str_name(&format!("FAULT_{it}")).unwrap().into()).collect(),
+        // On the minutes at which tasks end.
+        ended_after: Some(ago(10 * random.u64(24..150) + 5)),
+        ended_before: random.bool().then(|| ago(10 * random.u64(..24) + 5)),
+        stuck: random.choice([None, None, None, None, Some(false), Some(true)]).unwrap(),
+        newest_first: random.bool(),
+        page_size: random.i32(5..100),
+        ..ListTasksRequest::default()
+    }
+}
+
+fn node(task: &Task) -> String {
+    task.node.as_ref().map(|node| node.name.clone()).unwrap_or_default()
+}
+
+fn matches(task: &Task, request: &ListTasksRequest) -> bool {
+    fn passes<T: PartialEq>(allowed: &[T], value: &T) -> bool {
+        allowed.is_empty() || allowed.contains(value)
+    }
+    let labels = Pairs::from_iter(task.labels.iter().map(|(key, value)| (&**key, &**value)));
+    let time = |time: Option<prost_types::Timestamp>| time.and_then(api::from_timestamp);
+    WATCHED.contains(&&*task.namespace)
+        && passes(&request.namespaces, &task.namespace)
+        && passes(&request.profiles, &task.profile)
+        && passes(&request.keys, &task.key)
+        && passes(&request.reasons, &task.reason)
+        && passes(&request.nodes, &node(task))
+        && passes(&request.states, &task.state)
+        && passes(&request.faults, &task.fault)
+        && request.stuck != Some(true)
+        && request.label_selector.parse::<Selector>().unwrap().matches(&labels)
+        && time(request.ended_after).is_none_or(|after| after <= ended(task))
+        && time(request.ended_before).is_none_or(|before| ended(task) < before)
+}
+
+fn expected_groups(tasks: &[&Task], group_by: &[String]) -> Vec<TaskGroup> {
+    let mut groups: BTreeMap<Vec<String>, (i64, i64, i64)> = BTreeMap::new();
+    for task in tasks {
+        let value = |dimension: &String| match dimension.as_str() {
+            "state" => task.state().label().into(),
+            "reason" => task.reason.clone(),
+            "fault" => task.fault().label().replace("UNSPECIFIED", ""),
+            "node" => node(task),
+            "namespace" => task.namespace.clone(),
+            "profile" => task.profile.clone(),
+            _ => task.labels.get("team").cloned().unwrap_or_default(),
+        };
+        let (count, failures, lost) = groups.entry(group_by.iter().map(value).collect()).or_default();
+        *count += 1;
+        *failures += i64::from(!matches!(&*task.reason, "Completed" | "Released"));
+        if !matches!(&*task.reason, "Completed" | "Released" | "PodNotFound") {
+            *lost += task.history[2].time.unwrap().seconds - task.history[1].time.unwrap().seconds;
+        }
+    }
+    let group = |(values, (count, failures, seconds))| TaskGroup {
+        values,
+        count,
+        failures,
+        lost_run_time: Some(prost_types::Duration { seconds, nanos: 0 }),
+    };
+    let mut groups = Vec::from_iter(groups.into_iter().map(group));
+    groups.sort_by_key(|group| -group.count);
+    groups
+}
+
+async fn list_all(server: &Podherd, mut request: ListTasksRequest) -> Vec<Task> {
+    let (mut client, mut tasks) = (server.client().await, Vec::new());
+    loop {
+        let page = client.list_tasks(request.clone()).await.unwrap().into_inner();
+        tasks.extend(page.tasks);
+        request.page_token = page.next_page_token;
+        if request.page_token.is_empty() {
+            return tasks;
+        }
+    }
+}
+
+#[tokio::test]
+async fn every_back_end_and_replica_lists_and_counts_the_same_tasks() {
+    let (cluster, database) = (Cluster::shared().await, Postgres::start().await);
+    let now = Timestamp::from_second(Timestamp::now().as_second()).unwrap();
+    let (tasks, own, imported) = (tasks(now), TempDir::new().unwrap(), TempDir::new().unwrap());
+    write_files(&own, &tasks, now);
+    write_files(&imported, &tasks, now);
+    let url = database.url();
+    let mut servers = Vec::new();
+    for store in [
+        &["--data-dir", own.path().to_str().unwrap()][..],
+        &["--data-dir", imported.path().to_str().unwrap(), "--store", &url],
+        &["--store", &url],
+    ] {
+        let args = [store, &["-n", WATCHED[0], "-n", WATCHED[1]]].concat();
+        servers.push(Podherd::spawn(&cluster.kubeconfig, CONFIG, &args).await.ready().await);
+    }
+
+    let (mut random, mut found) = (fastrand::Rng::with_seed(2), 0);
+    for _ in 0..60 {
+        let request = random_request(&mut random, now);
+        let mut expected = Vec::from_iter(tasks.iter().filter(|task| matches(task, &request)));
+        expected.sort_by_key(|task| (ended(task), &task.uid));
+        if request.newest_first {
+            expected.reverse();
+        }
+        found += expected.len();
+        let dimensions = ["state", "reason", "fault", "node", "namespace", "profile", "label:team"].map(String::from);
+        let count = random.usize(..4);
+        let summary = SummarizeTasksRequest {
+            group_by: random.choose_multiple(dimensions, count),
+            ..prost::Message::decode(&*prost::Message::encode_to_vec(&ListTasksRequest {
+                page_size: 0,
+                ..request.clone()
+            }))
+            .unwrap()
+        };
+        for (index, server) in servers.iter().enumerate() {
+            assert!(
+                list_all(server, request.clone()).await.iter().eq(expected.iter().copied()),
+                "server {index}: {request:?}"
+            );
+            let counted = server.client().await.summarize_tasks(summary.clone()).await.unwrap().into_inner();
+            assert_eq!(counted.groups, expected_groups(&expected, &summary.group_by), "server {index}: {summary:?}");
+            assert_eq!((counted.total.unwrap().count, counted.complete_since), (expected.len() as i64, None));
+        }
+    }
+    assert!(found > 2 * TASKS, "the requests should not all come up empty");
+
+    let old = tasks
+        .iter()
+        .find(|task| task.namespace == WATCHED[0] && now.duration_since(ended(task)).as_hours() > 2)
+        .unwrap();
+    let mut reports = Vec::new();
+    for server in &servers {
+        let recent = list_all(server, ListTasksRequest { newest_first: true, ..Default::default() }).await;
+        assert!(!recent.is_empty() && recent.iter().all(|task| now.duration_since(ended(task)).as_hours() < 1));
+        let shown = String::from_utf8(server.cli(&["get", &old.pod_name]).await.stdout).unwrap();
+        assert!(shown.contains(&old.uid), "{shown}");
+        let since = (now - Duration::from_secs(12 * 3600)).to_string();
+        reports.push(server.cli(&["report", "--since", &since, "--by", "reason,node,label:team"]).await.stdout);
+    }
+    assert!(reports[0].len() > 500 && reports.iter().all(|report| *report == reports[0]));
+}
+
+#[tokio::test]
+async fn a_report_points_at_a_bad_node_and_bad_requests_name_their_field() {
+    let cluster = Cluster::shared().await;
+    let namespace = cluster.new_namespace().await;
+    let server = Podherd::confined(&cluster, &namespace, "").await;
+    let mut watcher = Watcher::synced(&server, in_namespace(&namespace)).await;
+    for number in 0..30 {
+        let pod =
+            cluster.create(&task_on(["bad", "good", "fine"][number % 3], &namespace, &format!("p{number}"))).await;
+        finish(&cluster, &pod, i32::from(number % 3 == 0)).await;
+        watcher.verdict(name(&pod)).await;
+    }
+    start_task(&cluster, &namespace, "runs").await;
+    watcher.in_state("runs", Running).await;
+
+    let text = async |args: &[&str]| String::from_utf8(server.cli(args).await.stdout).unwrap();
+    let report = text(&["report", "--since", "1h"]).await;
+    assert!(report.starts_with("10 failures among 30 tasks") && report.contains("████"), "{report}");
+    assert!(report.contains("the node bad: 10 of its 10 tasks failed (100%), against 0.0%"), "{report}");
+    let messages = String::from_utf8(server.cli(&["report", "--since", "1h"]).await.stderr).unwrap();
+    assert!(messages.contains("may be missing"), "it has no store, and has not run for an hour: {messages}");
+    let json: Value = serde_json::from_str(&text(&["report", "-o", "json"]).await).unwrap();
+    assert_eq!(
+        (&json["groups"][0]["values"], &json["outlierNodes"][0]["node"]),
+        (&json!(["Error", "USER"]), &json!("bad"))
+    );
+    assert_eq!(
+        text(&["get", "--state", "failed", "--node", "bad,good", "--fault", "user", "-A"]).await.lines().count(),
+        11
+    );
+    assert_eq!(text(&["get", "--state", "running", "-o", "wide"]).await.lines().count(), 2);
+    for (pod, status) in [("p0", 3), ("p1", 0)] {
+        assert_eq!(server.cli(&["wait", pod]).await.status.code(), Some(status));
+    }
+
+    let mut client = server.client().await;
+    let seconds = |seconds| Some(prost_types::Timestamp { seconds, nanos: 0 });
+    for (request, complaint) in [
+        (ListTasksRequest { states: vec![77], ..Default::default() }, "states: 77"),
+        (ListTasksRequest { ended_after: seconds(i64::MAX), ..Default::default() }, "ended_after"),
+        (ListTasksRequest { ended_after: seconds(2), ended_before: seconds(1), ..Default::default() }, "ended_before"),
+        (ListTasksRequest { newest_first: true, page_token: "after:x".into(), ..Default::default() }, "page_token"),
+    ] {
+        assert_fails(client.list_tasks(request).await, Code::InvalidArgument, complaint);
+    }
+    for dimension in ["team", "label:", "label:a'b"] {
+        let request = SummarizeTasksRequest { group_by: vec![dimension.into()], ..Default::default() };
+        assert_fails(client.summarize_tasks(request).await, Code::InvalidArgument, "group_by");
+    }
+    // The series exists before the first loss, or `increase` would miss that one.
+    assert!(server.http("/metrics").await.1.contains("profile=\"generic\",state=\"LOST\"} 0"));
+}

@@ -1,0 +1,231 @@
+//! Jobs and owners, in the orders in which two watches can show them.
+
+use podherd::{
+    api::{
+        self,
+        Fault::{self, Infrastructure, Unknown, User},
+        TaskState::{self, Failed, Killed, Lost, Running, Succeeded, Terminating},
+    },
+    engine::Sharing,
+    explain,
+    model::{Job, Listing, Pod, Update},
+    task::Kind,
+};
+use serde_json::{Value, json};
+
+use crate::stage::*;
+
+fn job(spec: Value) -> Value {
+    let metadata = json!({"namespace": "batch", "name": "etl", "uid": "job-1", "creationTimestamp": at(0)});
+    json!({"kind": "Job", "metadata": metadata, "spec": json!({"completions": 1}).with(spec), "status": {"startTime": at(0)}})
+}
+
+/// The Job with a true condition since `second`.
+fn having(job: &Value, kind: &str, reason: &str, second: i64) -> Value {
+    let condition = json!({"type": kind, "status": "True", "reason": reason, "lastTransitionTime": at(second)});
+    job.clone().with(json!({"status": {"conditions": [condition]}}))
+}
+
+fn complete(job: &Value, succeeded: i32, failed: i32) -> Value {
+    having(job, "Complete", "CompletionsReached", 101)
+        .with(json!({"status": {"succeeded": succeeded, "failed": failed}}))
+}
+
+/// The Job's pod with this number. The first is the one that `Stage` looks at.
+fn try_of(number: i32, phase: &str, state: Value) -> Value {
+    let owner = json!({"kind": "Job", "name": "etl", "uid": "job-1", "controller": true});
+    let metadata = json!({"name": format!("etl-{number}"), "uid": format!("uid-{number}"), "ownerReferences": [owner]});
+    worker(phase, state).with(json!({"metadata": metadata}))
+}
+
+fn with_index(pod: Value, index: i32) -> Value {
+    pod.annotated("batch.kubernetes.io/job-completion-index", &index.to_string())
+}
+
+fn evicted_with_exit_0(number: i32) -> Value {
+    try_of(number, "Succeeded", exited(0)).deleted(99, 30).disrupted("EvictionByEvictionAPI", "", 99)
+}
+
+/// A stage that has seen the Job and its first pod run.
+fn started(job: &Value) -> Stage {
+    let mut stage = Stage::new("");
+    stage.update::<Job>(Update::Listed(Listing::default()));
+    stage.show(job.clone()).show(try_of(1, "Running", running())).advance_to(100);
+    stage
+}
+
+impl Stage {
+    fn job(&self) -> api::Job {
+        self.engine.entries(Kind::Job).get("job-1").unwrap().job()
+    }
+
+    #[track_caller]
+    fn job_is(&mut self, state: TaskState, reason: &str, fault: Fault) -> &mut Self {
+        let job = self.job();
+        assert_eq!((job.state(), &*job.reason, job.fault()), (state, reason, fault), "{}", job.message);
+        self
+    }
+}
+
+#[test]
+fn a_jobs_completion_waits_for_the_pod_that_it_rests_on() {
+    let job = job(json!({}));
+    let mut stage = started(&job);
+    stage.show(complete(&job, 1, 0)).advance_to(110).job_is(Running, "WaitingForPods", Fault::Unspecified);
+    stage.show(evicted_with_exit_0(1)).job_is(Killed, "Evicted", Infrastructure);
+
+    let mut stage = Stage::new("");
+    stage.advance_to(101).interrupt::<Pod>().show(complete(&job, 1, 0)).advance_to(500);
+    assert!(!stage.job().state().is_terminal());
+    stage.show(evicted_with_exit_0(1)).job_is(Killed, "Evicted", Infrastructure);
+}
+
+#[test]
+fn an_interrupted_pod_spoils_a_completion_unless_others_made_up_for_it() {
+    let indexed = |extra| json!({"completionMode": "Indexed", "completions": 2}).with(extra);
+    let policy = |rule| indexed(json!({"successPolicy": {"rules": [rule]}}));
+    // The interrupted pod has the index 0.
+    for (spec, succeeded_indexes, expected) in [
+        (json!({}), &[0][..], Succeeded),
+        (json!({"completions": 2}), &[0], Killed),
+        (json!({"completions": null}), &[0], Succeeded),
+        (indexed(json!({})), &[1, 1], Killed),
+        (indexed(json!({})), &[0, 1], Succeeded),
+        (policy(json!({"succeededIndexes": "1"})), &[1], Succeeded),
+        (policy(json!({"succeededIndexes": "0"})), &[1], Killed),
+        (policy(json!({"succeededIndexes": "0-1"})), &[1], Killed),
+        (policy(json!({"succeededCount": 1})), &[1], Succeeded),
+    ] {
+        let job = job(spec);
+        let mut stage = started(&job);
+        stage.delete(with_index(evicted_with_exit_0(1), 0));
+        for (number, index) in (2..).zip(succeeded_indexes) {
+            stage.show(with_index(try_of(number, "Succeeded", exited(0)), *index));
+        }
+        stage.show(complete(&job, succeeded_indexes.len() as i32, 1));
+        assert_eq!(stage.job().state(), expected, "{}", job["spec"]);
+    }
+}
+
+#[test]
+fn an_interrupted_pod_is_remembered_past_its_retention_many_other_failures_and_a_restart() {
+    let job = job(json!({"completions": 2}));
+    let mut stage = Stage::new("tasks: {retention: 1s}");
+    stage.engine.restore([], Sharing::Private);
+    stage.show(job.clone()).advance_to(100).delete(evicted_with_exit_0(1));
+    for number in 2..50 {
+        stage.delete(try_of(number, "Failed", ended(1, "Error", 200)));
+    }
+    let batch = stage.advance_to(300).engine.take_batch(at(300)).unwrap();
+    let rows = batch.tasks.into_values().flatten().map(|(snapshot, evidence)| {
+        (snapshot, serde_json::from_value(serde_json::to_value(evidence).unwrap()).unwrap())
+    });
+
+    let mut restarted = Stage::new("");
+    restarted.engine.restore(rows, Sharing::Private);
+    restarted.advance_to(400).show(try_of(50, "Succeeded", exited(0))).show(complete(&job, 2, 48));
+    restarted.job_is(Killed, "Evicted", Infrastructure);
+}
+
+#[test]
+fn a_pod_that_is_gone_before_its_jobs_condition_waits_for_it_while_the_watch_on_jobs_is_behind() {
+    let job = job(json!({"activeDeadlineSeconds": 99}));
+    let mut stage = started(&job);
+    stage
+        .interrupt::<Job>()
+        .delete(try_of(1, "Failed", exited(143)).deleted(99, 30))
+        .advance_to(200)
+        .is(Terminating, "Deleted");
+
+    stage.show(having(&job, "Failed", "DeadlineExceeded", 99));
+    assert!(stage.ends(Failed, "DeadlineExceeded", User, "its Job etl failed").pod_deleted);
+    stage.job_is(Failed, "DeadlineExceeded", User);
+}
+
+#[test]
+fn a_deletion_that_its_job_has_no_part_in_stays_plain() {
+    let job = job(json!({"parallelism": 2}));
+    let deleted = try_of(1, "Failed", exited(143)).deleted(99, 30);
+    started(&job).delete(deleted.clone()).advance_to(103).ends(Killed, "Deleted", Unknown, "deleted");
+    // It is the failure that the condition is for.
+    let mut stage = started(&job);
+    stage.show(deleted.clone()).show(having(&job, "Failed", "BackoffLimitExceeded", 100)).advance_to(103);
+    stage.is(Killed, "Deleted").job_is(Failed, "Deleted", Unknown);
+    // The Job was suspended and resumed long before.
+    let mut stage = started(&job);
+    stage.advance_to(10).show(job.clone().with(json!({"spec": {"suspend": true}}))).advance_to(20).show(job.clone());
+    stage.advance_to(100).delete(deleted).advance_to(103).is(Killed, "Deleted");
+}
+
+#[test]
+fn the_siblings_of_an_evicted_pod_share_its_fault_and_an_eviction_keeps_its_name() {
+    let job = job(json!({"parallelism": 3}));
+    let mut stage = started(&job);
+    stage.show(try_of(2, "Running", running()).deleted(98, 30).disrupted("EvictionByEvictionAPI", "", 98));
+    stage.show(having(&job, "FailureTarget", "BackoffLimitExceeded", 99));
+    stage.delete(try_of(1, "Failed", exited(143)).deleted(99, 30)).ends(
+        Failed,
+        "BackoffLimitExceeded",
+        Infrastructure,
+        "",
+    );
+
+    // Before Kubernetes 1.31 the Job fails while its pod is still stopping.
+    stage.show(having(&job, "Failed", "BackoffLimitExceeded", 99)).advance_to(131).job_is(
+        Failed,
+        "Evicted",
+        Infrastructure,
+    );
+    assert_eq!(stage.job().deciding_pod_name, "etl-2");
+}
+
+#[test]
+fn the_first_of_a_jobs_result_and_its_deletion_stays() {
+    let job = job(json!({}));
+    let deleted = |job: &Value, second| job.clone().with(json!({"metadata": {"deletionTimestamp": at(second)}}));
+    let success = try_of(1, "Succeeded", exited(0));
+
+    let cancelled = deleted(&job, 99).annotated("podherd.dev/ended-by", "kill");
+    let mut stage = started(&job);
+    stage.show(cancelled.clone()).delete(success.clone().deleted(99, 30)).is(Killed, "Cancelled");
+    stage.show(complete(&cancelled, 1, 0)).job_is(Terminating, "Cancelled", Fault::Unspecified);
+    stage.delete(complete(&cancelled, 1, 0)).job_is(Killed, "Cancelled", User);
+
+    // As with ttlSecondsAfterFinished: 0, where both are first seen together.
+    started(&job).show(success).delete(deleted(&complete(&job, 1, 0), 101)).job_is(
+        Succeeded,
+        "Completed",
+        Fault::Unspecified,
+    );
+    let mut stage = started(&job);
+    stage.vanish().update::<Job>(Update::Listed(Listing::default())).job_is(Lost, "JobNotFound", Unknown);
+}
+
+#[test]
+fn a_pod_of_another_namespace_neither_spoils_a_job_nor_learns_of_it() {
+    let job = job(json!({}));
+    let stranger = |pod: Value| pod.set("/metadata/namespace", json!("other"));
+    let mut stage = Stage::new("");
+    stage.update::<Job>(Update::Listed(Listing::default())).advance_to(100).show(job.clone());
+    stage.show(stranger(evicted_with_exit_0(2))).show(complete(&job, 0, 0)).job_is(
+        Succeeded,
+        "Completed",
+        Fault::Unspecified,
+    );
+
+    let mut stage = Stage::new("");
+    stage.update::<Job>(Update::Listed(Listing::default())).advance_to(100);
+    stage.show(job.with(json!({"spec": {"suspend": true}})));
+    stage.delete(stranger(try_of(1, "Failed", exited(143)).deleted(99, 30))).advance_to(103).is(Killed, "Deleted");
+}
+
+#[test]
+fn explain_gives_a_pod_its_jobs_reason_and_the_job_its_verdict() {
+    let job = having(&job(json!({})), "Failed", "DeadlineExceeded", 99);
+    let text = json!([try_of(1, "Failed", exited(143)).deleted(99, 30), job]).to_string();
+
+    let explained = explain::explain(rules(""), explain::parse(&text, &Stage::new("").decoder).unwrap());
+
+    assert_eq!(explained.tasks[0].task.as_ref().unwrap().reason, "DeadlineExceeded");
+    assert_eq!((explained.jobs[0].state(), explained.jobs[0].exit_code), (Failed, Some(143)));
+}
