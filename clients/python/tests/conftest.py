@@ -6,6 +6,7 @@ import pytest
 import podherd
 from support.clients import BlockingAio
 from support.cluster import Namespace
+from support.jobs import Jobs
 from support.server import Server
 
 # Airflow reads these as it is imported. It must find no one's real configuration or database.
@@ -27,6 +28,11 @@ def kubeconfig():
 @pytest.fixture
 def space(kubeconfig):
     return Namespace(kubeconfig)
+
+
+@pytest.fixture
+def jobs(space):
+    return Jobs(space)
 
 
 @pytest.fixture

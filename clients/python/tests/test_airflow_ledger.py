@@ -95,6 +95,12 @@ def test_a_pod_that_vanishes_while_its_helper_works_keeps_its_verdict(ledger):
     assert ledger.hear(Vanished(POD), SEARCH_INTERVAL) == [Report(POD, None)]
 
 
+@pytest.mark.parametrize(("fault", "has_failed"), [(v1.FAULT_NONE, False), (v1.FAULT_UNKNOWN, True)])
+def test_a_killed_pod_is_a_failure_unless_it_was_no_longer_needed(ledger, fault, has_failed):
+    [report] = ledger.hear(Ended(task(v1.TASK_STATE_KILLED, fault=fault)), 0)
+    assert (report.pod, bool(report.failure)) == (POD, has_failed)
+
+
 def test_a_helper_that_cannot_start_holds_nothing(ledger):
     stuck = v1.Container(role=HELPER.role, state=v1.CONTAINER_STATE_WAITING, reason="InvalidImageName")
     assert ledger.hear(Ended(task(SUCCEEDED, stuck)), 0) == [Report(POD, None)]

@@ -93,3 +93,15 @@ def test_built_keys_are_the_servers(server, space):
         for number, (key, (labels, annotations)) in enumerate(cases.items()):
             space.start(f"pod-{number}", labels=labels, annotations=annotations)
             assert client.get_task(namespace=space.name, pod_name=f"pod-{number}").task.key == key
+
+
+def test_a_task_without_a_log_is_told_from_no_task(client, space):
+    space.start("gone")
+    client.kill_task(namespace=space.name, pod_name="gone", grace_period=0)
+    eventually("the pod to go", lambda: client.get_task(namespace=space.name, pod_name="gone").task.pod_deleted)
+    with pytest.raises(podherd.NoLog) as raised:
+        list(client.get_task_logs(namespace=space.name, pod_name="gone"))
+    assert (raised.value.code, raised.value.reason) == (grpc.StatusCode.NOT_FOUND, "NO_LOG")
+    with pytest.raises(podherd.NotFound) as raised:
+        list(client.get_task_logs(namespace=space.name, pod_name="absent"))
+    assert (type(raised.value), raised.value.reason) == (podherd.NotFound, "TASK_NOT_FOUND")

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from contextlib import suppress
 
 import pytest
 
@@ -90,6 +91,29 @@ def test_a_renewed_client_certificate_is_used(connect, server, space, ca_file, t
     assert not may_list(client, space)
     certify(tmp_path, "client", "renewed")
     eventually("the new certificate to be let in", lambda: may_list(client, space))
+
+
+def test_jobs_and_logs_need_rights_of_their_own(connect, server, space, jobs, ca_file, tmp_path):
+    client = connect(server.address, ca_file=ca_file, **certify(tmp_path, "client", "reader"))
+    space.allow("reader", READ, ["pods"])
+    eventually("the role to take effect", lambda: may_list(client, space))
+    space.start("pod")
+    jobs.create("job")
+    with pytest.raises(podherd.PermissionDenied, match="pods/log"):
+        list(client.get_task_logs(namespace=space.name, pod_name="pod"))
+    with pytest.raises(podherd.PermissionDenied, match="jobs"):
+        list(client.watch_jobs(namespaces=[space.name]))
+    with pytest.raises(podherd.PermissionDenied, match="jobs"):
+        client.wait_for_job("job", namespace=space.name)
+
+    def may_get_job():
+        with suppress(podherd.PermissionDenied):
+            return client.get_job(namespace=space.name, name="job")
+
+    space.allow("reader", READ, ["jobs"], group="batch")
+    eventually("the second role to take effect", may_get_job)
+    with pytest.raises(podherd.PermissionDenied):
+        client.kill_job(namespace=space.name, name="job")
 
 
 def test_a_server_that_another_ca_signed_is_not_trusted(connect, server, tmp_path):

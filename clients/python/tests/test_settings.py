@@ -2,12 +2,12 @@
 
 import inspect
 import random
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
 
 import podherd
-from podherd import _requests, v1
+from podherd import _requests, _warnings, v1
 from podherd._endpoint import Endpoint
 from podherd.v1 import service_pb2
 
@@ -57,11 +57,35 @@ def test_a_string_is_not_a_list_and_a_misspelt_filter_is_not_ignored():
         _requests.build(v1.ListTasksRequest, {"namespaces": "batch"})
     with pytest.raises(TypeError, match="'namespace'"):
         _requests.build(v1.ListTasksRequest, {"namespace": "batch"})
+    with pytest.raises(TypeError, match="states must be a list"):
+        _requests.build(v1.ListTasksRequest, {"states": v1.TASK_STATE_FAILED})
+
+
+def test_a_time_keeps_its_zone_and_needs_one():
+    noon = datetime(2026, 1, 2, 12, 0, 0, 500, timezone(timedelta(hours=2)))
+    after = _requests.build(v1.ListTasksRequest, {"ended_after": noon}).ended_after
+    assert after.ToDatetime(UTC) == noon
+    assert _requests.build(v1.ListTasksRequest, {"ended_before": after}).ended_before == after
+    with pytest.raises(ValueError, match="ended_after must have a time zone"):
+        _requests.build(v1.ListTasksRequest, {"ended_after": noon.replace(tzinfo=None)})
+    for wrong in (noon.date(), noon.timestamp(), timedelta(hours=1)):
+        with pytest.raises(TypeError, match="ended_before must be a datetime"):
+            _requests.build(v1.SummarizeTasksRequest, {"ended_before": wrong})
+
+
+def test_a_list_that_reaches_past_the_history_warns_at_its_first_page(caplog):
+    partial = v1.ListTasksResponse(complete_since={"seconds": 86_400})
+    _warnings.of_list(v1.ListTasksRequest(), v1.ListTasksResponse())
+    _warnings.of_list(v1.ListTasksRequest(), partial)
+    _warnings.of_list(v1.ListTasksRequest(page_token="second"), partial)
+    [warning] = caplog.messages
+    assert "before 1970-01-02T00:00:00Z" in warning
 
 
 @pytest.mark.parametrize("rpc", service_pb2.DESCRIPTOR.services_by_name["PodLifecycleService"].methods)
 def test_both_clients_offer_every_field_of_every_rpc(rpc):
-    name = "".join(f"_{c.lower()}" if c.isupper() else c for c in rpc.name)[1:].removesuffix("_task_states")
+    name = "".join(f"_{c.lower()}" if c.isupper() else c for c in rpc.name)[1:]
+    name = {"watch_task_states": "watch", "watch_job_states": "watch_jobs"}.get(name, name)
     blocking, aio = (inspect.signature(getattr(kind, name)).parameters for kind in (podherd.Client, podherd.aio.Client))
     assert blocking == aio
     offered = {"cluster", "page_token", "resume_token", *blocking}

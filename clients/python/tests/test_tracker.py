@@ -4,7 +4,7 @@ import pytest
 
 import podherd
 from podherd import Amended, Ended, Health, Missing, Removed, Synced, Updated, v1
-from podherd._tracker import Tracker
+from podherd._task_tracker import TaskTracker
 
 RUNNING, SUCCEEDED, KILLED = v1.TASK_STATE_RUNNING, v1.TASK_STATE_SUCCEEDED, v1.TASK_STATE_KILLED
 
@@ -14,7 +14,7 @@ def task(uid, state=RUNNING, **fields):
 
 
 def tracker(*unfinished, remember=10, **request):
-    return Tracker(v1.WatchTaskStatesRequest(**request), unfinished, remember)
+    return TaskTracker(v1.WatchTaskStatesRequest(**request), unfinished, remember)
 
 
 def send(watch, **event):

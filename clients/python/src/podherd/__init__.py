@@ -12,15 +12,32 @@ from podherd._errors import (
     Error,
     FailedPrecondition,
     InvalidArgument,
+    NoLog,
     NotFound,
     PermissionDenied,
     ResourceExhausted,
     Unauthenticated,
     Unavailable,
 )
-from podherd._events import Amended, Ended, Event, Health, Missing, Removed, Synced, Updated, has_ended
-from podherd._watch import Watch
-from podherd.v1 import Task
+from podherd._events import (
+    Amended,
+    Ended,
+    Event,
+    Health,
+    JobAmended,
+    JobEnded,
+    JobEvent,
+    JobRemoved,
+    JobUpdated,
+    Missing,
+    Removed,
+    Synced,
+    Updated,
+    has_ended,
+    is_failure,
+)
+from podherd._watch import JobWatch, Watch
+from podherd.v1 import Job, Task
 
 __all__ = [
     "Aborted",
@@ -34,7 +51,15 @@ __all__ = [
     "FailedPrecondition",
     "Health",
     "InvalidArgument",
+    "Job",
+    "JobAmended",
+    "JobEnded",
+    "JobEvent",
+    "JobRemoved",
+    "JobUpdated",
+    "JobWatch",
     "Missing",
+    "NoLog",
     "NotFound",
     "PermissionDenied",
     "Removed",
@@ -47,6 +72,7 @@ __all__ = [
     "Watch",
     "aio",
     "has_ended",
+    "is_failure",
     "keys",
     "v1",
 ]

@@ -3,34 +3,33 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
-from typing import TYPE_CHECKING, cast
+from typing import Any
 
 import grpc
 
 from podherd import v1
 from podherd._endpoint import Channels, Endpoint
 from podherd._errors import ConfigurationError, Error, NotFound, Unavailable, translated
-from podherd._events import Event
-from podherd._tracker import Tracker
+from podherd._events import Health, Synced
+from podherd._tracker import EventT, Tracker, WatchResponse
 from podherd.v1.service_pb2_grpc import PodLifecycleServiceStub
-
-if TYPE_CHECKING:
-    from podherd.v1.service_pb2_grpc import PodLifecycleServiceAsyncStub
 
 
 async def events(
-    channels: Channels[grpc.aio.Channel], tracker: Tracker, timeout: float | None
-) -> AsyncGenerator[Event, None]:
+    channels: Channels[grpc.aio.Channel], tracker: Tracker[Any, EventT], timeout: float | None
+) -> AsyncGenerator[EventT | Synced | Health, None]:
+    event: EventT | Synced | Health
     while not channels.is_closed:
         try:
             async with channels.open() as channel:
-                stub = cast("PodLifecycleServiceAsyncStub", PodLifecycleServiceStub(channel))
-                messages = aiter(stub.WatchTaskStates(tracker.connecting(), metadata=channels.endpoint.metadata()))
+                stub = PodLifecycleServiceStub(channel)
+                watch = getattr(stub, tracker.watch_call)
+                messages = aiter(watch(tracker.connecting(), metadata=channels.endpoint.metadata()))
                 while not channels.is_closed:
                     for event in tracker.received(await _read(messages, tracker)):
                         yield event
-                    while task := tracker.next_lookup():
-                        for event in await _look_up(stub, channels.endpoint, tracker, task, timeout):
+                    while item := tracker.next_lookup():
+                        for event in await _look_up(stub, channels.endpoint, tracker, item, timeout):
                             yield event
                     for event in tracker.caught_up():
                         yield event
@@ -40,7 +39,7 @@ async def events(
             await asyncio.sleep(tracker.next_delay())
 
 
-async def _read(messages: AsyncIterator[v1.WatchTaskStatesResponse], tracker: Tracker) -> v1.WatchTaskStatesResponse:
+async def _read(messages: AsyncIterator[WatchResponse], tracker: Tracker[Any, Any]) -> WatchResponse:
     try:
         with translated():
             async with asyncio.timeout(tracker.patience):
@@ -52,22 +51,27 @@ async def _read(messages: AsyncIterator[v1.WatchTaskStatesResponse], tracker: Tr
 
 
 async def _look_up(
-    stub: "PodLifecycleServiceAsyncStub", endpoint: Endpoint, tracker: Tracker, task: v1.Task, timeout: float | None
-) -> list[Event]:
+    stub: PodLifecycleServiceStub,
+    endpoint: Endpoint,
+    tracker: Tracker[Any, EventT],
+    item: v1.Task | v1.Job,
+    timeout: float | None,
+) -> list[EventT]:
     metadata = endpoint.metadata()
+    get, get_page = getattr(stub, tracker.get_call), getattr(stub, tracker.list_call)
     try:
         with translated():
-            found = (await stub.GetTask(tracker.lookup(task), timeout=timeout, metadata=metadata)).task
+            found = tracker.item_of(await get(tracker.lookup(item), timeout=timeout, metadata=metadata))
             is_selected, request = True, tracker.selector_check(found)
             while request:
-                page = await stub.ListTasks(request, timeout=timeout, metadata=metadata)
-                is_selected = any(other.uid == found.uid for other in page.tasks)
+                page = await get_page(request, timeout=timeout, metadata=metadata)
+                is_selected = any(other.uid == found.uid for other in tracker.items_of(page))
                 if is_selected or not page.next_page_token:
                     break
                 request.page_token = page.next_page_token
     except NotFound:
-        return tracker.lost(task)
+        return tracker.lost(item)
     except Error as error:
-        tracker.lookup_failed(task, error)
+        tracker.lookup_failed(item, error)
         return []
     return tracker.found(found, is_selected)

@@ -1,18 +1,25 @@
 """The blocking client."""
 
 import threading
+import time
 import weakref
 from collections.abc import Generator, Iterable, Iterator
-from typing import Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
 import grpc
 
-from podherd import v1
+from podherd import _warnings, v1
 from podherd._endpoint import DEFAULT_ADDRESS, Channels, Endpoint, Security
-from podherd._errors import translated
+from podherd._errors import Error, translated
+from podherd._events import has_ended
+from podherd._job_tracker import JobTracker
+from podherd._job_waiter import JobWaiter
 from podherd._requests import (
     DrainOptions,
     Filters,
+    JobFilters,
+    JobName,
+    ListFilters,
     ResumeOptions,
     Seconds,
     SidecarOptions,
@@ -20,13 +27,15 @@ from podherd._requests import (
     build,
     seconds,
 )
-from podherd._tracker import DEFAULT_REMEMBER, Tracker
+from podherd._task_tracker import TaskTracker
+from podherd._tracker import DEFAULT_REMEMBER
 from podherd._waiter import Waiter
-from podherd._watch import Watch
+from podherd._watch import BaseWatch, JobWatch, Watch, closing_after
 from podherd.v1.service_pb2_grpc import PodLifecycleServiceStub
 
 RequestT = TypeVar("RequestT")
 ResponseT = TypeVar("ResponseT")
+WatchT = TypeVar("WatchT", bound=BaseWatch[Any])
 
 
 class Client:
@@ -41,7 +50,7 @@ class Client:
         self._cluster = cluster
         self._timeout = seconds(timeout)
         self._channels = Channels(Endpoint(address, **security), grpc.insecure_channel, grpc.secure_channel)
-        self._watches: weakref.WeakSet[Watch] = weakref.WeakSet()
+        self._watches: weakref.WeakSet[BaseWatch[Any]] = weakref.WeakSet()
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -72,11 +81,7 @@ class Client:
         `remember` is how many endings of deleted pods are kept, so as not to report them twice.
         """
         request = build(v1.WatchTaskStatesRequest, filters, cluster=self._cluster, expected_keys=expected_keys)
-        watch = Watch(self._channels, Tracker(request, unfinished, remember), self._timeout)
-        with self._lock:
-            self._channels.require_open()
-            self._watches.add(watch)
-        return watch
+        return self._keep(Watch(self._channels, TaskTracker(request, unfinished, remember), self._timeout))
 
     def wait_for(
         self, key: str, *, namespace: str, profile: str = "", uid: str = "", timeout: Seconds | None = None
@@ -84,38 +89,124 @@ class Client:
         """Waits until no pod of the key is unfinished, and returns the newest one's task.
 
         Where keys are reused, pass the pod's `uid`: podherd may not have seen a pod that you just created.
+        A Job's pod is only one try: `wait_for_job` gives the Job's result.
         """
         waiter = Waiter(key, namespace, profile, uid)
-        with self.watch(expected_keys=[key], **waiter.filters) as watch:
-            timer = threading.Timer(threading.TIMEOUT_MAX if timeout is None else seconds(timeout) or 0, watch.close)
-            timer.daemon = True
-            timer.start()
-            try:
-                for event in watch:
-                    if task := waiter.verdict(event):
-                        return task
-            finally:
-                timer.cancel()
+        watch = self.watch(expected_keys=[key], **waiter.filters)
+        with closing_after(watch, seconds(timeout)):
+            for event in watch:
+                if task := waiter.verdict(event):
+                    return task
         raise waiter.timed_out()
 
     def get_task(self, **name: Unpack[TaskName]) -> v1.GetTaskResponse:
         """One task, named by `uid`, `key` or `pod_name`, and its pod's warning Events."""
         return self._ask(self._stub().GetTask, build(v1.GetTaskRequest, name, cluster=self._cluster))
 
-    def list_tasks(self, *, page_size: int = 0, **filters: Unpack[Filters]) -> Iterator[v1.Task]:
-        """Every matching task, fetched a page at a time."""
-        request = build(v1.ListTasksRequest, filters, cluster=self._cluster, page_size=page_size)
+    def list_tasks(
+        self,
+        *,
+        pod_names: Iterable[str] = (),
+        page_size: int = 0,
+        newest_first: bool = False,
+        **filters: Unpack[ListFilters],
+    ) -> Iterator[v1.Task]:
+        """Every matching task, fetched a page at a time. Only a time filter reaches into the history."""
+        request = build(
+            v1.ListTasksRequest,
+            filters,
+            cluster=self._cluster,
+            pod_names=pod_names,
+            page_size=page_size,
+            newest_first=newest_first,
+        )
         while True:
             page = self._ask(self._stub().ListTasks, request)
+            _warnings.of_list(request, page)
             yield from page.tasks
             if not page.next_page_token:
                 return
             request.page_token = page.next_page_token
 
+    def summarize_tasks(
+        self, *, group_by: Iterable[str] = (), **filters: Unpack[ListFilters]
+    ) -> v1.SummarizeTasksResponse:
+        """Counts the matching tasks and their failures, in groups such as `["reason", "node", "label:team"]`."""
+        request = build(v1.SummarizeTasksRequest, filters, cluster=self._cluster, group_by=group_by)
+        return self._ask(self._stub().SummarizeTasks, request)
+
+    def get_task_logs(
+        self,
+        *,
+        container: str = "",
+        tail_lines: int = 0,
+        follow: bool = False,
+        timeout: Seconds | None = None,
+        **name: Unpack[TaskName],
+    ) -> Generator[v1.GetTaskLogsResponse, None, None]:
+        """A container's log in pieces, live or as podherd kept it. Raises `NoLog` if the task has none."""
+        request = build(
+            v1.GetTaskLogsRequest,
+            name,
+            cluster=self._cluster,
+            container=container,
+            tail_lines=tail_lines,
+            follow=follow,
+        )
+        return self._follow(self._stub().GetTaskLogs, request, seconds(timeout))
+
     def kill_task(self, *, grace_period: Seconds | None = None, reason: str = "", **name: Unpack[TaskName]) -> v1.Task:
-        """Deletes an unfinished task's pod. Returns once the deletion has begun."""
+        """Deletes an unfinished task's pod. Returns once the deletion has begun, and logs any warning of podherd's."""
         request = build(v1.KillTaskRequest, name, cluster=self._cluster, grace_period=grace_period, reason=reason)
-        return self._ask(self._stub().KillTask, request).task
+        response = self._ask(self._stub().KillTask, request)
+        _warnings.of_kill(response)
+        return response.task
+
+    def watch_jobs(
+        self, *, unfinished: Iterable[v1.Job] = (), remember: int = DEFAULT_REMEMBER, **filters: Unpack[JobFilters]
+    ) -> JobWatch:
+        """As `watch`, for Jobs."""
+        request = build(v1.WatchJobStatesRequest, filters, cluster=self._cluster)
+        return self._keep(JobWatch(self._channels, JobTracker(request, unfinished, remember), self._timeout))
+
+    def wait_for_job(
+        self, name: str = "", *, namespace: str = "", uid: str = "", timeout: Seconds | None = None
+    ) -> v1.Job:
+        """Waits for the verdict of the Job that `get_job` names now, through any outage.
+
+        A name means its newest Job, even one that you just created. A `uid` means that Job alone.
+        """
+        request = v1.GetJobRequest(cluster=self._cluster, namespace=namespace, name=name, uid=uid)
+        waiter = JobWaiter(request, seconds(timeout))
+        job = self._find_job(waiter)
+        if has_ended(job):
+            return job
+        watch = self.watch_jobs(namespaces=[job.namespace], names=[job.name], unfinished=[job])
+        with closing_after(watch, waiter.time_left()):
+            for event in watch:
+                if ended := waiter.verdict(job, event):
+                    return ended
+        raise waiter.timed_out()
+
+    def get_job(self, **name: Unpack[JobName]) -> v1.Job:
+        """One Job, named by `name` or `uid`. Of several with one name, the newest."""
+        request = build(v1.GetJobRequest, name, cluster=self._cluster)
+        return self._ask(self._stub().GetJob, request).job
+
+    def list_jobs(self, *, cron_job: str = "", page_size: int = 0, **filters: Unpack[JobFilters]) -> Iterator[v1.Job]:
+        """Every matching Job, fetched a page at a time."""
+        request = build(v1.ListJobsRequest, filters, cluster=self._cluster, cron_job=cron_job, page_size=page_size)
+        while True:
+            page = self._ask(self._stub().ListJobs, request)
+            yield from page.jobs
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+    def kill_job(self, *, reason: str = "", **name: Unpack[JobName]) -> v1.Job:
+        """Deletes an unfinished Job and its pods. Returns once the deletion has begun."""
+        request = build(v1.KillJobRequest, name, cluster=self._cluster, reason=reason)
+        return self._ask(self._stub().KillJob, request).job
 
     def shutdown_sidecar(
         self, namespace: str, pod_name: str, *, timeout: Seconds | None = None, **options: Unpack[SidecarOptions]
@@ -149,6 +240,23 @@ class Client:
     def get_server_info(self) -> v1.GetServerInfoResponse:
         """The server's version, clusters, profiles and limits."""
         return self._ask(self._stub().GetServerInfo, v1.GetServerInfoRequest(cluster=self._cluster))
+
+    def _keep(self, watch: WatchT) -> WatchT:
+        """So that `close` ends it."""
+        with self._lock:
+            self._channels.require_open()
+            self._watches.add(watch)
+        return watch
+
+    def _find_job(self, waiter: JobWaiter) -> v1.Job:
+        while True:
+            try:
+                with translated():
+                    metadata = self._channels.endpoint.metadata()
+                    return self._stub().GetJob(waiter.request, waiter.time_left(self._timeout), metadata).job
+            except Error as error:
+                delay = waiter.delay_after(error)
+            time.sleep(delay)
 
     def _stub(self) -> PodLifecycleServiceStub:
         with self._lock:

@@ -40,6 +40,10 @@ class NotFound(Error):
     code = grpc.StatusCode.NOT_FOUND
 
 
+class NoLog(NotFound):
+    """The task is known, but neither its kubelet nor podherd has a log of it."""
+
+
 class FailedPrecondition(Error):
     code = grpc.StatusCode.FAILED_PRECONDITION
 
@@ -102,6 +106,9 @@ def _translate(failure: Any) -> Error:
             if not detail.Unpack(info):
                 detail.Unpack(bad_request)
     field = next((violation.field for violation in bad_request.field_violations), "")
-    error = _BY_CODE.get(failure.code(), Error)(failure.details() or "", info.reason, field)
+    kind = _BY_CODE.get(failure.code(), Error)
+    if kind is NotFound and info.reason == "NO_LOG":
+        kind = NoLog
+    error = kind(failure.details() or "", info.reason, field)
     error.code = failure.code()
     return error

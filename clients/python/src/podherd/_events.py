@@ -5,9 +5,14 @@ from dataclasses import dataclass
 from podherd import v1
 
 
-def has_ended(task: v1.Task) -> bool:
-    """Whether the task has its verdict."""
+def has_ended(task: v1.Task | v1.Job) -> bool:
+    """Whether the task or Job has its verdict."""
     return task.state in (v1.TASK_STATE_SUCCEEDED, v1.TASK_STATE_FAILED, v1.TASK_STATE_KILLED, v1.TASK_STATE_LOST)
+
+
+def is_failure(task: v1.Task | v1.Job) -> bool:
+    """Whether the task or Job ended badly. A pod that was no longer needed is `KILLED`, but no failure."""
+    return has_ended(task) and task.state != v1.TASK_STATE_SUCCEEDED and task.fault != v1.FAULT_NONE
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,4 +63,33 @@ class Health:
     problem: str = ""
 
 
+@dataclass(frozen=True, slots=True)
+class JobUpdated:
+    """An unfinished Job, as it is now."""
+
+    job: v1.Job
+
+
+@dataclass(frozen=True, slots=True)
+class JobEnded:
+    """A Job's verdict. A watch yields it once for each Job."""
+
+    job: v1.Job
+
+
+@dataclass(frozen=True, slots=True)
+class JobAmended:
+    """A Job after its `JobEnded`, with the same verdict: its pod counts may have changed, or it be gone."""
+
+    job: v1.Job
+
+
+@dataclass(frozen=True, slots=True)
+class JobRemoved:
+    """An unfinished Job left the label selector. `job` is as the watch last showed it."""
+
+    job: v1.Job
+
+
 Event = Updated | Ended | Amended | Removed | Missing | Synced | Health
+JobEvent = JobUpdated | JobEnded | JobAmended | JobRemoved | Synced | Health

@@ -1,11 +1,12 @@
 """Keyword arguments, and the requests made of them. The proto files describe each field."""
 
 from collections.abc import Iterable, Mapping
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any, TypedDict, TypeVar
 
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
+from google.protobuf.timestamp_pb2 import Timestamp
 
 from podherd import v1
 
@@ -20,12 +21,34 @@ class Filters(TypedDict, total=False):
     keys: Iterable[str]
 
 
+class ListFilters(Filters, total=False):
+    states: Iterable[v1.TaskState.ValueType]
+    reasons: Iterable[str]
+    faults: Iterable[v1.Fault.ValueType]
+    nodes: Iterable[str]
+    stuck: bool | None
+    ended_after: datetime | Timestamp | None
+    ended_before: datetime | Timestamp | None
+
+
+class JobFilters(TypedDict, total=False):
+    namespaces: Iterable[str]
+    label_selector: str
+    names: Iterable[str]
+
+
 class TaskName(TypedDict, total=False):
     namespace: str
     uid: str
     key: str
     pod_name: str
     profile: str
+
+
+class JobName(TypedDict, total=False):
+    namespace: str
+    name: str
+    uid: str
 
 
 class SidecarOptions(TypedDict, total=False):
@@ -69,10 +92,25 @@ def build(kind: type[RequestT], options: Mapping[str, Any], /, **fields: Any) ->
         if isinstance(default, Duration):
             default.FromTimedelta(value if isinstance(value, timedelta) else timedelta(seconds=value))
             value = default
+        elif isinstance(default, Timestamp):
+            value = _timestamp(name, value)
         elif hasattr(default, "extend"):
             # protobuf would take a string for a list of its letters.
-            if isinstance(value, str):
-                raise TypeError(f"{name} must be a list of strings, not a string")
+            if isinstance(value, str | int):
+                raise TypeError(f"{name} must be a list, such as [{value!r}]")
             value = list(value)
         values[name] = value
     return kind(**values)
+
+
+def _timestamp(name: str, time: object) -> Timestamp:
+    if isinstance(time, Timestamp):
+        return time
+    if not isinstance(time, datetime):
+        raise TypeError(f"{name} must be a datetime, not {type(time).__name__}")
+    # protobuf would take it for UTC, and Python for local time.
+    if time.utcoffset() is None:
+        raise ValueError(f"{name} must have a time zone: use datetime.now(UTC), or .astimezone() for a local time")
+    timestamp = Timestamp()
+    timestamp.FromDatetime(time)
+    return timestamp

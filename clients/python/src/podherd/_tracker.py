@@ -1,13 +1,19 @@
-"""What a watch remembers and decides. It does no I/O, so the sync and asyncio watches share it."""
+"""What a watch remembers and decides. It does no I/O, so the sync and asyncio watches share it.
 
+An item is a task or a Job. A subclass for each knows its calls and its events.
+"""
+
+import copy
 import logging
 import random
+from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, Generic, TypeVar
 
 from podherd import v1
 from podherd._errors import ConfigurationError, Error, Unauthenticated, Unavailable, is_transient
-from podherd._events import Amended, Ended, Event, Health, Missing, Removed, Synced, Updated, has_ended
+from podherd._events import Health, Synced, has_ended
 
 log = logging.getLogger("podherd")
 
@@ -19,11 +25,17 @@ _MIN_PATIENCE = 1.0
 _FIRST_DELAY, _MAX_DELAY = 0.1, 5.0
 _CREDENTIALS_GRACE = 60.0
 
+ItemT = TypeVar("ItemT", v1.Task, v1.Job)
+EventT = TypeVar("EventT")
+WatchRequest = v1.WatchTaskStatesRequest | v1.WatchJobStatesRequest
+WatchResponse = v1.WatchTaskStatesResponse | v1.WatchJobStatesResponse
+ListRequest = v1.ListTasksRequest | v1.ListJobsRequest
+
 
 class Verdicts:
     """The endings already reported, for as long as a server may send them again.
 
-    That is while the pod exists, and then while it is among the server's retained tasks.
+    That is while the pod or Job exists, and then while the server retains it.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -48,15 +60,33 @@ class Verdicts:
                 self._of_gone.popitem(last=False)
 
 
-class Tracker:
-    def __init__(self, request: v1.WatchTaskStatesRequest, unfinished: Iterable[v1.Task], remember: int) -> None:
+class Backoff:
+    """Delays that grow with each failure."""
+
+    def __init__(self) -> None:
+        self._delay = _FIRST_DELAY
+
+    def next_delay(self) -> float:
+        delay, self._delay = self._delay, min(self._delay * 2, _MAX_DELAY)
+        return random.uniform(delay / 2, delay)
+
+
+class Tracker(ABC, Generic[ItemT, EventT]):
+    # The names of the RPCs.
+    watch_call: ClassVar[str]
+    get_call: ClassVar[str]
+    list_call: ClassVar[str]
+
+    _updated: Callable[[ItemT], EventT]
+    _ended: Callable[[ItemT], EventT]
+    _amended: Callable[[ItemT], EventT]
+    _removed: Callable[[ItemT], EventT]
+
+    def __init__(self, request: WatchRequest, unfinished: Iterable[ItemT], remember: int) -> None:
         if remember < 1:
             raise ValueError("remember must be at least 1")
         self._request = request
-        self._open = {task.uid: task for task in unfinished}
-        if not all(task.uid and task.namespace and task.pod_name for task in self._open.values()):
-            raise ValueError("each task in unfinished needs its uid, namespace and pod_name")
-        self._expected = set(request.expected_keys)
+        self._open: dict[str, ItemT] = {item.uid: item for item in unfinished}
         self._verdicts = Verdicts(remember)
         # What the current snapshot has yet to show. A dict keeps the order of the look-ups.
         self._unseen_open = dict.fromkeys(self._open)
@@ -69,7 +99,7 @@ class Tracker:
         self._refused_since: float | None = None
         self._has_heard = False
         self._has_heartbeat = False
-        self._delay = _FIRST_DELAY
+        self._backoff = Backoff()
         self._heartbeat_interval = _FIRST_HEARTBEAT_INTERVAL
 
     @property
@@ -77,9 +107,8 @@ class Tracker:
         """How long to wait for a message before the connection counts as dead."""
         return max(_HEARTBEATS_TO_MISS * self._heartbeat_interval, _MIN_PATIENCE)
 
-    def connecting(self) -> v1.WatchTaskStatesRequest:
+    def connecting(self) -> WatchRequest:
         self._has_heard = self._has_heartbeat = self._has_snapshot = False
-        self._request.expected_keys[:] = sorted(self._expected)
         return self._request
 
     def fell_silent(self) -> Error:
@@ -88,7 +117,7 @@ class Tracker:
             self._heartbeat_interval *= 2
         return Unavailable("podherd's heartbeats stopped")
 
-    def disconnected(self, error: Error | ConfigurationError, now: float) -> list[Event]:
+    def disconnected(self, error: Error | ConfigurationError, now: float) -> list[Health]:
         """Raises the error if calling again can't help."""
         # A stream can outlive its credentials, and their files can be late, or empty while they are replaced.
         if isinstance(error, Unauthenticated | ConfigurationError):
@@ -103,21 +132,17 @@ class Tracker:
         return self._health(live=False, problem=str(error))
 
     def next_delay(self) -> float:
-        delay, self._delay = self._delay, min(self._delay * 2, _MAX_DELAY)
-        return random.uniform(delay / 2, delay)
+        return self._backoff.next_delay()
 
-    def received(self, message: v1.WatchTaskStatesResponse) -> list[Event]:
+    def received(self, message: WatchResponse) -> Sequence[EventT | Health]:
         self._has_heard = self._was_accepted = True
         self._refused_since = None
         self._request.resume_token = message.resume_token
         match message.WhichOneof("event"):
-            case "task":
-                return self._observe(message.task)
+            case "task" | "job":
+                return self._observe(self.item_of(message))
             case "removed":
                 return self._remove(message.removed.uid)
-            case "missing" if message.missing.key in self._expected:
-                self._expected.remove(message.missing.key)
-                return [Missing(message.missing.key)]
             case "reset":
                 log.info("the watch starts again from a snapshot: %s", message.reset.reason)
                 self._has_snapshot = False
@@ -129,88 +154,102 @@ class Tracker:
                     self._verdicts.mark_gone(self._unseen_ended.pop())
             case "heartbeat":
                 # Not at `synced`: a server that fails right after each snapshot must be backed off from.
-                self._delay = _FIRST_DELAY
+                self._backoff = Backoff()
                 self._has_heartbeat = self._lookups_are_due = True
                 self._heartbeat_interval = message.heartbeat.interval.ToTimedelta().total_seconds()
                 return self._health(message.heartbeat.live, "podherd's watch on the API server is down")
         return []
 
-    def next_lookup(self) -> v1.Task | None:
-        """An unfinished task that the snapshot lacked. Answer with `found`, `lost` or `lookup_failed`."""
+    def next_lookup(self) -> ItemT | None:
+        """An unfinished item that the snapshot lacked. Answer with `found`, `lost` or `lookup_failed`."""
         is_due = self._has_snapshot and self._lookups_are_due
         return self._open[next(iter(self._unseen_open))] if is_due and self._unseen_open else None
 
-    def lookup(self, task: v1.Task) -> v1.GetTaskRequest:
-        """With the pod's name, podherd asks the API server before it answers NOT_FOUND."""
-        return v1.GetTaskRequest(
-            cluster=self._request.cluster, uid=task.uid, namespace=task.namespace, pod_name=task.pod_name
-        )
+    @abstractmethod
+    def lookup(self, item: ItemT) -> v1.GetTaskRequest | v1.GetJobRequest:
+        """With a name beside the UID, podherd asks the API server before it answers NOT_FOUND."""
 
-    def selector_check(self, found: v1.Task) -> v1.ListTasksRequest | None:
-        """A list that tells a task that left the selector from one that the server had not seen yet."""
+    def selector_check(self, found: ItemT) -> ListRequest | None:
+        """A list that tells an item that left the selector from one that the server had not seen yet."""
         if has_ended(found) or not self._request.label_selector:
             return None
-        return v1.ListTasksRequest(
-            cluster=self._request.cluster,
-            label_selector=self._request.label_selector,
-            namespaces=[found.namespace],
-            keys=[found.key],
-        )
+        request = self._listing(found)
+        request.cluster, request.label_selector = self._request.cluster, self._request.label_selector
+        return request
 
-    def found(self, task: v1.Task, is_selected: bool) -> list[Event]:
-        return self._observe(task) if is_selected else self._remove(task.uid)
+    @abstractmethod
+    def item_of(self, response: Any) -> ItemT:
+        """Of a response to `watch_call` or `get_call`."""
 
-    def lost(self, last_seen: v1.Task) -> list[Event]:
-        task = v1.Task()
-        task.CopyFrom(last_seen)
-        task.state, task.fault, task.reason = v1.TASK_STATE_LOST, v1.FAULT_UNKNOWN, "PodNotFound"
-        task.message = "the pod vanished while the watch was down, and podherd has no record of it"
-        task.pod_deleted, task.stuck, task.reason_container = True, False, ""
-        task.history.add(state=task.state).time.GetCurrentTime()
-        return self._observe(task)
+    @abstractmethod
+    def items_of(self, page: Any) -> Iterable[ItemT]:
+        """Of a response to `list_call`."""
 
-    def lookup_failed(self, task: v1.Task, error: Error) -> None:
-        """Tries again at the next heartbeat, and that task last, so that it holds up nothing else."""
+    def found(self, item: ItemT, is_selected: bool) -> list[EventT]:
+        return self._observe(item) if is_selected else self._remove(item.uid)
+
+    def lost(self, last_seen: ItemT) -> list[EventT]:
+        item = copy.deepcopy(last_seen)
+        item.state, item.fault, item.stuck = v1.TASK_STATE_LOST, v1.FAULT_UNKNOWN, False
+        item.history.add(state=item.state).time.GetCurrentTime()
+        self._explain_loss(item)
+        return self._observe(item)
+
+    def lookup_failed(self, item: ItemT, error: Error) -> None:
+        """Tries again at the next heartbeat, and that item last, so that it holds up nothing else."""
         if not is_transient(error):
             raise error
-        log.warning("can't yet tell what became of pod %s/%s: %s", task.namespace, task.pod_name, error)
+        log.warning("can't yet tell what became of %s: %s", self._describe(item), error)
         self._lookups_are_due = False
-        self._unseen_open[task.uid] = self._unseen_open.pop(task.uid)
+        self._unseen_open[item.uid] = self._unseen_open.pop(item.uid)
 
-    def caught_up(self) -> list[Event]:
+    def caught_up(self) -> list[Synced]:
         """`Synced`, once the look-ups are done too."""
         if not (self._owes_synced and self._has_snapshot) or self._unseen_open:
             return []
         self._owes_synced = False
         return [Synced()]
 
-    def _observe(self, task: v1.Task) -> list[Event]:
-        uid = task.uid
-        self._expected.discard(task.key)
+    @abstractmethod
+    def _listing(self, item: ItemT) -> ListRequest:
+        """A short list that has the item."""
+
+    @abstractmethod
+    def _explain_loss(self, item: ItemT) -> None:
+        """Sets the reason and the message, and marks the item as deleted."""
+
+    @abstractmethod
+    def _is_deleted(self, item: ItemT) -> bool: ...
+
+    @abstractmethod
+    def _describe(self, item: ItemT) -> str: ...
+
+    def _observe(self, item: ItemT) -> list[EventT]:
+        uid = item.uid
         self._unseen_open.pop(uid, None)
         self._unseen_ended.discard(uid)
         verdict = self._verdicts.get(uid)
-        if verdict is None and not has_ended(task):
+        if verdict is None and not has_ended(item):
             # After a reset, the new server can be behind the old one.
-            if uid in self._open and task.state < self._open[uid].state:
+            if uid in self._open and item.state < self._open[uid].state:
                 return []
-            self._open[uid] = task
-            return [Updated(task)]
+            self._open[uid] = item
+            return [self._updated(item)]
 
         self._open.pop(uid, None)
-        self._verdicts.add(uid, verdict or task.state)
-        if task.pod_deleted:
+        self._verdicts.add(uid, verdict or item.state)
+        if self._is_deleted(item):
             self._verdicts.mark_gone(uid)
         if verdict is None:
-            return [Ended(task)]
-        return [Amended(task)] if task.state == verdict else []
+            return [self._ended(item)]
+        return [self._amended(item)] if item.state == verdict else []
 
-    def _remove(self, uid: str) -> list[Event]:
+    def _remove(self, uid: str) -> list[EventT]:
         self._unseen_open.pop(uid, None)
         self._verdicts.mark_gone(uid)
-        return [Removed(self._open.pop(uid))] if uid in self._open else []
+        return [self._removed(self._open.pop(uid))] if uid in self._open else []
 
-    def _health(self, live: bool, problem: str) -> list[Event]:
+    def _health(self, live: bool, problem: str) -> list[Health]:
         if live == self._is_live:
             return []
         self._is_live = live

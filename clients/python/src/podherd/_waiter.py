@@ -1,6 +1,6 @@
 """Which ending `wait_for` returns."""
 
-from podherd import v1
+from podherd import _warnings, v1
 from podherd._errors import DeadlineExceeded, NotFound
 from podherd._events import Ended, Event, Missing, Removed, Synced, Updated, has_ended
 from podherd._requests import Filters
@@ -13,12 +13,14 @@ class Waiter:
         self._uid = uid
         self._tasks: dict[str, v1.Task] = {}
         self._is_synced = False
+        self._has_warned = False
 
     def verdict(self, event: Event) -> v1.Task | None:
         """The newest pod's task, once no pod of the key is unfinished."""
         match event:
             case Updated(task) | Ended(task) if self._uid in ("", task.uid):
                 self._tasks[task.uid] = task
+                self._warn_of_job(task)
             case Removed(task):
                 self._tasks.pop(task.uid, None)
             case Synced():
@@ -32,3 +34,8 @@ class Waiter:
 
     def timed_out(self) -> DeadlineExceeded:
         return DeadlineExceeded(f"the task {self._name} was not seen to end in time")
+
+    def _warn_of_job(self, task: v1.Task) -> None:
+        if task.job_name and not self._has_warned:
+            self._has_warned = True
+            _warnings.one_try(task)

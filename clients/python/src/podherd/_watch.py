@@ -4,24 +4,25 @@ import math
 import threading
 import time
 from collections.abc import Iterator
-from typing import Self
+from contextlib import contextmanager
+from typing import Any, Generic, Self
 
 import grpc
 
 from podherd import v1
 from podherd._endpoint import Channels
 from podherd._errors import ConfigurationError, Error, NotFound, Unavailable, translated
-from podherd._events import Event
-from podherd._tracker import Tracker
+from podherd._events import Event, Health, JobEvent, Synced
+from podherd._tracker import EventT, Tracker, WatchResponse
 from podherd.v1.service_pb2_grpc import PodLifecycleServiceStub
 
 _GUARD_TICK = 0.25
 
 
-class Watch:
-    """An iterator of events, which ends only when it is closed. `close` may be called from any thread."""
+class BaseWatch(Generic[EventT]):
+    """An iterator of events, which ends only when it is closed."""
 
-    def __init__(self, channels: Channels[grpc.Channel], tracker: Tracker, timeout: float | None) -> None:
+    def __init__(self, channels: Channels[grpc.Channel], tracker: Tracker[Any, EventT], timeout: float | None) -> None:
         self._closed = threading.Event()
         # The follower has no reference back, so dropping the watch also ends its stream.
         self._events = _Follower(channels, tracker, timeout, self._closed).events()
@@ -35,7 +36,7 @@ class Watch:
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Event:
+    def __next__(self) -> EventT | Synced | Health:
         if self._closed.is_set():
             raise StopIteration
         return next(self._events)
@@ -44,16 +45,41 @@ class Watch:
         self._closed.set()
 
 
-class _Follower:
+class Watch(BaseWatch[Event]):
+    """The events of tasks, until it is closed. `close` may be called from any thread."""
+
+
+class JobWatch(BaseWatch[JobEvent]):
+    """The events of Jobs, until it is closed. `close` may be called from any thread."""
+
+
+@contextmanager
+def closing_after(watch: BaseWatch[Any], timeout: float | None) -> Iterator[None]:
+    """Closes the watch when the block ends or the time is up."""
+    timer = threading.Timer(threading.TIMEOUT_MAX if timeout is None else timeout, watch.close)
+    timer.daemon = True
+    with watch:
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+
+class _Follower(Generic[EventT]):
     def __init__(
-        self, channels: Channels[grpc.Channel], tracker: Tracker, timeout: float | None, closed: threading.Event
+        self,
+        channels: Channels[grpc.Channel],
+        tracker: Tracker[Any, EventT],
+        timeout: float | None,
+        closed: threading.Event,
     ) -> None:
         self._channels = channels
         self._tracker = tracker
         self._timeout = timeout
         self._closed = closed
 
-    def events(self) -> Iterator[Event]:
+    def events(self) -> Iterator[EventT | Synced | Health]:
         while not self._closed.is_set():
             try:
                 with _Connection(self._channels.open(), self._tracker, self._closed) as connection:
@@ -63,31 +89,33 @@ class _Follower:
                     yield from self._tracker.disconnected(error, time.monotonic())
             self._closed.wait(self._tracker.next_delay())
 
-    def _follow(self, connection: "_Connection") -> Iterator[Event]:
+    def _follow(self, connection: "_Connection") -> Iterator[EventT | Synced | Health]:
         tracker = self._tracker
-        messages = connection.stub.WatchTaskStates(tracker.connecting(), metadata=self._channels.endpoint.metadata())
+        watch = getattr(connection.stub, tracker.watch_call)
+        messages = watch(tracker.connecting(), metadata=self._channels.endpoint.metadata())
         while True:
             yield from tracker.received(connection.read(messages))
-            while task := tracker.next_lookup():
-                yield from self._look_up(connection.stub, task)
+            while item := tracker.next_lookup():
+                yield from self._look_up(connection.stub, item)
             yield from tracker.caught_up()
 
-    def _look_up(self, stub: PodLifecycleServiceStub, task: v1.Task) -> list[Event]:
+    def _look_up(self, stub: PodLifecycleServiceStub, item: v1.Task | v1.Job) -> list[EventT]:
         tracker, metadata = self._tracker, self._channels.endpoint.metadata()
+        get, get_page = getattr(stub, tracker.get_call), getattr(stub, tracker.list_call)
         try:
             with translated():
-                found = stub.GetTask(tracker.lookup(task), self._timeout, metadata).task
+                found = tracker.item_of(get(tracker.lookup(item), self._timeout, metadata))
                 is_selected, request = True, tracker.selector_check(found)
                 while request:
-                    page = stub.ListTasks(request, self._timeout, metadata)
-                    is_selected = any(other.uid == found.uid for other in page.tasks)
+                    page = get_page(request, self._timeout, metadata)
+                    is_selected = any(other.uid == found.uid for other in tracker.items_of(page))
                     if is_selected or not page.next_page_token:
                         break
                     request.page_token = page.next_page_token
         except NotFound:
-            return tracker.lost(task)
+            return tracker.lost(item)
         except Error as error:
-            tracker.lookup_failed(task, error)
+            tracker.lookup_failed(item, error)
             return []
         return tracker.found(found, is_selected)
 
@@ -95,7 +123,7 @@ class _Follower:
 class _Connection:
     """A channel, and a thread that closes it: gRPC has no other way to give up on one blocking read."""
 
-    def __init__(self, channel: grpc.Channel, tracker: Tracker, closed: threading.Event) -> None:
+    def __init__(self, channel: grpc.Channel, tracker: Tracker[Any, Any], closed: threading.Event) -> None:
         self.stub = PodLifecycleServiceStub(channel)
         self._channel = channel
         self._tracker = tracker
@@ -113,7 +141,7 @@ class _Connection:
         if was_cut and isinstance(error, Error | ValueError):
             raise self._tracker.fell_silent() from None
 
-    def read(self, messages: Iterator[v1.WatchTaskStatesResponse]) -> v1.WatchTaskStatesResponse:
+    def read(self, messages: Iterator[WatchResponse]) -> WatchResponse:
         """Only the time spent in here counts, so a slow consumer is not taken for a dead server."""
         self._deadline = time.monotonic() + self._tracker.patience
         with translated():

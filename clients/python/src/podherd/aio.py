@@ -2,18 +2,23 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import TYPE_CHECKING, Self, TypeVar, Unpack, cast
 
 import grpc
 
-from podherd import _aio_watch, v1
+from podherd import _aio_watch, _warnings, v1
 from podherd._endpoint import DEFAULT_ADDRESS, Channels, Endpoint, Security
-from podherd._errors import translated
-from podherd._events import Event
+from podherd._errors import Error, translated
+from podherd._events import Event, JobEvent, has_ended
+from podherd._job_tracker import JobTracker
+from podherd._job_waiter import JobWaiter
 from podherd._requests import (
     DrainOptions,
     Filters,
+    JobFilters,
+    JobName,
+    ListFilters,
     ResumeOptions,
     Seconds,
     SidecarOptions,
@@ -21,7 +26,8 @@ from podherd._requests import (
     build,
     seconds,
 )
-from podherd._tracker import DEFAULT_REMEMBER, Tracker
+from podherd._task_tracker import TaskTracker
+from podherd._tracker import DEFAULT_REMEMBER
 from podherd._waiter import Waiter
 from podherd.v1.service_pb2_grpc import PodLifecycleServiceStub
 
@@ -66,7 +72,7 @@ class Client:
         """Every matching task, then `Synced`, then each change. Cancel its task or call `aclose` to end it."""
         self._channels.require_open()
         request = build(v1.WatchTaskStatesRequest, filters, cluster=self._cluster, expected_keys=expected_keys)
-        return _aio_watch.events(self._channels, Tracker(request, unfinished, remember), self._timeout)
+        return _aio_watch.events(self._channels, TaskTracker(request, unfinished, remember), self._timeout)
 
     async def wait_for(
         self, key: str, *, namespace: str, profile: str = "", uid: str = "", timeout: Seconds | None = None
@@ -87,23 +93,116 @@ class Client:
         """One task, named by `uid`, `key` or `pod_name`, and its pod's warning Events."""
         return await self._ask(self._stub().GetTask, build(v1.GetTaskRequest, name, cluster=self._cluster))
 
-    async def list_tasks(self, *, page_size: int = 0, **filters: Unpack[Filters]) -> AsyncGenerator[v1.Task, None]:
-        """Every matching task, fetched a page at a time."""
-        request = build(v1.ListTasksRequest, filters, cluster=self._cluster, page_size=page_size)
+    async def list_tasks(
+        self,
+        *,
+        pod_names: Iterable[str] = (),
+        page_size: int = 0,
+        newest_first: bool = False,
+        **filters: Unpack[ListFilters],
+    ) -> AsyncGenerator[v1.Task, None]:
+        """Every matching task, fetched a page at a time. Only a time filter reaches into the history."""
+        request = build(
+            v1.ListTasksRequest,
+            filters,
+            cluster=self._cluster,
+            pod_names=pod_names,
+            page_size=page_size,
+            newest_first=newest_first,
+        )
         while True:
             page = await self._ask(self._stub().ListTasks, request)
+            _warnings.of_list(request, page)
             for task in page.tasks:
                 yield task
             if not page.next_page_token:
                 return
             request.page_token = page.next_page_token
 
+    async def summarize_tasks(
+        self, *, group_by: Iterable[str] = (), **filters: Unpack[ListFilters]
+    ) -> v1.SummarizeTasksResponse:
+        """Counts the matching tasks and their failures, in groups such as `["reason", "node", "label:team"]`."""
+        request = build(v1.SummarizeTasksRequest, filters, cluster=self._cluster, group_by=group_by)
+        return await self._ask(self._stub().SummarizeTasks, request)
+
+    def get_task_logs(
+        self,
+        *,
+        container: str = "",
+        tail_lines: int = 0,
+        follow: bool = False,
+        timeout: Seconds | None = None,
+        **name: Unpack[TaskName],
+    ) -> AsyncGenerator[v1.GetTaskLogsResponse, None]:
+        """A container's log in pieces, live or as podherd kept it. Raises `NoLog` if the task has none."""
+        request = build(
+            v1.GetTaskLogsRequest,
+            name,
+            cluster=self._cluster,
+            container=container,
+            tail_lines=tail_lines,
+            follow=follow,
+        )
+        return self._follow(self._stub().GetTaskLogs, request, seconds(timeout))
+
     async def kill_task(
         self, *, grace_period: Seconds | None = None, reason: str = "", **name: Unpack[TaskName]
     ) -> v1.Task:
-        """Deletes an unfinished task's pod. Returns once the deletion has begun."""
+        """Deletes an unfinished task's pod. Returns once the deletion has begun, and logs any warning of podherd's."""
         request = build(v1.KillTaskRequest, name, cluster=self._cluster, grace_period=grace_period, reason=reason)
-        return (await self._ask(self._stub().KillTask, request)).task
+        response = await self._ask(self._stub().KillTask, request)
+        _warnings.of_kill(response)
+        return response.task
+
+    def watch_jobs(
+        self, *, unfinished: Iterable[v1.Job] = (), remember: int = DEFAULT_REMEMBER, **filters: Unpack[JobFilters]
+    ) -> AsyncGenerator[JobEvent, None]:
+        """As `watch`, for Jobs."""
+        self._channels.require_open()
+        request = build(v1.WatchJobStatesRequest, filters, cluster=self._cluster)
+        return _aio_watch.events(self._channels, JobTracker(request, unfinished, remember), self._timeout)
+
+    async def wait_for_job(
+        self, name: str = "", *, namespace: str = "", uid: str = "", timeout: Seconds | None = None
+    ) -> v1.Job:
+        """Waits for the verdict of the Job that `get_job` names now, through any outage."""
+        request = v1.GetJobRequest(cluster=self._cluster, namespace=namespace, name=name, uid=uid)
+        waiter = JobWaiter(request, seconds(timeout))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds(timeout)):
+                job = await self._find_job(waiter)
+                if has_ended(job):
+                    return job
+                watch = self.watch_jobs(namespaces=[job.namespace], names=[job.name], unfinished=[job])
+                async with aclosing(watch):
+                    async for event in watch:
+                        if ended := waiter.verdict(job, event):
+                            return ended
+        raise waiter.timed_out()
+
+    async def get_job(self, **name: Unpack[JobName]) -> v1.Job:
+        """One Job, named by `name` or `uid`. Of several with one name, the newest."""
+        request = build(v1.GetJobRequest, name, cluster=self._cluster)
+        return (await self._ask(self._stub().GetJob, request)).job
+
+    async def list_jobs(
+        self, *, cron_job: str = "", page_size: int = 0, **filters: Unpack[JobFilters]
+    ) -> AsyncGenerator[v1.Job, None]:
+        """Every matching Job, fetched a page at a time."""
+        request = build(v1.ListJobsRequest, filters, cluster=self._cluster, cron_job=cron_job, page_size=page_size)
+        while True:
+            page = await self._ask(self._stub().ListJobs, request)
+            for job in page.jobs:
+                yield job
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+    async def kill_job(self, *, reason: str = "", **name: Unpack[JobName]) -> v1.Job:
+        """Deletes an unfinished Job and its pods. Returns once the deletion has begun."""
+        request = build(v1.KillJobRequest, name, cluster=self._cluster, reason=reason)
+        return (await self._ask(self._stub().KillJob, request)).job
 
     def shutdown_sidecar(
         self, namespace: str, pod_name: str, *, timeout: Seconds | None = None, **options: Unpack[SidecarOptions]
@@ -138,6 +237,14 @@ class Client:
     async def get_server_info(self) -> v1.GetServerInfoResponse:
         """The server's version, clusters, profiles and limits."""
         return await self._ask(self._stub().GetServerInfo, v1.GetServerInfoRequest(cluster=self._cluster))
+
+    async def _find_job(self, waiter: JobWaiter) -> v1.Job:
+        while True:
+            try:
+                return (await self._ask(self._stub().GetJob, waiter.request)).job
+            except Error as error:
+                delay = waiter.delay_after(error)
+            await asyncio.sleep(delay)
 
     def _stub(self) -> "PodLifecycleServiceAsyncStub":
         return cast("PodLifecycleServiceAsyncStub", PodLifecycleServiceStub(self._channels.shared()))

@@ -25,7 +25,7 @@ def flyte(run: str, action: str, attempt: int) -> str:
 
 
 def job(uid: str, index: int | None = None) -> str:
-    """For the pods of a Job, or of one completion index."""
+    """For the pods of a Job, or of one completion index. Each is one try: `wait_for_job` gives the Job's result."""
     return uid if index is None else f"{uid}/{index}"
 
 

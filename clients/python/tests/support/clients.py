@@ -64,5 +64,14 @@ class Recorder:
 
         return eventually(f"{kind.__name__} of {name}", find)
 
+    def until_job(self, kind, name, is_it=lambda _: True):
+        def find():
+            return next((e.job for e in self.of(kind) if e.job.name == name and is_it(e.job)), None)
+
+        return eventually(f"{kind.__name__} of {name}", find)
+
+    def job_endings(self):
+        return sorted((event.job.name, event.job.reason) for event in self.of(podherd.JobEnded))
+
     def endings(self):
         return sorted((event.task.pod_name, event.task.reason) for event in self.of(podherd.Ended))

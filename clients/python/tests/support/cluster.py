@@ -1,6 +1,7 @@
 """The throwaway cluster of `scripts/cluster run`. Without a node, the tests play the kubelet by writing statuses."""
 
 import json
+import os
 import uuid
 from datetime import UTC, datetime
 
@@ -36,7 +37,7 @@ def statuses(states):
     return [{"name": name, "state": state, **blank} for name, state in states.items()]
 
 
-def _json(call, *args, **options):
+def as_json(call, *args, **options):
     return json.loads(call(*args, _preload_content=False, **options).data)
 
 
@@ -47,25 +48,33 @@ class Namespace:
         self.kubeconfig = kubeconfig
         self.name = self.node = f"python-{uuid.uuid4().hex[:8]}"
         self.api = client.CoreV1Api(config.new_client_from_config(kubeconfig))
-        _json(self.api.create_namespace, {"metadata": {"name": self.name}})
-        _json(self.api.create_node, {"metadata": {"name": self.node}})
+        as_json(self.api.create_namespace, {"metadata": {"name": self.name}})
+        as_json(self.api.create_node, {"metadata": {"name": self.node}})
 
     def report_node_ready(self):
         ready = {"type": "Ready", "status": "True", "lastHeartbeatTime": now(), "lastTransitionTime": now()}
-        _json(self.api.patch_node_status, self.node, {"status": {"conditions": [ready]}})
+        as_json(self.api.patch_node_status, self.node, {"status": {"conditions": [ready]}})
 
     def start(self, name, *sidecars, labels=None, annotations=None, main="base"):
         """Creates a pod, reports it running, and returns its UID."""
         spec = {"restartPolicy": "Never", "nodeName": self.node, "containers": list(map(container, (main, *sidecars)))}
         metadata = {"name": name, "labels": labels or {}, "annotations": annotations or {}}
-        pod = _json(self.api.create_namespaced_pod, self.name, {"metadata": metadata, "spec": spec})
+        pod = as_json(self.api.create_namespaced_pod, self.name, {"metadata": metadata, "spec": spec})
         self.report(name, "Running", {each: running() for each in (main, *sidecars)})
         return pod["metadata"]["uid"]
+
+    def run(self, name, script):
+        """Creates a pod on the real node."""
+        base = {"name": "base", "image": os.environ["PODHERD_TEST_IMAGE"], "command": ["sh", "-c", script]}
+        spec = {"restartPolicy": "Never", "nodeName": os.environ["PODHERD_TEST_NODE"], "containers": [base]}
+        as_json(self.api.create_namespaced_pod, self.name, {"metadata": {"name": name}, "spec": spec})
 
     def report(self, name, phase, states, **more):
         status = {"phase": phase, "startTime": now(), "containerStatuses": statuses(states), **more}
         patch = [{"op": "add", "path": f"/status/{key}", "value": value} for key, value in status.items()]
-        _json(self.api.patch_namespaced_pod_status, name, self.name, patch, _content_type="application/json-patch+json")
+        as_json(
+            self.api.patch_namespaced_pod_status, name, self.name, patch, _content_type="application/json-patch+json"
+        )
 
     def finish(self, name, code=0):
         self.report(name, "Failed" if code else "Succeeded", {"base": exited(code)})
@@ -78,17 +87,17 @@ class Namespace:
         self.finish(name, code)
 
     def label(self, name, labels):
-        _json(self.api.patch_namespaced_pod, name, self.name, {"metadata": {"labels": labels}})
+        as_json(self.api.patch_namespaced_pod, name, self.name, {"metadata": {"labels": labels}})
 
     def delete(self, name, grace=0):
-        _json(self.api.delete_namespaced_pod, name, self.name, grace_period_seconds=grace)
+        as_json(self.api.delete_namespaced_pod, name, self.name, grace_period_seconds=grace)
 
     def pods(self, selector=""):
-        return _json(self.api.list_namespaced_pod, self.name, label_selector=selector)["items"]
+        return as_json(self.api.list_namespaced_pod, self.name, label_selector=selector)["items"]
 
     def pod(self, name):
         try:
-            return _json(self.api.read_namespaced_pod, name, self.name)
+            return as_json(self.api.read_namespaced_pod, name, self.name)
         except ApiException as error:
             if error.status != 404:
                 raise
@@ -99,17 +108,17 @@ class Namespace:
         pod = self.pod(name)
         return pod is None or "deletionTimestamp" in pod["metadata"]
 
-    def allow(self, user, verbs, resources):
+    def allow(self, user, verbs, resources, group=""):
         rbac = client.RbacAuthorizationV1Api(self.api.api_client)
         metadata = {"name": uuid.uuid4().hex}
-        rule = {"apiGroups": [""], "verbs": verbs, "resources": resources}
-        _json(rbac.create_namespaced_role, self.name, {"metadata": metadata, "rules": [rule]})
+        rule = {"apiGroups": [group], "verbs": verbs, "resources": resources}
+        as_json(rbac.create_namespaced_role, self.name, {"metadata": metadata, "rules": [rule]})
         role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", **metadata}
         binding = {"metadata": metadata, "roleRef": role, "subjects": [{"kind": "User", "name": user}]}
-        _json(rbac.create_namespaced_role_binding, self.name, binding)
+        as_json(rbac.create_namespaced_role_binding, self.name, binding)
 
     def token(self, account):
         """A real token, of a service account that this creates."""
-        _json(self.api.create_namespaced_service_account, self.name, {"metadata": {"name": account}})
+        as_json(self.api.create_namespaced_service_account, self.name, {"metadata": {"name": account}})
         request = {"spec": {"audiences": []}}
-        return _json(self.api.create_namespaced_service_account_token, account, self.name, request)["status"]["token"]
+        return as_json(self.api.create_namespaced_service_account_token, account, self.name, request)["status"]["token"]

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from airflow.providers.cncf.kubernetes.executors.kubernetes_executor_types import FailureDetails
 
-from podherd import v1
+from podherd import is_failure, v1
 
 _INIT_ROLES = (v1.CONTAINER_ROLE_INIT, v1.CONTAINER_ROLE_NATIVE_SIDECAR)
 _CONTAINER_STATES = {
@@ -35,8 +35,8 @@ def _lingering(task: v1.Task, role: int) -> list[v1.Container]:
 
 
 def failure(task: v1.Task) -> FailureDetails | None:
-    """For an ended task. None means that it succeeded."""
-    if task.state == v1.TASK_STATE_SUCCEEDED:
+    """For an ended task. None means that it succeeded, or was no longer needed."""
+    if not is_failure(task):
         return None
     container = next((each for each in task.containers if each.name == task.reason_container), None)
     details = _details(task, container)

@@ -16,7 +16,7 @@ from airflow.providers.cncf.kubernetes.executors.kubernetes_executor_types impor
 from airflow.providers.cncf.kubernetes.executors.kubernetes_executor_utils import AirflowKubernetesScheduler
 from airflow.utils.state import TaskInstanceState
 
-from podherd import v1
+from podherd import is_failure, v1
 from podherd.airflow._errands import Errands, Watcher
 from podherd.airflow._ledger import (
     LAUNCH_LABEL,
@@ -108,7 +108,7 @@ class PodherdScheduler(AirflowKubernetesScheduler):
         try:
             if not self.kube_config.delete_worker_pods:
                 self.patch_pod_executor_done(pod_name=task.pod_name, namespace=task.namespace)
-            elif task.state == v1.TASK_STATE_SUCCEEDED or self.kube_config.delete_worker_pods_on_failure:
+            elif not is_failure(task) or self.kube_config.delete_worker_pods_on_failure:
                 self.delete_pod(task.pod_name, task.namespace)
         except Exception:
             self.log.exception("Could not clean up the pod %s/%s", task.namespace, task.pod_name)

@@ -14,12 +14,15 @@ _sym_db = _symbol_database.Default()
 
 from podherd.v1 import drain_pb2 as podherd_dot_v1_dot_drain__pb2
 from podherd.v1 import info_pb2 as podherd_dot_v1_dot_info__pb2
+from podherd.v1 import job_calls_pb2 as podherd_dot_v1_dot_job__calls__pb2
+from podherd.v1 import logs_pb2 as podherd_dot_v1_dot_logs__pb2
 from podherd.v1 import sidecar_pb2 as podherd_dot_v1_dot_sidecar__pb2
+from podherd.v1 import summary_pb2 as podherd_dot_v1_dot_summary__pb2
 from podherd.v1 import task_calls_pb2 as podherd_dot_v1_dot_task__calls__pb2
 from podherd.v1 import watch_pb2 as podherd_dot_v1_dot_watch__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18podherd/v1/service.proto\x12\npodherd.v1\x1a\x16podherd/v1/drain.proto\x1a\x15podherd/v1/info.proto\x1a\x18podherd/v1/sidecar.proto\x1a\x1bpodherd/v1/task_calls.proto\x1a\x16podherd/v1/watch.proto2\xb7\x06\n\x13PodLifecycleService\x12\\\n\x0fWatchTaskStates\x12\".podherd.v1.WatchTaskStatesRequest\x1a#.podherd.v1.WatchTaskStatesResponse0\x01\x12\\\n\x0fShutdownSidecar\x12\".podherd.v1.ShutdownSidecarRequest\x1a#.podherd.v1.ShutdownSidecarResponse0\x01\x12J\n\tDrainNode\x12\x1c.podherd.v1.DrainNodeRequest\x1a\x1d.podherd.v1.DrainNodeResponse0\x01\x12\x42\n\x07GetTask\x12\x1a.podherd.v1.GetTaskRequest\x1a\x1b.podherd.v1.GetTaskResponse\x12H\n\tListTasks\x12\x1c.podherd.v1.ListTasksRequest\x1a\x1d.podherd.v1.ListTasksResponse\x12\x45\n\x08KillTask\x12\x1b.podherd.v1.KillTaskRequest\x1a\x1c.podherd.v1.KillTaskResponse\x12K\n\nListDrains\x12\x1d.podherd.v1.ListDrainsRequest\x1a\x1e.podherd.v1.ListDrainsResponse\x12N\n\x0b\x43\x61ncelDrain\x12\x1e.podherd.v1.CancelDrainRequest\x1a\x1f.podherd.v1.CancelDrainResponse\x12P\n\x0bResumeNodes\x12\x1e.podherd.v1.ResumeNodesRequest\x1a\x1f.podherd.v1.ResumeNodesResponse0\x01\x12T\n\rGetServerInfo\x12 .podherd.v1.GetServerInfoRequest\x1a!.podherd.v1.GetServerInfoResponseB\x12\n\x0e\x64\x65v.podherd.v1P\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18podherd/v1/service.proto\x12\npodherd.v1\x1a\x16podherd/v1/drain.proto\x1a\x15podherd/v1/info.proto\x1a\x1apodherd/v1/job_calls.proto\x1a\x15podherd/v1/logs.proto\x1a\x18podherd/v1/sidecar.proto\x1a\x18podherd/v1/summary.proto\x1a\x1bpodherd/v1/task_calls.proto\x1a\x16podherd/v1/watch.proto2\x89\n\n\x13PodLifecycleService\x12\\\n\x0fWatchTaskStates\x12\".podherd.v1.WatchTaskStatesRequest\x1a#.podherd.v1.WatchTaskStatesResponse0\x01\x12\\\n\x0fShutdownSidecar\x12\".podherd.v1.ShutdownSidecarRequest\x1a#.podherd.v1.ShutdownSidecarResponse0\x01\x12J\n\tDrainNode\x12\x1c.podherd.v1.DrainNodeRequest\x1a\x1d.podherd.v1.DrainNodeResponse0\x01\x12\x42\n\x07GetTask\x12\x1a.podherd.v1.GetTaskRequest\x1a\x1b.podherd.v1.GetTaskResponse\x12H\n\tListTasks\x12\x1c.podherd.v1.ListTasksRequest\x1a\x1d.podherd.v1.ListTasksResponse\x12\x45\n\x08KillTask\x12\x1b.podherd.v1.KillTaskRequest\x1a\x1c.podherd.v1.KillTaskResponse\x12W\n\x0eSummarizeTasks\x12!.podherd.v1.SummarizeTasksRequest\x1a\".podherd.v1.SummarizeTasksResponse\x12P\n\x0bGetTaskLogs\x12\x1e.podherd.v1.GetTaskLogsRequest\x1a\x1f.podherd.v1.GetTaskLogsResponse0\x01\x12Y\n\x0eWatchJobStates\x12!.podherd.v1.WatchJobStatesRequest\x1a\".podherd.v1.WatchJobStatesResponse0\x01\x12?\n\x06GetJob\x12\x19.podherd.v1.GetJobRequest\x1a\x1a.podherd.v1.GetJobResponse\x12\x45\n\x08ListJobs\x12\x1b.podherd.v1.ListJobsRequest\x1a\x1c.podherd.v1.ListJobsResponse\x12\x42\n\x07KillJob\x12\x1a.podherd.v1.KillJobRequest\x1a\x1b.podherd.v1.KillJobResponse\x12K\n\nListDrains\x12\x1d.podherd.v1.ListDrainsRequest\x1a\x1e.podherd.v1.ListDrainsResponse\x12N\n\x0b\x43\x61ncelDrain\x12\x1e.podherd.v1.CancelDrainRequest\x1a\x1f.podherd.v1.CancelDrainResponse\x12P\n\x0bResumeNodes\x12\x1e.podherd.v1.ResumeNodesRequest\x1a\x1f.podherd.v1.ResumeNodesResponse0\x01\x12T\n\rGetServerInfo\x12 .podherd.v1.GetServerInfoRequest\x1a!.podherd.v1.GetServerInfoResponseB\x12\n\x0e\x64\x65v.podherd.v1P\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -27,6 +30,6 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'podherd.v1.service_pb2', _g
 if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['DESCRIPTOR']._options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\016dev.podherd.v1P\001'
-  _globals['_PODLIFECYCLESERVICE']._serialized_start=167
-  _globals['_PODLIFECYCLESERVICE']._serialized_end=990
+  _globals['_PODLIFECYCLESERVICE']._serialized_start=244
+  _globals['_PODLIFECYCLESERVICE']._serialized_end=1533
 # @@protoc_insertion_point(module_scope)

@@ -4,7 +4,10 @@ import grpc
 
 from podherd.v1 import drain_pb2 as podherd_dot_v1_dot_drain__pb2
 from podherd.v1 import info_pb2 as podherd_dot_v1_dot_info__pb2
+from podherd.v1 import job_calls_pb2 as podherd_dot_v1_dot_job__calls__pb2
+from podherd.v1 import logs_pb2 as podherd_dot_v1_dot_logs__pb2
 from podherd.v1 import sidecar_pb2 as podherd_dot_v1_dot_sidecar__pb2
+from podherd.v1 import summary_pb2 as podherd_dot_v1_dot_summary__pb2
 from podherd.v1 import task_calls_pb2 as podherd_dot_v1_dot_task__calls__pb2
 from podherd.v1 import watch_pb2 as podherd_dot_v1_dot_watch__pb2
 
@@ -52,6 +55,36 @@ class PodLifecycleServiceStub(object):
                 '/podherd.v1.PodLifecycleService/KillTask',
                 request_serializer=podherd_dot_v1_dot_task__calls__pb2.KillTaskRequest.SerializeToString,
                 response_deserializer=podherd_dot_v1_dot_task__calls__pb2.KillTaskResponse.FromString,
+                )
+        self.SummarizeTasks = channel.unary_unary(
+                '/podherd.v1.PodLifecycleService/SummarizeTasks',
+                request_serializer=podherd_dot_v1_dot_summary__pb2.SummarizeTasksRequest.SerializeToString,
+                response_deserializer=podherd_dot_v1_dot_summary__pb2.SummarizeTasksResponse.FromString,
+                )
+        self.GetTaskLogs = channel.unary_stream(
+                '/podherd.v1.PodLifecycleService/GetTaskLogs',
+                request_serializer=podherd_dot_v1_dot_logs__pb2.GetTaskLogsRequest.SerializeToString,
+                response_deserializer=podherd_dot_v1_dot_logs__pb2.GetTaskLogsResponse.FromString,
+                )
+        self.WatchJobStates = channel.unary_stream(
+                '/podherd.v1.PodLifecycleService/WatchJobStates',
+                request_serializer=podherd_dot_v1_dot_job__calls__pb2.WatchJobStatesRequest.SerializeToString,
+                response_deserializer=podherd_dot_v1_dot_job__calls__pb2.WatchJobStatesResponse.FromString,
+                )
+        self.GetJob = channel.unary_unary(
+                '/podherd.v1.PodLifecycleService/GetJob',
+                request_serializer=podherd_dot_v1_dot_job__calls__pb2.GetJobRequest.SerializeToString,
+                response_deserializer=podherd_dot_v1_dot_job__calls__pb2.GetJobResponse.FromString,
+                )
+        self.ListJobs = channel.unary_unary(
+                '/podherd.v1.PodLifecycleService/ListJobs',
+                request_serializer=podherd_dot_v1_dot_job__calls__pb2.ListJobsRequest.SerializeToString,
+                response_deserializer=podherd_dot_v1_dot_job__calls__pb2.ListJobsResponse.FromString,
+                )
+        self.KillJob = channel.unary_unary(
+                '/podherd.v1.PodLifecycleService/KillJob',
+                request_serializer=podherd_dot_v1_dot_job__calls__pb2.KillJobRequest.SerializeToString,
+                response_deserializer=podherd_dot_v1_dot_job__calls__pb2.KillJobResponse.FromString,
                 )
         self.ListDrains = channel.unary_unary(
                 '/podherd.v1.PodLifecycleService/ListDrains',
@@ -126,6 +159,50 @@ class PodLifecycleServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SummarizeTasks(self, request, context):
+        """Counts the matching tasks in groups, with the run time that their failures lost.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetTaskLogs(self, request, context):
+        """Streams a container's log, or the last lines that podherd kept of it. NOT_FOUND with the
+        reason NO_LOG where there is neither.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WatchJobStates(self, request, context):
+        """As WatchTaskStates, for Jobs.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetJob(self, request, context):
+        """Returns one Job. NOT_FOUND is never answered from a stale cache.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListJobs(self, request, context):
+        """Returns the matching Jobs, a page at a time.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def KillJob(self, request, context):
+        """Deletes an unfinished Job and its pods, so that they end KILLED with the reason Cancelled.
+        Safe to repeat. A Job that has ended is returned untouched.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListDrains(self, request, context):
         """Shows each drain and what holds it. Starts none.
         """
@@ -186,6 +263,36 @@ def add_PodLifecycleServiceServicer_to_server(servicer, server):
                     servicer.KillTask,
                     request_deserializer=podherd_dot_v1_dot_task__calls__pb2.KillTaskRequest.FromString,
                     response_serializer=podherd_dot_v1_dot_task__calls__pb2.KillTaskResponse.SerializeToString,
+            ),
+            'SummarizeTasks': grpc.unary_unary_rpc_method_handler(
+                    servicer.SummarizeTasks,
+                    request_deserializer=podherd_dot_v1_dot_summary__pb2.SummarizeTasksRequest.FromString,
+                    response_serializer=podherd_dot_v1_dot_summary__pb2.SummarizeTasksResponse.SerializeToString,
+            ),
+            'GetTaskLogs': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetTaskLogs,
+                    request_deserializer=podherd_dot_v1_dot_logs__pb2.GetTaskLogsRequest.FromString,
+                    response_serializer=podherd_dot_v1_dot_logs__pb2.GetTaskLogsResponse.SerializeToString,
+            ),
+            'WatchJobStates': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchJobStates,
+                    request_deserializer=podherd_dot_v1_dot_job__calls__pb2.WatchJobStatesRequest.FromString,
+                    response_serializer=podherd_dot_v1_dot_job__calls__pb2.WatchJobStatesResponse.SerializeToString,
+            ),
+            'GetJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetJob,
+                    request_deserializer=podherd_dot_v1_dot_job__calls__pb2.GetJobRequest.FromString,
+                    response_serializer=podherd_dot_v1_dot_job__calls__pb2.GetJobResponse.SerializeToString,
+            ),
+            'ListJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListJobs,
+                    request_deserializer=podherd_dot_v1_dot_job__calls__pb2.ListJobsRequest.FromString,
+                    response_serializer=podherd_dot_v1_dot_job__calls__pb2.ListJobsResponse.SerializeToString,
+            ),
+            'KillJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.KillJob,
+                    request_deserializer=podherd_dot_v1_dot_job__calls__pb2.KillJobRequest.FromString,
+                    response_serializer=podherd_dot_v1_dot_job__calls__pb2.KillJobResponse.SerializeToString,
             ),
             'ListDrains': grpc.unary_unary_rpc_method_handler(
                     servicer.ListDrains,
@@ -321,6 +428,108 @@ class PodLifecycleService(object):
         return grpc.experimental.unary_unary(request, target, '/podherd.v1.PodLifecycleService/KillTask',
             podherd_dot_v1_dot_task__calls__pb2.KillTaskRequest.SerializeToString,
             podherd_dot_v1_dot_task__calls__pb2.KillTaskResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def SummarizeTasks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/podherd.v1.PodLifecycleService/SummarizeTasks',
+            podherd_dot_v1_dot_summary__pb2.SummarizeTasksRequest.SerializeToString,
+            podherd_dot_v1_dot_summary__pb2.SummarizeTasksResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetTaskLogs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/podherd.v1.PodLifecycleService/GetTaskLogs',
+            podherd_dot_v1_dot_logs__pb2.GetTaskLogsRequest.SerializeToString,
+            podherd_dot_v1_dot_logs__pb2.GetTaskLogsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def WatchJobStates(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/podherd.v1.PodLifecycleService/WatchJobStates',
+            podherd_dot_v1_dot_job__calls__pb2.WatchJobStatesRequest.SerializeToString,
+            podherd_dot_v1_dot_job__calls__pb2.WatchJobStatesResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/podherd.v1.PodLifecycleService/GetJob',
+            podherd_dot_v1_dot_job__calls__pb2.GetJobRequest.SerializeToString,
+            podherd_dot_v1_dot_job__calls__pb2.GetJobResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/podherd.v1.PodLifecycleService/ListJobs',
+            podherd_dot_v1_dot_job__calls__pb2.ListJobsRequest.SerializeToString,
+            podherd_dot_v1_dot_job__calls__pb2.ListJobsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def KillJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/podherd.v1.PodLifecycleService/KillJob',
+            podherd_dot_v1_dot_job__calls__pb2.KillJobRequest.SerializeToString,
+            podherd_dot_v1_dot_job__calls__pb2.KillJobResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

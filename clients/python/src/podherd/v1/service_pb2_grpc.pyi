@@ -9,7 +9,10 @@ import grpc
 import grpc.aio
 import podherd.v1.drain_pb2
 import podherd.v1.info_pb2
+import podherd.v1.job_calls_pb2
+import podherd.v1.logs_pb2
 import podherd.v1.sidecar_pb2
+import podherd.v1.summary_pb2
 import podherd.v1.task_calls_pb2
 import podherd.v1.watch_pb2
 import typing
@@ -66,6 +69,46 @@ class PodLifecycleServiceStub:
     ]
     """Deletes an unfinished task's pod, so that it ends KILLED with the reason Cancelled.
     Safe to repeat. A task that already has a verdict is returned untouched.
+    """
+
+    SummarizeTasks: grpc.UnaryUnaryMultiCallable[
+        podherd.v1.summary_pb2.SummarizeTasksRequest,
+        podherd.v1.summary_pb2.SummarizeTasksResponse,
+    ]
+    """Counts the matching tasks in groups, with the run time that their failures lost."""
+
+    GetTaskLogs: grpc.UnaryStreamMultiCallable[
+        podherd.v1.logs_pb2.GetTaskLogsRequest,
+        podherd.v1.logs_pb2.GetTaskLogsResponse,
+    ]
+    """Streams a container's log, or the last lines that podherd kept of it. NOT_FOUND with the
+    reason NO_LOG where there is neither.
+    """
+
+    WatchJobStates: grpc.UnaryStreamMultiCallable[
+        podherd.v1.job_calls_pb2.WatchJobStatesRequest,
+        podherd.v1.job_calls_pb2.WatchJobStatesResponse,
+    ]
+    """As WatchTaskStates, for Jobs."""
+
+    GetJob: grpc.UnaryUnaryMultiCallable[
+        podherd.v1.job_calls_pb2.GetJobRequest,
+        podherd.v1.job_calls_pb2.GetJobResponse,
+    ]
+    """Returns one Job. NOT_FOUND is never answered from a stale cache."""
+
+    ListJobs: grpc.UnaryUnaryMultiCallable[
+        podherd.v1.job_calls_pb2.ListJobsRequest,
+        podherd.v1.job_calls_pb2.ListJobsResponse,
+    ]
+    """Returns the matching Jobs, a page at a time."""
+
+    KillJob: grpc.UnaryUnaryMultiCallable[
+        podherd.v1.job_calls_pb2.KillJobRequest,
+        podherd.v1.job_calls_pb2.KillJobResponse,
+    ]
+    """Deletes an unfinished Job and its pods, so that they end KILLED with the reason Cancelled.
+    Safe to repeat. A Job that has ended is returned untouched.
     """
 
     ListDrains: grpc.UnaryUnaryMultiCallable[
@@ -136,6 +179,46 @@ class PodLifecycleServiceAsyncStub:
     ]
     """Deletes an unfinished task's pod, so that it ends KILLED with the reason Cancelled.
     Safe to repeat. A task that already has a verdict is returned untouched.
+    """
+
+    SummarizeTasks: grpc.aio.UnaryUnaryMultiCallable[
+        podherd.v1.summary_pb2.SummarizeTasksRequest,
+        podherd.v1.summary_pb2.SummarizeTasksResponse,
+    ]
+    """Counts the matching tasks in groups, with the run time that their failures lost."""
+
+    GetTaskLogs: grpc.aio.UnaryStreamMultiCallable[
+        podherd.v1.logs_pb2.GetTaskLogsRequest,
+        podherd.v1.logs_pb2.GetTaskLogsResponse,
+    ]
+    """Streams a container's log, or the last lines that podherd kept of it. NOT_FOUND with the
+    reason NO_LOG where there is neither.
+    """
+
+    WatchJobStates: grpc.aio.UnaryStreamMultiCallable[
+        podherd.v1.job_calls_pb2.WatchJobStatesRequest,
+        podherd.v1.job_calls_pb2.WatchJobStatesResponse,
+    ]
+    """As WatchTaskStates, for Jobs."""
+
+    GetJob: grpc.aio.UnaryUnaryMultiCallable[
+        podherd.v1.job_calls_pb2.GetJobRequest,
+        podherd.v1.job_calls_pb2.GetJobResponse,
+    ]
+    """Returns one Job. NOT_FOUND is never answered from a stale cache."""
+
+    ListJobs: grpc.aio.UnaryUnaryMultiCallable[
+        podherd.v1.job_calls_pb2.ListJobsRequest,
+        podherd.v1.job_calls_pb2.ListJobsResponse,
+    ]
+    """Returns the matching Jobs, a page at a time."""
+
+    KillJob: grpc.aio.UnaryUnaryMultiCallable[
+        podherd.v1.job_calls_pb2.KillJobRequest,
+        podherd.v1.job_calls_pb2.KillJobResponse,
+    ]
+    """Deletes an unfinished Job and its pods, so that they end KILLED with the reason Cancelled.
+    Safe to repeat. A Job that has ended is returned untouched.
     """
 
     ListDrains: grpc.aio.UnaryUnaryMultiCallable[
@@ -218,6 +301,58 @@ class PodLifecycleServiceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[podherd.v1.task_calls_pb2.KillTaskResponse, collections.abc.Awaitable[podherd.v1.task_calls_pb2.KillTaskResponse]]:
         """Deletes an unfinished task's pod, so that it ends KILLED with the reason Cancelled.
         Safe to repeat. A task that already has a verdict is returned untouched.
+        """
+
+    @abc.abstractmethod
+    def SummarizeTasks(
+        self,
+        request: podherd.v1.summary_pb2.SummarizeTasksRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[podherd.v1.summary_pb2.SummarizeTasksResponse, collections.abc.Awaitable[podherd.v1.summary_pb2.SummarizeTasksResponse]]:
+        """Counts the matching tasks in groups, with the run time that their failures lost."""
+
+    @abc.abstractmethod
+    def GetTaskLogs(
+        self,
+        request: podherd.v1.logs_pb2.GetTaskLogsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[podherd.v1.logs_pb2.GetTaskLogsResponse], collections.abc.AsyncIterator[podherd.v1.logs_pb2.GetTaskLogsResponse]]:
+        """Streams a container's log, or the last lines that podherd kept of it. NOT_FOUND with the
+        reason NO_LOG where there is neither.
+        """
+
+    @abc.abstractmethod
+    def WatchJobStates(
+        self,
+        request: podherd.v1.job_calls_pb2.WatchJobStatesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[podherd.v1.job_calls_pb2.WatchJobStatesResponse], collections.abc.AsyncIterator[podherd.v1.job_calls_pb2.WatchJobStatesResponse]]:
+        """As WatchTaskStates, for Jobs."""
+
+    @abc.abstractmethod
+    def GetJob(
+        self,
+        request: podherd.v1.job_calls_pb2.GetJobRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[podherd.v1.job_calls_pb2.GetJobResponse, collections.abc.Awaitable[podherd.v1.job_calls_pb2.GetJobResponse]]:
+        """Returns one Job. NOT_FOUND is never answered from a stale cache."""
+
+    @abc.abstractmethod
+    def ListJobs(
+        self,
+        request: podherd.v1.job_calls_pb2.ListJobsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[podherd.v1.job_calls_pb2.ListJobsResponse, collections.abc.Awaitable[podherd.v1.job_calls_pb2.ListJobsResponse]]:
+        """Returns the matching Jobs, a page at a time."""
+
+    @abc.abstractmethod
+    def KillJob(
+        self,
+        request: podherd.v1.job_calls_pb2.KillJobRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[podherd.v1.job_calls_pb2.KillJobResponse, collections.abc.Awaitable[podherd.v1.job_calls_pb2.KillJobResponse]]:
+        """Deletes an unfinished Job and its pods, so that they end KILLED with the reason Cancelled.
+        Safe to repeat. A Job that has ended is returned untouched.
         """
 
     @abc.abstractmethod

@@ -121,7 +121,7 @@ global___PodEvent = PodEvent
 
 @typing.final
 class ListTasksRequest(google.protobuf.message.Message):
-    """The watch's filters, with paging."""
+    """The watch's filters and some more, with paging. A task must pass every filter."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -132,6 +132,15 @@ class ListTasksRequest(google.protobuf.message.Message):
     KEYS_FIELD_NUMBER: builtins.int
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    STATES_FIELD_NUMBER: builtins.int
+    REASONS_FIELD_NUMBER: builtins.int
+    FAULTS_FIELD_NUMBER: builtins.int
+    NODES_FIELD_NUMBER: builtins.int
+    STUCK_FIELD_NUMBER: builtins.int
+    ENDED_AFTER_FIELD_NUMBER: builtins.int
+    ENDED_BEFORE_FIELD_NUMBER: builtins.int
+    NEWEST_FIRST_FIELD_NUMBER: builtins.int
+    POD_NAMES_FIELD_NUMBER: builtins.int
     cluster: builtins.str
     """The cluster; empty means the default one."""
     label_selector: builtins.str
@@ -140,6 +149,10 @@ class ListTasksRequest(google.protobuf.message.Message):
     """At most this many tasks: 500 if unset, and never over 1,000. A page may hold fewer."""
     page_token: builtins.str
     """The previous page's `next_page_token`."""
+    stuck: builtins.bool
+    """If set, only tasks that are stuck, or only those that are not."""
+    newest_first: builtins.bool
+    """The latest end first. A task that has not ended is placed by its creation."""
     @property
     def namespaces(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Only tasks in these namespaces."""
@@ -152,6 +165,34 @@ class ListTasksRequest(google.protobuf.message.Message):
     def keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Only tasks with these keys."""
 
+    @property
+    def states(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[podherd.v1.task_pb2.TaskState.ValueType]:
+        """Only tasks in these states."""
+
+    @property
+    def reasons(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Only tasks with these reasons."""
+
+    @property
+    def faults(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[podherd.v1.task_pb2.Fault.ValueType]:
+        """Only tasks with these faults."""
+
+    @property
+    def nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Only tasks that were placed on these nodes."""
+
+    @property
+    def ended_after(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Only tasks that ended at this time or later. A time filter reaches past the retention, into the history."""
+
+    @property
+    def ended_before(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Only tasks that ended before this time."""
+
+    @property
+    def pod_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Only tasks whose pod has one of these names."""
+
     def __init__(
         self,
         *,
@@ -162,32 +203,50 @@ class ListTasksRequest(google.protobuf.message.Message):
         keys: collections.abc.Iterable[builtins.str] | None = ...,
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
+        states: collections.abc.Iterable[podherd.v1.task_pb2.TaskState.ValueType] | None = ...,
+        reasons: collections.abc.Iterable[builtins.str] | None = ...,
+        faults: collections.abc.Iterable[podherd.v1.task_pb2.Fault.ValueType] | None = ...,
+        nodes: collections.abc.Iterable[builtins.str] | None = ...,
+        stuck: builtins.bool | None = ...,
+        ended_after: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        ended_before: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        newest_first: builtins.bool = ...,
+        pod_names: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "keys", b"keys", "label_selector", b"label_selector", "namespaces", b"namespaces", "page_size", b"page_size", "page_token", b"page_token", "profiles", b"profiles"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_stuck", b"_stuck", "ended_after", b"ended_after", "ended_before", b"ended_before", "stuck", b"stuck"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_stuck", b"_stuck", "cluster", b"cluster", "ended_after", b"ended_after", "ended_before", b"ended_before", "faults", b"faults", "keys", b"keys", "label_selector", b"label_selector", "namespaces", b"namespaces", "newest_first", b"newest_first", "nodes", b"nodes", "page_size", b"page_size", "page_token", b"page_token", "pod_names", b"pod_names", "profiles", b"profiles", "reasons", b"reasons", "states", b"states", "stuck", b"stuck"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_stuck", b"_stuck"]) -> typing.Literal["stuck"] | None: ...
 
 global___ListTasksRequest = ListTasksRequest
 
 @typing.final
 class ListTasksResponse(google.protobuf.message.Message):
-    """A page of tasks, in order of UID."""
+    """A page of tasks. Without `newest_first` they are in order of UID, or with a time filter oldest first."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TASKS_FIELD_NUMBER: builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    COMPLETE_SINCE_FIELD_NUMBER: builtins.int
     next_page_token: builtins.str
     """Empty on the last page."""
     @property
     def tasks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[podherd.v1.task_pb2.Task]:
         """The tasks."""
 
+    @property
+    def complete_since(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Set where the time filter reaches further back than podherd remembers: tasks that ended before this may be missing."""
+
     def __init__(
         self,
         *,
         tasks: collections.abc.Iterable[podherd.v1.task_pb2.Task] | None = ...,
         next_page_token: builtins.str = ...,
+        complete_since: google.protobuf.timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "tasks", b"tasks"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["complete_since", b"complete_since"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["complete_since", b"complete_since", "next_page_token", b"next_page_token", "tasks", b"tasks"]) -> None: ...
 
 global___ListTasksResponse = ListTasksResponse
 
@@ -249,6 +308,9 @@ class KillTaskResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TASK_FIELD_NUMBER: builtins.int
+    WARNING_FIELD_NUMBER: builtins.int
+    warning: builtins.str
+    """For a person: why this may not end the work, as where a Job will replace the pod. Usually empty."""
     @property
     def task(self) -> podherd.v1.task_pb2.Task:
         """The task once podherd has seen the deletion begin: TERMINATING, or with its verdict."""
@@ -257,8 +319,9 @@ class KillTaskResponse(google.protobuf.message.Message):
         self,
         *,
         task: podherd.v1.task_pb2.Task | None = ...,
+        warning: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["task", b"task"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["task", b"task"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["task", b"task", "warning", b"warning"]) -> None: ...
 
 global___KillTaskResponse = KillTaskResponse

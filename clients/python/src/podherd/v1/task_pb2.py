@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15podherd/v1/task.proto\x12\npodherd.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe2\x05\n\x04Task\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12\x0f\n\x07\x63luster\x18\x02 \x01(\t\x12\x11\n\tnamespace\x18\x03 \x01(\t\x12\x10\n\x08pod_name\x18\x04 \x01(\t\x12\x0b\n\x03key\x18\x05 \x01(\t\x12\x0f\n\x07profile\x18\x06 \x01(\t\x12$\n\x05state\x18\x07 \x01(\x0e\x32\x15.podherd.v1.TaskState\x12\x0e\n\x06reason\x18\x08 \x01(\t\x12\x0f\n\x07message\x18\t \x01(\t\x12 \n\x05\x66\x61ult\x18\n \x01(\x0e\x32\x11.podherd.v1.Fault\x12\x11\n\tretryable\x18\x0b \x01(\x08\x12\x0f\n\x07started\x18\x0c \x01(\x08\x12\x16\n\texit_code\x18\r \x01(\x05H\x00\x88\x01\x01\x12\r\n\x05stuck\x18\x0e \x01(\x08\x12\x16\n\x0estop_confirmed\x18\x0f \x01(\x08\x12\'\n\x07history\x18\x10 \x03(\x0b\x32\x16.podherd.v1.Transition\x12)\n\ncontainers\x18\x11 \x03(\x0b\x32\x15.podherd.v1.Container\x12\x1e\n\x04node\x18\x12 \x01(\x0b\x32\x10.podherd.v1.Node\x12\x0f\n\x07pod_ips\x18\x13 \x03(\t\x12,\n\x06labels\x18\x14 \x03(\x0b\x32\x1c.podherd.v1.Task.LabelsEntry\x12\x34\n\nattributes\x18\x15 \x03(\x0b\x32 .podherd.v1.Task.AttributesEntry\x12\x13\n\x0bpod_deleted\x18\x16 \x01(\x08\x12\x11\n\tpod_phase\x18\x17 \x01(\t\x12\x18\n\x10reason_container\x18\x18 \x01(\t\x12\x12\n\nfault_rule\x18\x19 \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x31\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0c\n\n_exit_code\"n\n\nTransition\x12$\n\x05state\x18\x01 \x01(\x0e\x32\x15.podherd.v1.TaskState\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08inferred\x18\x03 \x01(\x08\"\x9b\x02\n\tContainer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\x04role\x18\x02 \x01(\x0e\x32\x19.podherd.v1.ContainerRole\x12)\n\x05state\x18\x03 \x01(\x0e\x32\x1a.podherd.v1.ContainerState\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x16\n\texit_code\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x15\n\rrestart_count\x18\x06 \x01(\x05\x12.\n\nstart_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x66inish_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x0c\n\n_exit_code\"j\n\x04Node\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02ip\x18\x02 \x01(\t\x12\x0c\n\x04zone\x18\x03 \x01(\t\x12\x0e\n\x06region\x18\x04 \x01(\t\x12\x15\n\rinstance_type\x18\x05 \x01(\t\x12\x13\n\x0bprovider_id\x18\x06 \x01(\t*\x83\x02\n\tTaskState\x12\x1a\n\x16TASK_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12TASK_STATE_PENDING\x10\x01\x12\x18\n\x14TASK_STATE_SCHEDULED\x10\x02\x12\x17\n\x13TASK_STATE_STARTING\x10\x03\x12\x16\n\x12TASK_STATE_RUNNING\x10\x04\x12\x1a\n\x16TASK_STATE_TERMINATING\x10\x05\x12\x18\n\x14TASK_STATE_SUCCEEDED\x10\x06\x12\x15\n\x11TASK_STATE_FAILED\x10\x07\x12\x15\n\x11TASK_STATE_KILLED\x10\x08\x12\x13\n\x0fTASK_STATE_LOST\x10\t*[\n\x05\x46\x61ult\x12\x15\n\x11\x46\x41ULT_UNSPECIFIED\x10\x00\x12\x0e\n\nFAULT_USER\x10\x01\x12\x18\n\x14\x46\x41ULT_INFRASTRUCTURE\x10\x02\x12\x11\n\rFAULT_UNKNOWN\x10\x03*\xbb\x01\n\rContainerRole\x12\x1e\n\x1a\x43ONTAINER_ROLE_UNSPECIFIED\x10\x00\x12\x17\n\x13\x43ONTAINER_ROLE_MAIN\x10\x01\x12\x1a\n\x16\x43ONTAINER_ROLE_SIDECAR\x10\x02\x12\x17\n\x13\x43ONTAINER_ROLE_INIT\x10\x03\x12!\n\x1d\x43ONTAINER_ROLE_NATIVE_SIDECAR\x10\x04\x12\x19\n\x15\x43ONTAINER_ROLE_HELPER\x10\x05*\x8b\x01\n\x0e\x43ontainerState\x12\x1f\n\x1b\x43ONTAINER_STATE_UNSPECIFIED\x10\x00\x12\x1b\n\x17\x43ONTAINER_STATE_WAITING\x10\x01\x12\x1b\n\x17\x43ONTAINER_STATE_RUNNING\x10\x02\x12\x1e\n\x1a\x43ONTAINER_STATE_TERMINATED\x10\x03\x42\x12\n\x0e\x64\x65v.podherd.v1P\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15podherd/v1/task.proto\x12\npodherd.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xab\x06\n\x04Task\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12\x0f\n\x07\x63luster\x18\x02 \x01(\t\x12\x11\n\tnamespace\x18\x03 \x01(\t\x12\x10\n\x08pod_name\x18\x04 \x01(\t\x12\x0b\n\x03key\x18\x05 \x01(\t\x12\x0f\n\x07profile\x18\x06 \x01(\t\x12$\n\x05state\x18\x07 \x01(\x0e\x32\x15.podherd.v1.TaskState\x12\x0e\n\x06reason\x18\x08 \x01(\t\x12\x0f\n\x07message\x18\t \x01(\t\x12 \n\x05\x66\x61ult\x18\n \x01(\x0e\x32\x11.podherd.v1.Fault\x12\x11\n\tretryable\x18\x0b \x01(\x08\x12\x0f\n\x07started\x18\x0c \x01(\x08\x12\x16\n\texit_code\x18\r \x01(\x05H\x00\x88\x01\x01\x12\r\n\x05stuck\x18\x0e \x01(\x08\x12\x16\n\x0estop_confirmed\x18\x0f \x01(\x08\x12\'\n\x07history\x18\x10 \x03(\x0b\x32\x16.podherd.v1.Transition\x12)\n\ncontainers\x18\x11 \x03(\x0b\x32\x15.podherd.v1.Container\x12\x1e\n\x04node\x18\x12 \x01(\x0b\x32\x10.podherd.v1.Node\x12\x0f\n\x07pod_ips\x18\x13 \x03(\t\x12,\n\x06labels\x18\x14 \x03(\x0b\x32\x1c.podherd.v1.Task.LabelsEntry\x12\x34\n\nattributes\x18\x15 \x03(\x0b\x32 .podherd.v1.Task.AttributesEntry\x12\x13\n\x0bpod_deleted\x18\x16 \x01(\x08\x12\x11\n\tpod_phase\x18\x17 \x01(\t\x12\x18\n\x10reason_container\x18\x18 \x01(\t\x12\x12\n\nfault_rule\x18\x19 \x01(\t\x12\x10\n\x08job_name\x18\x1a \x01(\t\x12\x0f\n\x07job_uid\x18\x1b \x01(\t\x12\x16\n\tjob_index\x18\x1c \x01(\x05H\x01\x88\x01\x01\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x31\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0c\n\n_exit_codeB\x0c\n\n_job_index\"n\n\nTransition\x12$\n\x05state\x18\x01 \x01(\x0e\x32\x15.podherd.v1.TaskState\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08inferred\x18\x03 \x01(\x08\"\x9b\x02\n\tContainer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\x04role\x18\x02 \x01(\x0e\x32\x19.podherd.v1.ContainerRole\x12)\n\x05state\x18\x03 \x01(\x0e\x32\x1a.podherd.v1.ContainerState\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x16\n\texit_code\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x15\n\rrestart_count\x18\x06 \x01(\x05\x12.\n\nstart_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x66inish_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x0c\n\n_exit_code\"j\n\x04Node\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02ip\x18\x02 \x01(\t\x12\x0c\n\x04zone\x18\x03 \x01(\t\x12\x0e\n\x06region\x18\x04 \x01(\t\x12\x15\n\rinstance_type\x18\x05 \x01(\t\x12\x13\n\x0bprovider_id\x18\x06 \x01(\t*\x83\x02\n\tTaskState\x12\x1a\n\x16TASK_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12TASK_STATE_PENDING\x10\x01\x12\x18\n\x14TASK_STATE_SCHEDULED\x10\x02\x12\x17\n\x13TASK_STATE_STARTING\x10\x03\x12\x16\n\x12TASK_STATE_RUNNING\x10\x04\x12\x1a\n\x16TASK_STATE_TERMINATING\x10\x05\x12\x18\n\x14TASK_STATE_SUCCEEDED\x10\x06\x12\x15\n\x11TASK_STATE_FAILED\x10\x07\x12\x15\n\x11TASK_STATE_KILLED\x10\x08\x12\x13\n\x0fTASK_STATE_LOST\x10\t*k\n\x05\x46\x61ult\x12\x15\n\x11\x46\x41ULT_UNSPECIFIED\x10\x00\x12\x0e\n\nFAULT_USER\x10\x01\x12\x18\n\x14\x46\x41ULT_INFRASTRUCTURE\x10\x02\x12\x11\n\rFAULT_UNKNOWN\x10\x03\x12\x0e\n\nFAULT_NONE\x10\x04*\xbb\x01\n\rContainerRole\x12\x1e\n\x1a\x43ONTAINER_ROLE_UNSPECIFIED\x10\x00\x12\x17\n\x13\x43ONTAINER_ROLE_MAIN\x10\x01\x12\x1a\n\x16\x43ONTAINER_ROLE_SIDECAR\x10\x02\x12\x17\n\x13\x43ONTAINER_ROLE_INIT\x10\x03\x12!\n\x1d\x43ONTAINER_ROLE_NATIVE_SIDECAR\x10\x04\x12\x19\n\x15\x43ONTAINER_ROLE_HELPER\x10\x05*\x8b\x01\n\x0e\x43ontainerState\x12\x1f\n\x1b\x43ONTAINER_STATE_UNSPECIFIED\x10\x00\x12\x1b\n\x17\x43ONTAINER_STATE_WAITING\x10\x01\x12\x1b\n\x17\x43ONTAINER_STATE_RUNNING\x10\x02\x12\x1e\n\x1a\x43ONTAINER_STATE_TERMINATED\x10\x03\x42\x12\n\x0e\x64\x65v.podherd.v1P\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -27,24 +27,24 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_TASK_LABELSENTRY']._serialized_options = b'8\001'
   _globals['_TASK_ATTRIBUTESENTRY']._options = None
   _globals['_TASK_ATTRIBUTESENTRY']._serialized_options = b'8\001'
-  _globals['_TASKSTATE']._serialized_start=1318
-  _globals['_TASKSTATE']._serialized_end=1577
-  _globals['_FAULT']._serialized_start=1579
-  _globals['_FAULT']._serialized_end=1670
-  _globals['_CONTAINERROLE']._serialized_start=1673
-  _globals['_CONTAINERROLE']._serialized_end=1860
-  _globals['_CONTAINERSTATE']._serialized_start=1863
-  _globals['_CONTAINERSTATE']._serialized_end=2002
+  _globals['_TASKSTATE']._serialized_start=1391
+  _globals['_TASKSTATE']._serialized_end=1650
+  _globals['_FAULT']._serialized_start=1652
+  _globals['_FAULT']._serialized_end=1759
+  _globals['_CONTAINERROLE']._serialized_start=1762
+  _globals['_CONTAINERROLE']._serialized_end=1949
+  _globals['_CONTAINERSTATE']._serialized_start=1952
+  _globals['_CONTAINERSTATE']._serialized_end=2091
   _globals['_TASK']._serialized_start=71
-  _globals['_TASK']._serialized_end=809
-  _globals['_TASK_LABELSENTRY']._serialized_start=699
-  _globals['_TASK_LABELSENTRY']._serialized_end=744
-  _globals['_TASK_ATTRIBUTESENTRY']._serialized_start=746
-  _globals['_TASK_ATTRIBUTESENTRY']._serialized_end=795
-  _globals['_TRANSITION']._serialized_start=811
-  _globals['_TRANSITION']._serialized_end=921
-  _globals['_CONTAINER']._serialized_start=924
-  _globals['_CONTAINER']._serialized_end=1207
-  _globals['_NODE']._serialized_start=1209
-  _globals['_NODE']._serialized_end=1315
+  _globals['_TASK']._serialized_end=882
+  _globals['_TASK_LABELSENTRY']._serialized_start=758
+  _globals['_TASK_LABELSENTRY']._serialized_end=803
+  _globals['_TASK_ATTRIBUTESENTRY']._serialized_start=805
+  _globals['_TASK_ATTRIBUTESENTRY']._serialized_end=854
+  _globals['_TRANSITION']._serialized_start=884
+  _globals['_TRANSITION']._serialized_end=994
+  _globals['_CONTAINER']._serialized_start=997
+  _globals['_CONTAINER']._serialized_end=1280
+  _globals['_NODE']._serialized_start=1282
+  _globals['_NODE']._serialized_end=1388
 # @@protoc_insertion_point(module_scope)

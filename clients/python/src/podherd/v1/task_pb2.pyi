@@ -86,6 +86,8 @@ class _FaultEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumType
     """The cluster. The same task may well succeed if run again."""
     FAULT_UNKNOWN: _Fault.ValueType  # 3
     """The evidence does not say."""
+    FAULT_NONE: _Fault.ValueType  # 4
+    """Nobody's: the pod was no longer needed. This is not a failure."""
 
 class Fault(_Fault, metaclass=_FaultEnumTypeWrapper):
     """Whose fault it is that a task did not succeed."""
@@ -98,6 +100,8 @@ FAULT_INFRASTRUCTURE: Fault.ValueType  # 2
 """The cluster. The same task may well succeed if run again."""
 FAULT_UNKNOWN: Fault.ValueType  # 3
 """The evidence does not say."""
+FAULT_NONE: Fault.ValueType  # 4
+"""Nobody's: the pod was no longer needed. This is not a failure."""
 global___Fault = Fault
 
 class _ContainerRole:
@@ -231,6 +235,9 @@ class Task(google.protobuf.message.Message):
     POD_PHASE_FIELD_NUMBER: builtins.int
     REASON_CONTAINER_FIELD_NUMBER: builtins.int
     FAULT_RULE_FIELD_NUMBER: builtins.int
+    JOB_NAME_FIELD_NUMBER: builtins.int
+    JOB_UID_FIELD_NUMBER: builtins.int
+    JOB_INDEX_FIELD_NUMBER: builtins.int
     uid: builtins.str
     """The pod's UID, which identifies the task."""
     cluster: builtins.str
@@ -273,6 +280,12 @@ class Task(google.protobuf.message.Message):
     """The container that `reason` is about, where it is about one."""
     fault_rule: builtins.str
     """The name of the fault rule that gave the verdict its fault, where one matched."""
+    job_name: builtins.str
+    """The name of the Job that created the pod, if one did. The task is then one try, and the Job has the result."""
+    job_uid: builtins.str
+    """That Job's UID."""
+    job_index: builtins.int
+    """The pod's completion index, in an indexed Job."""
     @property
     def history(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Transition]:
         """Every state passed, oldest first."""
@@ -325,10 +338,16 @@ class Task(google.protobuf.message.Message):
         pod_phase: builtins.str = ...,
         reason_container: builtins.str = ...,
         fault_rule: builtins.str = ...,
+        job_name: builtins.str = ...,
+        job_uid: builtins.str = ...,
+        job_index: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "node", b"node"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "attributes", b"attributes", "cluster", b"cluster", "containers", b"containers", "exit_code", b"exit_code", "fault", b"fault", "fault_rule", b"fault_rule", "history", b"history", "key", b"key", "labels", b"labels", "message", b"message", "namespace", b"namespace", "node", b"node", "pod_deleted", b"pod_deleted", "pod_ips", b"pod_ips", "pod_name", b"pod_name", "pod_phase", b"pod_phase", "profile", b"profile", "reason", b"reason", "reason_container", b"reason_container", "retryable", b"retryable", "started", b"started", "state", b"state", "stop_confirmed", b"stop_confirmed", "stuck", b"stuck", "uid", b"uid"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_job_index", b"_job_index", "exit_code", b"exit_code", "job_index", b"job_index", "node", b"node"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_job_index", b"_job_index", "attributes", b"attributes", "cluster", b"cluster", "containers", b"containers", "exit_code", b"exit_code", "fault", b"fault", "fault_rule", b"fault_rule", "history", b"history", "job_index", b"job_index", "job_name", b"job_name", "job_uid", b"job_uid", "key", b"key", "labels", b"labels", "message", b"message", "namespace", b"namespace", "node", b"node", "pod_deleted", b"pod_deleted", "pod_ips", b"pod_ips", "pod_name", b"pod_name", "pod_phase", b"pod_phase", "profile", b"profile", "reason", b"reason", "reason_container", b"reason_container", "retryable", b"retryable", "started", b"started", "state", b"state", "stop_confirmed", b"stop_confirmed", "stuck", b"stuck", "uid", b"uid"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_job_index", b"_job_index"]) -> typing.Literal["job_index"] | None: ...
 
 global___Task = Task
 

@@ -1,0 +1,30 @@
+"""What a call's result does not tell. These are logged, since a filter could turn `warnings.warn` into an error."""
+
+import logging
+
+from podherd import v1
+
+log = logging.getLogger("podherd")
+
+
+def one_try(task: v1.Task) -> None:
+    log.warning(
+        "wait_for gives the result of one try of the Job %s/%s, which may retry or need more completions; "
+        "for the Job's result, call wait_for_job(%r, namespace=%r)",
+        task.namespace,
+        task.job_name,
+        task.job_name,
+        task.namespace,
+    )
+
+
+def of_kill(response: v1.KillTaskResponse) -> None:
+    if response.warning:
+        log.warning("kill_task on pod %s/%s: %s", response.task.namespace, response.task.pod_name, response.warning)
+
+
+def of_list(request: v1.ListTasksRequest, page: v1.ListTasksResponse) -> None:
+    """Only at the first page."""
+    if page.HasField("complete_since") and not request.page_token:
+        since = page.complete_since.ToJsonString()
+        log.warning("list_tasks may lack tasks that ended before %s: podherd remembers no further back", since)
