@@ -11,7 +11,7 @@
   <artifactId>podherd-kyuubi_2.12</artifactId>
   <description>A Kyuubi ApplicationOperation that goes through podherd</description>
 
-  <!-- What Kyuubi 1.12.0 ships. Its Netty is newer than the one that its gRPC asks for. -->
+  <!-- What Kyuubi 1.11 and 1.12 ship. The Netty is newer than the one that the gRPC asks for. -->
   <dependencyManagement>
     <dependencies>
       <dependency>
@@ -114,6 +114,46 @@
   </build>
 
   <profiles>
+    <!-- Jars for the class paths that OtherKyuubisIT puts together. -->
+    <profile>
+      <id>control-plane</id>
+      <activation>
+        <property>
+          <name>env.PODHERD_TEST_KUBECONFIG</name>
+        </property>
+      </activation>
+      <build>
+        <plugins>
+          <plugin>
+            <artifactId>maven-dependency-plugin</artifactId>
+            <version>3.8.1</version>
+            <executions>
+              <execution>
+                <phase>pre-integration-test</phase>
+                <goals>
+                  <goal>copy</goal>
+                </goals>
+                <configuration>
+                  <stripVersion>true</stripVersion>
+                  <artifactItems>
+                    <artifactItem>
+                      <groupId>org.scala-lang</groupId>
+                      <artifactId>scala-library</artifactId>
+                      <version>2.13.16</version>
+                    </artifactItem>
+                    <artifactItem>
+                      <groupId>org.slf4j</groupId>
+                      <artifactId>slf4j-simple</artifactId>
+                      <version>1.7.36</version>
+                    </artifactItem>
+                  </artifactItems>
+                </configuration>
+              </execution>
+            </executions>
+          </plugin>
+        </plugins>
+      </build>
+    </profile>
     <!-- Runs the *IT tests with only the plug-in's jar and those of a real Kyuubi. -->
     <profile>
       <id>real-kyuubi</id>

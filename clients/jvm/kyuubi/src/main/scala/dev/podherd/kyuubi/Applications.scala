@@ -4,6 +4,7 @@ import scala.util.{Failure, Success, Try}
 
 import dev.podherd.client.{PodherdClient, Tasks}
 import dev.podherd.v1.Task
+import org.apache.kyuubi.config.KyuubiConf
 import org.apache.kyuubi.engine.{ApplicationInfo, ApplicationState, KubernetesInfo}
 import org.apache.kyuubi.server.metadata.MetadataManager
 import org.slf4j.LoggerFactory
@@ -18,7 +19,7 @@ private final class Applications(
 
   private val log = LoggerFactory.getLogger(getClass)
   private val drivers = new Drivers(client)
-  private val steward = metadata.map(new Steward(drivers, _))
+  private val steward = metadata.map(new Steward(drivers, _, settings.judge))
 
   def serves(info: KubernetesInfo): Boolean = settings.serves(info)
 
@@ -72,7 +73,9 @@ private final class Applications(
   }
 
   private def current(place: Place, tag: String): Option[ApplicationInfo] =
-    drivers.find(place, tag).map(Translation.application(_, place.context, settings.urlPattern))
+    drivers.find(place, tag).map { task =>
+      Translation.application(settings.judge(task), place.context, settings.urlPattern)
+    }
 
   private def stored(tag: String): Option[ApplicationInfo] =
     metadata.flatMap(_.getKubernetesApplicationInfo(tag))
@@ -87,4 +90,24 @@ private final class Applications(
   /** podherd answers once the deletion has begun, even where its cache doesn't show that yet. */
   private def isBeingKilled(task: Task): Boolean =
     !Tasks.hasEnded(task) || Translation.isCancelled(task)
+}
+
+private[kyuubi] object Applications {
+
+  /** None where podherd is not configured at all. */
+  def start(conf: KyuubiConf, metadata: Option[MetadataManager]): Option[Applications] = {
+    val settings = new Settings(conf)
+    settings.client.map { client =>
+      linkKyuubisClasses()
+      val applications = new Applications(settings, client.build, metadata)
+      settings.stateContainer.foreach(_.annotateDrivers(conf))
+      applications
+    }
+  }
+
+  /** A Kyuubi that changed them is to fail now, and not at each batch. */
+  private def linkKyuubisClasses(): Unit = {
+    Translation.application(Task.getDefaultInstance, None, "")
+    Translation.record(Task.getDefaultInstance, None, 0)
+  }
 }

@@ -2,10 +2,12 @@ package dev.podherd.kyuubi
 
 import java.nio.file.Paths
 import java.time.Duration
+import java.util.Locale
 
 import scala.util.Try
 
 import dev.podherd.client.{PodherdClient, PodherdClientBuilder}
+import dev.podherd.v1.Task
 import org.apache.kyuubi.config.KyuubiConf
 import org.apache.kyuubi.engine.KubernetesInfo
 
@@ -19,9 +21,22 @@ private final class Settings(conf: KyuubiConf) {
   val submitTimeoutMillis: Long = conf.get(KyuubiConf.ENGINE_KUBERNETES_SUBMIT_TIMEOUT)
   val urlPattern: String = conf.get(KyuubiConf.KUBERNETES_SPARK_APP_URL_PATTERN)
 
+  /** Kyuubi reads its container's name only with the source CONTAINER, and ignores its case. */
+  val stateContainer: Option[StateContainer] =
+    conf.getOption(StateSourceKey).map(_.trim.toUpperCase(Locale.ROOT)).flatMap {
+      case "POD" => None
+      case "CONTAINER" =>
+        val name = conf.getOption(StateContainerKey).getOrElse(StateContainer.Default)
+        Some(StateContainer(name.trim.toLowerCase(Locale.ROOT)))
+      case other => throw new IllegalArgumentException(s"$StateSourceKey can't be $other")
+    }
+
   private val clusters: Option[Map[String, String]] = parsed("clusters") {
     _.split(',').map(_.split('=').map(_.trim)).map { case Array(from, to) => from -> to }.toMap
   }
+
+  /** The task with the result that Kyuubi is to get. */
+  def judge(task: Task): Task = stateContainer.fold(task)(_.judge(task))
 
   /** A context that `clusters` leaves out stays with Kyuubi's own operation. */
   def serves(info: KubernetesInfo): Boolean = clusterOf(info).isDefined
@@ -84,6 +99,8 @@ private final class Settings(conf: KyuubiConf) {
 private object Settings {
   val Prefix = "kyuubi.kubernetes.podherd."
 
+  private val StateSourceKey = "kyuubi.kubernetes.application.state.source"
+  private val StateContainerKey = "kyuubi.kubernetes.application.state.container"
   private val DefaultTimeout = Duration.ofSeconds(15)
   private val Keys = Set(
     "address",

@@ -8,7 +8,7 @@ import scala.util.control.NonFatal
 
 import com.google.common.cache.CacheBuilder
 import com.google.common.util.concurrent.ThreadFactoryBuilder
-import dev.podherd.client.{TaskWatch, WatchListener}
+import dev.podherd.client.{TaskWatch, Tasks, WatchListener}
 import dev.podherd.v1.{Task, TaskState}
 import org.apache.kyuubi.server.metadata.MetadataManager
 import org.slf4j.LoggerFactory
@@ -20,6 +20,7 @@ import org.slf4j.LoggerFactory
 private final class Steward(
     drivers: Drivers,
     metadata: MetadataManager,
+    judge: Task => Task,
     retryAfterNanos: Long = TimeUnit.MINUTES.toNanos(1)
 ) extends AutoCloseable {
   import Steward._
@@ -92,10 +93,18 @@ private final class Steward(
       def isStored = Try(
         metadata.getKubernetesApplicationInfo(task.getKey)
       ).toOption.flatten.nonEmpty
-      if (task.getState != TaskState.TASK_STATE_LOST || !isStored) {
-        val record = Translation.record(task, place.context, System.currentTimeMillis)
-        metadata.upsertKubernetesMetadata(record)
-      }
+      if (task.getState != TaskState.TASK_STATE_LOST || !isStored) store(judge(task))
+    }
+
+    /** The container that Kyuubi reads can outlive the verdict. */
+    override def onUpdatedAfterEnd(task: Task): Unit = {
+      val judged = judge(task)
+      if (judged.getState != task.getState) store(judged)
+    }
+
+    private def store(task: Task): Unit = if (Tasks.hasEnded(task)) {
+      val record = Translation.record(task, place.context, System.currentTimeMillis)
+      metadata.upsertKubernetesMetadata(record)
     }
   }
 }

@@ -2,6 +2,7 @@ package dev.podherd.kyuubi
 
 import java.nio.file.Path
 
+import dev.podherd.testing.Cluster.exited
 import dev.podherd.testing.{Await, Certificates, Cluster, Server, Shell}
 import dev.podherd.v1.{Task, TaskState}
 import org.apache.kyuubi.engine.ApplicationState._
@@ -22,6 +23,7 @@ class OperationIT {
   private val metadata = new MetadataManager
   private val operation = new PodherdApplicationOperation
   private val here = on(None, cluster.name)
+  private val readsUpload = List(Conf.StateSource -> "CONTAINER", Conf.StateContainer -> "upload")
   private var directory: Path = _
   private var server: Server = _
 
@@ -115,6 +117,53 @@ class OperationIT {
     assertTrue(
       await(unscheduled, FAILED).error.get.startsWith(s"Pod ${unscheduled.pod} is deleted")
     )
+  }
+
+  @Test def theContainerThatKyuubiReadsDecidesForNewDrivers(): Unit = {
+    server = new Server(directory, "")
+    val conf = Conf(readsUpload :+ (".address" -> server.address): _*)
+    operation.initialize(conf, Some(metadata))
+    val late, early, failed, deleted =
+      new Spark(cluster, other = "upload", conf = conf.getAll).submit()
+
+    List(late, failed, deleted).foreach(_.exit(0))
+    List(late, failed, deleted).foreach(await(_, RUNNING))
+
+    late.report(exited(0), exited(0), "Succeeded")
+    early.report(Cluster.RUNNING, exited(0))
+    failed.report(exited(0), exited(3), "Failed")
+    cluster.kubectl("delete", "pod", deleted.pod, "--wait=false")
+    deleted.report(exited(0), exited(0), "Succeeded")
+
+    List(late, early).foreach(await(_, FINISHED))
+    assertTrue(await(failed, FAILED).error.get.contains("upload"))
+    assertTrue(await(deleted, FAILED).error.get.contains("is deleted"))
+  }
+
+  @Test def aDriverWithoutTheAnnotationIsNoFalseSuccess(): Unit = {
+    start(readsUpload: _*)
+    val failed, deleted, removed = new Spark(cluster, other = "upload").submit()
+    val all = List(failed, deleted, removed)
+    val lacksIt = new Spark(cluster).submit()
+    await(lacksIt, PENDING)
+
+    (all :+ lacksIt).foreach(_.exit(0))
+    awaitStored(lacksIt)
+    assertEquals(FINISHED, get(lacksIt).state)
+    for (spark <- all) {
+      assertEquals(RUNNING, get(spark).state)
+      assertEquals(None, metadata.getKubernetesApplicationInfo(spark.tag))
+    }
+
+    failed.report(exited(0), exited(3), "Failed")
+    cluster.kubectl("delete", "pod", deleted.pod, "--wait=false")
+    deleted.report(exited(0), exited(0), "Succeeded")
+    cluster.remove(removed.pod)
+    all.foreach(awaitStored)
+    assertEquals(List(FAILED, FAILED, FAILED), all.map(get(_).state))
+    server.kill()
+    assertEquals(List(FAILED, FAILED, FAILED), all.map(get(_).state))
+    assertTrue(get(failed).error.get.endsWith("Error: container upload exited with code 3"))
   }
 
   @Test def anOutageIsUnknownAndFinalStatesOutliveIt(): Unit = {

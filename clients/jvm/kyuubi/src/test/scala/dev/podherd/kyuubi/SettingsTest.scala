@@ -31,6 +31,28 @@ class SettingsTest {
     )
   }
 
+  @Test def newDriversAreAnnotatedOnlyWhereKyuubiReadsAnotherContainerThanSparks(): Unit = {
+    val forEngines = Conf.MainContainer
+    val forBatches = "kyuubi.batchConf.spark." + Conf.MainContainer
+    def annotations(settings: (String, Any)*) = {
+      val conf = Conf(settings: _*)
+      val operation = new PodherdApplicationOperation
+      operation.initialize(conf, None)
+      operation.stop()
+      List(forEngines, forBatches).flatMap(conf.getOption)
+    }
+    val on = ".address" -> "127.0.0.1:1"
+    val source = Conf.StateSource -> "CONTAINER"
+    val container = Conf.StateContainer -> "Upload"
+
+    assertEquals(List("upload", "upload"), annotations(on, source, container))
+    assertEquals(List("upload", "own"), annotations(on, source, container, forBatches -> "own"))
+    assertEquals(Nil, annotations(on, source))
+    assertEquals(Nil, annotations(on, container))
+    assertEquals(Nil, annotations(on, Conf.StateSource -> "POD", container))
+    assertEquals(Nil, annotations(source, container))
+  }
+
   @Test def aBadSettingIsNamedAndLeavesThePlugInOff(): Unit =
     for {
       (key, value) <- List(
@@ -38,7 +60,8 @@ class SettingsTest {
         ".clusters" -> "east",
         ".timeout" -> "5",
         ".tls.enabled" -> "yes",
-        ".tls.certFile" -> "client.crt"
+        ".tls.certFile" -> "client.crt",
+        Conf.StateSource -> "sidecar"
       )
     } {
       val operation = new PodherdApplicationOperation

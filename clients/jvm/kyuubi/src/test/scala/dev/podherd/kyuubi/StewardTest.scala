@@ -28,7 +28,8 @@ class StewardTest {
     val loopback = new InetSocketAddress("127.0.0.1", 0)
     val server = NettyServerBuilder.forAddress(loopback).addService(service).build.start()
     val client = PodherdClient.builder(s"127.0.0.1:${server.getPort}").build
-    val steward = new Steward(new Drivers(client), new MetadataManager, retryAfterNanos = 0)
+    val steward =
+      new Steward(new Drivers(client), new MetadataManager, identity, retryAfterNanos = 0)
     try {
       steward.follow(Place(context = None, cluster = "", namespace = "spark"))
       Await.until("a second watch", () => calls.get > 1)
