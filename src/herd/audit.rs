@@ -1,11 +1,11 @@
-//! The audit log's lines for each pod event and each Job's verdict.
+//! The audit log's lines for each pod event and each verdict.
 
 use compact_str::ToCompactString;
 
 use crate::{
     cache::Delta,
     model::{Pod, SPARK_APP_LABEL, State},
-    task::Snapshot,
+    task::{Kind, Snapshot},
 };
 
 pub fn pod_event(cluster: &str, delta: &Delta<Pod>, task: &Snapshot) {
@@ -40,8 +40,29 @@ fn failure(task: &Snapshot) -> Option<String> {
     task.state().is_failure(task.fault()).then(|| format!("{}: {}", task.reason, task.message))
 }
 
-/// The line for a Job's verdict.
-pub fn job_verdict(cluster: &str, job: &Snapshot) {
+/// A verdict has a line of its own, since it can come between its pod's events or after the last.
+pub fn verdict(cluster: &str, snapshot: &Snapshot) {
+    match snapshot.kind {
+        Kind::Task => task_verdict(cluster, snapshot),
+        Kind::Job => job_verdict(cluster, snapshot),
+    }
+}
+
+fn task_verdict(cluster: &str, task: &Snapshot) {
+    tracing::info!(
+        target: "audit",
+        cluster,
+        namespace = &*task.namespace,
+        pod = &*task.pod_name,
+        uid = &*task.uid,
+        key = &*task.key,
+        state = task.state.label(),
+        error = failure(task),
+        "verdict"
+    );
+}
+
+fn job_verdict(cluster: &str, job: &Snapshot) {
     let job = job.job_without_labels();
     tracing::info!(
         target: "audit",

@@ -164,9 +164,7 @@ impl Runner {
             Change::Task { snapshot, ended } => {
                 if ended {
                     stats::count_verdict(&self.options.name, &snapshot, &self.rules);
-                }
-                if ended && snapshot.kind == Kind::Job {
-                    audit::job_verdict(&self.options.name, &snapshot);
+                    audit::verdict(&self.options.name, &snapshot);
                 }
                 self.feed_of(snapshot.kind).publish(snapshot.clone());
                 self.hints.send(match snapshot.kind {
