@@ -1,7 +1,7 @@
 """Both clients' filters and counts, against a real podherd and API server."""
 
 import time
-from datetime import UTC, datetime, timedelta, timezone
+from datetime import datetime, timedelta, timezone
 
 import pytest
 
@@ -37,7 +37,7 @@ def test_tasks_are_filtered_and_ordered(client, space, night):
     failed_at = night["bad"].history[-1].time.ToDatetime(timezone(timedelta(hours=-8)))
     assert names(ended_after=failed_at) == ["bad", "preempted"]
     assert names(ended_before=failed_at) == ["good"]
-    an_hour_ago = datetime.now(UTC) - timedelta(hours=1)
+    an_hour_ago = datetime.now(timezone.utc) - timedelta(hours=1)
     assert names(ended_after=an_hour_ago, newest_first=True) == ["preempted", "bad", "good"]
     with pytest.raises(ValueError, match="time zone"):
         names(ended_after=datetime.now())
@@ -58,7 +58,7 @@ def test_tasks_are_counted_in_groups(client, space, night):
 
 
 def test_a_search_beyond_what_podherd_remembers_says_so(client, space, caplog):
-    long_ago = {"namespaces": [space.name], "ended_after": datetime.now(UTC) - timedelta(days=3650)}
+    long_ago = {"namespaces": [space.name], "ended_after": datetime.now(timezone.utc) - timedelta(days=3650)}
     assert client.summarize_tasks(**long_ago).HasField("complete_since")
     assert list(client.list_tasks(**long_ago)) == []
     [warning] = [message for message in caplog.messages if "list_tasks" in message]

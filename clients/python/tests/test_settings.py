@@ -2,7 +2,7 @@
 
 import inspect
 import random
-from datetime import UTC, datetime, timedelta, timezone
+from datetime import datetime, timedelta, timezone
 
 import pytest
 
@@ -64,7 +64,7 @@ def test_a_string_is_not_a_list_and_a_misspelt_filter_is_not_ignored():
 def test_a_time_keeps_its_zone_and_needs_one():
     noon = datetime(2026, 1, 2, 12, 0, 0, 500, timezone(timedelta(hours=2)))
     after = _requests.build(v1.ListTasksRequest, {"ended_after": noon}).ended_after
-    assert after.ToDatetime(UTC) == noon
+    assert after.ToDatetime(timezone.utc) == noon
     assert _requests.build(v1.ListTasksRequest, {"ended_before": after}).ended_before == after
     with pytest.raises(ValueError, match="ended_after must have a time zone"):
         _requests.build(v1.ListTasksRequest, {"ended_after": noon.replace(tzinfo=None)})

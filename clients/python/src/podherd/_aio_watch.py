@@ -3,28 +3,27 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
 from typing import Any
 
 import grpc
+from async_timeout import timeout as time_limit
 
 from podherd import v1
 from podherd._endpoint import Channels, Endpoint
 from podherd._errors import ConfigurationError, Error, NotFound, Unavailable, translated
 from podherd._events import Health, Synced
-from podherd._tracker import EventT, Tracker, WatchResponse
+from podherd._tracker import EventT, Silence, Tracker, WatchResponse
 from podherd.v1.service_pb2_grpc import PodLifecycleServiceStub
 
 
 async def events(
-    channels: Channels[grpc.aio.Channel], tracker: Tracker[Any, EventT], timeout: float | None
+    channels: Channels[grpc.aio.Channel], tracker: Tracker[Any, EventT], timeout: float | None, is_shared: bool
 ) -> AsyncGenerator[EventT | Synced | Health, None]:
     event: EventT | Synced | Health
     while not channels.is_closed:
         try:
-            async with channels.open() as channel:
-                stub = PodLifecycleServiceStub(channel)
-                watch = getattr(stub, tracker.watch_call)
-                messages = aiter(watch(tracker.connecting(), metadata=channels.endpoint.metadata()))
+            async with _stream(channels, tracker, is_shared) as (stub, messages):
                 while not channels.is_closed:
                     for event in tracker.received(await _read(messages, tracker)):
                         yield event
@@ -39,12 +38,28 @@ async def events(
             await asyncio.sleep(tracker.next_delay())
 
 
+@asynccontextmanager
+async def _stream(
+    channels: Channels[grpc.aio.Channel], tracker: Tracker[Any, Any], is_shared: bool
+) -> AsyncIterator[tuple[PodLifecycleServiceStub, AsyncIterator[WatchResponse]]]:
+    async with nullcontext(channels.shared()) if is_shared else channels.open() as channel:
+        stub = PodLifecycleServiceStub(channel)
+        call = getattr(stub, tracker.watch_call)(tracker.connecting(), metadata=channels.endpoint.metadata())
+        try:
+            yield stub, aiter(call)
+        except Silence:
+            channels.replace(channel)
+            raise
+        finally:
+            call.cancel()
+
+
 async def _read(messages: AsyncIterator[WatchResponse], tracker: Tracker[Any, Any]) -> WatchResponse:
     try:
         with translated():
-            async with asyncio.timeout(tracker.patience):
+            async with time_limit(tracker.patience):
                 return await anext(messages)
-    except TimeoutError:
+    except asyncio.TimeoutError:
         raise tracker.fell_silent() from None
     except StopAsyncIteration:
         raise Unavailable("the stream ended") from None

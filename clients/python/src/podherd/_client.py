@@ -4,9 +4,10 @@ import threading
 import time
 import weakref
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, TypeVar
 
 import grpc
+from typing_extensions import Self, Unpack
 
 from podherd import _warnings, v1
 from podherd._endpoint import DEFAULT_ADDRESS, Channels, Endpoint, Security
@@ -84,7 +85,7 @@ class Client:
         return self._keep(Watch(self._channels, TaskTracker(request, unfinished, remember), self._timeout))
 
     def wait_for(
-        self, key: str, *, namespace: str, profile: str = "", uid: str = "", timeout: Seconds | None = None
+        self, key: str, *, namespace: str, profile: str = "", uid: str | None = "", timeout: Seconds | None = None
     ) -> v1.Task:
         """Waits until no pod of the key is unfinished, and returns the newest one's task.
 

@@ -121,6 +121,11 @@ class Channels(Generic[ChannelT]):
             self._shared_pems = pems
         return self._shared[-1]
 
+    def replace(self, channel: ChannelT) -> None:
+        """Has `shared` open a new channel, unless it has done so since it gave this one."""
+        if self._shared[-1:] == [channel]:
+            self._shared_pems = None
+
     def require_open(self) -> None:
         if self.is_closed:
             raise ValueError("the client is closed")

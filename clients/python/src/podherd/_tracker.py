@@ -32,6 +32,10 @@ WatchResponse = v1.WatchTaskStatesResponse | v1.WatchJobStatesResponse
 ListRequest = v1.ListTasksRequest | v1.ListJobsRequest
 
 
+class Silence(Unavailable):
+    """The connection may be dead without having been closed."""
+
+
 class Verdicts:
     """The endings already reported, for as long as a server may send them again.
 
@@ -115,7 +119,7 @@ class Tracker(ABC, Generic[ItemT, EventT]):
         # A server that answers but is never heard to beat may have a longer interval than was assumed.
         if self._has_heard and not self._has_heartbeat:
             self._heartbeat_interval *= 2
-        return Unavailable("podherd's heartbeats stopped")
+        return Silence("podherd's heartbeats stopped")
 
     def disconnected(self, error: Error | ConfigurationError, now: float) -> list[Health]:
         """Raises the error if calling again can't help."""

@@ -7,7 +7,7 @@ from podherd._requests import Filters
 
 
 class Waiter:
-    def __init__(self, key: str, namespace: str, profile: str, uid: str) -> None:
+    def __init__(self, key: str, namespace: str, profile: str, uid: str | None) -> None:
         self.filters = Filters(keys=[key], namespaces=[namespace], profiles=[profile] if profile else [])
         self._name = f"{key!r} in {namespace}"
         self._uid = uid
@@ -18,7 +18,7 @@ class Waiter:
     def verdict(self, event: Event) -> v1.Task | None:
         """The newest pod's task, once no pod of the key is unfinished."""
         match event:
-            case Updated(task) | Ended(task) if self._uid in ("", task.uid):
+            case Updated(task) | Ended(task) if not self._uid or task.uid == self._uid:
                 self._tasks[task.uid] = task
                 self._warn_of_job(task)
             case Removed(task):

@@ -5,9 +5,10 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Generic, Self
+from typing import Any, Generic
 
 import grpc
+from typing_extensions import Self
 
 from podherd import v1
 from podherd._endpoint import Channels

@@ -3,9 +3,11 @@
 import asyncio
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing, suppress
-from typing import TYPE_CHECKING, Self, TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import grpc
+from async_timeout import timeout as time_limit
+from typing_extensions import Self, Unpack
 
 from podherd import _aio_watch, _warnings, v1
 from podherd._endpoint import DEFAULT_ADDRESS, Channels, Endpoint, Security
@@ -41,11 +43,21 @@ ResponseT = TypeVar("ResponseT")
 
 
 class Client:
-    """A connection to podherd, for one cluster and one event loop."""
+    """A connection to podherd, for one cluster and one event loop.
+
+    Each watch has a connection of its own, unless `one_connection` has them all share that of the other calls.
+    """
 
     def __init__(
-        self, address: str = DEFAULT_ADDRESS, *, cluster: str = "", timeout: Seconds = 30, **security: Unpack[Security]
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        cluster: str = "",
+        timeout: Seconds = 30,
+        one_connection: bool = False,
+        **security: Unpack[Security],
     ) -> None:
+        self._is_shared = one_connection
         self._cluster = cluster
         self._timeout = seconds(timeout)
         self._channels = Channels(Endpoint(address, **security), grpc.aio.insecure_channel, grpc.aio.secure_channel)
@@ -72,20 +84,22 @@ class Client:
         """Every matching task, then `Synced`, then each change. Cancel its task or call `aclose` to end it."""
         self._channels.require_open()
         request = build(v1.WatchTaskStatesRequest, filters, cluster=self._cluster, expected_keys=expected_keys)
-        return _aio_watch.events(self._channels, TaskTracker(request, unfinished, remember), self._timeout)
+        return _aio_watch.events(
+            self._channels, TaskTracker(request, unfinished, remember), self._timeout, self._is_shared
+        )
 
     async def wait_for(
-        self, key: str, *, namespace: str, profile: str = "", uid: str = "", timeout: Seconds | None = None
+        self, key: str, *, namespace: str, profile: str = "", uid: str | None = "", timeout: Seconds | None = None
     ) -> v1.Task:
         """Waits until no pod of the key is unfinished, and returns the newest one's task."""
         waiter = Waiter(key, namespace, profile, uid)
         try:
-            async with aclosing(self.watch(expected_keys=[key], **waiter.filters)) as watch:
-                async with asyncio.timeout(seconds(timeout)):
-                    async for event in watch:
-                        if task := waiter.verdict(event):
-                            return task
-        except TimeoutError:
+            watch = self.watch(expected_keys=[key], **waiter.filters)
+            async with aclosing(watch), time_limit(seconds(timeout)):
+                async for event in watch:
+                    if task := waiter.verdict(event):
+                        return task
+        except asyncio.TimeoutError:
             pass
         raise waiter.timed_out()
 
@@ -161,7 +175,9 @@ class Client:
         """As `watch`, for Jobs."""
         self._channels.require_open()
         request = build(v1.WatchJobStatesRequest, filters, cluster=self._cluster)
-        return _aio_watch.events(self._channels, JobTracker(request, unfinished, remember), self._timeout)
+        return _aio_watch.events(
+            self._channels, JobTracker(request, unfinished, remember), self._timeout, self._is_shared
+        )
 
     async def wait_for_job(
         self, name: str = "", *, namespace: str = "", uid: str = "", timeout: Seconds | None = None
@@ -169,8 +185,8 @@ class Client:
         """Waits for the verdict of the Job that `get_job` names now, through any outage."""
         request = v1.GetJobRequest(cluster=self._cluster, namespace=namespace, name=name, uid=uid)
         waiter = JobWaiter(request, seconds(timeout))
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds(timeout)):
+        with suppress(asyncio.TimeoutError):
+            async with time_limit(seconds(timeout)):
                 job = await self._find_job(waiter)
                 if has_ended(job):
                     return job

@@ -3,7 +3,7 @@
 import json
 import os
 import uuid
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 
 from kubernetes import client, config
 from kubernetes.client.rest import ApiException
@@ -12,7 +12,7 @@ IMAGE = "podherd.test/busybox:1"
 
 
 def now():
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def running():
