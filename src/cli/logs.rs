@@ -59,7 +59,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     };
     let mut stream = match client.get_task_logs(request(task.clone())).await {
         Err(status) if super::error_reason(&status) == "TASK_NOT_FOUND" => {
-            let found = get_task_or_history(&mut client, task.clone()).await.map_err(|_| status)?;
+            let found = get_task_or_history(&mut client, task.clone()).await?;
             let Task { uid, namespace, .. } = found.task.unwrap_or_default();
             client.get_task_logs(request(GetTaskRequest { uid, namespace, ..task })).await?.into_inner()
         }
@@ -75,6 +75,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
                 "podherd: {}",
                 printable(&format!("this is what podherd kept of container {}{note}", piece.container))
             );
+        } else if !piece.note.is_empty() {
+            eprintln!("podherd: {}", printable(&piece.note));
         }
         is_empty &= piece.data.is_empty();
         if args.raw {
@@ -85,7 +87,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         std::io::stdout().flush()?;
     }
     if is_empty {
-        eprintln!("podherd: the log is empty");
+        eprintln!("podherd: the log is empty, or the kubelet has just rotated it");
     }
     output::print(&escaper.text(&[], true))
 }

@@ -35,8 +35,8 @@ pub fn outliers(groups: &[TaskGroup]) -> Vec<Outlier> {
         }
         let rate_elsewhere = other_failures as f64 / other_tasks as f64;
         let is_far_more = group.failures as f64 / group.count as f64 >= MIN_RATIO * rate_elsewhere;
-        let chance = chance_of_so_many(group.failures, all_failures, group.count as f64 / all_tasks as f64);
-        if is_far_more && chance * nodes.len() as f64 <= FALSE_ALARM_RATE {
+        let chance = || chance_of_so_many(group.failures, group.count, all_failures, all_tasks);
+        if is_far_more && chance() * nodes.len() as f64 <= FALSE_ALARM_RATE {
             found.push(Outlier { node: (*node).clone(), tasks: group.count, failures: group.failures, rate_elsewhere });
         }
     }
@@ -45,15 +45,18 @@ pub fn outliers(groups: &[TaskGroup]) -> Vec<Outlier> {
     found
 }
 
-/// An upper bound on the chance that `hits` or more of `total` failures fall on a node that ran `share` of the tasks,
-/// if all nodes were alike. It is Chernoff's bound for the binomial distribution.
-fn chance_of_so_many(hits: i64, total: i64, share: f64) -> f64 {
-    let seen = hits as f64 / total as f64;
-    if seen <= share {
-        return 1.0;
+/// The chance that `failures` or more fall among a node's `tasks`, if all nodes were alike: Fisher's exact test.
+fn chance_of_so_many(failures: i64, tasks: i64, all_failures: i64, all_tasks: i64) -> f64 {
+    let ln_choose = |n: i64, k: i64| (0..k).map(|i| ((n - i) as f64 / (i + 1) as f64).ln()).sum::<f64>();
+    let all_others = all_tasks - all_failures;
+    let ln_exactly =
+        ln_choose(all_failures, failures) + ln_choose(all_others, tasks - failures) - ln_choose(all_tasks, tasks);
+    let (mut exactly, mut sum) = (ln_exactly.exp(), 0.0);
+    for k in failures..=tasks.min(all_failures) {
+        sum += exactly;
+        exactly *= ((all_failures - k) * (tasks - k)) as f64 / ((k + 1) * (all_others - tasks + k + 1)) as f64;
     }
-    let term = |seen: f64, expected: f64| if seen == 0.0 { 0.0 } else { seen * (seen / expected).ln() };
-    (-(total as f64) * (term(seen, share) + term(1.0 - seen, 1.0 - share))).exp()
+    sum
 }
 
 #[cfg(test)]
@@ -75,9 +78,15 @@ mod tests {
     fn a_node_is_named_for_its_rate_and_not_for_its_size() {
         assert_eq!(named([(20, 1), (20, 15), (20, 0), (20, 1)]), ["n1"]);
         assert_eq!(named([(10, 8), (10, 0), (10, 0)]), ["n0"]);
+        assert_eq!(named([(20, 15), (5, 5), (22, 2), (22, 2)]), ["n0"]);
         assert!(named([(10_000, 500), (100, 5), (100, 4)]).is_empty());
         assert!(named([(2, 2), (100, 1)]).is_empty());
         assert!(named([(100, 100)]).is_empty());
+    }
+
+    #[test]
+    fn the_chance_is_that_of_the_tea_tasting_experiment() {
+        assert!((chance_of_so_many(3, 4, 4, 8) - 17.0 / 70.0).abs() < 1e-12);
     }
 
     #[test]

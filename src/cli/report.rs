@@ -70,11 +70,15 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         selected.faults = [Fault::User, Fault::Infrastructure, Fault::Unknown].map(Into::into).into();
     }
 
+    let (chosen_nodes, has_reasons) = (selected.nodes.clone(), !selected.reasons.is_empty());
     let mut client = args.connection.open().await?;
     let mut second = client.clone();
     let (summary, nodes) = tokio::try_join!(client.summarize_tasks(selected), second.summarize_tasks(by_node))?;
     let (summary, nodes) = (summary.into_inner(), nodes.into_inner());
     warn_if_incomplete(summary.complete_since);
+    if has_reasons && summary.groups.is_empty() {
+        eprintln!("podherd: --reason goes by the exact spelling, such as OOMKilled; `--by reason` lists those in use");
+    }
     let outliers = outliers(&nodes.groups);
     if args.output.is_json() {
         let mut report = output::to_json(&summary)?;
@@ -82,7 +86,12 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         report["outlierNodes"] = serde_json::to_value(outliers)?;
         return output::print(&format!("{report}\n"));
     }
-    let ended = nodes.total.map_or(0, |total| total.count);
+    let on_chosen_nodes = nodes.groups.iter().filter(|group| group.values.iter().any(|it| chosen_nodes.contains(it)));
+    let ended = if chosen_nodes.is_empty() {
+        nodes.total.map_or(0, |total| total.count)
+    } else {
+        on_chosen_nodes.map(|group| group.count).sum()
+    };
     let headline = headline(&args.filters, &summary, counts_failures.then_some(ended));
     let warnings: String = outliers.iter().map(describe_outlier).collect();
     output::print(&format!("{headline}{}{warnings}", groups_table(&summary, &args.by, args.top)))

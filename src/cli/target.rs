@@ -67,6 +67,10 @@ impl Target {
 }
 
 impl Named {
+    pub fn one(self) -> anyhow::Result<Self> {
+        if matches!(self, Self::Task(_) | Self::Job(_)) { Ok(self) } else { Err(self.not_one()) }
+    }
+
     /// The error of a command that needs one task or one Job, and got neither.
     pub fn not_one(&self) -> anyhow::Error {
         match self {
@@ -96,14 +100,17 @@ pub async fn get_task_or_history(
         pod_names: unless_empty(request.pod_name),
         ended_after: Some(prost_types::Timestamp::default()),
         newest_first: true,
-        page_size: 1,
+        page_size: 100,
         ..ListTasksRequest::default()
     };
     // A caller who may not list, or an older server that ignores the name, leaves the first answer as it is.
     let names = search.pod_names.clone();
-    let newest = client.list_tasks(search).await.ok().and_then(|page| page.into_inner().tasks.pop());
-    match newest.filter(|task| names.is_empty() || names.contains(&task.pod_name)) {
-        Some(task) => Ok(GetTaskResponse { task: Some(task), events: Vec::new() }),
-        None => Err(not_found),
+    let mut tasks = client.list_tasks(search).await.map(|page| page.into_inner().tasks).unwrap_or_default();
+    tasks.retain(|task| names.is_empty() || names.contains(&task.pod_name));
+    let Some(newest) = tasks.first() else { return Err(not_found) };
+    if let Some(other) = tasks.iter().find(|task| task.namespace != newest.namespace) {
+        let message = format!("it is in use in both {} and {}; name one namespace", newest.namespace, other.namespace);
+        return Err(tonic::Status::invalid_argument(message));
     }
+    Ok(GetTaskResponse { task: Some(newest.clone()), events: Vec::new() })
 }

@@ -1,6 +1,6 @@
 //! `podherd wait`.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use clap::ArgGroup;
 use tonic::{Code, Status};
@@ -10,7 +10,7 @@ use super::{
     connection::{Client, Connection},
     job_view,
     output::{Output, printable},
-    target::{Named, Target},
+    target::{Named, Target, get_task_or_history},
     task_view,
     watch::is_passing,
 };
@@ -20,6 +20,9 @@ use crate::{
 };
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
+/// So that a very short `--timeout` still gets a verdict that is already there.
+const MIN_LOOKUP_TIME: Duration = Duration::from_secs(2);
+const WRONG_USAGE: u8 = 2;
 /// As `timeout` exits.
 const TIMED_OUT: u8 = 124;
 
@@ -49,14 +52,16 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let named = args.target.read(&args.connection.cluster)?;
-    let mut client = args.connection.open().await?;
-    // What it names is settled at once, so that a successor with the same name can't take its place.
-    let first = match named {
-        Named::Task(request) => Awaited::get_task(&mut client, request).await?,
-        Named::Job(request) => Awaited::get_job(&mut client, request).await?,
-        other => return Err(other.not_one()),
+    let named = args.target.read(&args.connection.cluster).and_then(Named::one).map_err(|error| {
+        eprintln!("podherd: {}", printable(&error.to_string()));
+        ExitWith(WRONG_USAGE)
+    })?;
+    let (began, limit) = (Instant::now(), args.timeout.unwrap_or(Duration::MAX));
+    let Ok(found) = tokio::time::timeout(limit.max(MIN_LOOKUP_TIME), look_up(named, &args.connection)).await else {
+        eprintln!("podherd: the server has not answered after {}", friendly(limit));
+        return Err(ExitWith(TIMED_OUT).into());
     };
+    let (client, first) = found?;
     if let Awaited::Task(task) = &first
         && !task.job_name.is_empty()
     {
@@ -66,7 +71,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     }
 
     let mut waiter = Waiter { client, latest: first, said_stuck: false };
-    let waited = tokio::time::timeout(args.timeout.unwrap_or(Duration::MAX), waiter.until_verdict()).await;
+    let waited = tokio::time::timeout(limit.saturating_sub(began.elapsed()), waiter.until_verdict()).await;
     let has_timed_out = waited.is_err();
     waited.unwrap_or(Ok(()))?;
     let printed = match &waiter.latest {
@@ -85,6 +90,19 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         (_, Fault::Unknown | Fault::Unspecified) => Err(ExitWith(5).into()),
         (_, Fault::None) => Err(ExitWith(6).into()),
     }
+}
+
+/// What a name means is settled at once, so that a successor with the same name can't take its place.
+async fn look_up(named: Named, connection: &Connection) -> anyhow::Result<(Client, Awaited)> {
+    let mut client = connection.open().await?;
+    let first = match named {
+        Named::Task(request) => {
+            Awaited::Task(get_task_or_history(&mut client, request).await?.task.unwrap_or_default().into())
+        }
+        Named::Job(request) => Awaited::get_job(&mut client, request).await?,
+        other => return Err(other.not_one()),
+    };
+    Ok((client, first))
 }
 
 enum Awaited {

@@ -20,6 +20,8 @@ pub struct LogOptions<'a> {
     /// `None` for all.
     pub tail_lines: Option<i64>,
     pub follow: bool,
+    /// The run before the container's last restart.
+    pub previous: bool,
 }
 
 /// A log, as its bytes arrive.
@@ -33,8 +35,9 @@ pub struct LogStream {
 impl Api {
     /// Opens the log of whichever pod has this name now. 404 if none has, 400 if the container has no log.
     pub async fn open_log(&self, namespace: &str, pod: &str, options: &LogOptions<'_>) -> Result<LogStream, ApiError> {
-        let LogOptions { container, tail_lines, follow } = *options;
-        let params = LogParams { container: Some(container.into()), tail_lines, follow, ..LogParams::default() };
+        let LogOptions { container, tail_lines, follow, previous } = *options;
+        let params =
+            LogParams { container: Some(container.into()), tail_lines, follow, previous, ..LogParams::default() };
         let request = collection::<Pod>(namespace).logs(pod, &params).map_err(|error| self.unreachable(&error))?;
         self.admit().await?;
         let body = self.send(request, Format::Json, REQUEST_TIMEOUT).await?.into_body();

@@ -6,16 +6,18 @@ use jiff::Timestamp;
 
 use super::{
     ending,
-    judge::{self, Successes, Verdict},
+    judge::{self, DecidingTask, Tasks, Verdict},
     pods::Pods,
-    progress, tries,
+    progress,
+    successes::Successes,
+    tries,
 };
 use crate::{
     api::{self, Fault, PodCounts, TaskState},
     cache::Cache,
     model::{Job, time},
     task::{
-        EndingKind, Evidence, FailedTry, JobEnding, JobEvidence, OwnerEnding, Reads, Timers, Tracker,
+        EndingKind, Evidence, JobEnding, JobEvidence, OwnerEnding, Reads, Timers, Tracker,
         history::{self, Milestone},
     },
 };
@@ -44,6 +46,7 @@ pub struct Observation<'a> {
 #[derive(Default)]
 pub struct Activity {
     pub pods: Pods,
+    pub successes: Successes,
     parallelism: i32,
     /// Why it deletes its pods, if it does.
     pub for_pods: Option<OwnerEnding>,
@@ -82,12 +85,12 @@ pub fn advance(
 
     if let Some(ending) = known.ending.as_ref().filter(|_| is_explained) {
         if !activity.has_told_pods {
-            let fault = judge::fault_of_failure(ending, &all_tries(known, &activity.pods, seen), &successes(job, seen));
+            let fault = judge::fault_of_failure(ending, &tasks(job, known, &activity.pods, seen));
             activity.for_pods = ending::for_pods(ending, &job.name, activity.parallelism, fault);
             activity.has_told_pods = true;
         }
         if wait_for_tasks(ending, job, &activity.pods, seen, timers) {
-            let verdict = judge::verdict(ending, &all_tries(known, &activity.pods, seen), successes(job, seen));
+            let verdict = judge::verdict(ending, tasks(job, known, &activity.pods, seen));
             milestones.push((verdict.outcome.state.into(), ending.finished));
             job.condition_reason = ending.reason.to_string();
             enter(job, &milestones, seen.now);
@@ -148,18 +151,22 @@ fn wait_for_tasks(
         || timers.wait_for_input(time::after(over_since, POD_WAIT), Reads::OnlyPods)
 }
 
-/// The tries that have failed, and those that are about to.
-fn all_tries(evidence: &JobEvidence, pods: &Pods, seen: &Observation<'_>) -> Vec<FailedTry> {
+fn tasks<'a>(job: &api::Job, evidence: &'a JobEvidence, pods: &Pods, seen: &Observation<'_>) -> Tasks<'a> {
     let about_to_fail = pods.unfinished.iter().filter_map(|uid| {
         let evidence = seen.tasks.evidence(uid)?;
         tries::failed_try(uid, &seen.tasks.get(uid)?.task_without_labels(), Some(evidence))
     });
-    evidence.failed_tries.iter().cloned().chain(about_to_fail).collect()
-}
-
-fn successes(job: &api::Job, seen: &Observation<'_>) -> Successes {
     let succeeded = seen.tasks.tasks_of_job(&job.namespace, &job.uid).filter(|task| task.state == TaskState::Succeeded);
-    succeeded.map(|task| task.task_without_labels()).collect()
+    let last_success = succeeded.last().map(|task| task.task_without_labels());
+    Tasks {
+        tries: evidence.failed_tries.iter().cloned().chain(about_to_fail).collect(),
+        last_success: last_success.map(|it| DecidingTask {
+            uid: it.uid,
+            pod_name: it.pod_name,
+            exit_code: it.exit_code,
+        }),
+        evidence,
+    }
 }
 
 fn conclude(job: &mut api::Job, evidence: &mut Evidence, verdict: Verdict, now: Timestamp) {

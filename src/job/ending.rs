@@ -13,6 +13,8 @@ use crate::{
 
 /// A CronJob that replaces a run has created the next one by then.
 const NEXT_RUN_WAIT: Duration = Duration::from_secs(2);
+/// A CronJob that nothing holds up starts a run within this time of its schedule.
+const MAX_DELAY: Duration = Duration::from_secs(5);
 /// A Job has deleted the pods that are over its parallelism by then.
 const SCALE_DOWN_TIME: Duration = Duration::from_secs(10);
 
@@ -98,12 +100,21 @@ pub fn check_replacement(ending: &mut JobEnding, job: &api::Job, cache: &Cache, 
     let deleted = ending.since.unwrap_or(ending.seen_at);
     let moment = time::before(deleted, CLOCK_MARGIN)..=time::after(deleted, NEXT_RUN_WAIT);
     let mut others = cache.runs_of(&job.namespace, &job.cron_job).filter(|run| *run.meta.uid != job.uid);
-    if let Some(next) = others.find(|run| run.meta.created.is_some_and(|created| moment.contains(&created))) {
+    let is_next = |run: &Job| run.meta.created.is_some_and(|created| moment.contains(&created)) && is_on_time(run);
+    if let Some(next) = others.find(|run| is_next(run)) {
         ending.kind = EndingKind::Replaced;
         ending.message = next.meta.name.clone();
         return true;
     }
     timers.wait_for_input(time::after(ending.seen_at, NEXT_RUN_WAIT), Reads::Jobs)
+}
+
+/// With `concurrencyPolicy: Forbid`, a run that was overdue starts as soon as somebody deletes the one before it.
+fn is_on_time(run: &Job) -> bool {
+    // A run's name ends in the minute for which it was scheduled.
+    let minute = run.meta.name.rsplit('-').next().and_then(|minute| minute.parse::<i32>().ok());
+    let scheduled = minute.and_then(|minute| Timestamp::from_second(i64::from(minute) * 60).ok());
+    scheduled.zip(run.meta.created).is_some_and(|(scheduled, created)| time::between(scheduled, created) <= MAX_DELAY)
 }
 
 /// The outcome of a Job or of its pods, for an ending that no pod has a part in. `subject` is such as "the Job".
@@ -127,7 +138,11 @@ pub fn for_pods(ending: &JobEnding, name: &str, parallelism: i32, fault: Fault) 
     let mut needs_crash = false;
     let outcome = match ending.kind {
         EndingKind::Lost => return None,
-        EndingKind::Complete => Outcome::released(&format!("{subject} has met its goal")),
+        EndingKind::Complete if ending.reason == "SuccessPolicy" => {
+            Outcome::released(&format!("{subject} has met its success policy"))
+        }
+        // It has no pod left to delete.
+        EndingKind::Complete => return None,
         EndingKind::Failed => {
             let reason = failure_reason(ending);
             // A deletion can itself be the failure that ends the Job, and then comes just before the condition.
@@ -166,5 +181,13 @@ pub fn release(known: Option<OwnerEnding>, job: &Job, parallelism_before: i32, n
         return released("now runs fewer pods at once", now, time::after(now, SCALE_DOWN_TIME));
     }
     // The watch on pods may be behind, so the reason stays for the deletions that began before the Job was resumed.
-    known.map(|known| if was_suspended { OwnerEnding { until: now, ..known } } else { known })
+    let mut known = known?;
+    if was_suspended {
+        known.until = now;
+    }
+    // After a gap in the watch, `now` is long after that.
+    if let Some(resumed) = job.start_time.filter(|start| time::after(known.since, CLOCK_MARGIN) < *start) {
+        known.until = known.until.min(resumed);
+    }
+    Some(known)
 }

@@ -1,12 +1,12 @@
 //! A Job's verdict: the table in docs/jobs.md.
 
-use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
 
 use super::{ending, tries};
 use crate::{
-    api::{Fault, Task},
+    api::Fault,
     model::{Goal, SuccessRule},
-    task::{Counted, EndingKind, FailedTry, FinalState, JobEnding, Outcome, Reason},
+    task::{Counted, EndingKind, FailedTry, FinalState, JobEnding, JobEvidence, Outcome, Reason},
 };
 
 pub struct Verdict {
@@ -22,51 +22,46 @@ pub struct DecidingTask {
     pub exit_code: Option<i32>,
 }
 
-/// The tasks of a Job that podherd saw succeed.
-#[derive(Default)]
-pub struct Successes {
-    count: usize,
-    pub indexes: BTreeSet<i32>,
-    last: Option<DecidingTask>,
+/// What podherd saw of a Job's tasks.
+pub struct Tasks<'a> {
+    /// Those that failed, and those that are about to.
+    pub tries: Vec<FailedTry>,
+    pub last_success: Option<DecidingTask>,
+    pub evidence: &'a JobEvidence,
 }
 
-impl FromIterator<Task> for Successes {
-    /// Takes them oldest first.
-    fn from_iter<I: IntoIterator<Item = Task>>(tasks: I) -> Self {
-        let mut successes = Self::default();
-        for task in tasks {
-            successes.count += 1;
-            successes.indexes.extend(task.job_index);
-            successes.last = Some(DecidingTask { uid: task.uid, pod_name: task.pod_name, exit_code: task.exit_code });
-        }
-        successes
-    }
-}
-
-impl Successes {
+impl Tasks<'_> {
     fn meet(&self, goal: &Goal) -> bool {
-        let needed = usize::try_from(goal.completions.unwrap_or(1)).unwrap_or_default();
+        let needed = goal.completions.unwrap_or(1);
         if !goal.is_indexed {
-            return self.count >= needed;
+            return self.evidence.successes >= usize::try_from(needed).unwrap_or_default();
         }
-        self.indexes.range(..goal.completions.unwrap_or(1)).count() >= needed
+        self.successes_within(0, needed.saturating_sub(1)) >= needed.into()
             || goal.rules.iter().any(|rule| self.meet_rule(rule))
     }
 
     fn meet_rule(&self, rule: &SuccessRule) -> bool {
-        let counts = |index: &&i32| {
-            rule.ranges.is_empty() || rule.ranges.iter().any(|(first, last)| (first..=last).contains(index))
-        };
         let all = || rule.ranges.iter().map(|(first, last)| i64::from(*last) - i64::from(*first) + 1).sum();
         let needed: i64 = rule.count.map_or_else(all, i64::from);
-        needed > 0 && self.indexes.iter().filter(counts).count() as i64 >= needed
+        let ranges = if rule.ranges.is_empty() { &[(0, i32::MAX)][..] } else { &rule.ranges };
+        needed > 0 && ranges.iter().map(|(first, last)| self.successes_within(*first, *last)).sum::<i64>() >= needed
+    }
+
+    fn successes_within(&self, first: i32, last: i32) -> i64 {
+        let overlap =
+            |range: &RangeInclusive<i32>| i64::from(last.min(*range.end())) - i64::from(first.max(*range.start()));
+        self.evidence.succeeded_indexes.iter().map(|range| (overlap(range) + 1).max(0)).sum()
+    }
+
+    fn deciding(&self, ending: &JobEnding) -> Option<&FailedTry> {
+        tries::deciding(&self.tries, ending, &self.evidence.succeeded_indexes)
     }
 }
 
-pub fn verdict(ending: &JobEnding, tries: &[FailedTry], successes: Successes) -> Verdict {
+pub fn verdict(ending: &JobEnding, tasks: Tasks<'_>) -> Verdict {
     match ending.kind {
-        EndingKind::Complete => of_completion(ending, tries, successes),
-        EndingKind::Failed => of_failure(ending, tries, &successes),
+        EndingKind::Complete => of_completion(ending, tasks),
+        EndingKind::Failed => of_failure(ending, &tasks),
         EndingKind::Cancelled | EndingKind::Deleted | EndingKind::Replaced => {
             Verdict { outcome: ending::outcome_of_deletion(ending, "the Job"), decided_by: None, is_guess: false }
         }
@@ -80,17 +75,22 @@ pub fn verdict(ending: &JobEnding, tries: &[FailedTry], successes: Successes) ->
 
 /// Kubernetes counts any pod in the phase Succeeded, also one that was interrupted and exited 0. Where there was such
 /// a pod, the Job is a success only if those that really succeeded are enough.
-fn of_completion(ending: &JobEnding, tries: &[FailedTry], successes: Successes) -> Verdict {
+fn of_completion(ending: &JobEnding, tasks: Tasks<'_>) -> Verdict {
     let may_have_counted = |it: &&FailedTry| match it.counted {
         Counted::AsFailure => false,
         Counted::PossiblyAsSuccess => true,
         Counted::Unknown => it.outcome.state != FinalState::Lost && ending.failed_pods == 0,
     };
-    let is_open = |it: &FailedTry| it.index.is_none_or(|index| !successes.indexes.contains(&index));
-    let doubtful = tries.iter().filter(may_have_counted).max_by_key(|it| (is_open(it), it.time));
-    if let Some(failed) = doubtful.filter(|_| !successes.meet(&ending.goal)) {
+    let rank = |it: &&FailedTry| (tries::is_open(it, &tasks.evidence.succeeded_indexes), it.time);
+    let doubtful = tasks.tries.iter().chain(&tasks.evidence.released).filter(may_have_counted).max_by_key(rank);
+    if let Some(failed) = doubtful.filter(|_| !tasks.meet(&ending.goal)) {
         let what =
             format!("Kubernetes calls the Job complete, but it counted pod {}, which did not succeed", failed.pod_name);
+        // A Job does not count the pods that it releases, so somebody else deleted this one.
+        if tries::is_released(failed) {
+            let outcome = Outcome::killed(Reason::Deleted, Fault::Unknown, &what, "it was deleted while it ran");
+            return decided_by(failed, outcome);
+        }
         let Outcome { state, reason, fault, message } = failed.outcome.clone();
         return decided_by(failed, Outcome::new(state, reason, fault, &what, &message));
     }
@@ -103,42 +103,49 @@ fn of_completion(ending: &JobEnding, tries: &[FailedTry], successes: Successes) 
     if ending.failed_pods > 0 {
         what += &format!(", and {} had failed", pods(ending.failed_pods));
     }
-    Verdict { outcome: Outcome::succeeded(&what, ""), decided_by: successes.last, is_guess: false }
+    Verdict { outcome: Outcome::succeeded(&what, ""), decided_by: tasks.last_success, is_guess: false }
 }
 
-fn of_failure(ending: &JobEnding, tries: &[FailedTry], successes: &Successes) -> Verdict {
+fn of_failure(ending: &JobEnding, tasks: &Tasks<'_>) -> Verdict {
     let reason = ending::failure_reason(ending);
     let mut what = if ending.message.is_empty() { "the Job failed".into() } else { ending.message.to_string() };
-    let own_tries = Vec::from_iter(tries.iter().filter(|it| !tries::follows(it, ending)));
+    let own_tries = Vec::from_iter(tasks.tries.iter().filter(|it| !tries::follows(it, ending)));
     let lost_tries = own_tries.iter().filter(|it| it.outcome.fault == Fault::Infrastructure).count();
     if lost_tries > 0 && own_tries.len() > 1 {
         what += &format!("; {lost_tries} of its last {} failed tries were lost to the infrastructure", own_tries.len());
     }
 
     if reason == Reason::DeadlineExceeded {
-        let outcome = Outcome::failed(reason, fault_of_failure(ending, tries, successes), &what, "");
-        return match tries.iter().max_by_key(|it| it.time) {
+        let outcome = Outcome::failed(reason, fault_of_failure(ending, tasks), &what, "");
+        return match tasks.tries.iter().max_by_key(|it| it.time) {
             Some(last) => decided_by(last, outcome),
             None => Verdict { outcome, decided_by: None, is_guess: false },
         };
     }
-    let Some(failed) = tries::deciding(tries, ending, &successes.indexes) else {
+    let Some(failed) = tasks.deciding(ending) else {
         // Evicted pods leave no trace, so their absence does not point at the user.
-        let outcome = Outcome::failed(reason, Fault::Unknown, &what, "podherd saw none of its tasks fail");
+        let mut detail = String::from("podherd saw none of its tasks fail");
+        if let Some(task) = tasks.last_success.as_ref().filter(|_| tasks.tries.is_empty()) {
+            detail += &format!("; if pod {} is the one that failed, one of its sidecars did", task.pod_name);
+        }
+        let outcome = Outcome::failed(reason, Fault::Unknown, &what, &detail);
         return Verdict { outcome, decided_by: None, is_guess: true };
     };
     let Outcome { reason, fault, message, .. } = failed.outcome.clone();
-    decided_by(failed, Outcome::failed(reason, fault, &format!("{what}; pod {}", failed.pod_name), &message))
+    // A pod that the Job ended already quotes the Job's message.
+    let is_quoted = !ending.message.is_empty() && message.contains(&what);
+    let what = if is_quoted { format!("pod {}", failed.pod_name) } else { format!("{what}; pod {}", failed.pod_name) };
+    decided_by(failed, Outcome::failed(reason, fault, &what, &message))
 }
 
 /// Whose fault it is that the Job ran out of tries or of time: the user's, unless the infrastructure took them.
-pub fn fault_of_failure(ending: &JobEnding, tries: &[FailedTry], successes: &Successes) -> Fault {
+pub fn fault_of_failure(ending: &JobEnding, tasks: &Tasks<'_>) -> Fault {
     let is_lost = |it: &FailedTry| it.outcome.fault == Fault::Infrastructure;
     let were_lost = if ending::failure_reason(ending) == Reason::DeadlineExceeded {
-        let mut own_tries = tries.iter().filter(|it| !tries::follows(it, ending)).peekable();
+        let mut own_tries = tasks.tries.iter().filter(|it| !tries::follows(it, ending)).peekable();
         own_tries.peek().is_some() && own_tries.all(is_lost)
     } else {
-        tries::deciding(tries, ending, &successes.indexes).is_some_and(is_lost)
+        tasks.deciding(ending).is_some_and(is_lost)
     };
     if were_lost { Fault::Infrastructure } else { Fault::User }
 }

@@ -10,6 +10,7 @@ mod ending;
 mod judge;
 mod pods;
 mod progress;
+mod successes;
 mod tracker;
 mod tries;
 

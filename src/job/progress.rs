@@ -29,8 +29,9 @@ pub fn assess(evidence: &JobEvidence, pods: &Pods, seen: &Observation<'_>, timer
         return Progress { is_stuck: progress.is_stuck || !pods.stuck.is_empty(), ..progress };
     }
     let Some(job) = seen.job else { return Progress::default() };
-    if job.is_suspended {
-        return stuck_since(Waiting { reason: Reason::Suspended, message: "the Job is suspended".into() }, None);
+    if job.is_suspended || job.parallelism == 0 {
+        let message = if job.is_suspended { "the Job is suspended" } else { "the Job's parallelism is 0" };
+        return stuck_since(Waiting { reason: Reason::Suspended, message: message.into() }, None);
     }
     if let Some(waiting) = pods.stuck.values().next() {
         return Progress { waiting: Some(waiting.clone()), is_stuck: true };

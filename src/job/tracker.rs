@@ -7,10 +7,12 @@ use jiff::Timestamp;
 
 use super::{
     advance::{self, Activity, Observation},
-    ending, tries,
+    ending,
+    successes::Successes,
+    tries,
 };
 use crate::{
-    api,
+    api::{self, TaskState},
     cache::{Cache, Delta},
     model::{Job, JobEvent, Pairs, Uid},
     task::{Change, CurrentWatches, Entries, Evidence, JobEvidence, OwnerEnding, Rules, Snapshot, Timers, Tracker},
@@ -261,8 +263,10 @@ impl JobTracker {
 
 /// Takes stock of the tasks that were seen before their Job, or before a restart.
 fn gather_tasks(job: &api::Job, evidence: &mut JobEvidence, around: Surroundings<'_>) -> Activity {
+    let tasks = || around.tasks.tasks_of_job(&job.namespace, &job.uid);
     let mut activity = Activity::default();
-    for task in around.tasks.tasks_of_job(&job.namespace, &job.uid) {
+    activity.successes = Successes::resume(evidence, tasks().filter(|task| task.state == TaskState::Succeeded).count());
+    for task in tasks() {
         note_task(task, evidence, &mut activity, around);
     }
     activity
@@ -272,6 +276,7 @@ fn note_task(snapshot: &Snapshot, evidence: &mut JobEvidence, activity: &mut Act
     let (uid, task) = (&snapshot.uid, snapshot.task_without_labels());
     activity.pods.note(uid, &task);
     if task.state().is_terminal() {
+        activity.successes.note(evidence, uid, &task);
         tries::note(evidence, uid, tries::failed_try(uid, &task, around.tasks.evidence(uid)));
     }
 }

@@ -1,6 +1,6 @@
 //! The tasks of a Job that did not succeed, and which of them decided its failure.
 
-use std::collections::BTreeSet;
+use rangemap::RangeInclusiveSet;
 
 use crate::{
     api::{Fault, Task},
@@ -15,13 +15,13 @@ use crate::{
 const MAX_TRIES: usize = 16;
 const MAX_MESSAGE_BYTES: usize = 1024;
 
-/// The task as a failed try, if it is one or is about to be.
+/// The task as a try that did not succeed, if it is one or is about to be. It may have been released.
 pub fn failed_try(uid: &Uid, task: &Task, evidence: Option<&Evidence>) -> Option<FailedTry> {
     let mut outcome = match FinalState::try_from(task.state) {
         Ok(state) => Outcome::new(state, task.reason.as_str().into(), task.fault(), &task.message, ""),
         Err(_) => evidence?.likely_outcome()?.clone(),
     };
-    if outcome.state == FinalState::Succeeded || outcome.fault == Fault::None {
+    if outcome.state == FinalState::Succeeded {
         return None;
     }
     outcome.message = shorten(&outcome.message, MAX_MESSAGE_BYTES).into();
@@ -39,22 +39,31 @@ pub fn failed_try(uid: &Uid, task: &Task, evidence: Option<&Evidence>) -> Option
         exit_code: task.exit_code,
         time: history::end_began(&task.history),
         counted,
+        names_container: !task.reason_container.is_empty(),
         is_guess: evidence.is_some_and(|evidence| evidence.is_guess),
     })
 }
 
 /// Takes the latest version of a task that has its verdict. Another replica's can replace an earlier one.
 pub fn note(job: &mut JobEvidence, uid: &Uid, failed: Option<FailedTry>) {
+    let (released, failed) = if failed.as_ref().is_some_and(is_released) { (failed, None) } else { (None, failed) };
+    job.released = released.filter(|it| it.counted != Counted::AsFailure).or(job.released.take());
+
     let known = job.failed_tries.iter().position(|other| other.uid == *uid);
     let tries = &mut job.failed_tries;
     match (known, failed) {
         (Some(position), Some(failed)) => tries[position] = failed,
         (Some(position), None) => drop(tries.remove(position)),
         // The many pods that a Job's end takes with it must not push out the one that caused it.
-        (None, Some(failed)) if tries.is_empty() || !job.ending.as_ref().is_some_and(|it| follows(&failed, it)) => {
-            tries.push(failed);
+        (None, Some(failed)) => {
+            let is_effect = job.ending.as_ref().is_some_and(|ending| follows(&failed, ending));
+            let is_first_crash = failed.names_container && !tries.iter().any(|it| it.names_container);
+            tries.extend((tries.is_empty() || is_first_crash || !is_effect).then_some(failed));
         }
-        (None, _) => {}
+        (None, None) => {}
+    }
+    if tries.len() > MAX_TRIES {
+        tries.retain(|it| is_open(it, &job.succeeded_indexes));
     }
     if tries.len() > MAX_TRIES {
         // One that may pass for a success is enough to have the Job's success checked, however old it is.
@@ -62,6 +71,15 @@ pub fn note(job: &mut JobEvidence, uid: &Uid, failed: Option<FailedTry>) {
         let kept = tries.iter().rposition(|it| it.counted == Counted::PossiblyAsSuccess);
         tries.remove(if kept == Some(0) { 1 } else { 0 });
     }
+}
+
+pub fn is_released(failed: &FailedTry) -> bool {
+    failed.outcome.fault == Fault::None
+}
+
+/// Whether no later try is known to have made up for it.
+pub fn is_open(failed: &FailedTry, succeeded_indexes: &RangeInclusiveSet<i32>) -> bool {
+    failed.index.is_none_or(|index| !succeeded_indexes.contains(&index))
 }
 
 /// Whether the try ended because the Job did, or after that.
@@ -83,13 +101,21 @@ pub fn follows(failed: &FailedTry, ending: &JobEnding) -> bool {
 }
 
 /// The try that made the Job fail: the one that its condition names, or else the last before it.
-/// The tries of `succeeded_indexes` were made up for.
 pub fn deciding<'a>(
     tries: &'a [FailedTry],
     ending: &JobEnding,
-    succeeded_indexes: &BTreeSet<i32>,
+    succeeded_indexes: &RangeInclusiveSet<i32>,
 ) -> Option<&'a FailedTry> {
     let named = tries.iter().find(|it| ending.message.contains(&format!("/{} ", it.pod_name)));
-    let open = tries.iter().filter(|it| it.index.is_none_or(|index| !succeeded_indexes.contains(&index)));
-    named.or_else(|| open.max_by_key(|it| (!follows(it, ending), it.time)))
+    // Each failed index is enough to fail the Job, so a retry is in vain unless the infrastructure took them all.
+    let failed_by_itself = |failed: &FailedTry| {
+        let is_last = !tries.iter().any(|other| other.index == failed.index && other.time > failed.time);
+        ending.reason.contains("FailedIndexes") && is_last && failed.outcome.fault != Fault::Infrastructure
+    };
+    // With `restartPolicy: OnFailure` the Job ends all its pods, and only the one that crashed names a container.
+    let rank = |it: &&FailedTry| {
+        let is_cause = !follows(it, ending);
+        (is_cause, if is_cause { failed_by_itself(it) } else { it.names_container }, it.time)
+    };
+    named.or_else(|| tries.iter().filter(|it| is_open(it, succeeded_indexes)).max_by_key(rank))
 }

@@ -1,6 +1,7 @@
 //! What a Job and its pods have shown so far. It is part of `Evidence`, and so stored as JSON. `job/` reads it.
 
 use jiff::Timestamp;
+use rangemap::RangeInclusiveSet;
 use serde::{Deserialize, Serialize};
 
 use super::Outcome;
@@ -13,6 +14,11 @@ pub struct JobEvidence {
     pub ending: Option<JobEnding>,
     /// Some of its tasks that did not succeed, in the order of their verdicts. They can outlast the tasks' retention.
     pub failed_tries: Vec<FailedTry>,
+    /// The last pod that it seemed to release, and may have counted as a success all the same.
+    pub released: Option<FailedTry>,
+    /// How many of its tasks succeeded at least, and with which indexes. These outlast the tasks' retention too.
+    pub successes: usize,
+    pub succeeded_indexes: RangeInclusiveSet<i32>,
     pub is_gone: bool,
 }
 
@@ -59,6 +65,8 @@ pub struct FailedTry {
     /// When its end began, which is when the Job's controller counts it.
     pub time: Option<Timestamp>,
     pub counted: Counted,
+    /// Its outcome is about one of its own containers.
+    pub names_container: bool,
     #[serde(skip)]
     pub is_guess: bool,
 }

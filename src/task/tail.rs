@@ -2,6 +2,8 @@
 //!
 //! Schedulers delete a pod as soon as they hear of its end, and its log goes with it.
 
+use std::cmp::Reverse;
+
 use jiff::Timestamp;
 
 use super::{
@@ -23,6 +25,8 @@ pub struct TailRequest {
     pub pod_name: Text,
     pub container: Text,
     pub timing: TailTiming,
+    /// The container was restarted after a crash, whose log may say more than that of the run that is being ended.
+    pub with_previous: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,9 +83,18 @@ pub fn request(
     }
 }
 
+pub fn has_crashed_before(container: &Container) -> bool {
+    // The log of a container that waits for its restart is already that of the crash.
+    let has_new_run = container.is_running() || container.exit().is_some();
+    has_new_run && container.last_exit.as_ref().is_some_and(|exit| exit.code != 0)
+}
+
 /// The container whose log says most about the verdict. `None` if none ever ran.
 fn deciding_container<'a>(verdict: &Verdict, seen: &Observation<'a>) -> Option<&'a Container> {
     let named = seen.pod().container(&verdict.container);
+    // Of several, not one that had already finished its work.
+    let rank = |main: &&Container| main.exit().map_or((true, None), |exit| (exit.code != 0, exit.finished));
+    let main = seen.roles.mains().filter(|main| main.has_run()).min_by_key(|main| Reverse(rank(main)));
     let last_init = seen.roles.having(ContainerRole::Init).filter(|init| init.has_run()).last();
-    named.into_iter().chain(seen.roles.mains()).chain(last_init).find(|container| container.has_run())
+    named.into_iter().chain(main).chain(last_init).find(|container| container.has_run())
 }

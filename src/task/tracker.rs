@@ -348,6 +348,7 @@ impl Tracker {
                 pod_name: pod.meta.name.clone(),
                 container: tail.container.clone(),
                 timing: tail.timing,
+                with_previous: pod.container(&tail.container).is_some_and(super::tail::has_crashed_before),
             });
         }
     }

@@ -100,3 +100,30 @@ async fn the_last_words_are_kept_of_an_evicted_pod_and_of_one_that_is_deleted_on
     let request = GetTaskLogsRequest { pod_name: "failed".into(), container: "other".into(), ..Default::default() };
     assert_fails(server.client().await.get_task_logs(request).await, tonic::Code::InvalidArgument, "it has worker");
 }
+
+#[tokio::test]
+async fn the_tail_is_of_the_run_that_crashed_and_of_the_container_that_was_interrupted() {
+    let _node = share_node().await;
+    let cluster = Cluster::shared().await;
+    let namespace = cluster.new_namespace().await;
+    let server = Podherd::confined(&cluster, &namespace, KEEP).await;
+    let mut watcher = Watcher::synced(&server, in_namespace(&namespace)).await;
+
+    let script = "trap 'sleep 1; exit 143' TERM; echo starting; sleep 8 & wait; echo no such table; exit 2";
+    let spec = merged(pod_spec(json!({"restartPolicy": "OnFailure"})), json!({"backoffLimit": 1}));
+    cluster.create(&job(&namespace, "restarts", script, spec)).await;
+    let mut two = task(&namespace, "two", "trap 'echo last words; exit 0' TERM; echo up; sleep 600 & wait");
+    let done = merged(two["spec"]["containers"][0].clone(), json!({"name": "done", "command": ["echo", "done"]}));
+    two["spec"]["containers"].as_array_mut().unwrap().insert(0, done);
+    let two = cluster.create(&two).await;
+
+    watcher.task("two", |task| task.containers.iter().any(|it| it.exit_code == Some(0))).await;
+    let (_, _, messages) =
+        eventually("the live log", async || Some(logs(&server, &["two"]).await).filter(|it| it.1 == "up\n")).await;
+    assert!(messages.contains("container worker"), "{messages}");
+    let restarted = watcher.any_task("the Job's pod", |task| task.job_name == "restarts" && task.pod_deleted).await;
+    assert!(logs(&server, &[&restarted.pod_name]).await.1.starts_with("starting\nno such table\n"));
+    cluster.evict(&two).await;
+    watcher.task("two", |task| task.pod_deleted).await;
+    assert_eq!(logs(&server, &["two"]).await.1, "up\nlast words\n");
+}

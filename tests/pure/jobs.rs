@@ -229,3 +229,105 @@ fn explain_gives_a_pod_its_jobs_reason_and_the_job_its_verdict() {
     assert_eq!(explained.tasks[0].task.as_ref().unwrap().reason, "DeadlineExceeded");
     assert_eq!((explained.jobs[0].state(), explained.jobs[0].exit_code), (Failed, Some(143)));
 }
+
+fn deleted_with_exit_0(number: i32, second: i64) -> Value {
+    try_of(number, "Succeeded", ended(0, "Completed", second)).deleted(second, 30)
+}
+
+#[test]
+fn a_deletion_that_completes_a_job_is_no_release_and_no_success() {
+    let job = job(json!({}));
+    let mut stage = started(&job);
+    stage.delete(deleted_with_exit_0(1, 100)).show(complete(&job, 1, 0)).advance_to(110);
+    stage.job_is(Killed, "Deleted", Unknown);
+    assert_eq!(stage.task().reason, "Deleted");
+}
+
+#[test]
+fn a_pod_that_reads_as_released_does_not_count_towards_a_success() {
+    for (others, expected) in [(1, (Killed, Unknown)), (2, (Succeeded, Fault::Unspecified))] {
+        let job = job(json!({"completions": 2, "parallelism": 2}));
+        let mut stage = started(&job);
+        stage.show(job.clone().with(json!({"spec": {"parallelism": 1}}))).delete(deleted_with_exit_0(1, 100));
+        assert_eq!(stage.advance_to(101).task().reason, "Released");
+        for number in 0..others {
+            stage.show(try_of(2 + number, "Succeeded", exited(0)));
+        }
+        stage.show(complete(&job, 2, 0)).advance_to(110);
+        assert_eq!((stage.job().state(), stage.job().fault()), expected);
+    }
+}
+
+#[test]
+fn a_resumption_that_is_seen_late_excuses_no_deletion_after_it() {
+    let job = job(json!({}));
+    let mut stage = started(&job);
+    stage.show(having(&job, "Suspended", "JobSuspended", 50).with(json!({"spec": {"suspend": true}})));
+    stage.show(job.with(json!({"status": {"startTime": at(53)}}))).delete(deleted_with_exit_0(1, 60));
+    assert_eq!(stage.advance_to(110).task().reason, "Deleted");
+}
+
+#[test]
+fn successes_are_remembered_past_their_retention_and_counted_once_across_a_restart() {
+    for (completions, expected) in [(3, Succeeded), (4, Killed)] {
+        let job = job(json!({"completions": completions}));
+        let mut stage = Stage::new("tasks: {retention: 1s}");
+        stage.engine.restore([], Sharing::Private);
+        stage.show(job.clone()).advance_to(100).delete(evicted_with_exit_0(1));
+        stage.delete(try_of(2, "Succeeded", exited(0))).advance_to(200).show(try_of(3, "Succeeded", exited(0)));
+        let batch = stage.advance_to(300).engine.take_batch(at(300)).unwrap();
+        assert!(stage.engine.tracker().get("uid-2").is_none());
+
+        let mut restarted = Stage::new("");
+        let rows = batch.tasks.into_values().flatten().map(|(snapshot, evidence)| {
+            (snapshot, serde_json::from_value(serde_json::to_value(evidence).unwrap()).unwrap())
+        });
+        restarted.engine.restore(rows, Sharing::Private);
+        restarted.advance_to(400).show(job.clone()).show(try_of(3, "Succeeded", exited(0)));
+        restarted.show(try_of(4, "Succeeded", exited(0))).show(complete(&job, completions, 1)).advance_to(500);
+        assert_eq!(restarted.job().state(), expected);
+    }
+}
+
+#[test]
+fn an_index_that_failed_by_itself_decides_whatever_failed_after_it() {
+    let job = job(json!({"completionMode": "Indexed", "completions": 30}));
+    let mut stage = started(&job);
+    stage.show(with_index(try_of(1, "Failed", ended(42, "Error", 50)), 0));
+    for index in 1..29 {
+        stage.show(with_index(try_of(2 * index, "Failed", ended(1, "Error", 60)), index));
+        stage.show(with_index(try_of(2 * index + 1, "Succeeded", exited(0)), index));
+    }
+    stage.delete(with_index(evicted_with_exit_0(99), 29)).show(having(&job, "Failed", "FailedIndexes", 101));
+    stage.advance_to(200).job_is(Failed, "Error", User);
+    assert_eq!(stage.job().exit_code, Some(42));
+}
+
+#[test]
+fn of_the_pods_that_a_job_ends_for_its_restarts_the_one_that_crashed_decides() {
+    let job = job(json!({"parallelism": 3, "completions": 3}));
+    let restarting = |pod: Value| pod.with(json!({"spec": {"restartPolicy": "OnFailure"}})).deleted(101, 30);
+    let mut stage = started(&job);
+    stage.advance_to(101).show(having(&job, "Failed", "BackoffLimitExceeded", 101));
+    stage.show(try_of(2, "Running", running())).show(try_of(3, "Running", running()));
+    stage.delete(restarting(try_of(1, "Failed", ended(143, "Error", 102))));
+    stage.delete(restarting(try_of(2, "Failed", ended(7, "Error", 100))));
+    stage.delete(restarting(try_of(3, "Failed", ended(143, "Error", 102)))).advance_to(200);
+    assert_eq!((&*stage.job().deciding_pod_name, stage.job().exit_code), ("etl-2", Some(7)));
+}
+
+#[test]
+fn a_run_is_replaced_only_by_one_that_is_on_schedule() {
+    let owner =
+        json!({"metadata": {"ownerReferences": [{"kind": "CronJob", "name": "etl", "uid": "c", "controller": true}]}});
+    let first = job(json!({})).with(owner);
+    let minute = at(200).as_second() / 60;
+    let second = minute * 60 - at(0).as_second();
+    for (scheduled, reason) in [(minute, "Replaced"), (minute - 1, "Deleted")] {
+        let next =
+            json!({"metadata": {"name": format!("etl-{scheduled}"), "uid": "job-2", "creationTimestamp": at(second)}});
+        let mut stage = started(&first);
+        stage.advance_to(second).delete(first.clone()).show(first.clone().with(next)).advance_to(300);
+        assert_eq!(stage.job().reason, reason);
+    }
+}

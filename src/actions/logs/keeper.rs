@@ -4,7 +4,7 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, LazyLock, Weak},
+    sync::{Arc, LazyLock, Once, Weak},
     time::Duration,
 };
 
@@ -28,6 +28,10 @@ const FOLLOW_TIME: Duration = Duration::from_secs(600);
 /// Lines can be of any length, and a container can write fast until it is killed.
 const MAX_BYTES_READ: usize = 64 << 20;
 const MAX_PENDING: usize = 10_000;
+/// While the store is down, tails wait for it for this long, and up to this many bytes together.
+const STORE_WAIT: Duration = Duration::from_secs(600);
+const MAX_WAITING_BYTES: usize = 32 << 20;
+const RETRY_AFTER: Duration = Duration::from_secs(2);
 
 static TAILS: LazyLock<Family<[(&str, &str); 1], Counter>> =
     LazyLock::new(|| metrics::register("log_tails", "Reads of a log in order to keep its end", Family::default()));
@@ -90,6 +94,7 @@ pub struct TailKeeper {
     config: LogsConfig,
     slots: Slots,
     pending: PendingTails,
+    waiting_bytes: Semaphore,
 }
 
 impl TailKeeper {
@@ -97,7 +102,8 @@ impl TailKeeper {
         for result in ["kept", "unreadable", "unstored", "skipped"] {
             count(result, 0);
         }
-        Self { view, api, slots: Slots::new(config.concurrency.get().into()), config: config.clone(), pending }
+        let (slots, waiting_bytes) = (Slots::new(config.concurrency.get().into()), Semaphore::new(MAX_WAITING_BYTES));
+        Self { view, api, slots, config: config.clone(), pending, waiting_bytes }
     }
 
     /// Takes each request at once. One namespace gets at most half of the slots and of the queue.
@@ -129,7 +135,7 @@ impl TailKeeper {
 
     async fn keep(&self, receipt: &TailReceipt, share: &Slots) {
         let request = &receipt.request;
-        let _slots = (share.of(request.timing).acquire().await, self.slots.of(request.timing).acquire().await);
+        let slots = (share.of(request.timing).acquire().await, self.slots.of(request.timing).acquire().await);
         let (tail, is_whole) = self.read(request).await;
 
         // A task that was being stopped can turn out to have succeeded, or not to have been needed.
@@ -144,7 +150,12 @@ impl TailKeeper {
             return;
         }
         let is_unreadable = !is_whole && tail.data.is_empty();
-        match receipt.keep(tail).await {
+        let mut result = receipt.keep(tail.clone()).await;
+        drop(slots);
+        if result.is_err() && self.store_later(receipt, &tail).await {
+            result = Ok(());
+        }
+        match result {
             Ok(()) => count(if is_unreadable { "unreadable" } else { "kept" }, 1),
             Err(error) => {
                 count("unstored", 1);
@@ -158,37 +169,61 @@ impl TailKeeper {
         }
     }
 
+    /// Returns whether the store came back in time.
+    async fn store_later(&self, receipt: &TailReceipt, tail: &Tail) -> bool {
+        let Ok(_room) = self.waiting_bytes.try_acquire_many(tail.data.len() as u32) else { return false };
+        let trying = async {
+            loop {
+                tokio::time::sleep(RETRY_AFTER).await;
+                if receipt.keep(tail.clone()).await.is_ok() {
+                    break;
+                }
+            }
+        };
+        tokio::time::timeout(STORE_WAIT, trying).await.is_ok()
+    }
+
     /// The log's last lines, and whether it was read to its end.
     async fn read(&self, request: &TailRequest) -> (Tail, bool) {
         let mut lines = LastLines::new(self.config.tail_lines.get().into(), self.config.tail_bytes.get());
         let time = if request.timing == TailTiming::Follow { FOLLOW_TIME } else { READ_TIME };
-        let result = tokio::time::timeout(time, self.read_into(&mut lines, request)).await;
+        let has_previous = request.with_previous
+            && tokio::time::timeout(READ_TIME, self.read_into(&mut lines, request, true)).await == Ok(Ok(()));
+        let result = tokio::time::timeout(time, self.read_into(&mut lines, request, false)).await;
         let problem = result.unwrap_or_else(|_| Err("the kubelet did not send it in time".into())).err();
         let (data, is_cut) = lines.finish();
         let note = match &problem {
             Some(problem) if data.is_empty() => problem.clone(),
             Some(problem) => format!("its last lines may be missing: {problem}"),
             None if is_cut => "only its last lines were kept".into(),
+            None if has_previous => "it begins with the run before the last restart".into(),
             None => String::new(),
         };
-        (Tail { container: request.container.to_string(), data, note }, problem.is_none())
+        let is_whole = problem.is_none() && has_previous == request.with_previous;
+        (Tail { container: request.container.to_string(), data, note }, is_whole)
     }
 
-    async fn read_into(&self, lines: &mut LastLines, request: &TailRequest) -> Result<(), String> {
-        const GONE: &str = "the pod was gone before podherd could read it";
-        let describe = |error: ApiError| if error.code() == Some(404) { GONE.into() } else { error.to_string() };
+    async fn read_into(&self, lines: &mut LastLines, request: &TailRequest, previous: bool) -> Result<(), String> {
+        static FORBIDDEN: Once = Once::new();
+        let describe = |error: ApiError| {
+            if error.code() == Some(403) {
+                FORBIDDEN.call_once(|| tracing::warn!(error = error.to_string(), "logs.keep_tail needs get pods/log"));
+            }
+            if error.code() == Some(404) { "the pod or its node was gone".into() } else { error.to_string() }
+        };
 
         // Logs go by the pod's name, which another may have taken.
         let holder =
             self.view.cache().pods.named(&request.namespace, &request.pod_name).map(|pod| pod.meta.uid.clone());
         if holder.is_some_and(|uid| uid != request.uid) {
-            return Err(GONE.into());
+            return Err("the pod was gone before podherd could read it".into());
         }
         let options = LogOptions {
             container: &request.container,
             // One more shows whether there were others.
             tail_lines: Some(i64::from(self.config.tail_lines.get()) + 1),
-            follow: request.timing == TailTiming::Follow,
+            follow: request.timing == TailTiming::Follow && !previous,
+            previous,
         };
         let mut log = self.api.open_log(&request.namespace, &request.pod_name, &options).await.map_err(describe)?;
         while let Some(chunk) = log.next().await.map_err(describe)? {

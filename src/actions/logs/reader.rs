@@ -1,6 +1,6 @@
 //! `GetTaskLogs`: from the kubelet while it has the log, and else what was kept.
 
-use std::time::Duration;
+use std::{cmp::Reverse, time::Duration};
 
 use bytes::Bytes;
 use futures::StreamExt;
@@ -60,11 +60,18 @@ impl LogReader {
         let container = choose_container(&task, &request.container)?;
         let live = self.open_live(&task, container, &request).await.unwrap_or_else(Live::Failed);
         if let Live::Open(log, first) = live {
-            return Ok(stream(*log, first, container.name.clone()));
+            let mains = task.containers.iter().filter(|it| it.role() == ContainerRole::Main).count();
+            let is_obvious = !request.container.is_empty() || mains == 1 && container.role() == ContainerRole::Main;
+            let note =
+                if is_obvious { String::new() } else { format!("this is the log of container {}", container.name) };
+            return Ok(stream(*log, LogPiece { note, ..live_piece(first, &container.name) }));
         }
 
         let _ = tokio::time::timeout(PENDING_WAIT, self.pending.until_none_for(&snapshot.uid)).await;
-        let kept = self.view.kept_tail(&snapshot.uid).await?;
+        let kept = match self.view.kept_tail(&snapshot.uid).await {
+            Err(_) if matches!(live, Live::Empty) => None,
+            kept => kept?,
+        };
         let is_wanted = |tail: &Tail| request.container.is_empty() || tail.container == request.container;
         let piece = match (live, kept) {
             (_, Some(tail)) if is_wanted(&tail) && (!tail.data.is_empty() || tail.note.is_empty()) => {
@@ -93,7 +100,7 @@ impl LogReader {
             return Ok(Live::Absent("the pod is gone".into()));
         }
         let tail_lines = request.tail_lines.map(|lines| lines as i64);
-        let options = LogOptions { container: &container.name, tail_lines, follow: request.follow };
+        let options = LogOptions { container: &container.name, tail_lines, follow: request.follow, previous: false };
         let opening = async {
             let mut log = self.api.open_log(&task.namespace, &task.pod_name, &options).await?;
             if container.state() == ContainerState::Running && request.follow {
@@ -120,9 +127,9 @@ impl LogReader {
                 "podherd keeps none, since logs.keep_tail is off".into()
             }
             None if !task.state().is_failure(task.fault()) => "podherd keeps only those of tasks that failed".into(),
-            None => {
-                "podherd kept none: it saw the end too late, or the tail was past logs.max_age or logs.max_bytes".into()
-            }
+            None => "podherd has none: the container could not be started, podherd saw the end too late, \
+                 or the tail is past logs.max_age or logs.max_bytes"
+                .into(),
         };
         format!(", and {why}")
     }
@@ -138,8 +145,10 @@ fn choose_container<'a>(task: &'a Task, name: &str) -> Result<&'a Container> {
     let having = |role| task.containers.iter().filter(move |container| container.role() == role);
     let found = if name.is_empty() {
         let decided = named(&task.reason_container).filter(|_| task.state().is_terminal());
-        let mut candidates =
-            decided.into_iter().chain(having(ContainerRole::Main)).chain(having(ContainerRole::Init).rev());
+        // Of several, not one that had already finished its work.
+        let rank = |main: &&Container| (main.exit_code != Some(0), main.finish_time.map(|time| time.seconds));
+        let main = having(ContainerRole::Main).filter(|it| has_run(it)).min_by_key(|main| Reverse(rank(main)));
+        let mut candidates = decided.into_iter().chain(main).chain(having(ContainerRole::Init).rev());
         candidates.find(|it| has_run(it)).or_else(|| having(ContainerRole::Main).chain(&task.containers).next())
     } else {
         named(name)
@@ -150,9 +159,10 @@ fn choose_container<'a>(task: &'a Task, name: &str) -> Result<&'a Container> {
     })
 }
 
-fn stream(mut log: LogStream, first: Bytes, container: String) -> Steps<LogPiece> {
+fn stream(mut log: LogStream, first: LogPiece) -> Steps<LogPiece> {
+    let container = first.container.clone();
     let pieces = async_stream::try_stream! {
-        yield live_piece(first, &container);
+        yield first;
         while let Some(data) = log.next().await? {
             yield live_piece(data, &container);
         }
