@@ -69,6 +69,15 @@ def test_wait_for_gives_the_newest_pod_of_a_key(client, space):
         assert (waiting.result().uid, waiting.result().state) == (second, v1.TASK_STATE_SUCCEEDED)
 
 
+def test_a_uid_of_none_is_no_uid(client, space, jobs):
+    uid = space.start("task", labels=KYUUBI)
+    space.finish("task")
+    assert client.wait_for("batch-1", namespace=space.name, uid=None, timeout=60).uid == uid
+    uid = jobs.create("job")
+    jobs.finish("job")
+    assert client.wait_for_job("job", namespace=space.name, uid=None, timeout=60).uid == uid
+
+
 def test_wait_for_gives_up_on_a_key_with_no_pod(serve, connect, space):
     client = connect(serve(watch={"missing_after": "10ms"}).address)
     with pytest.raises(podherd.NotFound):

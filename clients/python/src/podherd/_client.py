@@ -1,15 +1,17 @@
 """The blocking client."""
 
-import threading
+import os
 import time
 import weakref
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import grpc
+from google.protobuf.message import Message
 from typing_extensions import Self, Unpack
 
-from podherd import _warnings, v1
+from podherd import _fork, _warnings, v1
 from podherd._endpoint import DEFAULT_ADDRESS, Channels, Endpoint, Security
 from podherd._errors import Error, translated
 from podherd._events import has_ended
@@ -40,7 +42,7 @@ WatchT = TypeVar("WatchT", bound=BaseWatch[Any])
 
 
 class Client:
-    """A connection to podherd, for one cluster. It can be shared between threads.
+    """A connection to podherd, for one cluster. It can be shared between threads, and inherited by a fork.
 
     `timeout` bounds each call that has a single answer. A call that yields steps begins when you iterate.
     """
@@ -52,7 +54,6 @@ class Client:
         self._timeout = seconds(timeout)
         self._channels = Channels(Endpoint(address, **security), grpc.insecure_channel, grpc.secure_channel)
         self._watches: weakref.WeakSet[BaseWatch[Any]] = weakref.WeakSet()
-        self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
         return self
@@ -62,7 +63,7 @@ class Client:
 
     def close(self) -> None:
         """Ends every watch and call."""
-        with self._lock:
+        with _fork.lock:
             for watch in self._watches:
                 watch.close()
             for channel in self._channels.close():
@@ -154,7 +155,8 @@ class Client:
             tail_lines=tail_lines,
             follow=follow,
         )
-        return self._follow(self._stub().GetTaskLogs, request, seconds(timeout))
+        self._channels.require_open()
+        return self._follow("GetTaskLogs", request, seconds(timeout))
 
     def kill_task(self, *, grace_period: Seconds | None = None, reason: str = "", **name: Unpack[TaskName]) -> v1.Task:
         """Deletes an unfinished task's pod. Returns once the deletion has begun, and logs any warning of podherd's."""
@@ -171,13 +173,13 @@ class Client:
         return self._keep(JobWatch(self._channels, JobTracker(request, unfinished, remember), self._timeout))
 
     def wait_for_job(
-        self, name: str = "", *, namespace: str = "", uid: str = "", timeout: Seconds | None = None
+        self, name: str = "", *, namespace: str = "", uid: str | None = "", timeout: Seconds | None = None
     ) -> v1.Job:
         """Waits for the verdict of the Job that `get_job` names now, through any outage.
 
         A name means its newest Job, even one that you just created. A `uid` means that Job alone.
         """
-        request = v1.GetJobRequest(cluster=self._cluster, namespace=namespace, name=name, uid=uid)
+        request = v1.GetJobRequest(cluster=self._cluster, namespace=namespace, name=name, uid=uid or "")
         waiter = JobWaiter(request, seconds(timeout))
         job = self._find_job(waiter)
         if has_ended(job):
@@ -216,12 +218,14 @@ class Client:
         request = build(
             v1.ShutdownSidecarRequest, options, cluster=self._cluster, namespace=namespace, pod_name=pod_name
         )
-        return self._follow(self._stub().ShutdownSidecar, request, seconds(timeout))
+        self._channels.require_open()
+        return self._follow("ShutdownSidecar", request, seconds(timeout), is_repeatable=True)
 
     def drain_node(self, node: str, **options: Unpack[DrainOptions]) -> Generator[v1.DrainNodeResponse, None, None]:
         """Cordons a node and empties it. The drain goes on if you stop reading; a second call attaches to it."""
         request = build(v1.DrainNodeRequest, options, cluster=self._cluster, node=node)
-        return self._follow(self._stub().DrainNode, request)
+        self._channels.require_open()
+        return self._follow("DrainNode", request)
 
     def list_drains(self) -> list[v1.Drain]:
         """Each drain, and what holds it."""
@@ -236,7 +240,8 @@ class Client:
     ) -> Generator[v1.ResumeNodesResponse, None, None]:
         """Lifts podherd's cordons, and waits for the nodes to be healthy."""
         request = build(v1.ResumeNodesRequest, options, cluster=self._cluster, nodes=nodes)
-        return self._follow(self._stub().ResumeNodes, request)
+        self._channels.require_open()
+        return self._follow("ResumeNodes", request)
 
     def get_server_info(self) -> v1.GetServerInfoResponse:
         """The server's version, clusters, profiles and limits."""
@@ -244,7 +249,7 @@ class Client:
 
     def _keep(self, watch: WatchT) -> WatchT:
         """So that `close` ends it."""
-        with self._lock:
+        with _fork.lock:
             self._channels.require_open()
             self._watches.add(watch)
         return watch
@@ -252,30 +257,42 @@ class Client:
     def _find_job(self, waiter: JobWaiter) -> v1.Job:
         while True:
             try:
-                with translated():
-                    metadata = self._channels.endpoint.metadata()
-                    return self._stub().GetJob(waiter.request, waiter.time_left(self._timeout), metadata).job
+                stub, metadata = self._stub(), self._channels.endpoint.metadata()
+                with _fork.calling(), translated():
+                    return stub.GetJob(waiter.request, waiter.time_left(self._timeout), metadata).job
             except Error as error:
                 delay = waiter.delay_after(error)
             time.sleep(delay)
 
     def _stub(self) -> PodLifecycleServiceStub:
-        with self._lock:
+        with _fork.lock:
             return PodLifecycleServiceStub(self._channels.shared())
 
     def _ask(self, method: "grpc.UnaryUnaryMultiCallable[RequestT, ResponseT]", request: RequestT) -> ResponseT:
-        with translated():
+        with _fork.calling(), translated():
             return method(request, timeout=self._timeout, metadata=self._channels.endpoint.metadata())
 
     def _follow(
-        self,
-        method: "grpc.UnaryStreamMultiCallable[RequestT, ResponseT]",
-        request: RequestT,
-        timeout: float | None = None,
-    ) -> Generator[ResponseT, None, None]:
-        call = method(request, timeout=timeout, metadata=self._channels.endpoint.metadata())
-        try:
-            with translated():
-                yield from call
-        finally:
-            call.cancel()
+        self, name: str, request: Message, timeout: float | None = None, *, is_repeatable: bool = False
+    ) -> Generator[Any, None, None]:
+        """A repeatable call makes way for a fork, and begins again after it."""
+        pid, deadline = os.getpid(), None if timeout is None else time.monotonic() + timeout
+        while True:
+            with ExitStack() as stack:
+                with _fork.lock:
+                    method = getattr(self._stub(), name)
+                    call = _fork.owned(method(request, timeout=timeout, metadata=self._channels.endpoint.metadata()))
+                    was_cancelled = stack.enter_context(_fork.cancelling(call)) if is_repeatable else None
+                try:
+                    with translated():
+                        for step in call:
+                            yield step
+                            _fork.require_process(pid)
+                    return
+                except Error:
+                    if not (was_cancelled and was_cancelled.is_set()):
+                        raise
+                finally:
+                    if pid == os.getpid():
+                        call.cancel()
+            timeout = None if deadline is None else max(deadline - time.monotonic(), 0)

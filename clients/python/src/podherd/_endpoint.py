@@ -10,6 +10,7 @@ from typing import Generic, TypedDict, TypeVar
 
 import grpc
 
+from podherd import _fork
 from podherd._errors import ConfigurationError
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
@@ -104,18 +105,23 @@ class Channels(Generic[ChannelT]):
         self._secure = secure
         self._shared: list[ChannelT] = []
         self._shared_pems: tuple[bytes | None, ...] | None = None
+        self._pid = os.getpid()
         self.is_closed = False
 
     def open(self) -> ChannelT:
         """A channel with a connection of its own, which the caller closes."""
         endpoint = self.endpoint
-        if not endpoint.uses_tls:
-            return self._plain(endpoint.address, endpoint.options())
-        return self._secure(endpoint.address, grpc.ssl_channel_credentials(*endpoint.pems()), endpoint.options())
+        _fork.require_usable_grpc(is_asyncio=self._plain is grpc.aio.insecure_channel)
+        with _fork.lock:
+            if not endpoint.uses_tls:
+                return _fork.owned(self._plain(endpoint.address, endpoint.options()))
+            credentials = grpc.ssl_channel_credentials(*endpoint.pems())
+            return _fork.owned(self._secure(endpoint.address, credentials, endpoint.options()))
 
     def shared(self) -> ChannelT:
         """Replaced when a certificate is renewed. The old one stays open for the calls that it carries."""
         self.require_open()
+        self._forget_inherited()
         if (pems := self.endpoint.pems()) != self._shared_pems:
             self._shared.append(self.open())
             self._shared_pems = pems
@@ -133,7 +139,13 @@ class Channels(Generic[ChannelT]):
     def close(self) -> list[ChannelT]:
         """Returns the shared channels, for the caller to close in its own way."""
         self.is_closed = True
-        return self._shared
+        self._forget_inherited()
+        channels, self._shared = self._shared, []
+        return channels
+
+    def _forget_inherited(self) -> None:
+        if self._pid != os.getpid():
+            self._pid, self._shared, self._shared_pems = os.getpid(), [], None
 
 
 def _read(setting: str, file: File) -> bytes:

@@ -97,6 +97,7 @@ class Tracker(ABC, Generic[ItemT, EventT]):
         self._unseen_ended: set[str] = set()
         self._has_snapshot = False
         self._owes_synced = False
+        self._resumes_quietly = False
         self._lookups_are_due = False
         self._is_live = True
         self._was_accepted = False
@@ -115,6 +116,14 @@ class Tracker(ABC, Generic[ItemT, EventT]):
         self._has_heard = self._has_heartbeat = self._has_snapshot = False
         return self._request
 
+    @property
+    def is_past_snapshot(self) -> bool:
+        return self._has_snapshot or self._resumes_quietly
+
+    def interrupted(self) -> None:
+        """The client itself hung up, so resuming is no news."""
+        self._resumes_quietly = self.is_past_snapshot
+
     def fell_silent(self) -> Error:
         # A server that answers but is never heard to beat may have a longer interval than was assumed.
         if self._has_heard and not self._has_heartbeat:
@@ -123,6 +132,7 @@ class Tracker(ABC, Generic[ItemT, EventT]):
 
     def disconnected(self, error: Error | ConfigurationError, now: float) -> list[Health]:
         """Raises the error if calling again can't help."""
+        self._resumes_quietly = False
         # A stream can outlive its credentials, and their files can be late, or empty while they are replaced.
         if isinstance(error, Unauthenticated | ConfigurationError):
             if self._refused_since is None:
@@ -149,11 +159,12 @@ class Tracker(ABC, Generic[ItemT, EventT]):
                 return self._remove(message.removed.uid)
             case "reset":
                 log.info("the watch starts again from a snapshot: %s", message.reset.reason)
-                self._has_snapshot = False
+                self._has_snapshot = self._resumes_quietly = False
                 self._unseen_open = dict.fromkeys(self._open)
                 self._unseen_ended = self._verdicts.present()
             case "synced":
-                self._has_snapshot = self._owes_synced = self._lookups_are_due = True
+                self._has_snapshot = self._lookups_are_due = True
+                self._owes_synced |= not self._resumes_quietly
                 while self._unseen_ended:
                     self._verdicts.mark_gone(self._unseen_ended.pop())
             case "heartbeat":

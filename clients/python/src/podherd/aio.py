@@ -180,10 +180,10 @@ class Client:
         )
 
     async def wait_for_job(
-        self, name: str = "", *, namespace: str = "", uid: str = "", timeout: Seconds | None = None
+        self, name: str = "", *, namespace: str = "", uid: str | None = "", timeout: Seconds | None = None
     ) -> v1.Job:
         """Waits for the verdict of the Job that `get_job` names now, through any outage."""
-        request = v1.GetJobRequest(cluster=self._cluster, namespace=namespace, name=name, uid=uid)
+        request = v1.GetJobRequest(cluster=self._cluster, namespace=namespace, name=name, uid=uid or "")
         waiter = JobWaiter(request, seconds(timeout))
         with suppress(asyncio.TimeoutError):
             async with time_limit(seconds(timeout)):
