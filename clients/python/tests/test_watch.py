@@ -1,5 +1,7 @@
 """Both watches through faults of a real podherd."""
 
+import asyncio
+import gc
 import signal
 import sqlite3
 import subprocess
@@ -8,9 +10,10 @@ import time
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+import podherd
 from podherd import Amended, Ended, Health, Removed, Synced, Updated, v1
-from support.clients import Recorder
-from support.waiting import eventually
+from support.clients import BlockingAio, Recorder
+from support.waiting import PATIENCE, eventually
 
 MINE = {"owner": "me"}
 
@@ -84,6 +87,79 @@ def test_closing_the_client_ends_a_watch_even_in_an_outage(client, server, space
     client.close()
     eventually("the watch to end", lambda: not watch.thread.is_alive())
     assert watch.error is None
+
+
+def connections_to(server):
+    """The local ends of the established ones."""
+    port = f":{int(server.address.rpartition(':')[2]):04X}"
+    tables = [table for table in (Path("/proc/net/tcp"), Path("/proc/net/tcp6")) if table.exists()]
+    rows = [line.split() for table in tables for line in table.read_text().splitlines()]
+    return {row[1] for row in rows if row[2].endswith(port) and row[3] == "01"}
+
+
+def test_watches_on_one_connection_outlive_each_other_and_a_restart(server, space):
+    async def until(kind, watch):
+        while not isinstance(event := await anext(watch), kind):
+            pass
+        return event
+
+    async def all_until(kind, watches):
+        return await asyncio.gather(*(until(kind, watch) for watch in watches))
+
+    async def scenario():
+        async with podherd.aio.Client(server.address, one_connection=True) as client:
+            closed, cancelled, *watches = [client.watch(namespaces=[space.name]) for _ in range(5)]
+            await all_until(Synced, [closed, cancelled, *watches])
+            await client.get_server_info()
+            [connection] = connections_to(server)
+
+            await closed.aclose()
+            reader = asyncio.create_task(anext(cancelled))
+            await asyncio.sleep(0)
+            reader.cancel()
+            await asyncio.wait([reader])
+            assert reader.cancelled()
+            space.start("task")
+            assert [type(await anext(watch)) for watch in watches] == [Updated] * 3
+            assert connections_to(server) == {connection}
+
+            server.kill()
+            space.finish("task")
+            server.start()
+            assert [event.task.pod_name for event in await all_until(Ended, watches)] == ["task"] * 3
+            assert len(connections_to(server)) == 1
+
+    asyncio.run(asyncio.wait_for(scenario(), PATIENCE))
+
+
+def test_one_connection_is_replaced_after_silence_and_its_watches_end_with_the_client(server, space):
+    client = BlockingAio(server.address, one_connection=True)
+    watches = [Recorder(client.watch(namespaces=[space.name])) for _ in range(3)]
+    for watch in watches:
+        watch.until(Synced)
+    [silent] = connections_to(server)
+    # Until a heartbeat has told their interval, a watch is patient for much longer.
+    time.sleep(1)
+
+    server.process.send_signal(signal.SIGSTOP)
+    for watch in watches:
+        watch.until(Health)
+    server.process.send_signal(signal.SIGCONT)
+    for watch in watches:
+        watch.until(Synced, 2)
+    assert connections_to(server) - {silent}
+
+    client.close()
+    for watch in watches:
+        watch.thread.join(PATIENCE)
+        assert (watch.thread.is_alive(), watch.error) == (False, None)
+
+    def are_closed():
+        # An old grpcio keeps a connection until its calls are freed.
+        gc.collect()
+        return not connections_to(server)
+
+    eventually("the connections to close", are_closed)
 
 
 def test_the_job_manager_example_mirrors_tasks_through_its_own_restart(server, space, tmp_path):

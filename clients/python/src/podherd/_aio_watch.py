@@ -2,9 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine
 from contextlib import asynccontextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 from async_timeout import timeout as time_limit
@@ -16,6 +16,8 @@ from podherd._events import Health, Synced
 from podherd._tracker import EventT, Silence, Tracker, WatchResponse
 from podherd.v1.service_pb2_grpc import PodLifecycleServiceStub
 
+T = TypeVar("T")
+
 
 async def events(
     channels: Channels[grpc.aio.Channel], tracker: Tracker[Any, EventT], timeout: float | None, is_shared: bool
@@ -25,14 +27,20 @@ async def events(
         try:
             async with _stream(channels, tracker, is_shared) as (stub, messages):
                 while not channels.is_closed:
-                    for event in tracker.received(await _read(messages, tracker)):
+                    read = _read(messages, tracker)
+                    for event in tracker.received(await (_apart(read) if is_shared else read)):
                         yield event
                     while item := tracker.next_lookup():
-                        for event in await _look_up(stub, channels.endpoint, tracker, item, timeout):
+                        if channels.is_closed:
+                            return
+                        lookup = _look_up(stub, channels.endpoint, tracker, item, timeout)
+                        for event in await (_apart(lookup) if is_shared else lookup):
                             yield event
                     for event in tracker.caught_up():
                         yield event
         except (Error, ConfigurationError) as error:
+            if channels.is_closed:
+                return
             for event in tracker.disconnected(error, time.monotonic()):
                 yield event
             await asyncio.sleep(tracker.next_delay())
@@ -52,6 +60,18 @@ async def _stream(
             raise
         finally:
             call.cancel()
+
+
+async def _apart(call: Coroutine[Any, Any, T]) -> T:
+    """Closing a channel raises CancelledError in its calls, which must not pass for the reader's own cancellation."""
+    task = asyncio.create_task(call)
+    try:
+        await asyncio.wait([task])
+    finally:
+        task.cancel()
+    if task.cancelled():
+        raise Unavailable("the connection was closed")
+    return task.result()
 
 
 async def _read(messages: AsyncIterator[WatchResponse], tracker: Tracker[Any, Any]) -> WatchResponse:
