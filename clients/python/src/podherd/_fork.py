@@ -26,6 +26,7 @@ importlib.import_module("grpc.experimental")
 # Before this release, a child that is forked during a call shares its parent's epoll set. Each process then gets
 # the other's pointers from it.
 _SHARES_POLLING = tuple(map(int, grpc.__version__.split(".")[:2])) < (1, 80)
+# With this setting gRPC pauses its own threads for a fork.
 _PAUSES_THREADS = os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "").lower() in ("1", "true", "yes")
 # How long a fork waits for the lock, and then for the calls.
 _PATIENCE = 2.0
@@ -82,7 +83,7 @@ def cancelling(call: Any) -> Iterator[threading.Event]:
 
 def require_usable_grpc(*, is_asyncio: bool) -> None:
     """Raises where a new channel would hang this process, or crash its parent."""
-    if _SHARES_POLLING and (_inherits_call or _inherits_poller):
+    if _SHARES_POLLING and not _PAUSES_THREADS and (_inherits_call or _inherits_poller):
         raise RuntimeError(
             f"grpcio {grpc.__version__} can't be used in a process that was forked during a call; "
             "upgrade grpcio, or spawn the process"
@@ -112,7 +113,7 @@ def _before() -> None:
     # With GRPC_ENABLE_FORK_SUPPORT, gRPC may have paused a thread that the lock's holder is waiting for.
     lock.acquire(timeout=_PATIENCE)
     _at_fork[:] = _objects
-    # With that setting gRPC pauses the watches itself, and closing one would wait for a paused thread.
+    # Ending a stream would wait for a paused thread.
     if not _PAUSES_THREADS:
         for interrupt in list(interrupts):
             interrupt()
