@@ -17,7 +17,7 @@ from sqlalchemy import select
 
 import podherd
 from compare_watchers import compare
-from podherd.airflow import _errands, _ledger
+from podherd.airflow import _errands, _fallback, _ledger, _watcher
 from support.airflow import new_task, update
 from support.cluster import Namespace, container, exited, running, statuses, waiting
 from support.waiting import eventually
@@ -253,21 +253,70 @@ def test_tasks_wait_while_podherd_is_down(airflow, server, space, monkeypatch):
     server.kill()
     scheduler = airflow.start_scheduler()
     (runs, runs_pod), (ends, ends_pod), (vanishes, vanishes_pod) = (scheduler.run() for _ in range(3))
-    update(ends, state="success")
-    space.finish(ends_pod)
+    space.finish(ends_pod, 1)
     space.delete(vanishes_pod)
     some_searches_later = time.monotonic() + 1.5
     scheduler.until("time to pass", lambda: time.monotonic() > some_searches_later)
     assert len(scheduler.executor.running) == 3
 
     server.start()
-    assert scheduler.result(ends) == SUCCESS
+    assert scheduler.result(ends) == failed("Error")
     assert scheduler.result(vanishes) == failed("PodNotFound")
     assert scheduler.executor.running == {runs.key}
     server.kill()
     space.delete(runs_pod)
     server.start()
     assert scheduler.result(runs) == failed("PodNotFound")
+
+
+def test_a_recorded_outcome_frees_its_slot_while_podherd_is_down_and_its_pod_goes_later(airflow, server, space):
+    scheduler = airflow.start_scheduler()
+    (runs, _), (ends, pod) = scheduler.run(), scheduler.run()
+    server.kill()
+    update(ends, state="success")
+    space.finish(pod)
+    scheduler.until("the slot to be free", lambda: scheduler.executor.running == {runs.key})
+    server.start()
+    scheduler.until("the pod's deletion", lambda: space.pod(pod) is None)
+    assert scheduler.results(ends) == []
+
+
+def test_the_providers_watcher_stands_in_and_no_result_is_given_twice(airflow, server, space, monkeypatch):
+    monkeypatch.setattr(_fallback, "log", log := Mock())
+    monkeypatch.setattr(_fallback, "Stats", stats := Mock())
+    airflow.configure("podherd", fallback_after=0)
+    scheduler = airflow.start_scheduler()
+    (before, before_pod), (during, during_pod), (after, after_pod) = (scheduler.run() for _ in range(3))
+    space.finish(before_pod, 1)
+    scheduler.result(before)
+
+    server.kill()
+    space.finish(during_pod, 1)
+    assert scheduler.result(during)[0] == "failed"
+    assert stats.gauge.call_args.args == ("podherd.executor.fallback", 1)
+    server.start()
+    scheduler.until("podherd's return", lambda: log.info.called)
+    space.preempt(after_pod)
+    assert scheduler.result(after) == failed("Preempted")
+    scheduler.catch_up()
+    assert [len(scheduler.results(ti)) for ti in (before, during, after)] == [1, 1, 1]
+    assert (log.warning.call_count, stats.incr.call_count, stats.gauge.call_args.args[1]) == (1, 1, 0)
+
+
+def test_a_watch_that_is_refused_later_on_is_an_outage(airflow, server, space, monkeypatch):
+    monkeypatch.setattr(_watcher, "_RETRY_DELAY_AFTER_REFUSAL", 0.2)
+    monkeypatch.setattr(_watcher, "log", log := Mock())
+    scheduler = airflow.start_scheduler()
+    ti, pod = scheduler.run()
+    scheduler.catch_up()
+    server.kill()
+    server.start("--namespace", "default")
+    scheduler.until("two refusals", lambda: log.error.call_count >= 2)
+    server.kill()
+    space.delete(pod)
+    server.start()
+    assert scheduler.result(ti) == failed("PodNotFound")
+    scheduler.until("the outage's end", lambda: not scheduler.executor.kube_scheduler.kube_watchers[space.name].outage)
 
 
 def test_a_pod_that_podherd_does_not_know_is_not_failed_while_it_exists(airflow, serve, monkeypatch):

@@ -9,23 +9,23 @@ from pathlib import Path
 
 from airflow.cli.cli_parser import get_parser
 from airflow.executors.executor_loader import ExecutorLoader
-from airflow.executors.workloads import ExecuteTask
 from airflow.models.serialized_dag import SerializedDagModel
 from airflow.models.taskinstance import TaskInstance
-from airflow.sdk import timezone
+from airflow.providers.cncf.kubernetes.version_compat import AIRFLOW_V_3_0_PLUS
+from airflow.providers.common.compat.sdk import timezone
 from airflow.utils.db import initdb
 from airflow.utils.session import create_session
 from airflow.utils.state import DagRunState
-from airflow.utils.types import DagRunTriggeredByType, DagRunType
+from airflow.utils.types import DagRunType
 
 from support.cluster import container, running
 from support.waiting import eventually
 
 DAG = """
-from airflow.sdk import DAG, task
+from airflow.providers.common.compat.sdk import DAG, task
 
 with DAG("sales", schedule=None, is_paused_upon_creation=False):
-    task(lambda: None, task_id="load")()
+    task(lambda: None, task_id="load")() >> task(lambda: None, task_id="report")()
 """
 
 _job_ids = itertools.count(1000)
@@ -42,25 +42,34 @@ def prepare_database():
 
 
 def new_task(**columns):
-    """A new run's one task instance."""
+    """A new run's first task instance."""
+    if AIRFLOW_V_3_0_PLUS:
+        from airflow.utils.types import DagRunTriggeredByType
+
+        origin = {"run_after": timezone.utcnow(), "triggered_by": DagRunTriggeredByType.TEST}
+    else:
+        origin = {"execution_date": timezone.utcnow(), "data_interval": (timezone.utcnow(), timezone.utcnow())}
     with create_session() as session:
         run = SerializedDagModel.get_dag("sales", session=session).create_dagrun(
             run_id=f"manual__{timezone.utcnow().isoformat()}_{uuid.uuid4().hex[:4]}",
-            run_after=timezone.utcnow(),
             start_date=timezone.utcnow(),
             run_type=DagRunType.MANUAL,
-            triggered_by=DagRunTriggeredByType.TEST,
             state=DagRunState.RUNNING,
             session=session,
+            **origin,
         )
-        [ti] = run.get_task_instances(session=session)
+        ti = run.get_task_instance("load", session=session)
     return update(ti, **columns)
 
 
-def update(ti, **columns):
+def row_of(ti, session, task_id=None):
+    return session.query(TaskInstance).filter_by(run_id=ti.run_id, task_id=task_id or ti.task_id).one()
+
+
+def update(ti, task_id=None, **columns):
     """Returns the row as it is now."""
     with create_session() as session:
-        row = session.get(TaskInstance, ti.id)
+        row = row_of(ti, session, task_id)
         for column, value in columns.items():
             setattr(row, column, value)
         return row
@@ -104,14 +113,20 @@ class Scheduler:
     def __init__(self, space, job_id):
         self.space = space
         self.events = []
-        self.executor = ExecutorLoader.get_default_executor()
+        self.executor = ExecutorLoader.import_default_executor_cls()[0]()
         self.executor.job_id = job_id
         self.executor.start()
 
     def queue(self, ti=None, **columns):
         ti = update(ti or new_task(try_number=1), state="queued", queued_by_job_id=self.executor.job_id, **columns)
         with create_session() as session:
-            self.executor.queue_workload(ExecuteTask.make(session.get(TaskInstance, ti.id)), session=session)
+            row = row_of(ti, session)
+            if AIRFLOW_V_3_0_PLUS:
+                from airflow.executors.workloads import ExecuteTask
+
+                self.executor.queue_workload(ExecuteTask.make(row), session=session)
+            else:
+                self.executor.queue_command(row, ["airflow", "tasks", "run", row.dag_id, row.task_id, row.run_id])
         return ti
 
     def launch(self, ti=None, space=None, **columns):

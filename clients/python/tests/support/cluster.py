@@ -76,15 +76,15 @@ class Namespace:
             self.api.patch_namespaced_pod_status, name, self.name, patch, _content_type="application/json-patch+json"
         )
 
-    def finish(self, name, code=0):
-        self.report(name, "Failed" if code else "Succeeded", {"base": exited(code)})
+    def finish(self, name, code=0, main="base"):
+        self.report(name, "Failed" if code else "Succeeded", {main: exited(code)})
 
-    def preempt(self, name, code=0):
+    def preempt(self, name, code=0, main="base"):
         """In the order of tests/traces/preempted-exits-0.jsonl, up to the kubelet's last delete."""
         cause = {"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}
-        self.report(name, "Running", {"base": running()}, conditions=[cause | {"lastTransitionTime": now()}])
+        self.report(name, "Running", {main: running()}, conditions=[cause | {"lastTransitionTime": now()}])
         self.delete(name, grace=30)
-        self.finish(name, code)
+        self.finish(name, code, main)
 
     def label(self, name, labels):
         as_json(self.api.patch_namespaced_pod, name, self.name, {"metadata": {"labels": labels}})

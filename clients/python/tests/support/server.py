@@ -17,10 +17,10 @@ class Server:
         self._kubeconfig = kubeconfig
         self.start()
 
-    def start(self):
+    def start(self, *flags):
         """After `kill`, on the same port and with no memory of before."""
         command = [os.environ["PODHERD_BIN"], "serve", "--log-format=json", "--admin-listen=127.0.0.1:0"]
-        command += ["--listen", self.address, "--config", self._config, "--kubeconfig", self._kubeconfig]
+        command += ["--listen", self.address, "--config", self._config, "--kubeconfig", self._kubeconfig, *flags]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(command, stderr=log)
         self.address = eventually("podherd to listen", self._listening)["grpc"]

@@ -4,9 +4,9 @@ import time
 PATIENCE = 90
 
 
-def eventually(what, probe):
-    deadline = time.monotonic() + PATIENCE
+def eventually(what, probe, patience=PATIENCE, pause=0.05):
+    deadline = time.monotonic() + patience
     while not (result := probe()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.05)
+        time.sleep(pause)
     return result

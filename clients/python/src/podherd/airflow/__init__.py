@@ -1,5 +1,35 @@
-"""Airflow's KubernetesExecutor with podherd in place of its pod watcher. Needs `podherd[airflow]`."""
+"""Airflow's executor and pod operator, with podherd's verdicts. Needs `podherd[airflow]`."""
 
-from podherd.airflow._executor import PodherdKubernetesExecutor
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["PodherdKubernetesExecutor"]
+if TYPE_CHECKING:
+    from podherd.airflow._executor import PodherdKubernetesExecutor
+    from podherd.airflow._operator import PodFailed, PodherdKubernetesPodOperator, PodherdPodMixin
+    from podherd.airflow._policy import task_policy
+    from podherd.airflow._trigger import PodherdPodTrigger
+
+__all__ = [
+    "PodFailed",
+    "PodherdKubernetesExecutor",
+    "PodherdKubernetesPodOperator",
+    "PodherdPodMixin",
+    "PodherdPodTrigger",
+    "task_policy",
+]
+
+_MODULES = {
+    "PodFailed": "_operator",
+    "PodherdKubernetesExecutor": "_executor",
+    "PodherdKubernetesPodOperator": "_operator",
+    "PodherdPodMixin": "_operator",
+    "PodherdPodTrigger": "_trigger",
+    "task_policy": "_policy",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Each part is imported on first use: a worker has no use for the executor, and a policy loads before Airflow."""
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,4 +1,4 @@
-"""Everything that waits for podherd. It runs on other threads, and leaves its news in one inbox."""
+"""The calls that the scheduler must not wait for. They run on other threads, and leave their news in one inbox."""
 
 import logging
 import threading
@@ -14,34 +14,12 @@ from kubernetes.client.rest import ApiException
 import podherd
 from podherd import v1
 from podherd._errors import is_transient
-from podherd.airflow import _outcomes
+from podherd.airflow import _outcomes, _task_log
 from podherd.airflow._ledger import Found, Freed, News, Pod, Stray, Vanished
 
 log = logging.getLogger("airflow.executors.podherd")
 
 _RETRY_DELAY = 1.0
-
-
-class Watcher(threading.Thread):
-    """Takes the place of the provider's watcher process, and so has `terminate` and `kill`."""
-
-    def __init__(self, watch: podherd.Watch, inbox: SimpleQueue[News]) -> None:
-        super().__init__(name="podherd-watcher", daemon=True)
-        self.error: Exception | None = None
-        self._watch = watch
-        self._inbox = inbox
-
-    def run(self) -> None:
-        try:
-            for event in self._watch:
-                self._inbox.put(event)
-        except Exception as error:
-            self.error = error
-
-    def terminate(self) -> None:
-        self._watch.close()
-
-    kill = terminate
 
 
 class Errands:
@@ -65,6 +43,9 @@ class Errands:
 
     def find_strays(self, pods: Iterable[Any]) -> None:
         self._run("look for finished pods that a sidecar holds", lambda: self._find_strays(pods))
+
+    def append_to_log(self, ti: Any, line: str) -> None:
+        self._run(f"add to the log of {ti.dag_id}.{ti.task_id}", lambda: _task_log.append(ti, line))
 
     def _run(self, purpose: str, errand: Callable[[], None]) -> None:
         def attempt() -> None:

@@ -6,8 +6,12 @@ from typing import Any
 
 from airflow.providers.cncf.kubernetes.executors import kubernetes_executor_utils
 from airflow.providers.cncf.kubernetes.executors.kubernetes_executor import KubernetesExecutor
+from airflow.providers.common.compat.sdk import Stats
 
+from podherd import v1
+from podherd.airflow import _database
 from podherd.airflow._ledger import WORKER_LABEL, Pod
+from podherd.airflow._retries import Decision
 from podherd.airflow._scheduler import PodherdScheduler
 from podherd.airflow._settings import Settings
 
@@ -36,6 +40,33 @@ class PodherdKubernetesExecutor(KubernetesExecutor):
     def sync(self) -> None:
         self.kube_scheduler.ledger.keep_only(self.running)
         super().sync()
+
+    def _change_state(self, results: Any, **others: Any) -> None:
+        super()._change_state(results, **others)
+        verdict = self.kube_scheduler.verdicts.pop((results.namespace, results.pod_name), None)
+        # A pod that failed before its task began may just have been launched again.
+        if verdict is None or results.key in self.running:
+            return
+        try:
+            self._settle(results.key, verdict)
+        except Exception:
+            self.log.exception("Could not record why the pod %s/%s failed", results.namespace, results.pod_name)
+
+    def _settle(self, key: Any, verdict: v1.Task) -> None:
+        def is_ours(ti: Any) -> bool:
+            """A deferred task resumes under its old key, here or with another scheduler."""
+            return str(ti.queued_by_job_id) == self.scheduler_job_id and not self.has_task(ti)
+
+        allowed = self.kube_scheduler.settings.infrastructure_retries
+        decision, ti, line = _database.settle(key, verdict, allowed, is_ours)
+        if decision in (Decision.RETRY, Decision.REFUND):
+            self.event_buffer.pop(key, None)
+            self.log.warning("%s: %s", key, line)
+            Stats.incr("podherd.executor.infrastructure_retries")
+        if line:
+            # The row is no longer in a session, and names the log's file.
+            ti.try_number = key.try_number
+            self.kube_scheduler.errands.append_to_log(ti, line)
 
     def try_adopt_task_instances(self, tis: Any) -> Any:
         self._is_adopting = True

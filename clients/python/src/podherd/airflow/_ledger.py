@@ -8,6 +8,7 @@ from collections.abc import Collection, Container, Hashable, Mapping
 from dataclasses import dataclass
 
 from airflow.providers.cncf.kubernetes.executors.kubernetes_executor_types import (
+    ADOPTED,
     POD_EXECUTOR_DONE_KEY,
     POD_REVOKED_KEY,
     FailureDetails,
@@ -65,18 +66,37 @@ class Vanished:
     pod: Pod
 
 
-News = Event | Stray | Freed | Found | Vanished
+@dataclass(frozen=True)
+class ProviderResult:
+    """What the provider's own watcher saw, while it stands in for podherd."""
+
+    namespace: str
+    name: str
+    state: str | None
+    failure: FailureDetails | None
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """A worker has recorded its task's outcome, and podherd can't be asked about its pod."""
+
+    key: Hashable
+
+
+News = Event | Stray | Freed | Found | Vanished | ProviderResult | Recorded
 
 
 @dataclass(frozen=True)
 class Report:
     pod: Pod
     failure: FailureDetails | None
+    # Of a failure that podherd has judged.
+    verdict: v1.Task | None = None
 
 
 @dataclass(frozen=True)
 class Release:
-    """Free the slot and report nothing: the pod is someone else's now."""
+    """Free the slot and report nothing: the pod is someone else's now, or Airflow has the outcome."""
 
     pod: Pod
 
@@ -89,6 +109,13 @@ class CleanUp:
 
 
 @dataclass(frozen=True)
+class CleanUpUnjudged:
+    """The same for a pod that podherd has not judged."""
+
+    result: ProviderResult
+
+
+@dataclass(frozen=True)
 class StopSidecars:
     task: v1.Task
 
@@ -98,7 +125,7 @@ class Search:
     pod: Pod
 
 
-Action = Report | Release | CleanUp | StopSidecars | Search
+Action = Report | Release | CleanUp | CleanUpUnjudged | StopSidecars | Search
 
 
 class Ledger:
@@ -132,6 +159,12 @@ class Ledger:
     def current(self, uid: str, labels: Mapping[str, str]) -> Pod | None:
         return self._by_mark.get(uid) or self._by_mark.get(labels.get(LAUNCH_LABEL, ""))
 
+    def keys(self) -> list[Hashable]:
+        return list(self._by_key)
+
+    def named(self, namespace: str, name: str) -> Pod | None:
+        return next((pod for pod in self._by_key.values() if (pod.namespace, pod.name) == (namespace, name)), None)
+
     def hear(self, news: News, now: float) -> list[Action]:
         match news:
             case Updated(task) | Ended(task) | Amended(task) | Removed(task):
@@ -158,6 +191,16 @@ class Ledger:
                 self.forget(pod.key)
                 message = "the pod vanished before podherd saw it"
                 return [Report(pod, FailureDetails(pod_reason="PodNotFound", pod_message=message))]
+            case Recorded(key) if pod := self._by_key.get(key):
+                self.forget(key)
+                return [Release(pod)]
+            case ProviderResult(namespace, name, state, failure) if pod := self.named(namespace, name):
+                self.forget(pod.key)
+                if state == ADOPTED:
+                    return [Release(pod)]
+                return [Report(pod, failure or FailureDetails(pod_reason="Unknown") if state else None)]
+            case ProviderResult(state=state) if state != ADOPTED:
+                return [CleanUpUnjudged(news)]
         return []
 
     def tick(self, now: float) -> list[Action]:
@@ -224,5 +267,6 @@ class Ledger:
     def _conclude(self, task: v1.Task) -> list[Action]:
         if pod := self.current(task.uid, task.labels):
             self.forget(pod.key)
-            return [Report(pod, _outcomes.failure(task))]
+            failure = _outcomes.failure(task)
+            return [Report(pod, failure, task if failure else None)]
         return [] if task.pod_deleted else [CleanUp(task)]

@@ -16,19 +16,19 @@ _CONTAINER_STATES = {
 
 def is_held(task: v1.Task) -> bool:
     """Whether a sidecar keeps the pod of an ended task alive."""
-    return bool(_lingering(task, v1.CONTAINER_ROLE_SIDECAR))
+    return bool(lingering(task, v1.CONTAINER_ROLE_SIDECAR))
 
 
 def has_working_helper(task: v1.Task, fatal_reasons: Collection[str]) -> bool:
     """For an ended task. A helper that can't start would be waited for in vain."""
     return any(
         helper.state != v1.CONTAINER_STATE_WAITING or helper.reason not in fatal_reasons
-        for helper in _lingering(task, v1.CONTAINER_ROLE_HELPER)
+        for helper in lingering(task, v1.CONTAINER_ROLE_HELPER)
     )
 
 
-def _lingering(task: v1.Task, role: int) -> list[v1.Container]:
-    """A killed task's pod is on its way out anyway."""
+def lingering(task: v1.Task, role: int) -> list[v1.Container]:
+    """The containers of an ended task that still run or wait. A killed task's pod is on its way out anyway."""
     if task.pod_deleted or task.pod_phase in ("Succeeded", "Failed") or task.state == v1.TASK_STATE_KILLED:
         return []
     return [each for each in task.containers if each.role == role and each.state != v1.CONTAINER_STATE_TERMINATED]

@@ -1,0 +1,144 @@
+"""The executor's infrastructure retries, and the cause that it records. The tests play the kubelet and the worker."""
+
+import json
+from datetime import datetime, timedelta, timezone
+from pathlib import Path
+from unittest.mock import Mock
+
+import pytest
+from airflow.configuration import conf
+from airflow.models.dagrun import DagRun
+from airflow.models.log import Log
+from airflow.models.taskinstancehistory import TaskInstanceHistory
+from airflow.utils.session import create_session
+
+from podherd import v1
+from podherd.airflow import _task_log
+from podherd.airflow._retries import Decision, Instance, decide, may_retry
+from support.airflow import AIRFLOW_V_3_0_PLUS, new_task, update
+from support.waiting import eventually
+
+NOON = datetime(2026, 1, 1, 12, tzinfo=timezone.utc)
+BEFORE, AFTER = NOON - timedelta(seconds=5), NOON + timedelta(seconds=5)
+PREEMPTED = ("failed", "Pod failed because of Preempted")
+
+
+def events(ti):
+    with create_session() as session:
+        return [(row.event, row.extra) for row in session.query(Log).filter_by(run_id=ti.run_id, owner="podherd")]
+
+
+def added_log(ti):
+    files = Path(conf.get("logging", "base_log_folder")).rglob(f"attempt={ti.try_number}.log.podherd.log")
+    return "".join(file.read_text() for file in files if ti.run_id in str(file))
+
+
+def may_retry_flag(space, pod):
+    return any(each["name"] == "PODHERD_MAY_RETRY" for each in space.pod(pod)["spec"]["containers"][0]["env"])
+
+
+def retried(scheduler, ti):
+    """Returns the task instance as Airflow would schedule it next."""
+    scheduler.until("the retry", lambda: update(ti).state is None)
+    assert (scheduler.results(ti), ti.key in scheduler.executor.running) == ([], False)
+    return update(ti, try_number=ti.try_number + 1)
+
+
+@pytest.mark.parametrize(
+    ("instance", "verdict", "expected"),
+    [
+        (Instance("running", 1, 0, None, 0), {}, Decision.RETRY),
+        (Instance("running", 1, 0, None, 1), {}, Decision.FAIL),
+        (Instance("running", 1, 0, None, 0), {"retryable": False}, Decision.FAIL),
+        (Instance("success", 1, 0, AFTER, 0), {}, Decision.IGNORE),
+        (Instance("deferred", 1, 0, None, 0), {}, Decision.IGNORE),
+        (Instance("restarting", 1, 0, None, 0), {}, Decision.IGNORE),
+        (Instance("failed", 1, 0, AFTER, 0), {}, Decision.RETRY),
+        (Instance("failed", 1, 0, BEFORE, 0), {}, Decision.FAIL),
+        (Instance("failed", 1, 0, AFTER, 0), {"stop_confirmed": False}, Decision.FAIL),
+        (Instance("up_for_retry", 1, 1, BEFORE, 0), {}, Decision.FAIL),
+        (Instance("up_for_retry", 1, 1, AFTER, 0), {"retryable": False}, Decision.FAIL),
+        (Instance("up_for_retry", 1, 0, AFTER, 0), {"retryable": False}, Decision.TAKE_RETRY_BACK),
+        (Instance("queued", 2, 1, AFTER, 0), {}, Decision.REFUND),
+        (Instance("success", 2, 1, AFTER, 0), {}, Decision.IGNORE),
+    ],
+)
+def test_what_a_failed_pod_means_for_its_task(instance, verdict, expected):
+    task = v1.Task(**{"retryable": True, "stop_confirmed": True} | verdict)
+    task.history.add(state=v1.TASK_STATE_TERMINATING).time.FromDatetime(NOON)
+    assert decide(instance, 1, task, allowed=1) is expected
+
+
+def test_a_try_that_was_never_settled_is_the_last():
+    assert [may_retry(Instance("queued", number, 0, None, 0), allowed=5) for number in (1, 2)] == [True, False]
+
+
+def test_by_default_there_is_no_retry_but_the_cause_is_recorded(airflow, space):
+    scheduler = airflow.start_scheduler()
+    ti, pod = scheduler.run()
+    assert not may_retry_flag(space, pod)
+    space.preempt(pod)
+    assert scheduler.result(ti) == PREEMPTED
+    [(event, extra)] = events(ti)
+    assert (event, update(ti).max_tries) == ("pod failed", 0)
+    assert f"{pod} ended KILLED, Preempted" in extra
+    eventually("the cause in the task's log", lambda: extra in added_log(ti))
+
+
+def test_retries_are_counted_across_schedulers_until_the_task_is_cleared(airflow, space):
+    airflow.configure("podherd", infrastructure_retries=2)
+    ti = None
+    for number in (1, 2):
+        scheduler = airflow.start_scheduler()
+        ti, pod = scheduler.run(ti=ti)
+        assert may_retry_flag(space, pod)
+        space.preempt(pod)
+        ti = retried(scheduler, ti)
+        assert (ti.max_tries, json.loads(events(ti)[-1][1])["retry"]) == (number, number)
+    with create_session() as session:
+        assert session.query(TaskInstanceHistory).filter_by(run_id=ti.run_id).count() == 2
+
+    ti, pod = scheduler.run(ti=ti)
+    assert not may_retry_flag(space, pod)
+    space.preempt(pod)
+    assert scheduler.result(ti) == PREEMPTED
+
+    ti, pod = scheduler.run(ti=update(ti, max_tries=3, try_number=4))
+    space.preempt(pod)
+    assert retried(scheduler, ti).max_tries == 4
+
+
+def test_neither_a_success_nor_a_tasks_own_failure_is_run_again(airflow, space):
+    airflow.configure("podherd", infrastructure_retries=1)
+    scheduler = airflow.start_scheduler()
+    (succeeds, succeeds_pod), (fails, fails_pod) = scheduler.run(), scheduler.run()
+    update(succeeds, state="success")
+    space.preempt(succeeds_pod)
+    space.finish(fails_pod, 1)
+    scheduler.result(succeeds), scheduler.result(fails)
+    assert [(update(ti).state, update(ti).max_tries) for ti in (succeeds, fails)] == [("success", 0), ("running", 0)]
+    assert events(succeeds) == []
+
+
+def test_a_worker_that_wrote_failed_on_sigterm_has_its_run_reopened(airflow, space):
+    airflow.configure("podherd", infrastructure_retries=1)
+    scheduler = airflow.start_scheduler()
+    ti, pod = scheduler.run()
+    space.preempt(pod)
+    update(ti, state="failed", end_date=datetime.now(timezone.utc))
+    update(ti, "report", state="upstream_failed")
+    with create_session() as session:
+        session.query(DagRun).filter_by(run_id=ti.run_id).update({"state": "failed"})
+    retried(scheduler, ti)
+    with create_session() as session:
+        assert session.query(DagRun).filter_by(run_id=ti.run_id).one().state == "queued"
+    assert update(ti, "report").state is None
+
+
+@pytest.mark.skipif(not AIRFLOW_V_3_0_PLUS, reason="Airflow 2 gets the line in its local logs only")
+def test_the_cause_is_uploaded_to_remote_logs(airflow, monkeypatch):
+    airflow.configure("logging", remote_logging=True)
+    monkeypatch.setattr("airflow.sdk.log.load_remote_log_handler", lambda: remote)
+    remote, ti = Mock(), new_task(try_number=1)
+    _task_log.append(ti, "100% evicted")
+    assert Path(remote.upload.call_args.args[0]).read_text().endswith("100% evicted\n")
