@@ -113,7 +113,7 @@ async fn the_tail_is_of_the_run_that_crashed_and_of_the_container_that_was_inter
     let spec = merged(pod_spec(json!({"restartPolicy": "OnFailure"})), json!({"backoffLimit": 1}));
     cluster.create(&job(&namespace, "restarts", script, spec)).await;
     let mut two = task(&namespace, "two", "trap 'echo last words; exit 0' TERM; echo up; sleep 600 & wait");
-    let done = merged(two["spec"]["containers"][0].clone(), json!({"name": "done", "command": ["echo", "done"]}));
+    let done = merged(task(&namespace, "two", "echo done")["spec"]["containers"][0].take(), json!({"name": "done"}));
     two["spec"]["containers"].as_array_mut().unwrap().insert(0, done);
     let two = cluster.create(&two).await;
 
