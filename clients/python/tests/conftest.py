@@ -16,6 +16,8 @@ for name in [name for name in os.environ if name.startswith("AIRFLOW")]:
 os.environ["AIRFLOW_HOME"] = _airflow_home.name
 os.environ["AIRFLOW__CORE__LOAD_EXAMPLES"] = "False"
 os.environ["AIRFLOW__CORE__EXECUTOR"] = "podherd.airflow.PodherdKubernetesExecutor"
+# Airflow 2 refuses SQLite to any executor but its sequential one.
+os.environ["_AIRFLOW__SKIP_DATABASE_EXECUTOR_COMPATIBILITY_CHECK"] = "1"
 
 
 @pytest.fixture(scope="session")

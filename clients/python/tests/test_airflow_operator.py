@@ -98,6 +98,7 @@ def test_a_pod_that_its_node_refuses_is_retried_and_a_fixed_name_waits_to_be_fre
     time.sleep(3)
     assert not attempt.is_done()
     as_json(space.api.patch_namespaced_pod, pod, space.name, {"metadata": {"finalizers": None}})
+    space.delete(pod)
     space.finish(attempt.next_pod("base"))
     assert attempt.result() is None
 

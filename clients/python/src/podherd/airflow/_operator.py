@@ -120,6 +120,14 @@ class PodherdPodMixin(_Operator):  # type: ignore[misc]
                 remote_pod = _in_phase(remote_pod, "Succeeded")
         super().cleanup(pod, remote_pod, *args, **kwargs)
 
+    def patch_already_checked(self, pod: Any, *, reraise: bool = True) -> None:
+        """The label keeps a retry from attaching to the pod. Spark's operator sets it only on an up-to-date copy."""
+        verdict = self._watched.verdict if self._watched else None
+        if verdict is None:
+            super().patch_already_checked(pod, reraise=reraise)
+        elif not verdict.pod_deleted:
+            KubernetesPodOperator.patch_already_checked(self, pod, reraise=reraise)
+
     def _watch(self, pod: Any) -> WatchedPod:
         if self._watched is None:
             # The provider discards the pod that the API server gave back, and names can be reused.
@@ -139,6 +147,7 @@ class PodherdPodMixin(_Operator):  # type: ignore[misc]
             is_skip = isinstance(error, AirflowSkipException) and not was_cut_short(verdict)
             if is_skip or not (verdict and is_failure(verdict)):
                 raise
+            self.log.debug("The verdict takes the place of the provider's error", exc_info=True)
             result = None
 
         watched = self._watched
