@@ -112,6 +112,7 @@ class Channels(Generic[ChannelT]):
         """A channel with a connection of its own, which the caller closes."""
         endpoint = self.endpoint
         _fork.require_usable_grpc(is_asyncio=self._plain is grpc.aio.insecure_channel)
+        _fork.keep_grpc_running(endpoint.address)
         with _fork.lock:
             if not endpoint.uses_tls:
                 return _fork.owned(self._plain(endpoint.address, endpoint.options()))

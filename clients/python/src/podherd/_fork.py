@@ -38,6 +38,7 @@ _objects: weakref.WeakSet[Any] = weakref.WeakSet()
 _calls: set[object] = set()
 # Each ends a stream, whose reader begins it again after the fork.
 interrupts: set[Callable[[], None]] = set()
+_anchor: list[grpc.Channel] = []
 _at_fork: list[Any] = []
 _was_calling = _was_polling = False
 _inherits_call = _inherits_poller = False
@@ -48,6 +49,13 @@ def owned(grpc_object: T) -> T:
     with lock:
         _objects.add(grpc_object)
     return grpc_object
+
+
+def keep_grpc_running(address: str) -> None:
+    """Holds a channel that never connects. gRPC shuts down with its last channel, and a fork must not meet that."""
+    with lock:
+        if not _anchor:
+            _anchor.append(owned(grpc.insecure_channel(address)))
 
 
 @contextmanager
