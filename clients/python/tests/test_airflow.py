@@ -18,7 +18,7 @@ from sqlalchemy import select
 import podherd
 from compare_watchers import compare
 from podherd.airflow import _errands, _fallback, _ledger, _watcher
-from support.airflow import new_task, update
+from support.airflow import new_task, update, workers_job
 from support.cluster import Namespace, container, exited, running, statuses, waiting
 from support.waiting import eventually
 
@@ -119,13 +119,13 @@ def test_a_real_scheduler_fails_a_preempted_task_that_exits_0(airflow, space):
     with subprocess.Popen([sys.executable, "-m", "airflow", "scheduler", "--skip-serve-logs"]) as scheduler:
         try:
             [pod] = eventually("the scheduler to launch a pod", space.pods)
-            update(ti, state="running")
+            update(ti, state="running", **workers_job())
             space.preempt(pod["metadata"]["name"])
             eventually("the task to fail", lambda: update(ti).state == "failed")
         finally:
             scheduler.terminate()
     with create_session() as session:
-        assert any("Pod failed because of Preempted" in (extra or "") for extra in session.scalars(select(Log.extra)))
+        assert any("ended KILLED, Preempted" in (extra or "") for extra in session.scalars(select(Log.extra)))
 
 
 def test_a_launch_is_retried_and_its_first_pod_speaks_no_more(airflow, server, space):

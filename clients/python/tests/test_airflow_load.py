@@ -53,7 +53,7 @@ async def measure(kind, space, server):
         space.finish(trigger.pod_name)
     assert {event.payload["status"] for event in await asyncio.gather(*waits)} == {"success"}
     for trigger in triggers:
-        await trigger.hook.close()
+        await trigger.cleanup()
     return reads, to_podherd
 
 

@@ -1,6 +1,9 @@
 """The executor's infrastructure retries, and the cause that it records. The tests play the kubelet and the worker."""
 
 import json
+import os
+import subprocess
+import sys
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from unittest.mock import Mock
@@ -142,3 +145,16 @@ def test_the_cause_is_uploaded_to_remote_logs(airflow, monkeypatch):
     remote, ti = Mock(), new_task(try_number=1)
     _task_log.append(ti, "100% evicted")
     assert Path(remote.upload.call_args.args[0]).read_text().endswith("100% evicted\n")
+
+
+@pytest.mark.skipif(AIRFLOW_V_3_0_PLUS, reason="Airflow 3's workers run in the tier `airflow`")
+@pytest.mark.parametrize(("flag", "state"), [("true", "up_for_retry"), ("", "failed")])
+def test_a_real_airflow_2_worker_records_a_retry_on_sigterm_while_one_is_left(airflow, tmp_path, flag, state):
+    ti, started = new_task(try_number=1, state="queued"), tmp_path / "started"
+    command = [sys.executable, "-m", "airflow", "tasks", "run", ti.dag_id, ti.task_id, ti.run_id, "--local"]
+    with subprocess.Popen(command, env=os.environ | {"PODHERD_MAY_RETRY": flag, "STARTED": str(started)}) as worker:
+        try:
+            eventually("the task to start", started.exists)
+        finally:
+            worker.terminate()
+    assert update(ti).state == state

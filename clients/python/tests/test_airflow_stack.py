@@ -52,7 +52,9 @@ class Disruptor:
             if task.endswith("_deleted"):
                 space.delete(names[0], grace=20)
             else:
-                as_json(space.api.create_namespaced_pod_eviction, names[0], space.name, {"metadata": {"name": names[0]}})
+                as_json(
+                    space.api.create_namespaced_pod_eviction, names[0], space.name, {"metadata": {"name": names[0]}}
+                )
 
 
 def test_an_evicted_operator_pod_is_never_a_success_and_costs_no_retry(stack):
@@ -73,7 +75,9 @@ def test_an_evicted_operator_pod_is_never_a_success_and_costs_no_retry(stack):
         assert all(part in log for part in ("the task's own fault, exit code 3", "no such table")), log
         assert "infrastructure retry" not in log
         assert results[f"{mode}_xcom"] == ("success", 1)
-        assert stack.api(f"dags/operators/dagRuns/run/taskInstances/{mode}_xcom/xcomEntries/return_value")["value"] == 42
+        assert (
+            stack.api(f"dags/operators/dagRuns/run/taskInstances/{mode}_xcom/xcomEntries/return_value")["value"] == 42
+        )
         assert "stopped istio-proxy" in stack.log("operators", f"{mode}_xcom")
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from airflow.cli.cli_parser import get_parser
 from airflow.executors.executor_loader import ExecutorLoader
+from airflow.jobs.job import Job
 from airflow.models.serialized_dag import SerializedDagModel
 from airflow.models.taskinstance import TaskInstance
 from airflow.providers.cncf.kubernetes.version_compat import AIRFLOW_V_3_0_PLUS
@@ -25,7 +26,14 @@ DAG = """
 from airflow.providers.common.compat.sdk import DAG, task
 
 with DAG("sales", schedule=None, is_paused_upon_creation=False):
-    task(lambda: None, task_id="load")() >> task(lambda: None, task_id="report")()
+    @task
+    def load():
+        import os, time
+
+        open(os.environ["STARTED"], "w").close()
+        time.sleep(600)
+
+    load() >> task(lambda: None, task_id="report")()
 """
 
 _job_ids = itertools.count(1000)
@@ -60,6 +68,15 @@ def new_task(**columns):
         )
         ti = run.get_task_instance("load", session=session)
     return update(ti, **columns)
+
+
+def workers_job():
+    """The columns by which an Airflow 2 worker shows that it is alive."""
+    if AIRFLOW_V_3_0_PLUS:
+        return {}
+    with create_session() as session:
+        session.add(job := Job(job_type="LocalTaskJob", state="running"))
+    return {"job_id": job.id}
 
 
 def row_of(ti, session, task_id=None):

@@ -1,15 +1,18 @@
 """Runs a real operator, and its trigger, as Airflow would. The task instance is a stand-in."""
 
 import asyncio
+import functools
 import threading
 import uuid
 from concurrent.futures import Future
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+from airflow.providers.cncf.kubernetes.version_compat import AIRFLOW_V_3_0_PLUS
 from airflow.providers.common.compat.sdk import TaskDeferred, timezone
 
 import podherd.airflow
+from podherd.airflow import _trigger
 from support.cluster import IMAGE, running
 from support.waiting import eventually
 
@@ -36,7 +39,6 @@ class Try:
 
     def __init__(self, space, make_operator, run_id=None, try_number=1, max_tries=0):
         self.space, self.run_id = space, run_id or uuid.uuid4().hex
-        self.triggers = []
         self._known = {pod["metadata"]["uid"] for pod in space.pods()}
         self._make_operator = make_operator
         self._ti = Mock(dag_id="sales", task_id="load", run_id=self.run_id, map_index=-1, start_date=timezone.utcnow())
@@ -64,25 +66,39 @@ class Try:
         return self._outcome.result(timeout=120)
 
     def _run(self):
+        if not AIRFLOW_V_3_0_PLUS:
+            from airflow.models.baseoperator import ExecutorSafeguard
+
+            # Airflow 2 sets this up only on the main thread.
+            ExecutorSafeguard._sentinel.callers = {}
+        try:
+            self._outcome.set_result(self._run_through_deferrals())
+        except BaseException as error:
+            self._outcome.set_exception(error)
+
+    def _run_through_deferrals(self):
         context = {"ti": self._ti, "task_instance": self._ti, "run_id": self.run_id, "dag": SimpleNamespace()}
         event = None
         while True:
+            operator = self._make_operator()
             try:
-                operator = self._make_operator()
-                result = operator.trigger_reentry(context, event) if event else operator.execute(context)
+                return operator.trigger_reentry(context, event) if event else operator.execute(context)
             except TaskDeferred as deferred:
-                self.triggers.append(deferred.trigger)
-                event = asyncio.run(_fire(deferred.trigger))
-            except BaseException as error:
-                return self._outcome.set_exception(error)
-            else:
-                return self._outcome.set_result(result)
+                path, arguments = deferred.trigger.serialize()
+            trigger = getattr(podherd.airflow, path.removeprefix("podherd.airflow."))(**arguments)
+            event = asyncio.run_coroutine_threadsafe(_fire(trigger), _triggerer()).result()
+
+
+@functools.cache
+def _triggerer():
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
 
 
 async def _fire(trigger):
-    path, arguments = trigger.serialize()
-    trigger = getattr(podherd.airflow, path.removeprefix("podherd.airflow."))(**arguments)
-    try:
-        return (await anext(trigger.run())).payload
-    finally:
-        await trigger.hook.close()
+    # The next test has another podherd.
+    _trigger._clients.clear()
+    event = await anext(trigger.run())
+    await trigger.cleanup()
+    return event.payload

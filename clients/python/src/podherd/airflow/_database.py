@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Collection
 from typing import Any
 
+from airflow.jobs.job import Job
 from airflow.models.log import Log
 from airflow.models.taskinstance import TaskInstance
 from airflow.models.taskinstancehistory import TaskInstanceHistory
@@ -54,6 +55,9 @@ def settle(key: Any, verdict: v1.Task, allowed: int, is_ours: Callable[[Any], bo
         if decision is Decision.TAKE_RETRY_BACK:
             # The executor's event then fails it, with its callbacks.
             ti.state = "running"
+        if decision in (Decision.FAIL, Decision.TAKE_RETRY_BACK) and (job_id := getattr(ti, "job_id", None)):
+            # Airflow 2 ignores that event for a running task, and would wait for the worker's heartbeats to age.
+            session.execute(update(Job).filter_by(id=job_id, state="running").values(state="failed"))
         if decision is Decision.RETRY:
             _run_again(ti, session)
         if decision in (Decision.RETRY, Decision.REFUND):

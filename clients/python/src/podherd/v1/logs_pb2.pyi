@@ -108,7 +108,7 @@ class GetTaskLogsResponse(google.protobuf.message.Message):
     container: builtins.str
     """The container that wrote them."""
     note: builtins.str
-    """For a person: what a kept log lacks, if anything. Only in the first piece."""
+    """For a person: what a kept log lacks, or which of several containers podherd chose. Only in the first piece."""
     def __init__(
         self,
         *,
