@@ -9,11 +9,11 @@ from airflow.exceptions import AirflowConfigException
 from airflow.providers.cncf.kubernetes.operators.job import KubernetesJobOperator
 from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator
 from airflow.providers.cncf.kubernetes.operators.spark_kubernetes import SparkKubernetesOperator
-from airflow.providers.common.compat.sdk import DAG, AirflowException, AirflowSkipException
+from airflow.providers.common.compat.sdk import DAG, AirflowException, AirflowFailException, AirflowSkipException
 from kubernetes import client
 
 from podherd import v1
-from podherd.airflow import PodFailed, PodherdKubernetesPodOperator, PodherdPodMixin, _follower, task_policy
+from podherd.airflow import PodFailed, PodherdKubernetesPodOperator, PodherdPodMixin, _follower, _operator, task_policy
 from podherd.airflow._cause import describe
 from support.cluster import as_json, exited, running, waiting
 from support.operators import Try, arguments
@@ -133,6 +133,87 @@ def test_an_unknown_container_is_given_up_on_except_under_the_policy(start, spac
     space.report(waited_for, "Failed", {"base": exited(0), "uploader": exited(1)})
     with pytest.raises(AirflowException, match="returned a failure"):
         switched.result()
+
+
+def test_under_the_policy_a_pod_that_goes_while_another_container_works_is_no_success(start, space, configure):
+    configure("sidecar_timeout", 1)
+    attempt = start(by_policy, sidecars=["uploader"])
+    pod = attempt.next_pod("base", "uploader")
+    space.report(pod, "Running", {"base": exited(0), "uploader": running()})
+    time.sleep(3)
+    space.delete(pod)
+    with pytest.raises(AirflowException, match="uploader had not succeeded"):
+        attempt.result()
+
+
+@pytest.mark.parametrize(("stopped", "expected"), [({"proxy"}, True), (set(), False), ({"base"}, False)])
+def test_under_the_policy_only_a_sidecar_that_podherd_stopped_may_exit_with_an_error(stopped, expected):
+    containers = [Mock(state=Mock(terminated=Mock(exit_code=code))) for code in (0, 143)]
+    containers[0].name, containers[1].name = "base", "proxy"
+    assert (
+        _operator._failed_only_by(Mock(status=Mock(phase="Failed", container_statuses=containers)), stopped) is expected
+    )
+
+
+def test_an_earlier_tries_pod_that_is_being_deleted_is_not_attached_to(start, space):
+    first = start()
+    pod = first.next_pod("base")
+    as_json(space.api.patch_namespaced_pod, pod, space.name, {"metadata": {"finalizers": ["example.com/hold"]}})
+    space.delete(pod, grace=30)
+    second = start(ti={"run_id": first.run_id, "try_number": 2})
+    time.sleep(2)
+    space.finish(pod, 143)
+    space.finish(second.next_pod("base"))
+    assert (second.result(), verdict_of(first).reason) == (None, "Deleted")
+
+
+@pytest.fixture
+def start_plain(space, server, configure):
+    configure("address", server.address)
+    return lambda kind: Try(space, lambda: kind(**arguments(space, config_file=space.kubeconfig)))
+
+
+def test_a_subclass_runs_once_around_a_retry_and_each_of_its_pods_is_judged(start_plain, space, configure):
+    configure("infrastructure_retries", 1)
+    done = []
+
+    class TwoSteps(PodherdKubernetesPodOperator):
+        def execute(self, context):
+            for step in ("extract", "load"):
+                self.pod = self.pod_request_obj = None
+                self.arguments = [*self.arguments, step]
+                super().execute(context)
+                done.append(step)
+
+    attempt = start_plain(TwoSteps)
+    space.preempt(attempt.next_pod("base"))
+    second = attempt.next_pod("base")
+    assert space.pod(second)["spec"]["containers"][0]["args"] == ["extract"]
+    space.finish(second)
+    space.finish(attempt.next_pod("base"), 7)
+    assert (verdict_of(attempt).exit_code, done) == (7, ["extract"])
+
+
+def test_a_subclass_decides_what_a_pods_own_exit_means_but_not_a_preemption(start_plain, space):
+    class Picky(KubernetesPodOperator):
+        def cleanup(self, pod, remote_pod, *args, **kwargs):
+            statuses = remote_pod.status.container_statuses or []
+            if any(each.state.terminated and each.state.terminated.exit_code == 3 for each in statuses):
+                raise AirflowFailException("do not retry")
+
+    class Operator(PodherdPodMixin, Picky):
+        pass
+
+    tolerated = start_plain(Operator)
+    space.finish(tolerated.next_pod("base"), 2)
+    assert tolerated.result() is None
+    final = start_plain(Operator)
+    space.finish(final.next_pod("base"), 3)
+    with pytest.raises(AirflowFailException):
+        final.result()
+    preempted = start_plain(Operator)
+    space.preempt(preempted.next_pod("base"), 2)
+    assert verdict_of(preempted).reason == "Preempted"
 
 
 def test_the_providers_limits_on_the_start_hold(start, space):

@@ -123,6 +123,17 @@ def test_neither_a_success_nor_a_tasks_own_failure_is_run_again(airflow, space):
     assert events(succeeds) == []
 
 
+def test_a_retry_that_airflow_has_already_queued_is_refunded(airflow, space):
+    airflow.configure("podherd", infrastructure_retries=1)
+    scheduler = airflow.start_scheduler()
+    ti, pod = scheduler.run()
+    update(ti, state="queued", try_number=2, max_tries=1)
+    space.preempt(pod)
+    scheduler.until("the refund", lambda: update(ti).max_tries == 2)
+    assert (update(ti).state, scheduler.results(ti), len(space.pods()) <= 1) == ("queued", [], True)
+    eventually("the cause in the first try's log", lambda: "Preempted" in added_log(ti))
+
+
 def test_a_worker_that_wrote_failed_on_sigterm_has_its_run_reopened(airflow, space):
     airflow.configure("podherd", infrastructure_retries=1)
     scheduler = airflow.start_scheduler()

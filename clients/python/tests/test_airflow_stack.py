@@ -79,6 +79,8 @@ def test_an_evicted_operator_pod_is_never_a_success_and_costs_no_retry(stack):
             stack.api(f"dags/operators/dagRuns/run/taskInstances/{mode}_xcom/xcomEntries/return_value")["value"] == 42
         )
         assert "stopped istio-proxy" in stack.log("operators", f"{mode}_xcom")
+    assert results["init_bug"] == ("failed", 1)
+    assert all(part in stack.log("operators", "init_bug") for part in ("[setup] 1001", "InitContainerFailed"))
 
 
 def test_an_evicted_worker_costs_no_retry_and_its_log_says_why(stack):

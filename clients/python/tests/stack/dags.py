@@ -6,6 +6,7 @@ from pathlib import Path
 from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator
 from airflow.providers.standard.operators.bash import BashOperator
 from airflow.sdk import DAG, task
+from kubernetes.client import V1Container
 
 SHARED = Path(os.environ["AIRFLOW_HOME"]) / "shared"
 # It waits to be evicted and then exits 0, until the test leaves a file that lets it finish.
@@ -47,6 +48,10 @@ with DAG("operators", default_args={"on_failure_callback": note_failure}):
                 pod(f"{mode}_{template}_{evictions}", template=template, deferrable=deferrable)
         pod(f"{mode}_bug", "echo no such table; exit 3", deferrable=deferrable)
         pod(f"{mode}_xcom", "echo 42 >/airflow/xcom/return.json", "sidecar", deferrable=deferrable, do_xcom_push=True)
+    setup = V1Container(
+        name="setup", image=(SHARED / "image").read_text(), command=["sh", "-c", "seq 1001 1040; exit 4"]
+    )
+    pod("init_bug", init_containers=[setup], init_container_logs=["setup"])
 
 with DAG("workers", default_args={"on_failure_callback": note_failure}):
 

@@ -38,6 +38,7 @@ class Stack:
             (home / folder).mkdir()
         shutil.copy(TESTS / "stack/dags.py", home / "dags")
         (home / "config/airflow_local_settings.py").write_text("from podherd.airflow import task_policy\n")
+        (self.shared / "image").write_text(self._image)
         self._write_templates()
         self._write_configuration(server)
 

@@ -42,8 +42,12 @@ class PodherdKubernetesExecutor(KubernetesExecutor):
         super().sync()
 
     def _change_state(self, results: Any, **others: Any) -> None:
+        pod = (results.namespace, results.pod_name)
+        # The provider would take a later try's `queued` for this one's, and launch it again.
+        if pod in self.kube_scheduler.verdicts and _database.no_longer_running([results.key]):
+            self.pod_launch_attempts.pop(results.key, None)
         super()._change_state(results, **others)
-        verdict = self.kube_scheduler.verdicts.pop((results.namespace, results.pod_name), None)
+        verdict = self.kube_scheduler.verdicts.pop(pod, None)
         # A pod that failed before its task began may just have been launched again.
         if verdict is None or results.key in self.running:
             return

@@ -7,9 +7,10 @@ from http import HTTPStatus
 from typing import TYPE_CHECKING, Any
 
 from airflow.configuration import conf
+from airflow.providers.cncf.kubernetes.kubernetes_helper_functions import add_unique_suffix
 from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator
 from airflow.providers.cncf.kubernetes.triggers.pod import KubernetesPodTrigger
-from airflow.providers.common.compat.sdk import AirflowException, AirflowSkipException, Stats
+from airflow.providers.common.compat.sdk import AirflowException, Stats
 from kubernetes.client import V1PodStatus
 from kubernetes.client.rest import ApiException
 
@@ -45,7 +46,9 @@ class PodherdPodMixin(_Operator):  # type: ignore[misc]
     pod: Any
     pod_request_obj: Any
     _watched: WatchedPod | None = None
-    _log_lines: list[str] | None = None
+    _is_tolerated = False
+    # Starts over from within a subclass's `execute`, which must not run twice.
+    _start_over: Callable[[], Any] | None = None
     _retries_used = 0
 
     @cached_property
@@ -67,10 +70,25 @@ class PodherdPodMixin(_Operator):  # type: ignore[misc]
     def get_or_create_pod(self, *args: Any, **kwargs: Any) -> Any:
         # Bad settings fail the task before it has a pod.
         _ = self._podherd_settings
-        return super().get_or_create_pod(*args, **kwargs)
+        self._watched = None
+        pod = super().get_or_create_pod(*args, **kwargs)
+        # The provider attaches even to an earlier try's pod that is being deleted.
+        if pod.metadata.deletion_timestamp:
+            watched = self._watch(pod)
+            if (verdict := watched.wait_for_verdict()) and is_failure(verdict):
+                self.log.info("Not attaching to an earlier try's pod. %s", describe(verdict))
+                self.patch_already_checked(pod, reraise=False)
+                self._leave(watched)
+                pod = super().get_or_create_pod(*args, **kwargs)
+        return pod
 
     def execute_sync(self, context: Any) -> Any:
+        self._begin(self.execute_sync, context)
         return self._with_verdict(context, partial(super().execute_sync, context))
+
+    def execute_async(self, context: Any) -> Any:
+        self._begin(self.execute_async, context)
+        return super().execute_async(context)
 
     def await_pod_completion(self, pod: Any) -> None:
         """Follows the logs, and waits for the main container."""
@@ -96,7 +114,7 @@ class PodherdPodMixin(_Operator):  # type: ignore[misc]
             self._watched = None
             return super().trigger_reentry(context, event)
         self._retries_used = max(self._retries_used, event.get(RETRIES_KEY, 0))
-        if self._watched is None:
+        if self._watched is None or self._watched.name != event["name"]:
             name = (event["namespace"], event["name"], event.get(UID_KEY, ""))
             self._watched = WatchedPod(self._podherd_settings, *name, self.log)
         watched = self._watched
@@ -107,18 +125,31 @@ class PodherdPodMixin(_Operator):  # type: ignore[misc]
             watched.catch_up()
         if verdict := watched.verdict:
             event = event | {"status": "failed" if is_failure(verdict) else "success", "message": describe(verdict)}
-        return self._with_verdict(context, partial(super().trigger_reentry, context, event))
+        resume = super().trigger_reentry
+
+        def run() -> Any:
+            result = resume(context, event)
+            watched.is_gone |= self.pod is None
+            return result
+
+        return self._with_verdict(context, run)
 
     def cleanup(self, pod: Any, remote_pod: Any, *args: Any, **kwargs: Any) -> None:
         """The provider judges the pod by its phase, and then deletes it."""
         if watched := self._watched:
             watched.catch_up()
-            if watched.verdict and is_failure(watched.verdict):
-                self._read_log_lines(watched)
-                remote_pod = _in_phase(remote_pod, "Failed")
-            elif watched.verdict and self.ignores_other_containers:
-                remote_pod = _in_phase(remote_pod, "Succeeded")
+        if not (watched and (verdict := watched.verdict)):
+            return super().cleanup(pod, remote_pod, *args, **kwargs)  # type: ignore[no-any-return]
+        if is_failure(verdict):
+            self._last_lines(watched)
+            remote_pod = _in_phase(remote_pod, "Failed")
+        elif self.ignores_other_containers or _failed_only_by(remote_pod, watched.stopped):
+            remote_pod = _in_phase(remote_pod, "Succeeded")
         super().cleanup(pod, remote_pod, *args, **kwargs)
+        # The provider would have raised, so a subclass has chosen to accept this exit code.
+        has_own_error = verdict.exit_code and verdict.reason_container == self.base_container_name
+        self._is_tolerated = bool(has_own_error and remote_pod and not self._killed and not was_cut_short(verdict))
+        return None
 
     def patch_already_checked(self, pod: Any, *, reraise: bool = True) -> None:
         """The label keeps a retry from attaching to the pod. Spark's operator sets it only on an up-to-date copy."""
@@ -129,11 +160,26 @@ class PodherdPodMixin(_Operator):  # type: ignore[misc]
             KubernetesPodOperator.patch_already_checked(self, pod, reraise=reraise)
 
     def _watch(self, pod: Any) -> WatchedPod:
-        if self._watched is None:
+        if self._watched is None or self._watched.name != pod.metadata.name:
             # The provider discards the pod that the API server gave back, and names can be reused.
             uid = pod.metadata.uid or self.pod_manager.read_pod(pod).metadata.uid
             self._watched = WatchedPod(self._podherd_settings, pod.metadata.namespace, pod.metadata.name, uid, self.log)
         return self._watched
+
+    def _begin(self, execute: Callable[[Any], Any], context: Any) -> None:
+        """Forgets any earlier pod, and notes how to start another like the coming one."""
+        request = copy.deepcopy(self.pod_request_obj)
+
+        def start_over() -> Any:
+            self.pod_request_obj = request
+            if hasattr(self, "_setup_spark_configuration"):
+                self.name: str = self.create_job_name()
+                self._setup_spark_configuration(context)
+            elif request and self.random_name_suffix:
+                request.metadata.name = add_unique_suffix(name=request.metadata.name)
+            return execute(context)
+
+        self._watched, self._is_tolerated, self._start_over = None, False, start_over
 
     def _with_verdict(self, context: Any, run: Callable[[], Any]) -> Any:
         """Runs the provider's code. A failed pod's verdict takes the place of whatever that makes of it."""
@@ -143,28 +189,31 @@ class PodherdPodMixin(_Operator):  # type: ignore[misc]
             raise
         except Exception as error:
             verdict = self._watched.verdict if self._watched else None
-            # `skip_on_exit_code` is for a pod's own exit.
-            is_skip = isinstance(error, AirflowSkipException) and not was_cut_short(verdict)
-            if is_skip or not (verdict and is_failure(verdict)):
+            # `skip_on_exit_code`, a callback or a subclass may give a pod's own exit another meaning.
+            if not (verdict and is_failure(verdict) and (was_cut_short(verdict) or _is_providers(error))):
                 raise
             self.log.debug("The verdict takes the place of the provider's error", exc_info=True)
-            result = None
+            result, self._is_tolerated = None, False
 
         watched = self._watched
-        if not (watched and watched.verdict and is_failure(watched.verdict)):
+        if watched is None or watched.verdict is None or self._is_tolerated:
+            return result
+        if not is_failure(watched.verdict):
+            if watched.is_gone and not self.ignores_other_containers and (names := watched.unfinished_containers()):
+                raise AirflowException(f"Pod {watched.name} is gone, and {', '.join(names)} had not succeeded")
             return result
         if self._take_retry(watched, context):
-            return self._run_again(watched, context)
-        lines = self._read_log_lines(watched)
+            self._leave(watched)
+            self.pod = self.remote_pod = self.pod_request_obj = None
+            # After a deferral this is a new object, which no `execute` has prepared.
+            return self._start_over() if self._start_over else self.execute(context)
+        lines = self._last_lines(watched)
         failure = PodFailed("\n".join([describe(watched.verdict), *(["Its last lines:", *lines] if lines else [])]))
         failure.task, failure.log_lines = watched.verdict, lines
         raise failure
 
-    def _read_log_lines(self, watched: WatchedPod) -> list[str]:
-        """Once, and before the provider deletes the pod."""
-        if self._log_lines is None:
-            self._log_lines = watched.last_lines() if self.get_logs else []
-        return self._log_lines
+    def _last_lines(self, watched: WatchedPod) -> list[str]:
+        return watched.last_lines() if self.get_logs else []
 
     def _take_retry(self, watched: WatchedPod, context: Any) -> bool:
         verdict, allowed = watched.verdict, self._podherd_settings.infrastructure_retries
@@ -182,11 +231,11 @@ class PodherdPodMixin(_Operator):  # type: ignore[misc]
         Stats.incr("podherd.operator.infrastructure_retries")
         return True
 
-    def _run_again(self, watched: WatchedPod, context: Any) -> Any:
+    def _leave(self, watched: WatchedPod) -> None:
+        """The next pod may need this one's name."""
         if not self.random_name_suffix and self._is_being_deleted(watched):
             watched.wait_until_gone()
-        self.pod = self.remote_pod = self.pod_request_obj = self._watched = self._log_lines = None
-        return self.execute(context)
+        self._watched = None
 
     def _is_being_deleted(self, watched: WatchedPod) -> bool:
         pods = self.client.list_namespaced_pod(watched.namespace, field_selector=f"metadata.name={watched.name}")
@@ -204,3 +253,18 @@ def _in_phase(pod: Any, phase: str) -> Any:
     pod.status = pod.status or V1PodStatus()
     pod.status.phase = phase
     return pod
+
+
+def _failed_only_by(pod: Any, stopped: set[str]) -> bool:
+    """Whether the pod failed, and only by the exit codes of sidecars that were told to quit."""
+    if not (pod and pod.status and pod.status.phase == "Failed"):
+        return False
+    exits = {each.name: each.state.terminated for each in pod.status.container_statuses or []}
+    failed = {name for name, exit in exits.items() if exit is None or exit.exit_code}
+    return bool(failed) and failed <= stopped
+
+
+def _is_providers(error: Exception) -> bool:
+    """Whether it is the provider's own way to say that a pod failed."""
+    kind = type(error)
+    return kind is AirflowException or kind.__module__.startswith(("airflow.providers.cncf.", "kubernetes."))

@@ -30,7 +30,9 @@ class PodherdPodManager(PodManager):  # type: ignore[misc]
         watched = self._watch_pod(pod)
         if left := await watched.wait_for_start(Timeouts(schedule_timeout, startup_timeout)):
             await super().await_pod_start(pod, left.schedule, left.startup, check_interval)
-        if watched.verdict and not watched.verdict.started:
+        verdict = watched.verdict
+        # A container that failed by itself has a log, which the operator goes on to copy.
+        if verdict and not verdict.started and not (verdict.state == v1.TASK_STATE_FAILED and verdict.reason_container):
             raise PodLaunchFailedException("The pod ended before it had started")
 
     def await_container_completion(self, pod: Any, container_name: str, polling_time: float = 1) -> None:
@@ -53,4 +55,5 @@ class PodherdPodManager(PodManager):  # type: ignore[misc]
         except ApiException as error:
             if error.status != HTTPStatus.NOT_FOUND:
                 raise
+            watched.is_gone = True
             return None

@@ -19,12 +19,18 @@ _MAX_LOG_BYTES = 4096
 _LOG_TIMEOUT = 10
 # The operator stops this one itself, once it has read the XCom.
 _XCOM_SIDECAR = "airflow-xcom-sidecar"
+_ISTIO_SIDECAR = "istio-proxy"
+_OTHER_ROLES = (v1.CONTAINER_ROLE_SIDECAR, v1.CONTAINER_ROLE_HELPER)
 
 
 class WatchedPod(Follower):
     def __init__(self, settings: Settings, namespace: str, name: str, uid: str, log: Any) -> None:
         super().__init__(namespace, name, uid, settings.fallback_after, log)
         self._settings = settings
+        self.is_gone = False
+        # The sidecars that podherd told to quit.
+        self.stopped: set[str] = set()
+        self._last_lines: list[str] | None = None
 
     async def wait_for_start(self, timeouts: Timeouts) -> Timeouts | None:
         async with self._settings.aio_client() as client:
@@ -51,6 +57,8 @@ class WatchedPod(Follower):
             try:
                 async for step in client.shutdown_sidecar(self.namespace, self.name, uid=self.uid):
                     self._log.info("Sidecars: %s", printable(step.message))
+                    if step.step == v1.SIDECAR_STEP_REQUESTED:
+                        self.stopped.add(step.container)
             except podherd.Error as error:
                 self._log.warning("Could not stop the sidecars: %s", printable(str(error)))
             await self.ask(client, lambda task: not _outcomes.is_held(task))
@@ -60,9 +68,22 @@ class WatchedPod(Follower):
         except asyncio.TimeoutError:
             self._log.warning("A sidecar still runs after [podherd] sidecar_timeout")
 
-    def last_lines(self) -> list[str]:
-        """Of the container that decided, from the kubelet or as podherd kept them."""
+    def unfinished_containers(self) -> list[str]:
+        """For a pod that is gone: those that were not seen to exit 0, and for which the provider would have waited."""
+        self._call(lambda client: self.ask(client, lambda task: task.pod_deleted))
+        others = [each for each in self.task.containers if each.role in _OTHER_ROLES] if self.task else []
+        if any(each.name in (_ISTIO_SIDECAR, _XCOM_SIDECAR) for each in others):
+            return []
+        unfinished = (each.name for each in others if each.exit_code or not each.HasField("exit_code"))
+        return [name for name in unfinished if name not in self.stopped]
 
+    def last_lines(self) -> list[str]:
+        """Of the container that decided, from the kubelet or as podherd kept them. They are read once."""
+        if self._last_lines is None:
+            self._last_lines = self._read_last_lines()
+        return self._last_lines
+
+    def _read_last_lines(self) -> list[str]:
         async def read(client: aio.Client) -> bytes:
             name = {"namespace": self.namespace, "pod_name": self.name, "uid": self.uid}
             log = b""
