@@ -279,7 +279,7 @@ async fn history_outlasts_the_retention_until_its_age_or_its_namespaces_share_is
     drop(server);
 
     // The oldest of all is now the only task of another namespace.
-    let copy = "INSERT INTO podherd_tasks SELECT cluster, 'quiet', 'quiet', task, 100, evidence, verdict, \
+    let copy = "INSERT INTO podherd_tasks SELECT cluster, 'quiet', 'quiet', is_job, task, 100, evidence, verdict, \
                 ended_at - interval '1 hour', gone_at, 0, now(), 0, 0 FROM podherd_tasks ORDER BY ended_at LIMIT 1";
     site.database.sql(copy).await;
     let limit = site.database.sql("SELECT max(bytes) + 200 FROM podherd_tasks").await;

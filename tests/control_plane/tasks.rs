@@ -303,10 +303,10 @@ async fn the_client_commands_print_for_people_and_for_scripts() {
         next_line().await.ends_with(&format!("RUNNING      {namespace}/job")) && next_line().await.ends_with("synced")
     );
 
-    assert_eq!(
-        Vec::from_iter(stdout(&["get"]).await.lines().nth(1).unwrap().split_whitespace()),
-        [&namespace, "job", "RUNNING", "job"]
-    );
+    let listed = stdout(&["get"]).await;
+    let mut cells = Vec::from_iter(listed.lines().nth(1).unwrap().split_whitespace());
+    assert!(cells.remove(4).ends_with('s'), "the age in {listed}");
+    assert_eq!(cells, [&namespace, "job", "RUNNING", "nowhere", "job"]);
     assert_eq!(
         serde_json::from_str::<Value>(&stdout(&["get", "job", "-o", "json"]).await).unwrap()["task"]["state"],
         "TASK_STATE_RUNNING"
