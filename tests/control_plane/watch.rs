@@ -160,7 +160,7 @@ async fn a_hundred_subscribers_cause_no_more_watches_than_one() {
         let is_ours = |line: &&str| {
             line.starts_with("apiserver_longrunning_requests{")
                 && line.contains("verb=\"WATCH\"")
-                && ["pods", "nodes", "events", "poddisruptionbudgets"]
+                && ["pods", "nodes", "events", "poddisruptionbudgets", "jobs"]
                     .iter()
                     .any(|kind| line.contains(&format!("resource=\"{kind}\"")))
         };
@@ -175,8 +175,9 @@ async fn a_hundred_subscribers_cause_no_more_watches_than_one() {
     let without_podherd = watches().await;
     let server = Podherd::start(&cluster, "watch: {upstream_timeout: 10m}").await;
     let mut watchers = vec![Watcher::synced(&server, in_namespace("default")).await];
+    // Events have two, since a field selector takes one kind of object: pods or Jobs.
     let with_one = eventually("a watch for each kind", async || {
-        Some(watches().await).filter(|count| *count >= without_podherd + 5)
+        Some(watches().await).filter(|count| *count >= without_podherd + 6)
     })
     .await;
 
@@ -190,7 +191,7 @@ async fn a_hundred_subscribers_cause_no_more_watches_than_one() {
     }
 
     assert_eq!(server.metric("podherd_subscribers").await, 100.0);
-    assert_eq!((with_one, watches().await), (without_podherd + 5, without_podherd + 5));
+    assert_eq!((with_one, watches().await), (without_podherd + 6, without_podherd + 6));
 }
 
 #[tokio::test]
