@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2154
 # Virtual environments for the Python client's tests.
 
 # One for each checkout, since the package is installed from its source.

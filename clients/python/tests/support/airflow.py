@@ -25,7 +25,8 @@ from support.waiting import eventually
 DAG = """
 from airflow.providers.common.compat.sdk import DAG, task
 
-with DAG("sales", schedule=None, is_paused_upon_creation=False):
+# Tests leave tasks running, which must not hold up a later one.
+with DAG("sales", schedule=None, is_paused_upon_creation=False, max_active_tasks=1000):
     @task
     def load():
         import os, time
