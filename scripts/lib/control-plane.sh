@@ -108,6 +108,10 @@ start_controller_manager() {
   await "$dir" grep -q 'Started controller' "$dir/kube-controller-manager.log"
 }
 
+start_scheduler() {
+  spawn "$1" kube-scheduler --kubeconfig kubeconfig --leader-elect=false --secure-port 0
+}
+
 start_control_plane() {
   local dir=$1 port
   write_credentials "$dir"
@@ -120,11 +124,12 @@ start_control_plane() {
   write_apiserver_flags "$dir" "$port"
   start_apiserver "$dir"
   start_controller_manager "$dir"
+  [[ ${PODHERD_SCHEDULER:-} != true ]] || start_scheduler "$dir"
 }
 
 stop_control_plane() {
   local name
-  for name in kube-controller-manager kube-apiserver etcd; do halt "$1" "$name"; done
+  for name in kube-scheduler kube-controller-manager kube-apiserver etcd; do halt "$1" "$name"; done
 }
 
 # The write tells the current revision, and makes it one that was never compacted.

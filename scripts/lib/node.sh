@@ -52,7 +52,7 @@ resolvConf: ""
 imageGCHighThresholdPercent: 100
 evictionHard: {memory.available: 100Mi}
 YAML
-  spawn "$dir" kube-scheduler --kubeconfig kubeconfig --leader-elect=false --secure-port 0
+  is_running "$dir" kube-scheduler || start_scheduler "$dir"
   spawn "$dir" kubelet --config kubelet.yaml --kubeconfig kubeconfig --node-ip "$ip" \
     --hostname-override "$PODHERD_TEST_NODE" --root-dir "$dir/kubelet" --cert-dir "$dir/kubelet-certs"
   await "$dir" node_is_ready "$dir"
