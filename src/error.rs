@@ -6,7 +6,7 @@ use prometheus_client::metrics::{counter::Counter, family::Family};
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, StatusExt};
 
-use crate::{cluster::ApiError, metrics};
+use crate::{cluster::ApiError, metrics, model::SwitchedOff};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -67,10 +67,17 @@ impl Error {
     }
 }
 
+impl From<SwitchedOff> for Error {
+    fn from(off: SwitchedOff) -> Self {
+        Self::precondition("FEATURE_OFF", off)
+    }
+}
+
 impl From<ApiError> for Error {
     fn from(error: ApiError) -> Self {
         match (&error, error.code()) {
             (ApiError::RateLimited { .. }, _) => Self::over_limit(error),
+            (ApiError::SwitchedOff(off), _) => (*off).into(),
             (_, Some(403)) => Self::new(Code::PermissionDenied, "API_SERVER_FORBADE", error),
             (_, Some(404)) => Self::not_found("OBJECT_NOT_FOUND", error),
             (_, Some(409)) => Self::new(Code::Aborted, "API_SERVER_CONFLICT", error),

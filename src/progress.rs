@@ -114,6 +114,11 @@ impl<T, E> ProgressLog<T, E> {
 }
 
 impl<T: Clone, E> ProgressLog<T, E> {
+    /// The latest summary. Empty where there is none yet.
+    pub fn summary(&self) -> Vec<T> {
+        self.0.borrow().summary.clone().unwrap_or_default()
+    }
+
     /// A reader that gets every step from the first.
     pub fn read_from_start(&self) -> Reader<T, E> {
         Reader { unsent: Vec::new(), position: 0, ..self.read_from_now() }

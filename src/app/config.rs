@@ -17,7 +17,7 @@ use crate::{
     actions::LogsConfig,
     cluster::wire::{Decoder, Format},
     drain, input,
-    model::{check_label_value, time::Period},
+    model::{Features, check_label_value, time::Period},
     server::{self, AuthConfig, Limits, TlsConfig},
     sidecar,
     task::{FaultRule, ProfileConfig, Rules, TaskConfig},
@@ -35,6 +35,8 @@ pub struct Config {
     pub store: StoreConfig,
     pub log_format: LogFormat,
     pub read_only: bool,
+    #[serde(deserialize_with = "section")]
+    pub features: Features,
     /// Allows listening beyond loopback without authentication or TLS.
     pub insecure: bool,
     pub tls: Option<TlsConfig>,
@@ -204,6 +206,10 @@ impl Config {
         }
     }
 
+    pub fn keeps_tails(&self) -> bool {
+        self.logs.keep_tail && self.features.logs
+    }
+
     pub fn catalog(&self) -> anyhow::Result<sidecar::Catalog> {
         sidecar::Catalog::new(&self.sidecars).map_err(|problem| anyhow!("sidecars: {problem}"))
     }
@@ -213,7 +219,8 @@ impl Config {
             .map_err(|problem| anyhow!("profiles: {problem}"))?
             .with_fault_rules(&self.fault_rules)
             .map_err(|problem| anyhow!("fault_rules: {problem}"))?;
-        rules.wait_for_tail = self.logs.keep_tail.then_some(self.logs.max_delay.0);
+        rules.wait_for_tail = self.keeps_tails().then_some(self.logs.max_delay.0);
+        rules.reads_nodes = self.features.placement;
         Ok(rules)
     }
 }

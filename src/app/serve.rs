@@ -11,6 +11,7 @@ use tokio::{
 use super::{App, Config, start::Upstream};
 use crate::{
     clock::Clock,
+    drain,
     herd::Stats,
     lifecycle::Lifecycle,
     metrics,
@@ -31,6 +32,7 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
 
     let app = App::assemble(&config, &Upstream::Configured, Clock::default(), lifecycle.clone()).await?;
     metrics::register_collector(Stats(app.views.clone()));
+    metrics::register_collector(drain::Gauges(app.drains.clone()));
 
     tracing::info!(grpc = %grpc.local_addr()?, admin = %admin.local_addr()?, version = env!("CARGO_PKG_VERSION"), "listening");
     let admin = axum::serve(admin, app.admin());

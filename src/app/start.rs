@@ -24,6 +24,7 @@ const SHUTDOWN_DEADLINE: Duration = Duration::from_secs(3);
 /// A running podherd. Its work goes on in the background until [`App::stop`].
 pub struct App {
     pub(super) views: Vec<View>,
+    pub(super) drains: Vec<Arc<Drains>>,
     grpc: Routes,
     admin: axum::Router,
     lifecycle: Lifecycle,
@@ -73,10 +74,11 @@ impl App {
             clusters.push(started?);
         }
         let views: Vec<View> = clusters.iter().map(|cluster| cluster.view.clone()).collect();
+        let drains = clusters.iter().map(|cluster| cluster.drains.clone()).collect();
         let readiness = Readiness { views: views.clone(), lifecycle: lifecycle.clone() };
         let admin = server::admin_router(readiness.clone());
         let grpc = server::routes(clusters, config.server(), readiness).await?;
-        Ok(Self { views, grpc, admin, lifecycle })
+        Ok(Self { views, drains, grpc, admin, lifecycle })
     }
 
     /// The gRPC services, as a tower service that the generated client takes in place of a channel.
@@ -139,6 +141,7 @@ impl Shared<'_> {
             upstream_timeout: config.watch.upstream_timeout.0,
             log_bytes: config.limits.log_bytes.get(),
             read_only: config.read_only,
+            features: config.features,
             clock: self.clock,
         };
         let herd = Herd::start(options, api.clone(), leases, self.rules.clone(), self.lifecycle.clone());
@@ -164,14 +167,16 @@ impl Shared<'_> {
             sidecars.clone(),
             &config.drain,
         );
-        if self.rules.deletes_pods() && !config.read_only {
+        if self.rules.deletes_pods() && !config.features.kill {
+            tracing::warn!("features.kill is off, so the profiles' cleanup and fail_stuck_start delete no pod");
+        } else if self.rules.deletes_pods() && !config.read_only {
             let cleanup = Cleanup::new(herd.view(), api.clone(), herd.pod_writer());
             self.lifecycle.spawn_graceful(cleanup.run(herd.leader(), self.lifecycle.clone()));
         }
         // Callers decide how many of these requests there are, so they must not starve a drain or a kill.
         let api_of_its_own = || api.with_own_rate(config.limits.api_requests_per_second.get());
         let pending_tails = PendingTails::default();
-        if let Some(requests) = herd.take_tail_requests().filter(|_| config.logs.keep_tail) {
+        if let Some(requests) = herd.take_tail_requests().filter(|_| config.keeps_tails()) {
             let keeper = TailKeeper::new(herd.view(), api_of_its_own(), &config.logs, pending_tails.clone());
             self.lifecycle.spawn(keeper.run(requests, self.lifecycle.clone()));
         }

@@ -10,7 +10,7 @@ impl Obstacle {
         let refusal = match error {
             ApiError::Refused(refusal) => refusal,
             ApiError::RateLimited { .. } => return Self::Throttled,
-            ApiError::Unreachable { .. } | ApiError::Malformed(_) => return Self::Failed,
+            ApiError::Unreachable { .. } | ApiError::Malformed(_) | ApiError::SwitchedOff(_) => return Self::Failed,
         };
         let says = |text: &str| refusal.message.contains(text);
         let has_cause = |cause: &str| refusal.causes.iter().any(|(reason, _)| reason == cause);

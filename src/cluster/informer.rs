@@ -271,7 +271,7 @@ fn needs_relist(error: &ApiError) -> bool {
             refusal.code == 410 || refusal.causes.iter().any(|(reason, _)| reason == "ResourceVersionTooLarge")
         }
         ApiError::Malformed(_) => true,
-        ApiError::Unreachable { .. } | ApiError::RateLimited { .. } => false,
+        ApiError::Unreachable { .. } | ApiError::RateLimited { .. } | ApiError::SwitchedOff(_) => false,
     }
 }
 

@@ -26,8 +26,28 @@ use crate::{
     model::{Node, Text},
 };
 
-/// A drain's steps. An error ends the stream.
-pub type Steps = BoxStream<'static, Result<Step>>;
+/// A drain or a roll that a caller follows.
+pub struct Following<T> {
+    pub id: Text,
+    /// An error ends the stream.
+    pub steps: BoxStream<'static, Result<T>>,
+}
+
+/// Whether the caller has the right to delete pods, which a drain with `override_budgets` takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Forcing {
+    Allowed,
+    Forbidden,
+}
+
+impl Forcing {
+    pub(super) fn check(self, options: &Options) -> Result<()> {
+        if self == Self::Forbidden && options.override_budgets.is_some() {
+            return Err(DrainError::MayNotForce);
+        }
+        Ok(())
+    }
+}
 
 /// Where a node's drain stands.
 #[derive(Clone, Debug)]
@@ -62,7 +82,12 @@ enum Start {
 
 impl Drains {
     /// Cordons the node and begins its drain, or joins the one under way. The drain goes on if the stream is dropped.
-    pub async fn start_drain(self: &Arc<Self>, name: &str, changes: &OptionChanges) -> Result<Steps> {
+    pub async fn start_drain(
+        self: &Arc<Self>,
+        name: &str,
+        changes: &OptionChanges,
+        forcing: Forcing,
+    ) -> Result<Following<Step>> {
         self.require_watches()?;
         // Checks the Lease first, so that a node that nobody could drain is not cordoned.
         let (node, access) = tokio::join!(self.read_node(name), self.leader.leases().check_access());
@@ -71,6 +96,7 @@ impl Drains {
 
         let edit = |node: &Node| {
             let (record, start) = self.next_record(node, changes)?;
+            forcing.check(&record.options)?;
             let patch = (start != Start::Attaches).then(|| record.patch(node, self.config.label.as_ref()));
             // Subscribes before the write, which is what sets the drain off.
             let reader = self.logs.read(&Key::of(node, &record));
@@ -93,11 +119,28 @@ impl Drains {
         let opening = if start == Start::Begins {
             Report::new(StepKind::Started, format!("the node {name} is cordoned, and its drain begins with {options}"))
         } else {
-            let message = format!("the node {name} has been draining since {:.0}, with {options}", record.started);
-            Report::new(StepKind::Attached, message)
+            attached(&node, &record)
         };
         let opening = opening.into_step(None, self.remaining(&node, &record), self.view.now());
-        Ok(stream::iter([Ok(opening)]).chain(reader.into_stream()).boxed())
+        Ok(Following { id: record.id, steps: stream::iter([Ok(opening)]).chain(reader.into_stream()).boxed() })
+    }
+
+    /// Follows the node's drain with this id, and never begins one. If it has ended, the stream ends as it did.
+    pub async fn follow_drain(self: &Arc<Self>, name: &str, id: &str, forcing: Forcing) -> Result<Following<Step>> {
+        self.require_watches()?;
+        let node = self.read_node(name).await?;
+        let record = stored_record(&node, self.view.now())?.filter(|record| record.id == id);
+        let record = record.ok_or_else(|| DrainError::Withdrawn(name.into()))?;
+        forcing.check(&record.options)?;
+        self.until_cached(&node).await?;
+
+        // A reconciler that finds its drain ended says so at once.
+        let key = Key::of(&node, &record);
+        let reader = self.logs.read(&key);
+        supervisor::update_queue(self, name);
+        supervisor::ensure_reconciler(self, key);
+        let opening = attached(&node, &record).into_step(None, self.remaining(&node, &record), self.view.now());
+        Ok(Following { id: record.id, steps: stream::iter([Ok(opening)]).chain(reader.into_stream()).boxed() })
     }
 
     /// The steps that `start_drain` would plan first. Changes nothing.
@@ -108,14 +151,6 @@ impl Drains {
         let (record, _) = self.next_record(&node, changes)?;
         let view = view::gather(self, Arc::new(node), record, pods, self.view.now());
         Ok(preview::steps(&view, &self.config))
-    }
-
-    /// The node's drain, as the cache shows it. `None` if it has none.
-    pub async fn status(&self, name: &str) -> Result<Option<DrainStatus>> {
-        self.require_watches()?;
-        let node = self.view.cache().node(name).cloned();
-        let Some(node) = node else { return Ok(None) };
-        Ok(self.status_of(&node).await)
     }
 
     /// The drain of every node that has one, in the order of their names.
@@ -150,7 +185,7 @@ impl Drains {
         Ok(self.describe(&node, &record).await)
     }
 
-    fn require_watches(&self) -> Result<()> {
+    pub(super) fn require_watches(&self) -> Result<()> {
         self.require_whole_cluster()?;
         require_current(&self.view.health().borrow())
     }
@@ -199,7 +234,7 @@ impl Drains {
             node: node.meta.name.clone(),
             phase,
             started: record.started,
-            options: record.options,
+            options: record.options.clone(),
             last_forced: record.last_forced,
             remaining: self.remaining(node, record),
             waits,
@@ -210,4 +245,12 @@ impl Drains {
         let cache = self.view.cache();
         cache.pods_on(&node.meta.name).filter(|pod| rules::skip(pod, record.started, &self.config).is_none()).count()
     }
+}
+
+fn attached(node: &Node, record: &Record) -> Report {
+    let (name, options) = (&node.meta.name, record.options.describe());
+    Report::new(
+        StepKind::Attached,
+        format!("the node {name} has been draining since {:.0}, with {options}", record.started),
+    )
 }

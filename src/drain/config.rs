@@ -15,6 +15,8 @@ pub struct Config {
     pub retry_interval: Interval,
     pub termination_headroom: Period,
     pub max_heartbeat_age: Interval,
+    pub max_roll_nodes: NonZeroUsize,
+    pub roll_retention: Period,
 }
 
 impl Default for Config {
@@ -26,6 +28,8 @@ impl Default for Config {
             retry_interval: Interval(Duration::from_secs(30)),
             termination_headroom: Period::secs(30),
             max_heartbeat_age: Interval(Duration::from_secs(40)),
+            max_roll_nodes: NonZeroUsize::MIN.saturating_add(1000 - 1),
+            roll_retention: Period::secs(600),
         }
     }
 }

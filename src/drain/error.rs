@@ -2,7 +2,6 @@
 
 use tonic::Code;
 
-use super::plan::record::Unreadable;
 use crate::{cluster::ApiError, error::Error, model::Text};
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -26,7 +25,28 @@ pub enum DrainError {
     #[error("the node {0} has no drain")]
     NoDrain(Text),
     #[error("the node {node} is left alone: {problem}")]
-    NewerFormat { node: Text, problem: Unreadable },
+    NewerFormat { node: Text, problem: String },
+    #[error("the drain that this call would join has override_budgets, and you may not delete pods")]
+    MayNotForce,
+
+    #[error("no node matches label_selector")]
+    EmptyPool,
+    #[error("{count} nodes are selected, and a roll takes at most {limit} (drain.max_roll_nodes)")]
+    PoolTooLarge { count: usize, limit: usize },
+    #[error("the node {node} has no label {label}")]
+    NoGroupLabel { node: Text, label: Text },
+    #[error("the roll {0} goes by another label, which can't be changed while it runs")]
+    GroupLabelChanged(Text),
+    #[error("the node {node} is part of the roll {roll}, and two rolls can't share a node; join that one or cancel it")]
+    NodeInRoll { node: Text, roll: Text },
+    #[error("there is no roll {0}; one that has ended is forgotten after drain.roll_retention, or with its last node")]
+    NoRoll(Text),
+    #[error("the roll could not be stored on its nodes in time, and has not begun; call again")]
+    RollNotStored,
+    #[error("the roll {roll} has stopped, since the drain of {node} timed out; {left}")]
+    RollTimedOut { roll: Text, node: Text, left: String },
+    #[error("the roll {roll} was cancelled{cause}; {left}")]
+    RollCancelled { roll: Text, cause: String, left: String },
 
     #[error("the drain of {node} timed out, and the node stays cordoned; it was held by {remaining}")]
     TimedOut { node: Text, remaining: String },
@@ -66,11 +86,21 @@ impl From<DrainError> for Error {
                 let cause = Self::from(cause);
                 Self::new(cause.code, cause.reason, message)
             }
-            DrainError::NodeNotFound(_) | DrainError::NoNodeMatches => Self::not_found("NODE_NOT_FOUND", message),
+            DrainError::NodeNotFound(_) | DrainError::NoNodeMatches | DrainError::EmptyPool => {
+                Self::not_found("NODE_NOT_FOUND", message)
+            }
+            DrainError::MayNotForce => Self::new(Code::PermissionDenied, "CALLER_FORBIDDEN", message),
+            DrainError::PoolTooLarge { .. } => Self::over_limit(message),
+            DrainError::NoGroupLabel { .. } | DrainError::GroupLabelChanged(_) => Self::invalid("by_label", message),
+            DrainError::NodeInRoll { .. } => Self::precondition("NODE_IN_ROLL", message),
+            DrainError::NoRoll(_) => Self::not_found("ROLL_NOT_FOUND", message),
+            DrainError::RollNotStored => Self::unavailable("API_SERVER_UNAVAILABLE", message),
             DrainError::NoDrain(_) => Self::not_found("DRAIN_NOT_FOUND", message),
             DrainError::NewerFormat { .. } => Self::precondition("NEWER_FORMAT", message),
-            DrainError::TimedOut { .. } => Self::new(Code::DeadlineExceeded, "DRAIN_TIMED_OUT", message),
-            DrainError::Cancelled(_) | DrainError::Withdrawn(_) => {
+            DrainError::TimedOut { .. } | DrainError::RollTimedOut { .. } => {
+                Self::new(Code::DeadlineExceeded, "DRAIN_TIMED_OUT", message)
+            }
+            DrainError::Cancelled(_) | DrainError::Withdrawn(_) | DrainError::RollCancelled { .. } => {
                 Self::new(Code::Cancelled, "DRAIN_CANCELLED", message)
             }
             DrainError::NodeDeleted(_) => Self::not_found("NODE_DELETED", message),

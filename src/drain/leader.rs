@@ -18,6 +18,7 @@ use super::{
         input::{NodeView, PodOnNode},
         plan,
         record::{Record, State},
+        roll::membership,
         status::{self, Pause, Status},
         wait::{Wait, WaitReason},
     },
@@ -256,7 +257,12 @@ impl LeaderState {
     async fn store(&mut self, view: &NodeView, record: &Record, progress: &Progress) -> Result<(), ApiError> {
         let drains = &self.drains;
         let node = &view.node;
-        let written = drains.api.patch("", &node.meta.name, &record.patch(node, None)).await?;
+        let mut patch = record.patch(node, None);
+        if record.state == State::Drained {
+            // In the same write, or a quick uncordon would look to a roll like one that came too early.
+            membership::note_drained(node, &record.id, &mut patch);
+        }
+        let written = drains.api.patch("", &node.meta.name, &patch).await?;
         self.next_note = time::after(drains.view.now(), NOTE_INTERVAL);
         for annotation in &record.damaged {
             tracing::warn!(

@@ -3,6 +3,7 @@
 //! A drain is a record on its node, which `calls` write. Each replica's `supervisor` notices it and runs a
 //! `reconciler`, which makes a pure `plan` whenever its `watch` on the cache shows a change. As a `follower`
 //! it only reports the plan to callers. As the `leader`, which holds the drain's Lease, it also carries it out.
+//! A `roll` sits above that, and begins the drains of many nodes in turn.
 
 mod calls;
 mod config;
@@ -10,6 +11,7 @@ mod emptiness;
 mod error;
 mod evict;
 mod follower;
+mod gauges;
 mod leader;
 mod logs;
 mod nodes;
@@ -18,6 +20,7 @@ mod progress;
 mod queue;
 mod reconciler;
 mod resume;
+mod roll;
 mod stats;
 mod supervisor;
 #[cfg(test)]
@@ -28,16 +31,26 @@ mod watch;
 use std::sync::Arc;
 
 pub use self::{
-    calls::{DrainStatus, Phase, Steps},
+    calls::{DrainStatus, Following, Forcing, Phase},
     config::Config,
     error::DrainError,
+    gauges::Gauges,
     plan::{
         options::{OptionChanges, Options, Thresholds},
+        policy::WorkPolicy,
+        readiness::Unfit,
+        roll::{
+            NodeState,
+            diff::RollStep,
+            membership::Outcome,
+            settings::{MaxUnavailable, SettingChanges, Settings},
+        },
         rules::{POD_ANNOTATIONS, Skip},
         steps::{PodName, Step, StepKind},
         wait::WaitReason,
     },
-    resume::{Resume, ResumeEvent, ResumeProgress, Unfit},
+    resume::{Resume, ResumeEvent, ResumeProgress},
+    roll::{Pool, RollNode, RollStatus},
 };
 use self::{logs::Logs, plan::record::Record, queue::Queue};
 use crate::{
@@ -60,7 +73,9 @@ pub struct Drains {
     sidecars: Arc<Sidecars>,
     config: Config,
     queue: tokio::sync::watch::Sender<Queue>,
-    logs: Logs,
+    logs: Logs<Key, Step>,
+    /// By the roll's id.
+    roll_logs: Logs<Text, RollStep>,
 }
 
 /// Names one drain.
@@ -83,7 +98,7 @@ impl Key {
 }
 
 impl Drains {
-    /// Also starts following the nodes' drains in the background, unless podherd is namespace-scoped.
+    /// Also starts following drains and rolls in the background, unless podherd is namespace-scoped or does not drain.
     pub fn spawn(
         view: View,
         leader: Leader,
@@ -103,10 +118,12 @@ impl Drains {
             config: config.clone(),
             queue: Default::default(),
             logs: Logs::default(),
+            roll_logs: Logs::default(),
         });
-        if drains.require_whole_cluster().is_ok() {
+        if drains.is_enabled() {
             stats::declare(drains.view.name());
             drains.lifecycle.spawn(supervisor::run(drains.clone()));
+            drains.lifecycle.spawn(roll::supervise(drains.clone()));
         }
         drains
     }
@@ -114,6 +131,14 @@ impl Drains {
     /// The cluster's name.
     pub fn cluster(&self) -> &str {
         self.view.name()
+    }
+
+    pub fn view(&self) -> &View {
+        &self.view
+    }
+
+    fn is_enabled(&self) -> bool {
+        self.require_whole_cluster().is_ok() && self.view.features().drain
     }
 
     fn require_whole_cluster(&self) -> Result<()> {

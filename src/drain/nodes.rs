@@ -38,7 +38,9 @@ pub fn stored_record(node: &Node, now: Timestamp) -> Result<Option<Record>> {
     match Record::read(node, now) {
         Ok(record) => Ok(record),
         Err(Unreadable::Damaged(_)) => Ok(None),
-        Err(problem @ Unreadable::Newer(_)) => Err(DrainError::NewerFormat { node: node.meta.name.clone(), problem }),
+        Err(problem @ Unreadable::Newer(_)) => {
+            Err(DrainError::NewerFormat { node: node.meta.name.clone(), problem: problem.to_string() })
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 
 use super::{
-    DrainError, Result,
+    DrainError, Result, Step,
     logs::Log,
     plan::{
         diff::Reported,
@@ -16,14 +16,14 @@ use crate::model::Text;
 /// What a drain's callers on this replica are told.
 pub struct Progress {
     pub reported: Reported,
-    log: Log,
+    log: Log<Step>,
     node: Text,
     /// The last deadline that passed with no ending on the node.
     missed_deadline: Option<Timestamp>,
 }
 
 impl Progress {
-    pub fn new(node: Text, log: Log) -> Self {
+    pub fn new(node: Text, log: Log<Step>) -> Self {
         Self { reported: Reported::default(), log, node, missed_deadline: None }
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{
-    Drains, Key, Result,
+    Drains, Key, Result, Step,
     follower::FollowerState,
     leader::LeaderState,
     logs::Log,
@@ -38,7 +38,7 @@ enum Exit {
 }
 
 impl Reconciler {
-    pub(super) fn new(drains: Arc<Drains>, key: Key, log: Log) -> Self {
+    pub(super) fn new(drains: Arc<Drains>, key: Key, log: Log<Step>) -> Self {
         let watch = Watch::new(drains.clone(), key.clone());
         let progress = Progress::new(key.node.clone(), log);
         Self { drains, key, watch, progress }

@@ -74,7 +74,7 @@ fn review_node(drains: &Arc<Drains>, node: &Node) {
 }
 
 /// The node's record, if the cache shows a drain under way there.
-fn draining(drains: &Drains, name: &str) -> Option<(Key, Record)> {
+pub(super) fn draining(drains: &Drains, name: &str) -> Option<(Key, Record)> {
     let node = cached_node(drains, name)?;
     let record = Record::in_force(&node, drains.view.now()).filter(|record| record.state == State::Draining)?;
     Some((Key::of(&node, &record), record))
@@ -95,7 +95,7 @@ pub(super) fn ensure_reconciler(drains: &Arc<Drains>, key: Key) {
         let Some(ending) = reconciler.run().await else { return };
         supervised.logs.remove(&key);
         log.end(ending);
-        delete_lease(&supervised, &key);
+        delete_lease(&supervised, key.lease());
         // A node that was cordoned again while the reconciler was ending has its drain back.
         if let Some((key, _)) = draining(&supervised, &key.node) {
             ensure_reconciler(&supervised, key);
@@ -109,19 +109,18 @@ fn delete_leases_of_ended_drains(drains: &Drains, names: &[Text]) {
         if let Ok(Some(record)) = Record::read(&node, drains.view.now())
             && (record.state != State::Draining || !node.unschedulable)
         {
-            delete_lease(drains, &Key::of(&node, &record));
+            delete_lease(drains, Key::of(&node, &record).lease());
         }
     }
 }
 
-/// Deletes an ended drain's Lease in the background. Its leader does that too, unless it has died.
-fn delete_lease(drains: &Drains, key: &Key) {
+/// Deletes an ended drain's or roll's Lease in the background. Its leader does that too, unless it has died.
+pub(super) fn delete_lease(drains: &Drains, lease: String) {
     if drains.leader.is_read_only() {
         return;
     }
     let leases = drains.leader.leases().clone();
     let cluster = drains.view.name().to_owned();
-    let lease = key.lease();
     drains.lifecycle.spawn(async move {
         if let Err(error) = leases.delete_once_expired(&lease).await {
             tracing::warn!(cluster, lease, error = error.to_string(), "cannot delete an ended drain's lease");

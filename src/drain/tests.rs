@@ -57,11 +57,26 @@ fn budget(name: &str, allowed: i32) -> Arc<Budget> {
 
 /// A drain that began a day ago, of pods that are all under `budgets`.
 fn view(pods: impl IntoIterator<Item = Pod>, budgets: &[Arc<Budget>], options: Options) -> NodeView {
-    let on_node = |pod| PodOnNode { pod: Arc::new(pod), work: Work::NotATask, budgets: budgets.to_vec() };
+    let on_node = |pod| PodOnNode {
+        pod: Arc::new(pod),
+        work: Work::NotATask,
+        budgets: budgets.to_vec(),
+        job: None,
+        profile: Text::default(),
+        profile_policy: None,
+    };
     let mut record = Record::begin(&Node::default(), None, None, ago(24 * HOUR));
     record.options = options;
     let pods = pods.into_iter().map(on_node).collect();
-    NodeView { node: Arc::default(), record, pods, siblings: Default::default(), now: now() }
+    NodeView {
+        node: Arc::default(),
+        record,
+        pods,
+        siblings: Default::default(),
+        unschedulable: Default::default(),
+        force_is_off: None,
+        now: now(),
+    }
 }
 
 fn forcing() -> Options {
@@ -220,9 +235,9 @@ fn markers_hold_until_overridden() {
         (Pod { controller: None, ..marked(autoscaler, "true") }, ["Unmanaged", "Evict", "Evict"]),
     ];
     let hurried = Options { wait_for_tasks: Some(Period::secs(0)), ..forcing() };
-    let honouring = Options { honor_safe_to_evict: true, ..hurried };
+    let honouring = Options { honor_safe_to_evict: true, ..hurried.clone() };
     for (pod, expected) in cases {
-        let options = [hurried, honouring, Options { override_markers: true, ..honouring }];
+        let options = [hurried.clone(), honouring.clone(), Options { override_markers: true, ..honouring.clone() }];
         assert_eq!(options.map(|options| at_first(&view([pod.clone()], &[], options)).remove(0)), expected);
     }
 }

@@ -9,6 +9,7 @@ use tokio::{sync::watch::Receiver, time::Instant};
 use super::{
     Drains, Key,
     plan::{
+        budget::is_unschedulable,
         input::NodeView,
         status::{self, Ending, Pause},
     },
@@ -17,7 +18,7 @@ use super::{
 };
 use crate::{
     herd::{Changed, Changes, Health},
-    model::{Node, Pod, Text, time},
+    model::{Node, Pod, Text, Uid, time},
 };
 
 /// Reads are spaced by a multiple of the time that one took, which folds a burst of changes into a few.
@@ -35,6 +36,8 @@ pub struct Watch {
     /// The namespaces of the node's pods, in which a budget matters.
     namespaces: HashSet<Text>,
     siblings_matter: bool,
+    /// The pods that the last read found unschedulable.
+    unschedulable: HashSet<Uid>,
     is_outdated: bool,
     next_read: Instant,
     /// A recorded ending that passed by, which the cache may no longer show.
@@ -53,6 +56,7 @@ impl Watch {
             key,
             namespaces: HashSet::new(),
             siblings_matter: false,
+            unschedulable: HashSet::new(),
             is_outdated: false,
             next_read: Instant::now(),
             ending: None,
@@ -69,6 +73,7 @@ impl Watch {
         if let Ok(view) = &view {
             self.namespaces = view.pods.iter().map(|it| it.pod.meta.namespace.clone()).collect();
             self.siblings_matter = !view.siblings.is_empty();
+            self.unschedulable = view.unschedulable.values().flatten().map(|pod| pod.meta.uid.clone()).collect();
         }
         // Takes the hints for all that was just read, which were sent under the cache's lock.
         self.catch_up();
@@ -143,7 +148,10 @@ impl Watch {
     fn matters(&self, changed: &Changed) -> bool {
         match changed {
             Changed::Pod(pod) if pod.node == self.key.node => true,
-            Changed::Pod(pod) => self.siblings_matter && self.namespaces.contains(&pod.meta.namespace),
+            Changed::Pod(pod) if self.unschedulable.contains(&pod.meta.uid) => true,
+            Changed::Pod(pod) => {
+                (self.siblings_matter || is_unschedulable(pod)) && self.namespaces.contains(&pod.meta.namespace)
+            }
             Changed::Node(node) => node.meta.uid == self.key.node_uid,
             Changed::Budget(budget) => self.namespaces.contains(&budget.meta.namespace),
             Changed::Task(task) if task.node == self.key.node => true,

@@ -136,14 +136,14 @@ impl Health {
             watch.problem().map(|problem| format!("{}: {problem}", source.resource.plural()))
         };
         let of_store = self.store_outage.as_ref().map(|outage| outage.problem.clone());
-        let watches = self.watches.iter().filter(|(source, _)| source.resource != Resource::JobEvents);
+        let watches = self.wanted_watches().filter(|(source, _)| source.resource != Resource::JobEvents);
         watches.filter_map(describe).chain(of_store)
     }
 
     /// Each kind's plural, and whether all its watches are current.
     pub fn kinds(&self) -> BTreeMap<&'static str, bool> {
         let mut kinds = BTreeMap::new();
-        for (source, watch) in &self.watches {
+        for (source, watch) in self.wanted_watches() {
             // Jobs are optional. Without them, nothing reads as down that did not before podherd knew them.
             if source.resource == Resource::JobEvents || source.resource == Resource::Jobs && !watch.has_listed {
                 continue;
@@ -236,6 +236,11 @@ impl Health {
         if watch.is_current() {
             watch.last_current = now;
         }
+    }
+
+    /// All but those whose feature is switched off.
+    fn wanted_watches(&self) -> impl Iterator<Item = (&Source, &Watch)> {
+        self.watches.iter().filter(|(_, watch)| !matches!(watch.problem(), Some(ApiError::SwitchedOff(_))))
     }
 
     fn watches_of<K: Object>(&self) -> impl Iterator<Item = &Watch> {

@@ -193,7 +193,7 @@ impl Engine {
     }
 
     fn fail(&mut self, source: &Source, error: ApiError, now: Timestamp) {
-        if !self.health.has_problem(&error) {
+        if !self.health.has_problem(&error) && !matches!(error, ApiError::SwitchedOff(_)) {
             self.effects.push(Effect::WatchFailed { source: source.clone(), error: error.clone() });
         }
         self.enter(source, WatchState::Failed(error), now);

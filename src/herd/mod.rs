@@ -34,6 +34,7 @@ use crate::{
     clock::Clock,
     cluster::{Api, Leases},
     lifecycle::Lifecycle,
+    model::Features,
     store,
     task::Rules,
 };
@@ -52,6 +53,7 @@ pub struct Options {
     pub log_bytes: usize,
     /// Nothing in the cluster may be changed.
     pub read_only: bool,
+    pub features: Features,
     pub clock: Clock,
 }
 

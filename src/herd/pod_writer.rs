@@ -242,6 +242,6 @@ fn may_have_landed(error: &ApiError) -> bool {
     match error {
         ApiError::Unreachable { .. } | ApiError::Malformed(_) => true,
         ApiError::Refused(refusal) => refusal.code >= 500 || refusal.code == 408,
-        ApiError::RateLimited { .. } => false,
+        ApiError::RateLimited { .. } | ApiError::SwitchedOff(_) => false,
     }
 }

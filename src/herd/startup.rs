@@ -14,7 +14,7 @@ use crate::{
     cluster::{Api, ApiError, Informer, wire::Kind},
     engine::{Engine, Health, Positions, Watched},
     lifecycle::Lifecycle,
-    model::{Budget, Event, Job, JobEvent, Node, Pod, Service},
+    model::{Budget, Event, Job, JobEvent, Node, Pod, Service, Update},
     store::{self, Backend, Owner, Tails},
 };
 
@@ -80,9 +80,15 @@ impl Startup {
         }
     }
 
-    /// One for each watched namespace, or one for all.
-    fn informers<K: Kind>(&self) -> impl Iterator<Item = (Option<String>, Informer<K>)> {
-        let scopes = self.runner.engine().health().scopes::<K>();
+    /// One for each watched namespace, or one for all. None for a kind that is switched off, as the engine is told.
+    fn informers<K: Kind + Watched>(&self) -> impl Iterator<Item = (Option<String>, Informer<K>)> {
+        let mut scopes = self.runner.engine().health().scopes::<K>();
+        if let Err(off) = self.runner.options.features.require_watch(K::RESOURCE) {
+            for scope in scopes.drain(..) {
+                let refusal = Update::<K>::Failed(ApiError::SwitchedOff(off));
+                self.runner.step(|engine, now| engine.apply(scope.as_deref(), [refusal], now));
+            }
+        }
         let timeout = self.runner.options.upstream_timeout;
         scopes.into_iter().map(move |scope| (scope.clone(), Informer::new(self.api.clone(), scope, timeout)))
     }

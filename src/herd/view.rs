@@ -12,10 +12,10 @@ use crate::{
     engine::{Engine, Health, Sharing, Source},
     error::{Error, Result},
     feed::{Feed, Filter, Query, Subscription, Token},
-    model::{Pod, Resource, Uid, Version, time},
+    model::{Features, Pod, Resource, Uid, Version, time},
     search::Criteria,
     store::{Search, Tail},
-    task::{DueDeletion, Kind, Roles, Rules, Snapshot},
+    task::{DueDeletion, Kind, Profile, Roles, Rules, Snapshot},
 };
 
 /// Reads one cluster's objects, tasks and health. Nothing can be changed through it.
@@ -56,6 +56,10 @@ impl View {
 
     pub fn rules(&self) -> &Rules {
         &self.0.rules
+    }
+
+    pub fn features(&self) -> &Features {
+        &self.0.options.features
     }
 
     /// The time of day, by the clock that tests can replace.
@@ -237,12 +241,16 @@ impl View {
         }
     }
 
-    /// The roles of the pod's containers, by the profile that its task has.
-    pub fn roles<'a>(&self, pod: &'a Pod) -> Roles<'a> {
-        let profile = match self.task(&pod.meta.uid) {
+    /// The profile that the pod's task has. `None` for a pod that is not a task.
+    pub fn profile(&self, pod: &Pod) -> Option<&Profile> {
+        match self.task(&pod.meta.uid) {
             Some(task) => self.rules().profile_of_task(&task.profile, pod),
             None => self.rules().profile_for(pod),
-        };
-        self.rules().roles(pod, profile)
+        }
+    }
+
+    /// The roles of the pod's containers, by its profile.
+    pub fn roles<'a>(&self, pod: &'a Pod) -> Roles<'a> {
+        self.rules().roles(pod, self.profile(pod))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Text;
+use super::{SwitchedOff, Text};
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum ApiError {
@@ -16,6 +16,9 @@ pub enum ApiError {
     /// The request was not sent.
     #[error("podherd is at its limit of {per_second} API server requests a second (limits.api_requests_per_second)")]
     RateLimited { per_second: u32 },
+    /// The request was not sent, and counts as forbidden.
+    #[error(transparent)]
+    SwitchedOff(SwitchedOff),
 }
 
 /// An answer other than 2xx.
@@ -34,6 +37,7 @@ impl ApiError {
     pub fn code(&self) -> Option<u16> {
         match self {
             Self::Refused(refusal) => Some(refusal.code),
+            Self::SwitchedOff(_) => Some(403),
             _ => None,
         }
     }

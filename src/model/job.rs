@@ -16,6 +16,9 @@ pub struct Job {
     pub parallelism: i32,
     pub goal: Goal,
     pub is_suspended: bool,
+    pub backoff_limit: Option<i32>,
+    pub backoff_limit_per_index: Option<i32>,
+    pub on_disruption: OnDisruption,
 
     /// When it was started or last resumed.
     pub start_time: Option<Timestamp>,
@@ -24,6 +27,17 @@ pub struct Job {
     pub failed: i32,
     /// Those that are true.
     pub conditions: Box<[Condition]>,
+}
+
+/// What a Job's pod failure policy makes of an evicted pod.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum OnDisruption {
+    /// It uses up a try.
+    #[default]
+    Count,
+    Ignore,
+    /// The Job, or the pod's index, fails at once.
+    Fail,
 }
 
 /// Which pods have to succeed for a Job to. Stored as JSON, with the evidence of a Job that is ending.

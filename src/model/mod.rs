@@ -2,6 +2,8 @@
 
 mod answers;
 mod api_error;
+mod drain_policy;
+mod features;
 mod job;
 mod manifest;
 mod names;
@@ -21,6 +23,8 @@ use jiff::Timestamp;
 pub use self::{
     answers::{Obstacle, Reply},
     api_error::{ApiError, Refusal},
+    drain_policy::DrainPolicy,
+    features::{Feature, Features, SwitchedOff},
     job::*,
     manifest::{Launch, Manifest},
     names::*,

@@ -10,10 +10,23 @@ pub struct Node {
     /// Its deletion has begun, and a finalizer holds it while its pods are removed.
     pub is_being_deleted: bool,
     pub unschedulable: bool,
+    pub taints: Vec<Taint>,
     pub provider_id: Text,
     pub ipv4: Text,
     pub conditions: Vec<NodeCondition>,
     pub volumes_attached: Vec<Text>,
+}
+
+/// It has every field of Kubernetes' own, since a patch can only replace a node's taints as a whole.
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Taint {
+    pub key: Text,
+    #[serde(skip_serializing_if = "Text::is_empty")]
+    pub value: Text,
+    pub effect: Text,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time_added: Option<Timestamp>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -46,6 +59,7 @@ pub struct Budget {
     pub disruptions_allowed: i32,
     pub current_healthy: i32,
     pub desired_healthy: i32,
+    pub expected_pods: i32,
 }
 
 impl Budget {

@@ -1,12 +1,12 @@
 //! Kubernetes label selectors.
 
-use std::{fmt, iter::Peekable, str::FromStr};
+use std::{collections::BTreeSet, fmt, iter::Peekable, str::FromStr};
 
 use super::{Pairs, Text, check_label_key, check_label_value};
 
 /// Matches the labels that meet all its requirements, so the empty selector matches everything.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, serde::Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, serde::Deserialize, serde::Serialize)]
+#[serde(try_from = "String", into = "String")]
 pub struct Selector(pub Vec<Requirement>);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -27,6 +27,12 @@ pub enum Test {
 }
 
 impl Selector {
+    /// The same text for selectors that differ only in their order or spelling.
+    pub fn canonical(&self) -> String {
+        let terms = self.0.iter().map(|requirement| Self(vec![requirement.clone()]).to_string());
+        Vec::from_iter(BTreeSet::from_iter(terms)).join(",")
+    }
+
     pub fn matches(&self, labels: &Pairs) -> bool {
         self.0.iter().all(|Requirement { key, test }| test.passes(labels.get(key)))
     }
@@ -72,6 +78,12 @@ impl TryFrom<String> for Selector {
 
     fn try_from(text: String) -> Result<Self, String> {
         text.parse()
+    }
+}
+
+impl From<Selector> for String {
+    fn from(selector: Selector) -> Self {
+        selector.to_string()
     }
 }
 

@@ -34,6 +34,31 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| format!("{text:?} is not a duration such as 500ms, 30s, 5m or 24h"))
 }
 
+/// Reads what Go's `time.ParseDuration` does, which knows no days, spaces or words. `None` for a negative duration.
+pub fn parse_go_duration(text: &str) -> Option<Duration> {
+    let is_numeric = |c: char| c.is_ascii_digit() || c == '.';
+    let mut rest = text.strip_prefix('+').unwrap_or(text);
+    let mut seconds = 0.0;
+    loop {
+        let (number, after) = rest.split_at(rest.find(|c| !is_numeric(c))?);
+        let (unit, after) = after.split_at(after.find(is_numeric).unwrap_or(after.len()));
+        let unit_seconds = match unit {
+            "h" => 3600.0,
+            "m" => 60.0,
+            "s" => 1.0,
+            "ms" => 1e-3,
+            "us" | "\u{b5}s" | "\u{3bc}s" => 1e-6,
+            "ns" => 1e-9,
+            _ => return None,
+        };
+        seconds += number.parse::<f64>().ok()? * unit_seconds;
+        if after.is_empty() {
+            return Duration::try_from_secs_f64(seconds).ok();
+        }
+        rest = after;
+    }
+}
+
 /// A duration as the configuration file writes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize, serde::Serialize)]
 #[serde(try_from = "String", into = "String")]

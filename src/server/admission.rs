@@ -88,6 +88,10 @@ impl Service {
                 guard.authorize(&user, &rights).await?;
                 grant = Some(Grant { guard: guard.clone(), credentials, user, rights });
             }
+            let cluster = cluster?;
+            for feature in Q::FEATURES {
+                cluster.view.features().require(*feature)?;
+            }
             let mutation = match request.effect() {
                 Effect::Changes if self.config.read_only => {
                     return Err(Error::precondition(
@@ -98,7 +102,7 @@ impl Service {
                 Effect::Changes | Effect::Rehearses => Some(self.quotas.mutation()?),
                 Effect::Reads => None,
             };
-            Ok((cluster?, grant, mutation))
+            Ok((cluster, grant, mutation))
         };
         let checked = checks.await;
 

@@ -20,6 +20,9 @@ pub struct Limits {
     /// Searches that run or wait their turn.
     pub searches: NonZeroUsize,
     pub searches_per_caller: NonZeroUsize,
+    /// `DrainNodes` calls that are reading or claiming their nodes. Following a roll counts as a stream.
+    pub roll_starts: NonZeroUsize,
+    pub roll_starts_per_caller: NonZeroUsize,
     pub concurrent_mutations: NonZeroUsize,
     pub api_requests_per_second: NonZeroU32,
     /// The size of each cluster's log of changes, and so how far a subscriber can fall behind.
@@ -42,6 +45,8 @@ impl Default for Limits {
             log_streams_per_caller: size(100),
             searches: size(64),
             searches_per_caller: size(8),
+            roll_starts: size(32),
+            roll_starts_per_caller: size(8),
             concurrent_mutations: size(512),
             api_requests_per_second: NonZeroU32::MIN.saturating_add(500 - 1),
             log_bytes: size(8 << 20),

@@ -82,7 +82,7 @@ pub fn check_namespace(field: &'static str, namespace: &str, view: &View) -> Res
     view.require_namespace(namespace)
 }
 
-fn check_profile(field: &'static str, name: &str, view: &View) -> Result<()> {
+pub fn check_profile(field: &'static str, name: &str, view: &View) -> Result<()> {
     if view.rules().profile_named(name).is_some() {
         return Ok(());
     }

@@ -6,14 +6,14 @@ use futures::{StreamExt, stream::BoxStream};
 use tonic::{Request, Response, Status};
 
 use super::{
-    Config, PodLifecycleService, access::Guard, drains, info, jobs, quota::Quotas, requests, searches, sidecars, tasks,
-    watch::Watch,
+    Config, PodLifecycleService, access::Guard, admission::Pass, drains, info, jobs, quota::Quotas, requests, searches,
+    sidecars, tasks, watch::Watch,
 };
 use crate::{
     actions::{Jobs, Killer, LogReader, Lookup, MissingKeys, Searcher},
     api::*,
     cluster::Right,
-    drain::Drains,
+    drain::{Drains, Forcing},
     error::{Error, Result},
     feed::Frame,
     herd::View,
@@ -56,6 +56,11 @@ impl Service {
     }
 }
 
+/// Asked of every caller, since the drain that one joins may have `override_budgets` already.
+async fn forcing(pass: &Pass<'_>) -> Result<Forcing> {
+    Ok(if pass.allows(Right::to("delete", "pods")).await? { Forcing::Allowed } else { Forcing::Forbidden })
+}
+
 #[tonic::async_trait]
 impl PodLifecycleService for Service {
     type WatchTaskStatesStream = Stream<Frame>;
@@ -63,6 +68,7 @@ impl PodLifecycleService for Service {
     type GetTaskLogsStream = Stream<GetTaskLogsResponse>;
     type ShutdownSidecarStream = Stream<ShutdownSidecarResponse>;
     type DrainNodeStream = Stream<DrainNodeResponse>;
+    type DrainNodesStream = Stream<DrainNodesResponse>;
     type ResumeNodesStream = Stream<ResumeNodesResponse>;
 
     async fn watch_task_states(&self, request: Request<WatchTaskStatesRequest>) -> Reply<Stream<Frame>> {
@@ -147,8 +153,16 @@ impl PodLifecycleService for Service {
         let (mut pass, request) = self.admit(request).await?;
         // A caller may follow a drain for hours, so only its start counts as a change.
         let _starting = pass.mutation.take();
-        let drain = drains::drain(&pass.cluster.drains, request);
+        let drain = drains::drain(&pass.cluster.drains, request, forcing(&pass).await?);
         Ok(self.stream(pass, drain).await?.into())
+    }
+
+    async fn drain_nodes(&self, request: Request<DrainNodesRequest>) -> Reply<Stream<DrainNodesResponse>> {
+        let (mut pass, request) = self.admit(request).await?;
+        let _starting = (pass.mutation.take(), self.quotas.roll_start(&pass.caller)?);
+        requests::set("nodes", &request.nodes, &self.config.limits)?;
+        let roll = drains::roll(&pass.cluster.drains, request, forcing(&pass).await?);
+        Ok(self.stream(pass, roll).await?.into())
     }
 
     async fn list_drains(&self, request: Request<ListDrainsRequest>) -> Reply<ListDrainsResponse> {

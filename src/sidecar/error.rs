@@ -3,7 +3,7 @@
 use tonic::Code;
 
 use super::plan::{Failure, Reason};
-use crate::{cluster::ApiError, error::Error};
+use crate::{cluster::ApiError, error::Error, model::SwitchedOff};
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum ShutdownError {
@@ -16,6 +16,8 @@ pub enum ShutdownError {
     /// podherd has no current watch on the pod.
     #[error(transparent)]
     NotWatching(Error),
+    #[error(transparent)]
+    SwitchedOff(#[from] SwitchedOff),
 }
 
 impl ShutdownError {
@@ -23,7 +25,7 @@ impl ShutdownError {
     pub fn reason(&self) -> Option<Reason> {
         match self {
             Self::Failed(failure) => Some(failure.reason),
-            Self::Api(_) | Self::NotWatching(_) => None,
+            Self::Api(_) | Self::NotWatching(_) | Self::SwitchedOff(_) => None,
         }
     }
 
@@ -31,7 +33,7 @@ impl ShutdownError {
     pub(super) fn is_transient(&self) -> bool {
         match self {
             Self::Api(error) => !matches!(error.code(), Some(400 | 403 | 404 | 409 | 422)),
-            Self::Failed(_) | Self::NotWatching(_) => false,
+            Self::Failed(_) | Self::NotWatching(_) | Self::SwitchedOff(_) => false,
         }
     }
 }
@@ -42,6 +44,7 @@ impl From<ShutdownError> for Error {
             ShutdownError::Failed(failure) => failure.into(),
             ShutdownError::Api(error) => error.into(),
             ShutdownError::NotWatching(error) => error,
+            ShutdownError::SwitchedOff(off) => off.into(),
         }
     }
 }

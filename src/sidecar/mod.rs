@@ -35,7 +35,7 @@ use crate::{
     cluster::Api,
     herd::{Leader, View},
     lifecycle::Lifecycle,
-    model::Pod,
+    model::{Feature, Pod},
     task,
 };
 
@@ -100,6 +100,8 @@ impl Sidecars {
         if config.auto.enabled && leader.is_read_only() {
             let cluster = this.view.name();
             tracing::warn!(cluster, "this podherd is read-only, so it stops no sidecars automatically");
+        } else if config.auto.enabled && !this.view.features().sidecars {
+            tracing::warn!(cluster = this.view.name(), "features.sidecars is off, so none is stopped automatically");
         } else if config.auto.enabled {
             let auto = AutoShutdown::new(this.clone());
             this.lifecycle.spawn_graceful(async move { leader.run_as_leader("sidecars", || auto.run()).await });
@@ -109,6 +111,7 @@ impl Sidecars {
 
     /// Stops the sidecars. Once this has returned a stream, the shutdown goes on even if that is dropped.
     pub async fn stop(self: &Arc<Self>, selection: Selection, exec: Exec) -> Result<Steps, ShutdownError> {
+        self.view.features().require(Feature::Sidecars)?;
         self.require_watch(&selection.namespace)?;
         let (pod, plan) = self.plan(&selection).await?;
         Ok(self.run(pod, plan, selection.containers, exec))

@@ -21,7 +21,7 @@ use super::{
 use crate::{
     api::{ContainerState, SidecarStep},
     herd::{TaskStatus, View},
-    model::{Container, Pod, Reply},
+    model::{Container, Feature, Pod, Reply},
 };
 
 /// How long the watch may take to show what the API server has, and a verdict to follow.
@@ -92,12 +92,17 @@ impl Shutdown {
         }
     }
 
-    /// Drops the methods that the caller has no right to.
+    /// Drops the methods that the caller has no right to, or that are switched off.
     fn restrict_to_rights(&self, mut target: Box<Target>) -> Result<Box<Target>> {
-        if self.exec == Exec::Forbidden {
+        let feature = self.sidecars.view.features().require(Feature::SidecarExec);
+        if self.exec == Exec::Forbidden || feature.is_err() {
             target.methods.retain(|method| !matches!(method, Method::Exec { .. }));
         }
         if target.methods.is_empty() {
+            if let Err(off) = feature {
+                let message = format!("only an exec can stop {}, and {off}", target.container.name);
+                return Err(Failure::new(Reason::NoWayToStop, message).into());
+            }
             let message = format!("only an exec can stop {}, and you may not create pods/exec", target.container.name);
             return Err(Failure::new(Reason::CallerForbidden, message).into());
         }

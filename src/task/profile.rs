@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use serde::Deserialize;
 
 use super::template::{Source, Sources, Template};
-use crate::model::{Glob, Pairs, Pod, RestartPolicy, Selector, time::Period};
+use crate::model::{DrainPolicy, Glob, Pairs, Pod, RestartPolicy, Selector, time::Period};
 
 #[derive(Clone, Debug, Default)]
 pub struct Profile {
@@ -28,6 +28,17 @@ pub struct Profile {
     pub fail_stuck_start: bool,
     pub give_up_terminating_after: Option<Duration>,
     pub cleanup: Cleanup,
+    /// The first that matches a task's pod applies.
+    pub drain: Vec<DrainRule>,
+}
+
+/// How a drain treats some of a profile's tasks, unless its request says otherwise.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DrainRule {
+    #[serde(default)]
+    pub selector: Selector,
+    pub policy: DrainPolicy,
 }
 
 /// A profile as YAML gives it: a new one, or changes to the one of that name.
@@ -50,6 +61,7 @@ pub struct ProfileConfig {
     fail_stuck_start: Option<bool>,
     give_up_terminating_after: Option<Period>,
     cleanup: Option<Cleanup>,
+    drain: Option<Vec<DrainRule>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -117,6 +129,10 @@ impl Profile {
         self.selectors.iter().any(|selector| selector.matches(labels))
     }
 
+    pub fn drain_policy(&self, pod: &Pod) -> Option<DrainPolicy> {
+        self.drain.iter().find(|rule| rule.selector.matches(&pod.meta.labels)).map(|rule| rule.policy)
+    }
+
     /// The pod's name where no template can be filled.
     pub fn key(&self, cluster: &str, pod: &Pod) -> String {
         let sources = Sources { cluster, pod, node: None, service: None };
@@ -151,6 +167,7 @@ impl Profile {
                 .map(|period| period.0)
                 .or(self.give_up_terminating_after),
             cleanup: config.cleanup.unwrap_or(self.cleanup),
+            drain: config.drain.unwrap_or(self.drain),
         }
     }
 }

@@ -50,6 +50,8 @@ pub struct Rules {
     pub(super) node_lost_after: Duration,
     /// How long a verdict waits for its log to be read. `None` where no logs are kept.
     pub wait_for_tail: Option<Duration>,
+    /// Whether tasks are described and judged by their nodes too.
+    pub reads_nodes: bool,
     pub(super) faults: FaultTable,
     conventions: Vec<Convention>,
     known_sidecars: Vec<ContainerPattern>,
@@ -98,6 +100,7 @@ impl Rules {
             },
             node_lost_after: config.node_lost_after.0,
             wait_for_tail: None,
+            reads_nodes: true,
             faults: FaultTable::built_in()?,
             conventions: Convention::built_in()?,
             known_sidecars,

@@ -168,6 +168,9 @@ impl Tracker {
     }
 
     pub fn on_node(&mut self, cache: &Cache, delta: &Delta<Node>, now: Timestamp) {
+        if !self.rules.reads_nodes {
+            return;
+        }
         for pod in cache.pods_on(&delta.object().meta.name) {
             if delta.is_gone()
                 && let Some(evidence) = self.entries.evidence_to_amend(&pod.meta.uid)
@@ -294,7 +297,7 @@ impl Tracker {
             }
         };
         let mut evidence = self.evidence(uid).cloned().unwrap_or_default();
-        let node = cache.node(&pod.node).map(Arc::as_ref);
+        let node = if rules.reads_nodes { cache.node(&pod.node).map(Arc::as_ref) } else { None };
         let service = cache.service_of(pod).map(Arc::as_ref);
         let seen = Observation {
             sources: Sources { cluster: &self.cluster, pod, node, service },

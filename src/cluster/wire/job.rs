@@ -17,9 +17,23 @@ messages! {
     JobSpec {
         1 => parallelism: Option<i32>,
         2 => completions: Option<i32>,
+        7 => backoff_limit: Option<i32>,
         9 => completion_mode: Str<'a>,
         10 => suspend: bool,
+        11 => pod_failure_policy: FailurePolicy<'a>,
+        12 => backoff_limit_per_index: Option<i32>,
         16 => success_policy: SuccessPolicy<'a>,
+    }
+    FailurePolicy {
+        1 => rules: Vec<FailureRule<'a>>,
+    }
+    FailureRule {
+        1 => action: Str<'a>,
+        3 => on_pod_conditions: Vec<ConditionPattern<'a>>,
+    }
+    ConditionPattern {
+        1 => r#type: Str<'a>,
+        2 => status: Str<'a>,
     }
     SuccessPolicy {
         1 => rules: Vec<SuccessRule<'a>>,
@@ -55,6 +69,9 @@ impl Kind for model::Job {
                 rules: spec.success_policy.rules.iter().map(SuccessRule::reduce).collect::<Result<_, _>>()?,
             },
             is_suspended: spec.suspend,
+            backoff_limit: spec.backoff_limit,
+            backoff_limit_per_index: spec.backoff_limit_per_index,
+            on_disruption: spec.pod_failure_policy.on_disruption(),
 
             start_time: status.start_time.get(),
             active: status.active,
@@ -62,6 +79,18 @@ impl Kind for model::Job {
             failed: status.failed,
             conditions: status.conditions.iter().map(Condition::reduce).filter(|it| it.is_true).collect(),
         })
+    }
+}
+
+impl FailurePolicy<'_> {
+    fn on_disruption(&self) -> model::OnDisruption {
+        let is_disruption = |it: &ConditionPattern<'_>| &*it.r#type == "DisruptionTarget" && &*it.status != "False";
+        let rule = self.rules.iter().find(|rule| rule.on_pod_conditions.iter().any(is_disruption));
+        match rule.map(|rule| &*rule.action) {
+            Some("Ignore") => model::OnDisruption::Ignore,
+            Some("FailJob" | "FailIndex") => model::OnDisruption::Fail,
+            _ => model::OnDisruption::Count,
+        }
     }
 }
 

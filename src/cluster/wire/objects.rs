@@ -19,6 +19,13 @@ messages! {
         #[serde(rename = "providerID")]
         3 => provider_id: Str<'a>,
         4 => unschedulable: bool,
+        5 => taints: Vec<Taint<'a>>,
+    }
+    Taint {
+        1 => key: Str<'a>,
+        2 => value: Str<'a>,
+        3 => effect: Str<'a>,
+        4 => time_added: Time,
     }
     NodeStatus {
         4 => conditions: Vec<NodeCondition<'a>>,
@@ -52,6 +59,7 @@ messages! {
         3 => disruptions_allowed: i32,
         4 => current_healthy: i32,
         5 => desired_healthy: i32,
+        6 => expected_pods: i32,
     }
 
     /// The aliases are for files in the `events.k8s.io` form.
@@ -110,10 +118,17 @@ impl Kind for model::Node {
             status: matches!(&*condition.status, "True" | "False").then(|| &*condition.status == "True"),
             heartbeat: condition.last_heartbeat_time.get(),
         };
+        let taint = |taint: &Taint<'_>| model::Taint {
+            key: text(&taint.key),
+            value: text(&taint.value),
+            effect: text(&taint.effect),
+            time_added: taint.time_added.get(),
+        };
         Ok(Self {
             meta: metadata.reduce(|_| true),
             is_being_deleted: metadata.deletion_timestamp.get().is_some(),
             unschedulable: spec.unschedulable,
+            taints: spec.taints.iter().map(taint).collect(),
             provider_id: text(&spec.provider_id),
             ipv4: ipv4("InternalIP").or_else(|| ipv4("ExternalIP")).map(|it| text(&it.address)).unwrap_or_default(),
             conditions: status.conditions.iter().map(condition).collect(),
@@ -135,6 +150,7 @@ impl Kind for model::Budget {
             disruptions_allowed: status.disruptions_allowed,
             current_healthy: status.current_healthy,
             desired_healthy: status.desired_healthy,
+            expected_pods: status.expected_pods,
         })
     }
 }

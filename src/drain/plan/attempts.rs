@@ -136,7 +136,7 @@ impl Attempts {
                 self.siblings_by = settled;
             }
         }
-        for PodOnNode { pod, budgets, work } in &view.pods {
+        for PodOnNode { pod, budgets, work, .. } in &view.pods {
             let tried = self.pods.entry(pod.meta.uid.clone()).or_insert_with(|| Tried {
                 since: Some(view.now),
                 generation: self.generations.get(&owner(pod)).copied().unwrap_or_default(),

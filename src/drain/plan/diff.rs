@@ -14,6 +14,7 @@ use super::{
     options::Options,
     steps::{Report, Step, StepKind},
     wait::{Wait, WaitReason, some_of},
+    warnings,
 };
 use crate::model::{Pod, Uid};
 
@@ -36,9 +37,10 @@ struct ReportedPod {
     status: Option<PodStatus>,
     is_skipped: bool,
     was_removed: bool,
+    warnings: Vec<Report>,
 }
 
-/// New steps, and the summary after them: the waits and skips that apply now.
+/// New steps, and the summary after them: the warnings, waits and skips that apply now.
 pub struct Update {
     pub steps: Vec<Step>,
     pub summary: Vec<Step>,
@@ -57,10 +59,12 @@ impl Reported {
         for decision in &plan.decisions {
             self.add_pod(decision);
         }
-        self.note_options(view.record.options, now);
+        self.note_options(&view.record.options, now);
         let present: HashSet<&Uid> = plan.decisions.iter().map(|it| &it.subject.pod.meta.uid).collect();
         self.remove_pods(|uid| !present.contains(uid) && !attempts.awaits_answer(uid), now);
         for decision in &plan.decisions {
+            let warnings = warnings::about(decision, &plan.decisions, &view.record.options);
+            self.note_warnings(&decision.subject.pod, warnings, now);
             if !attempts.awaits_answer(&decision.subject.pod.meta.uid) {
                 self.note_status(decision, now);
             }
@@ -106,7 +110,8 @@ impl Reported {
         if let Some(wait) = &self.node_wait {
             summary.push(Report::from(wait).into_step(None, self.remaining, now));
         }
-        for ReportedPod { pod, status, .. } in self.pods.values() {
+        for ReportedPod { pod, status, warnings, .. } in self.pods.values() {
+            summary.extend(warnings.iter().map(|warning| warning.clone().into_step(Some(pod), self.remaining, now)));
             if let Some(report) = status.as_ref().and_then(Report::of) {
                 summary.push(report.into_step(Some(pod), self.remaining, now));
             }
@@ -129,7 +134,8 @@ impl Reported {
             let reason = reported.wait().map_or("Evicting", |wait| wait.reason.as_str());
             format!("{}/{} ({reason})", reported.pod.meta.namespace, reported.pod.meta.name)
         });
-        some_of(node.chain(pods))
+        let remaining = some_of(node.chain(pods));
+        if remaining.is_empty() { "pods that this call did not see".into() } else { remaining }
     }
 
     fn add_pod(&mut self, decision: &Decision<'_>) {
@@ -141,12 +147,13 @@ impl Reported {
         if !is_skipped {
             self.remaining += 1;
         }
-        let reported = ReportedPod { pod: pod.clone(), status: None, is_skipped, was_removed: false };
+        let reported =
+            ReportedPod { pod: pod.clone(), status: None, is_skipped, was_removed: false, warnings: Vec::new() };
         self.pods.insert(pod.meta.uid.clone(), reported);
     }
 
-    fn note_options(&mut self, options: Options, now: Timestamp) {
-        match self.options {
+    fn note_options(&mut self, options: &Options, now: Timestamp) {
+        match &self.options {
             None => self.is_summary_outdated = true,
             Some(earlier) if earlier != options => {
                 let message = format!("the drain goes on with {}", options.describe());
@@ -154,7 +161,20 @@ impl Reported {
             }
             Some(_) => {}
         }
-        self.options = Some(options);
+        self.options = Some(options.clone());
+    }
+
+    /// Sends the warnings that the pod did not have before.
+    fn note_warnings(&mut self, pod: &Pod, warnings: Vec<Report>, now: Timestamp) {
+        let Some(reported) = self.pods.get_mut(&pod.meta.uid) else { return };
+        if reported.warnings == warnings {
+            return;
+        }
+        let earlier = std::mem::replace(&mut reported.warnings, warnings.clone());
+        self.is_summary_outdated = true;
+        for warning in warnings.into_iter().filter(|warning| !earlier.contains(warning)) {
+            self.push(warning, Some(pod), now);
+        }
     }
 
     fn note_status(&mut self, decision: &Decision<'_>, now: Timestamp) {

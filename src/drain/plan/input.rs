@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 use jiff::Timestamp;
 
 use super::{force::Siblings, record::Record};
-use crate::model::{Budget, Node, Pod, Text, Uid};
+use crate::model::{Budget, DrainPolicy, Job, Node, Pod, SwitchedOff, Text, Uid};
 
 /// A node under drain, at one moment.
 pub struct NodeView {
@@ -15,20 +15,31 @@ pub struct NodeView {
     pub pods: Vec<PodOnNode>,
     /// By budget. Only where the drain may force.
     pub siblings: HashMap<Uid, Siblings>,
+    /// By budget: its pods that can't be scheduled. Only for budgets that allow no eviction.
+    pub unschedulable: HashMap<Uid, Vec<Arc<Pod>>>,
+    /// Set where the server forces no pod, whatever the record asks.
+    pub force_is_off: Option<SwitchedOff>,
     pub now: Timestamp,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct PodOnNode {
     pub pod: Arc<Pod>,
     pub work: Work,
+    /// Empty for a pod that is no task.
+    pub profile: Text,
+    pub profile_policy: Option<DrainPolicy>,
     pub budgets: Vec<Arc<Budget>>,
+    pub job: Option<Arc<Job>>,
 }
 
 /// What is left of a pod's task.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub enum Work {
+    #[default]
     NotATask,
+    /// The task is stuck before its start, and so has no work to lose.
+    NeverRan,
     Unfinished,
     /// The task's verdict waits for a native helper, which the kubelet ends only once the sidecars are stopped.
     SidecarsBeforeHelper,
@@ -43,7 +54,7 @@ pub enum Work {
 impl Work {
     /// Whether the task has no verdict yet, so that an eviction would kill it.
     pub fn is_unfinished(&self) -> bool {
-        matches!(self, Self::Unfinished | Self::SidecarsBeforeHelper)
+        matches!(self, Self::NeverRan | Self::Unfinished | Self::SidecarsBeforeHelper)
     }
 
     pub fn has_sidecars_to_stop(&self) -> bool {

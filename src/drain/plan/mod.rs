@@ -1,23 +1,32 @@
 //! A drain's decisions. No I/O, and time is an argument.
 //!
 //! - `record` and `options` are the drain as its node stores it, and `input` is the node with its pods.
-//! - `planner` gives each pod an action or a `wait`, by the `rules`, `force` and the leader's `attempts`.
+//! - `planner` gives each pod an action or a `wait`, by the `rules`, `markers`, `policy`, `force` and the leader's
+//!   `attempts`.
 //! - `status` decides for the node: whether to pause, and how the drain ends.
-//! - `diff` and `preview` turn plans into the `steps` that callers see.
+//! - `diff` and `preview` turn plans into the `steps` that callers see, `warnings` among them.
+//! - `roll` decides for many nodes whose turn it is.
 
 pub mod alarm;
 pub mod attempts;
+pub mod budget;
 pub mod diff;
+mod endless;
 pub mod force;
 pub mod input;
+mod markers;
 pub mod options;
 mod planner;
+pub mod policy;
 pub mod preview;
+pub mod readiness;
 pub mod record;
+pub mod roll;
 pub mod rules;
 pub mod status;
 pub mod steps;
 pub mod wait;
+mod warnings;
 
 use jiff::Timestamp;
 

@@ -2,12 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::policy::WorkPolicy;
 use crate::model::time::Period;
 
 const HOUR: u64 = 3600;
 
 /// The default destroys no work.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Options {
     pub wait_for_tasks: Option<Period>,
@@ -17,6 +18,10 @@ pub struct Options {
     pub override_markers: bool,
     pub honor_safe_to_evict: bool,
     pub wait_for_volumes: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub keep_local_data: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub policies: Vec<WorkPolicy>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -41,7 +46,7 @@ impl Default for Thresholds {
 }
 
 /// The options that one call sets. The others stay as they are.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct OptionChanges {
     pub wait_for_tasks: Option<Period>,
     /// Zero removes the timeout.
@@ -51,10 +56,13 @@ pub struct OptionChanges {
     pub override_markers: Option<bool>,
     pub honor_safe_to_evict: Option<bool>,
     pub wait_for_volumes: Option<bool>,
+    pub keep_local_data: Option<bool>,
+    /// Any replace all earlier ones.
+    pub policies: Vec<WorkPolicy>,
 }
 
 impl Options {
-    pub fn updated(self, changes: &OptionChanges) -> Self {
+    pub fn updated(&self, changes: &OptionChanges) -> Self {
         Self {
             wait_for_tasks: changes.wait_for_tasks.or(self.wait_for_tasks),
             timeout: changes.timeout.or(self.timeout).filter(|timeout| !timeout.0.is_zero()),
@@ -63,6 +71,8 @@ impl Options {
             override_markers: changes.override_markers.unwrap_or(self.override_markers),
             honor_safe_to_evict: changes.honor_safe_to_evict.unwrap_or(self.honor_safe_to_evict),
             wait_for_volumes: changes.wait_for_volumes.unwrap_or(self.wait_for_volumes),
+            keep_local_data: changes.keep_local_data.unwrap_or(self.keep_local_data),
+            policies: if changes.policies.is_empty() { self.policies.clone() } else { changes.policies.clone() },
         }
     }
 
@@ -87,9 +97,11 @@ impl Options {
             flag("override_markers", self.override_markers),
             flag("honor_safe_to_evict", self.honor_safe_to_evict),
             flag("wait_for_volumes", self.wait_for_volumes),
+            flag("keep_local_data", self.keep_local_data),
             thresholds,
         ];
-        let set = Vec::from_iter(set.into_iter().flatten());
+        let policies = self.policies.iter().map(|policy| format!("the policy {policy}"));
+        let set = Vec::from_iter(set.into_iter().flatten().chain(policies));
         if set.is_empty() { "the default options".into() } else { set.join(", ") }
     }
 }

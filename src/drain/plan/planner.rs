@@ -8,9 +8,9 @@ use super::{
     Action, Decision, Plan, PodStatus,
     alarm::Alarm,
     attempts::{Attempts, Basis, Rejections, Request, Tried},
-    force,
+    budget, force,
     input::{NodeView, PodOnNode},
-    rules,
+    policy, rules,
     wait::{Wait, WaitReason, some_of},
 };
 use crate::{
@@ -125,7 +125,7 @@ impl<'a> Planner<'a, '_> {
         };
         let message = format!("{}, but its sidecars could not be stopped: {problem}", subject.work.describe_end());
         let wait = Wait::new(WaitReason::SidecarNotStopped, message).leader_only();
-        let mut decision = waiting(subject, rules::bounded_by_wait_for_tasks(wait, self.view)?);
+        let mut decision = waiting(subject, policy::bounded(wait, subject, self.view)?);
         if !stop.is_running && !stop.is_futile {
             let retry_at = time::after(*failed, self.config.retry_interval.0);
             self.alarm.add(retry_at);
@@ -198,17 +198,19 @@ impl<'a> Planner<'a, '_> {
 
     /// Words the wait for a pod that a budget blocks, and notes the pod if it may be forced.
     fn wait_for_budget(&mut self, subject: &'a PodOnNode) -> Wait {
-        let names = some_of(subject.budgets.iter().map(|budget| &budget.meta.name));
-        let what = match subject.budgets.as_slice() {
-            [] => "a disruption budget allows no eviction now".into(),
-            [_] => format!("its disruption budget {names} allows no eviction now"),
-            _ => format!("Kubernetes evicts no pod under several disruption budgets ({names})"),
-        };
+        let what = budget::explain(subject, self.view);
         let reason = if subject.budgets.len() > 1 { WaitReason::SeveralBudgets } else { WaitReason::DisruptionBudget };
-        let thresholds = match self.view.record.options.override_budgets {
+        let thresholds = match (self.view.record.options.override_budgets, self.view.force_is_off) {
+            (Some(_), Some(off)) => return Wait::new(reason, format!("{what}; override_budgets is ignored: {off}")),
+            (None, Some(_)) => return Wait::new(reason, what),
             // Never forces a pod whose budgets the cache lacks, since its siblings are unknown.
-            Some(thresholds) if !subject.budgets.is_empty() => thresholds,
-            _ => return Wait::new(reason, format!("{what}; override_budgets would delete it in stages")),
+            (Some(thresholds), None) if !subject.budgets.is_empty() => thresholds,
+            _ => {
+                return Wait::new(
+                    reason,
+                    format!("{what}; as a last resort, override_budgets would delete it in stages"),
+                );
+            }
         };
         let unmet = force::unmet_conditions(subject, &thresholds, self.view);
         if unmet.is_empty() {

@@ -3,9 +3,10 @@
 use super::{
     Action, Decision,
     attempts::Attempts,
-    input::NodeView,
+    input::{NodeView, Work},
     plan,
     steps::{Report, Step, StepKind},
+    warnings,
 };
 use crate::drain::config::Config;
 
@@ -21,8 +22,7 @@ pub fn steps(view: &NodeView, config: &Config) -> Vec<Step> {
     for decision in &plan.decisions {
         let pod = &decision.subject.pod;
         steps.push(report(decision).into_step(Some(pod), remaining, view.now));
-        if pod.has_empty_dir && !decision.status.is_skipped() && pod.deletion.is_none() {
-            let warning = Report::new(StepKind::WouldLoseEmptyDir, "the data in its emptyDir volumes would be lost");
+        for warning in warnings::about(decision, &plan.decisions, &view.record.options) {
             steps.push(warning.into_step(Some(pod), remaining, view.now));
         }
     }
@@ -38,6 +38,10 @@ fn report(decision: &Decision<'_>) -> Report {
             format!("{}, so its sidecars would be stopped", work.describe_end()),
         ),
         (_, Some(report)) => report,
+        (_, None) if *work == Work::NeverRan => Report::new(
+            StepKind::WouldEvict,
+            "it would be evicted: its task is stuck and never ran, so no work is lost",
+        ),
         (_, None) if work.is_unfinished() => {
             Report::new(StepKind::WouldEvict, "it would be evicted, which kills its task")
         }

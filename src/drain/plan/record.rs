@@ -15,11 +15,11 @@ use crate::{
 const RECORD: &str = "podherd.dev/drain";
 const STARTED: &str = "podherd.dev/drain-started";
 const LAST_FORCED: &str = "podherd.dev/drain-last-forced";
-const VERSION: u64 = 1;
+/// The newest format. It adds `keep_local_data` and `policies`.
+const VERSION: u64 = 2;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Record {
-    version: u64,
     /// Tells this drain from the node's earlier and later ones.
     pub id: Text,
     pub state: State,
@@ -76,7 +76,6 @@ impl Record {
             previous: node.meta.labels.get(&label.key).filter(|it| *it != label.value).map(Into::into),
         };
         Self {
-            version: VERSION,
             id: format!("{:012x}", fastrand::u64(..1 << 48)).into(),
             cordoned: earlier.cordoned || !node.unschedulable,
             label: earlier.label.or_else(|| label.map(replace)),
@@ -92,8 +91,10 @@ impl Record {
         let Some(text) = annotations.get(RECORD) else { return Ok(None) };
         let damaged = |error: serde_json::Error| Unreadable::Damaged(error.to_string());
         let json: Value = serde_json::from_str(text).map_err(damaged)?;
-        if let Some(version) = json["version"].as_u64().filter(|version| *version > VERSION) {
-            return Err(Unreadable::Newer(version));
+        match json["version"].as_u64() {
+            None => return Err(Unreadable::Damaged("it has no version".into())),
+            Some(version) if version > VERSION => return Err(Unreadable::Newer(version)),
+            Some(_) => {}
         }
         let mut record: Self = serde_json::from_value(json).map_err(damaged)?;
         let label_key = record.label.as_ref().map_or(Ok(()), |label| check_label_key(&label.key));
@@ -137,13 +138,20 @@ impl Record {
 
     /// The patch that stores this record and cordons the node. It applies to this version of `node` only.
     pub fn patch(&self, node: &Node, label: Option<&Label>) -> Value {
-        let mut patch = patch_of(node, json!({RECORD: json!(self).to_string(), STARTED: self.started}));
+        let mut json = json!(self);
+        json["version"] = self.version().into();
+        let mut patch = patch_of(node, json!({RECORD: json.to_string(), STARTED: self.started}));
         patch["metadata"]["annotations"][LAST_FORCED] = json!(self.last_forced);
         patch["spec"]["unschedulable"] = true.into();
         if let Some(label) = label.filter(|label| self.label.as_ref().is_some_and(|it| it.key == label.key)) {
             patch["metadata"]["labels"][&*label.key] = json!(label.value);
         }
         patch
+    }
+
+    /// The oldest format that can hold this record. A podherd that would ignore an option must leave the drain alone.
+    fn version(&self) -> u64 {
+        if self.options.keep_local_data || !self.options.policies.is_empty() { VERSION } else { 1 }
     }
 
     /// The patch that takes every trace of a drain off this version of `node`, but for the cordon.
@@ -160,6 +168,7 @@ impl Record {
     }
 }
 
-fn patch_of(node: &Node, annotations: Value) -> Value {
+/// A patch that applies to this version of `node` only.
+pub(super) fn patch_of(node: &Node, annotations: Value) -> Value {
     json!({"metadata": {"uid": node.meta.uid, "resourceVersion": node.meta.version.0, "annotations": annotations}})
 }

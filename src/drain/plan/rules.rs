@@ -3,22 +3,23 @@
 use jiff::Timestamp;
 
 use super::{
+    endless,
     input::{NodeView, PodOnNode, Work},
+    markers::{self, CLUSTER_API_LABEL, DO_NOT_DISRUPT, SAFE_TO_EVICT},
     options::Options,
+    policy,
     wait::{Wait, WaitReason, some_of},
+    warnings::INDEX_FAILURES,
 };
 use crate::{
     drain::config::Config,
-    model::{Deletion, Phase, Pod, shorten, time},
+    model::{Deletion, Phase, Pod, State, time},
 };
 
 const MIRROR: &str = "kubernetes.io/config.mirror";
-const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
-const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
-const CLUSTER_API_LABEL: &str = "cluster.x-k8s.io/drain";
 
 /// The pod annotations that a drain reads, besides podherd's own.
-pub const POD_ANNOTATIONS: &[&str] = &[MIRROR, DO_NOT_DISRUPT, SAFE_TO_EVICT];
+pub const POD_ANNOTATIONS: &[&str] = &[MIRROR, DO_NOT_DISRUPT, SAFE_TO_EVICT, INDEX_FAILURES];
 
 /// Why a pod stays on its node.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,7 +49,7 @@ pub fn skip(pod: &Pod, started: Timestamp, config: &Config) -> Option<Skip> {
         Some(Skip::Mirror)
     } else if pod.is_controlled_by("DaemonSet") {
         Some(Skip::DaemonSet)
-    } else if pod.meta.labels.get(CLUSTER_API_LABEL) == Some("skip") {
+    } else if markers::is_marked_skip(pod) {
         Some(Skip::Marker)
     } else if pod.phase.is_terminal() && !is_on_its_way {
         Some(Skip::Finished(pod.phase))
@@ -81,14 +82,11 @@ pub fn termination(pod: &Pod, deletion: Deletion, view: &NodeView, config: &Conf
     }
 }
 
-/// What there is to wait for in a task's pod. `None` for a pod that is no task.
+/// What there is to wait for in a task's pod. `None` for a pod that is no task, or has no work to lose.
 pub fn work_left(subject: &PodOnNode) -> Option<Wait> {
     let wait = match &subject.work {
-        Work::NotATask => return None,
-        Work::Unfinished if subject.pod.phase == Phase::Pending => {
-            Wait::new(WaitReason::RunningTask, "its task has yet to start")
-        }
-        Work::Unfinished => Wait::new(WaitReason::RunningTask, "its task is still running"),
+        Work::NotATask | Work::NeverRan => return None,
+        Work::Unfinished => Wait::new(WaitReason::RunningTask, unfinished(&subject.pod)),
         Work::Helper(name) => {
             Wait::new(WaitReason::RunningHelper, format!("its task has finished, but {name} still has work to do"))
         }
@@ -101,27 +99,33 @@ pub fn work_left(subject: &PodOnNode) -> Option<Wait> {
     Some(wait)
 }
 
-/// The wait for a task's pod, unless `wait_for_tasks` has run out.
+/// The wait for a pod's work, unless the time that it is given has run out.
 pub fn task_wait(subject: &PodOnNode, view: &NodeView) -> Option<Wait> {
-    let mut wait = work_left(subject)?;
+    let mut wait = if subject.work == Work::NotATask && policy::requested(subject, view).is_some() {
+        Wait::new(WaitReason::Policy, "it is no task, so it may never end by itself")
+    } else {
+        work_left(subject)?
+    };
     if view.node.is_unreachable() {
         wait.message += ", as last heard from the unreachable node";
     }
-    bounded_by_wait_for_tasks(wait, view)
+    policy::bounded(wait, subject, view)
 }
 
-/// Adds to `wait` when `wait_for_tasks` ends it. `None` if it has.
-pub fn bounded_by_wait_for_tasks(mut wait: Wait, view: &NodeView) -> Option<Wait> {
-    let Some(period) = view.record.options.wait_for_tasks else {
-        wait.message += "; wait_for_tasks would bound the wait";
-        return Some(wait);
-    };
-    let until = time::after(view.record.started, period.0);
-    if until <= view.now {
-        return None;
+fn unfinished(pod: &Pod) -> String {
+    if pod.phase != Phase::Pending {
+        return endless::describe(pod).unwrap_or_else(|| "its task is still running".into());
     }
-    wait.message += &format!("; wait_for_tasks ends at {until:.0}");
-    Some(wait.until(until))
+    let trouble = pod.containers.iter().find_map(|container| match &container.state {
+        State::Waiting { reason, .. } if !matches!(&**reason, "" | "ContainerCreating" | "PodInitializing") => {
+            Some(reason)
+        }
+        _ => None,
+    });
+    match trouble {
+        Some(reason) => format!("its task has yet to start ({reason}), and is evicted if it becomes stuck"),
+        None => "its task has yet to start".into(),
+    }
 }
 
 /// What forbids the pod's eviction, other than a budget or a running task.
@@ -129,7 +133,7 @@ pub fn protection(subject: &PodOnNode, options: &Options, now: Timestamp) -> Opt
     let pod = &*subject.pod;
     let safe_to_evict = if options.honor_safe_to_evict { pod.meta.annotations.get(SAFE_TO_EVICT) } else { None };
     if !options.override_markers
-        && let Some(wait) = marker(pod, safe_to_evict, now)
+        && let Some(wait) = markers::wait(pod, safe_to_evict, now)
     {
         return Some(wait);
     }
@@ -138,24 +142,9 @@ pub fn protection(subject: &PodOnNode, options: &Options, now: Timestamp) -> Opt
         let message = "no controller would recreate it; evict_unmanaged would evict it";
         return Some(Wait::new(WaitReason::Unmanaged, message));
     }
+    if pod.has_empty_dir && options.keep_local_data && safe_to_evict != Some("true") {
+        let message = "it has data in an emptyDir volume; keep_local_data=false would evict it";
+        return Some(Wait::new(WaitReason::LocalData, message));
+    }
     None
-}
-
-fn marker(pod: &Pod, safe_to_evict: Option<&str>, now: Timestamp) -> Option<Wait> {
-    let marked = |reason, key: &str, value: &str| {
-        Wait::new(reason, format!("it is marked {key}={}; override_markers would end the wait", shorten(value, 40)))
-    };
-    if let Some(value @ "wait-completed") = pod.meta.labels.get(CLUSTER_API_LABEL) {
-        return Some(marked(WaitReason::WaitCompleted, CLUSTER_API_LABEL, value));
-    }
-    if let Some(value @ ("false" | "on-completion")) = safe_to_evict {
-        return Some(marked(WaitReason::NotSafeToEvict, SAFE_TO_EVICT, value));
-    }
-    let value = pod.meta.annotations.get(DO_NOT_DISRUPT).filter(|value| *value != "false")?;
-    // A value that is not a duration protects for good, and so does any before the pod has started.
-    let until = time::parse_duration(value).ok().zip(pod.start_time).map(|(age, start)| time::after(start, age));
-    if until.is_some_and(|until| until <= now) {
-        return None;
-    }
-    Some(marked(WaitReason::DoNotDisrupt, DO_NOT_DISRUPT, value).until(until))
 }

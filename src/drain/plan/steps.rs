@@ -44,15 +44,31 @@ pub enum StepKind {
     /// A pod that the drain waited for has finished, and so stays.
     Finished(Skip),
     Drained,
-    /// The rest are a dry run's.
+
+    // Warnings.
+    LosesEmptyDir,
+    UsesLastTry,
+
+    // A roll's.
+    RollStarted,
+    RollAttached,
+    AwaitsTurn,
+    Resumed,
+    BackInService,
+    NodeDeleted,
+    LeftRoll,
+    RollComplete,
+
+    // A dry run's.
+    WouldRoll,
     WouldCordon,
     WouldEvict,
     WouldForce,
     WouldStopSidecars,
-    WouldLoseEmptyDir,
 }
 
 /// What a step says, without its pod and time.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Report {
     pub kind: StepKind,
     pub message: String,

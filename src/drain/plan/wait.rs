@@ -10,7 +10,7 @@ use crate::model::Text;
 /// Declares the enum, with each variant's name as its text.
 macro_rules! wait_reasons {
     ($($name:ident,)*) => {
-        /// docs/drain.md explains each of these.
+        /// docs/drain.md and docs/rolls.md explain each of these.
         #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
         #[serde(from = "Text", into = "Text")]
         pub enum WaitReason {
@@ -46,9 +46,11 @@ wait_reasons! {
     StoppingSidecars,
     SidecarNotStopped,
     Finishing,
+    Policy,
 
     // The pod may not be evicted, or not yet.
     Unmanaged,
+    LocalData,
     DoNotDisrupt,
     WaitCompleted,
     NotSafeToEvict,
@@ -77,6 +79,19 @@ wait_reasons! {
     CacheStale,
     ApiServer,
     Lease,
+
+    // A roll's.
+    MaxUnavailable,
+    AwaitingResume,
+    NodeUnhealthy,
+    ReplacementsNotReady,
+    Unschedulable,
+}
+
+impl WaitReason {
+    pub fn is_budget(&self) -> bool {
+        matches!(self, Self::DisruptionBudget | Self::SeveralBudgets)
+    }
 }
 
 impl From<WaitReason> for Text {

@@ -2,8 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::Unfit;
-use crate::model::Text;
+use crate::{drain::Unfit, model::Text};
 
 #[derive(Clone, Debug)]
 pub struct ResumeProgress {

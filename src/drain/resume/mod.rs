@@ -1,7 +1,6 @@
 //! Putting nodes back into service: lifting their cordons, and waiting until they can take work.
 
 mod events;
-mod readiness;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -16,14 +15,15 @@ use futures::{
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-pub use self::{
-    events::{ResumeEvent, ResumeProgress},
-    readiness::Unfit,
-};
+pub use self::events::{ResumeEvent, ResumeProgress};
 use super::{
     DrainError, Drains, Result,
     nodes::{Edit, stored_record},
-    plan::{record::Record, wait::some_of},
+    plan::{
+        readiness::{self, Unfit},
+        record::Record,
+        wait::some_of,
+    },
 };
 use crate::{
     cluster::{Freshness, Severity},

@@ -72,8 +72,8 @@ impl Guard {
 
     pub async fn authorize(&self, user: &Arc<User>, rights: &[Right]) -> Result<()> {
         for right in rights {
-            // One answer for all namespaces spares a review for each of many.
-            let is_held_everywhere = rights.len() > 4 && self.allows(user, right.within("")).await?;
+            // One answer for all namespaces and names spares a review for each of many.
+            let is_held_everywhere = rights.len() > 4 && self.allows(user, right.within("").named("")).await?;
             if !is_held_everywhere && !self.allows(user, right.clone()).await? {
                 return Err(Error::new(
                     Code::PermissionDenied,

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, fmt::Debug};
 
-use crate::{api::*, cluster::Right};
+use crate::{api::*, cluster::Right, model::Feature};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effect {
@@ -17,6 +17,8 @@ pub trait Call: Debug {
 
     fn cluster(&self) -> &str;
     fn effect(&self) -> Effect;
+    /// The features that must be switched on.
+    const FEATURES: &'static [Feature];
     /// `watched` are the namespaces that podherd is confined to, if any.
     fn rights(&self, watched: &[String]) -> Vec<Right>;
 }
@@ -37,14 +39,21 @@ fn to_read_jobs(verb: &'static str, name: &str, named: &[String], watched: &[Str
     rights.into_iter().flat_map(|right| across(right, named, watched)).collect()
 }
 
+/// A request that names no nodes can reach any.
+fn to_patch_nodes(names: &[String]) -> Vec<Right> {
+    let right = Right::to("patch", "nodes");
+    if names.is_empty() { vec![right] } else { names.iter().map(|name| right.clone().named(name)).collect() }
+}
+
 fn unless(dry_run: bool) -> Effect {
     if dry_run { Effect::Rehearses } else { Effect::Changes }
 }
 
 macro_rules! calls {
-    ($($name:literal: |$request:ident: $type:ty, $watched:pat_param| $effect:expr => $rights:expr;)*) => {$(
+    ($($name:literal $($feature:ident)*: |$request:ident: $type:ty, $watched:pat_param| $effect:expr => $rights:expr;)*) => {$(
         impl Call for $type {
             const NAME: &'static str = $name;
+            const FEATURES: &'static [Feature] = &[$(Feature::$feature),*];
 
             fn cluster(&self) -> &str {
                 &self.cluster
@@ -63,6 +72,7 @@ macro_rules! calls {
     )*};
 }
 
+// Each has its name, the features that it needs, its effect and its rights.
 calls! {
     "WatchTaskStates": |it: WatchTaskStatesRequest, watched| Effect::Reads =>
         across(Right::to("watch", "pods"), &it.namespaces, watched);
@@ -70,34 +80,40 @@ calls! {
         across(Right::to("list", "pods"), &it.namespaces, watched);
     "GetTask": |it: GetTaskRequest, watched| Effect::Reads =>
         across(Right::to("get", "pods").named(&it.pod_name), std::slice::from_ref(&it.namespace), watched);
-    "KillTask": |it: KillTaskRequest, watched| Effect::Changes =>
+    "KillTask" Kill: |it: KillTaskRequest, watched| Effect::Changes =>
         across(Right::to("delete", "pods").named(&it.pod_name), std::slice::from_ref(&it.namespace), watched);
     "SummarizeTasks": |it: SummarizeTasksRequest, watched| Effect::Reads =>
         across(Right::to("list", "pods"), &it.namespaces, watched);
-    "GetTaskLogs": |it: GetTaskLogsRequest, watched| Effect::Reads =>
+    "GetTaskLogs" Logs: |it: GetTaskLogsRequest, watched| Effect::Reads =>
         across(Right::to("get", "pods/log").named(&it.pod_name), std::slice::from_ref(&it.namespace), watched);
-    "WatchJobStates": |it: WatchJobStatesRequest, watched| Effect::Reads =>
+    "WatchJobStates" Jobs: |it: WatchJobStatesRequest, watched| Effect::Reads =>
         to_read_jobs("watch", "", &it.namespaces, watched);
-    "ListJobs": |it: ListJobsRequest, watched| Effect::Reads =>
+    "ListJobs" Jobs: |it: ListJobsRequest, watched| Effect::Reads =>
         to_read_jobs("list", "", &it.namespaces, watched);
-    "GetJob": |it: GetJobRequest, watched| Effect::Reads =>
+    "GetJob" Jobs: |it: GetJobRequest, watched| Effect::Reads =>
         to_read_jobs("get", &it.name, std::slice::from_ref(&it.namespace), watched);
-    "KillJob": |it: KillJobRequest, watched| Effect::Changes =>
+    "KillJob" Jobs Kill: |it: KillJobRequest, watched| Effect::Changes =>
         across(Right::to("delete", "jobs.batch").named(&it.name), std::slice::from_ref(&it.namespace), watched);
-    "ShutdownSidecar": |it: ShutdownSidecarRequest, _| unless(it.dry_run) =>
+    "ShutdownSidecar" Sidecars: |it: ShutdownSidecarRequest, _| unless(it.dry_run) =>
         [Right::to("get", "pods"), Right::to("create", "pods/portforward")]
             .map(|right| right.within(&it.namespace).named(&it.pod_name))
             .into();
-    "DrainNode": |it: DrainNodeRequest, _| unless(it.dry_run) =>
+    "DrainNode" Drain: |it: DrainNodeRequest, _| unless(it.dry_run) =>
         [Right::to("patch", "nodes").named(&it.node), Right::to("list", "pods"), Right::to("create", "pods/eviction")]
             .into_iter()
             .chain(it.override_budgets.map(|_| Right::to("delete", "pods")))
             .collect();
-    "ListDrains": |it: ListDrainsRequest, _| Effect::Reads =>
+    "DrainNodes" Drain: |it: DrainNodesRequest, _| unless(it.dry_run) =>
+        to_patch_nodes(&it.nodes)
+            .into_iter()
+            .chain([Right::to("list", "nodes"), Right::to("list", "pods"), Right::to("create", "pods/eviction")])
+            .chain(it.override_budgets.map(|_| Right::to("delete", "pods")))
+            .collect();
+    "ListDrains" Drain: |it: ListDrainsRequest, _| Effect::Reads =>
         vec![Right::to("list", "nodes"), Right::to("list", "pods")];
-    "CancelDrain": |it: CancelDrainRequest, _| Effect::Changes =>
+    "CancelDrain" Drain: |it: CancelDrainRequest, _| Effect::Changes =>
         vec![Right::to("patch", "nodes").named(&it.node), Right::to("list", "pods")];
-    "ResumeNodes": |it: ResumeNodesRequest, _| unless(it.dry_run) =>
+    "ResumeNodes" Drain: |it: ResumeNodesRequest, _| unless(it.dry_run) =>
         if it.label_selector.is_empty() {
             it.nodes.iter().map(|node| Right::to("patch", "nodes").named(node)).collect()
         } else {

@@ -41,16 +41,19 @@ impl Unfit {
 
 /// Checks the heartbeat as well as the conditions, since a machine that is off stays Ready for most of a minute.
 pub fn check(node: &Node, lease_renewed: Option<Timestamp>, max_age: Duration, now: Timestamp) -> Result<(), Unfit> {
-    let Some(ready) = node.condition("Ready").filter(|ready| ready.status == Some(true)) else {
-        return Err(if node.is_unreachable() { Unfit::Unreachable } else { Unfit::NotReady });
-    };
-    for trouble in TROUBLES {
-        if node.condition(trouble).is_some_and(|it| it.status == Some(true)) {
-            return Err(Unfit::Condition(trouble));
-        }
-    }
-    match ready.heartbeat.max(lease_renewed) {
+    check_conditions(node)?;
+    match node.condition("Ready").and_then(|ready| ready.heartbeat).max(lease_renewed) {
         Some(beat) if now <= time::after(beat, max_age) => Ok(()),
         _ => Err(Unfit::StaleHeartbeat(max_age)),
+    }
+}
+
+pub fn check_conditions(node: &Node) -> Result<(), Unfit> {
+    if node.condition("Ready").is_none_or(|ready| ready.status != Some(true)) {
+        return Err(if node.is_unreachable() { Unfit::Unreachable } else { Unfit::NotReady });
+    }
+    match TROUBLES.into_iter().find(|trouble| node.condition(trouble).is_some_and(|it| it.status == Some(true))) {
+        Some(trouble) => Err(Unfit::Condition(trouble)),
+        None => Ok(()),
     }
 }

@@ -1,0 +1,89 @@
+//! `--exec`: the user's command for a drained node, and the node's resumption after it.
+
+use std::{process::Stdio, time::Duration};
+
+use anyhow::{Context, ensure};
+use futures::future::join;
+use indicatif::ProgressBar;
+use jiff::Timestamp;
+use tokio::{
+    io::{AsyncBufReadExt, AsyncRead, BufReader},
+    process::Command,
+    time::timeout,
+};
+use tonic::Code;
+
+use super::reconnect::Reconnection;
+use crate::{
+    api::ResumeNodesRequest,
+    cli::{connection::Client, output::printable_lines},
+};
+
+/// How long output is read after the command's end. A process that it left behind can keep the pipes open.
+const LAST_OUTPUT: Duration = Duration::from_millis(500);
+
+pub struct Exec {
+    pub command: String,
+    pub lift_other_cordons: bool,
+}
+
+impl Exec {
+    /// Runs the command. Its output goes to standard error, each line after the node's name.
+    pub async fn run(&self, node: &str, progress: &ProgressBar) -> anyhow::Result<()> {
+        let mut command = Command::new("sh");
+        command.arg("-c").arg(&self.command).env("PODHERD_NODE", node);
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.spawn().context("cannot run sh")?;
+        show(node, "EXEC", "the command starts", progress);
+        let mut relays =
+            Box::pin(join(relay(child.stdout.take(), node, progress), relay(child.stderr.take(), node, progress)));
+        let status = tokio::select! {
+            _ = &mut relays => child.wait().await,
+            status = child.wait() => {
+                let _ = timeout(LAST_OUTPUT, relays).await;
+                status
+            }
+        };
+        let status = status.context("cannot wait for the command")?;
+        ensure!(status.success(), "the command failed ({status})");
+        show(node, "EXEC", "the command has succeeded", progress);
+        Ok(())
+    }
+
+    /// Lifts the node's cordon. The roll itself waits for its health.
+    pub async fn resume(
+        &self,
+        node: &str,
+        mut client: Client,
+        mut reconnection: Reconnection<'_>,
+    ) -> anyhow::Result<()> {
+        let request = ResumeNodesRequest {
+            cluster: reconnection.connection.cluster.clone(),
+            nodes: vec![node.into()],
+            lift_other_cordons: self.lift_other_cordons,
+            ..ResumeNodesRequest::default()
+        };
+        reconnection.note_progress();
+        loop {
+            match client.resume_nodes(request.clone()).await {
+                Ok(_) => return Ok(()),
+                // The command has deleted the node.
+                Err(status) if status.code() == Code::NotFound => return Ok(()),
+                Err(status) => client = reconnection.after(status, "the roll").await?,
+            }
+        }
+    }
+}
+
+async fn relay(pipe: Option<impl AsyncRead + Unpin>, node: &str, progress: &ProgressBar) {
+    let Some(pipe) = pipe else { return };
+    let mut lines = BufReader::new(pipe).split(b'\n');
+    while let Ok(Some(line)) = lines.next_segment().await {
+        show(node, "OUTPUT", String::from_utf8_lossy(&line).trim_end(), progress);
+    }
+}
+
+fn show(node: &str, kind: &str, text: &str, progress: &ProgressBar) {
+    let line = printable_lines(&format!("{:.0}  {kind:<10}  {node}: {text}", Timestamp::now()));
+    progress.suspend(|| eprintln!("{line}"));
+}

@@ -1,0 +1,67 @@
+//! Calling again when a replica goes away, as one does when it is evicted from the node that is being drained.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+use tonic::{Code, Status};
+
+use crate::cli::{
+    connection::{Client, Connection},
+    describe,
+    output::printable,
+};
+
+const PAUSE: Duration = Duration::from_millis(500);
+
+#[derive(Clone)]
+pub struct Reconnection<'a> {
+    pub connection: &'a Connection,
+    timeout: Duration,
+    broken_since: Option<Instant>,
+}
+
+impl<'a> Reconnection<'a> {
+    pub fn new(connection: &'a Connection, timeout: Duration) -> Self {
+        Self { connection, timeout, broken_since: None }
+    }
+
+    pub fn note_progress(&mut self) {
+        self.broken_since = None;
+    }
+
+    /// A client for the next try, or the error to end with. `what` goes on meanwhile, such as `the drain`.
+    pub async fn after(&mut self, status: Status, what: &str) -> anyhow::Result<Client> {
+        if !is_break(&status) {
+            return Err(status.into());
+        }
+        if self.broken_since.is_none() && !self.timeout.is_zero() {
+            let cause = if is_from_transport(&status) { "the connection broke" } else { status.message() };
+            eprintln!("podherd: {}; reconnecting", printable(cause));
+        }
+        let broken_since = *self.broken_since.get_or_insert_with(Instant::now);
+        let mut cause = status.message().to_owned();
+        while broken_since.elapsed() < self.timeout {
+            sleep(PAUSE).await;
+            match self.connection.open().await {
+                Ok(client) => return Ok(client),
+                Err(error) => cause = describe(&error),
+            }
+        }
+        Err(out_of_reach(what, &cause).into())
+    }
+}
+
+/// Whether the call failed for want of a replica that can serve it, and not because of how the drain went.
+pub fn is_break(status: &Status) -> bool {
+    status.code() == Code::Unavailable || is_from_transport(status)
+}
+
+pub fn is_from_transport(status: &Status) -> bool {
+    std::error::Error::source(status).is_some()
+}
+
+pub fn out_of_reach(what: &str, cause: &str) -> Status {
+    Status::unavailable(format!(
+        "the connection to podherd broke ({cause}), and {what} goes on; run this again to follow it"
+    ))
+}

@@ -1,0 +1,140 @@
+//! Whether the pods that left a node have been replaced.
+//!
+//! podherd does not watch the controllers, which can be of any kind. It counts each one's pods as a node's turn
+//! begins, and compares.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Hold, Member, PoolView};
+use crate::{
+    drain::plan::{
+        budget::{is_unschedulable, scheduler_message},
+        wait::{Wait, WaitReason, some_of},
+    },
+    model::{Phase, Pod, Text, Uid, time},
+};
+
+/// How long a controller gets to create the pods that it lacks. After that, it is taken to have been scaled down.
+const CREATION_PATIENCE: Duration = Duration::from_secs(30);
+/// How many of one workload's unschedulable pods are named.
+const MAX_NAMED: usize = 16;
+
+/// A controller with pods on a node, and how its pods everywhere stood when the node's turn began.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Workload {
+    pub namespace: Text,
+    pub uid: Text,
+    /// Its pods are tasks, which end by themselves and count as ready once they run.
+    pub runs_tasks: bool,
+    pub ready: usize,
+    pub unready: usize,
+}
+
+/// The pods that are neither finished nor being deleted, by their namespace and their controller's UID.
+#[derive(Default)]
+pub struct PodsByOwner(BTreeMap<(Text, Text), Vec<Arc<Pod>>>);
+
+impl PodsByOwner {
+    /// Keeps those of `pods` that belong to the `workloads`.
+    pub fn collect<'a>(
+        workloads: impl Iterator<Item = &'a Workload>,
+        pods: impl Iterator<Item = &'a Arc<Pod>>,
+    ) -> Self {
+        let mut by_owner = BTreeMap::from_iter(workloads.map(|workload| (workload.key(), Vec::new())));
+        for pod in pods.filter(|pod| pod.deletion.is_none() && !pod.phase.is_terminal()) {
+            if let Some(owner) = &pod.controller
+                && let Some(owned) = by_owner.get_mut(&(pod.meta.namespace.clone(), owner.uid.clone()))
+            {
+                owned.push(pod.clone());
+            }
+        }
+        for owned in by_owner.values_mut() {
+            owned.sort_unstable_by(|a, b| a.meta.name.cmp(&b.meta.name));
+        }
+        Self(by_owner)
+    }
+
+    fn of(&self, workload: &Workload) -> &[Arc<Pod>] {
+        self.0.get(&workload.key()).map_or(&[], Vec::as_slice)
+    }
+}
+
+impl Workload {
+    /// The pod's workload, with nothing counted. `None` for a pod that nothing would replace.
+    pub fn of(pod: &Pod, is_task: bool) -> Option<Self> {
+        let uid = pod.controller.as_ref()?.uid.clone();
+        Some(Self { namespace: pod.meta.namespace.clone(), uid, runs_tasks: is_task, ready: 0, unready: 0 })
+    }
+
+    pub fn count(&mut self, pods: &PodsByOwner) {
+        let owned = pods.of(self);
+        self.ready = owned.iter().filter(|pod| self.is_ready(pod)).count();
+        self.unready = owned.len() - self.ready;
+    }
+
+    pub fn key(&self) -> (Text, Text) {
+        (self.namespace.clone(), self.uid.clone())
+    }
+
+    fn is_ready(&self, pod: &Pod) -> bool {
+        if self.runs_tasks { pod.phase != Phase::Pending } else { pod.ready }
+    }
+}
+
+/// What is missing of the replacements for the member's pods. While it drains, only those that have no place count.
+pub fn holds(member: &Member, view: &PoolView) -> Vec<Hold> {
+    let workloads = member.membership.turn.iter().flat_map(|turn| &turn.workloads);
+    let mut holds = Vec::new();
+    for workload in workloads {
+        // The watch on pods can be behind the one on nodes, and a deleted node's pods linger.
+        let has_left = |pod: &Pod| member.is_out_of_service_and_empty() && pod.node == member.node.meta.name;
+        let pods = view.pods.of(workload).iter().filter(|pod| !has_left(pod));
+        let (ready, unready): (Vec<_>, Vec<_>) = pods.partition(|pod| workload.is_ready(pod));
+        if ready.len() >= workload.ready {
+            continue;
+        }
+        if unready.len() <= workload.unready {
+            holds.extend(uncreated(member, workload, ready.len(), view.now));
+            continue;
+        }
+        let unschedulable = Vec::from_iter(unready.iter().filter(|pod| is_unschedulable(pod)).take(MAX_NAMED));
+        for pod in &unschedulable {
+            let message = format!("it can't be scheduled ({}), so the roll pauses until it is", scheduler_message(pod));
+            holds.push(Hold { pod: Some(Arc::clone(pod)), ..Hold::on(member, WaitReason::Unschedulable, message) });
+        }
+        if unschedulable.is_empty() && member.empty_since.is_some() {
+            let names = some_of(unready.iter().map(|pod| format!("{}/{}", pod.meta.namespace, pod.meta.name)));
+            let message = format!("the next node waits for its pods' replacements to be ready: {names}");
+            holds.push(Hold::on(member, WaitReason::ReplacementsNotReady, message));
+        }
+    }
+    holds
+}
+
+/// The hold for a workload that has fewer ready pods than before, and no new ones on their way.
+fn uncreated(member: &Member, workload: &Workload, ready: usize, now: Timestamp) -> Option<Hold> {
+    let until = time::after(member.empty_since?, CREATION_PATIENCE);
+    if workload.runs_tasks || until <= now {
+        return None;
+    }
+    let message = format!(
+        "the next node waits for a controller in {} to replace its pods: {ready} of {} are ready",
+        workload.namespace, workload.ready
+    );
+    let wait = Wait::new(WaitReason::ReplacementsNotReady, message).until(until);
+    Some(Hold { node: member.node.meta.name.clone(), pod: None, wait })
+}
+
+/// Keeps the first hold on each pod, since several nodes can wait for the same one.
+pub fn deduplicate(holds: &mut Vec<Hold>) {
+    let mut named: Vec<Uid> = Vec::new();
+    holds.retain(|hold| {
+        let Some(pod) = &hold.pod else { return true };
+        let is_new = !named.contains(&pod.meta.uid);
+        named.push(pod.meta.uid.clone());
+        is_new
+    });
+}

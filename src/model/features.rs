@@ -1,0 +1,78 @@
+//! The `features` section of the configuration: what an operator can switch off.
+
+use serde::Deserialize;
+
+use super::Resource;
+
+/// All are on unless the configuration says otherwise. One that is off is refused, whatever podherd's permissions.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Features {
+    pub placement: bool,
+    pub spark_ui: bool,
+    pub jobs: bool,
+    pub logs: bool,
+    pub kill: bool,
+    pub sidecars: bool,
+    pub sidecar_exec: bool,
+    pub drain: bool,
+    pub drain_past_budgets: bool,
+}
+
+impl Default for Features {
+    fn default() -> Self {
+        Self {
+            placement: true,
+            spark_ui: true,
+            jobs: true,
+            logs: true,
+            kill: true,
+            sidecars: true,
+            sidecar_exec: true,
+            drain: true,
+            drain_past_budgets: true,
+        }
+    }
+}
+
+/// A feature that a call can need.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Feature {
+    Jobs,
+    Logs,
+    Kill,
+    Sidecars,
+    SidecarExec,
+    Drain,
+    DrainPastBudgets,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("this podherd has features.{0} switched off")]
+pub struct SwitchedOff(&'static str);
+
+impl Features {
+    pub fn require(&self, feature: Feature) -> Result<(), SwitchedOff> {
+        let (is_on, key) = match feature {
+            Feature::Jobs => (self.jobs, "jobs"),
+            Feature::Logs => (self.logs, "logs"),
+            Feature::Kill => (self.kill, "kill"),
+            Feature::Sidecars => (self.sidecars, "sidecars"),
+            Feature::SidecarExec => (self.sidecar_exec, "sidecar_exec"),
+            Feature::Drain => (self.drain, "drain"),
+            Feature::DrainPastBudgets => (self.drain_past_budgets, "drain_past_budgets"),
+        };
+        if is_on { Ok(()) } else { Err(SwitchedOff(key)) }
+    }
+
+    /// Fails for a kind that only features that are off would read.
+    pub fn require_watch(&self, resource: Resource) -> Result<(), SwitchedOff> {
+        match resource {
+            Resource::Nodes if !self.placement && !self.drain => Err(SwitchedOff("placement")),
+            Resource::Services if !self.spark_ui => Err(SwitchedOff("spark_ui")),
+            Resource::Budgets => self.require(Feature::Drain),
+            Resource::Jobs | Resource::JobEvents => self.require(Feature::Jobs),
+            Resource::Nodes | Resource::Services | Resource::Pods | Resource::Events => Ok(()),
+        }
+    }
+}

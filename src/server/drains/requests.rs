@@ -1,0 +1,130 @@
+//! Checks the requests about drains, rolls and resumptions.
+
+use std::collections::BTreeSet;
+
+use crate::{
+    api::{self, *},
+    drain::{self, OptionChanges, Pool, Resume, SettingChanges, Thresholds},
+    error::{Error, Result},
+    herd::View,
+    model::{DrainPolicy, Feature, Selector, check_dns_label, check_dns_subdomain, check_label_key, time::Period},
+    server::requests::{check_profile, from_duration},
+};
+
+/// Policies and a roll's selector are stored on nodes, and so sent to everything that watches those.
+const MAX_POLICIES: usize = 16;
+const MAX_STORED_SELECTOR_BYTES: usize = 1024;
+
+pub fn check_node(field: &'static str, name: &str) -> Result<()> {
+    check_dns_subdomain(name).map_err(|problem| Error::invalid(field, problem))
+}
+
+fn period(field: &'static str, duration: Option<prost_types::Duration>) -> Result<Option<Period>> {
+    Ok(from_duration(field, duration)?.map(Period::from))
+}
+
+pub fn check_id(field: &'static str, id: &str) -> Result<()> {
+    check_dns_label(id).map_err(|problem| Error::invalid(field, problem))
+}
+
+fn stored_selector(field: &'static str, text: &str) -> Result<Selector> {
+    if text.len() > MAX_STORED_SELECTOR_BYTES {
+        return Err(Error::invalid(field, format!("a selector here takes at most {MAX_STORED_SELECTOR_BYTES} bytes")));
+    }
+    text.parse().map_err(|problem| Error::invalid(field, problem))
+}
+
+pub fn option_changes(request: &DrainNodeRequest, view: &View) -> Result<OptionChanges> {
+    if request.override_budgets.is_some() {
+        view.features().require(Feature::DrainPastBudgets)?;
+    }
+    if request.policies.len() > MAX_POLICIES {
+        return Err(Error::invalid("policies", format!("there may be at most {MAX_POLICIES}")));
+    }
+    Ok(OptionChanges {
+        wait_for_tasks: period("wait_for_tasks", request.wait_for_tasks)?,
+        timeout: period("timeout", request.timeout)?,
+        evict_unmanaged: request.evict_unmanaged,
+        override_budgets: request.override_budgets.map(thresholds).transpose()?,
+        override_markers: request.override_markers,
+        honor_safe_to_evict: request.honor_safe_to_evict,
+        wait_for_volumes: request.wait_for_volumes,
+        keep_local_data: request.keep_local_data,
+        policies: request.policies.iter().map(|given| policy(given, view)).collect::<Result<_>>()?,
+    })
+}
+
+fn policy(given: &api::WorkPolicy, view: &View) -> Result<drain::WorkPolicy> {
+    let selector = stored_selector("policies", &given.label_selector)?;
+    if !given.profile.is_empty() {
+        check_profile("policies", &given.profile, view)?;
+    } else if selector.0.is_empty() {
+        return Err(Error::invalid("policies", "each needs a selector or a profile; wait_for_tasks is for all tasks"));
+    }
+    let policy = period("policies", given.wait_at_most)?.map_or(DrainPolicy::Wait, DrainPolicy::WaitAtMost);
+    Ok(drain::WorkPolicy { selector, profile: given.profile.as_str().into(), policy })
+}
+
+pub fn pool(request: &DrainNodesRequest) -> Result<Pool> {
+    let selector = stored_selector("label_selector", &request.label_selector)?;
+    for name in &request.nodes {
+        check_node("nodes", name)?;
+    }
+    match (!request.nodes.is_empty(), !selector.0.is_empty(), !request.roll_id.is_empty()) {
+        (true, false, false) => Ok(Pool::Nodes(request.nodes.iter().cloned().collect())),
+        (false, true, false) => Ok(Pool::Selector(selector)),
+        (false, false, true) => check_id("roll_id", &request.roll_id).map(|()| Pool::Roll(request.roll_id.clone())),
+        _ => Err(Error::invalid("nodes", "give exactly one of the nodes' names, label_selector and roll_id")),
+    }
+}
+
+pub fn setting_changes(request: DrainNodesRequest, view: &View) -> Result<SettingChanges> {
+    let mut changes = SettingChanges { wait_for_resume: request.wait_for_resume, ..SettingChanges::default() };
+    if !request.max_unavailable.is_empty() {
+        let parsed = request.max_unavailable.parse().map_err(|problem| Error::invalid("max_unavailable", problem))?;
+        changes.max_unavailable = Some(parsed);
+    }
+    if !request.by_label.is_empty() {
+        check_label_key(&request.by_label).map_err(|problem| Error::invalid("by_label", problem))?;
+        changes.by_label = Some(request.by_label.as_str().into());
+    }
+    changes.options = option_changes(&request.into_drain_options(), view)?;
+    Ok(changes)
+}
+
+fn thresholds(given: OverrideBudgets) -> Result<Thresholds> {
+    let default = Thresholds::default();
+    Ok(Thresholds {
+        grace_period: period("override_budgets.grace_period", given.grace_period)?.unwrap_or(default.grace_period),
+        interval: period("override_budgets.interval", given.interval)?.unwrap_or(default.interval),
+        min_pod_age: period("override_budgets.min_pod_age", given.min_pod_age)?.unwrap_or(default.min_pod_age),
+        min_ready_sibling_age: period("override_budgets.min_ready_sibling_age", given.min_ready_sibling_age)?
+            .unwrap_or(default.min_ready_sibling_age),
+        min_unready_sibling_age: period("override_budgets.min_unready_sibling_age", given.min_unready_sibling_age)?
+            .unwrap_or(default.min_unready_sibling_age),
+    })
+}
+
+pub fn checked_resume(request: ResumeNodesRequest) -> Result<Resume> {
+    let parsed: Selector = request.label_selector.parse().map_err(|it| Error::invalid("label_selector", it))?;
+    let selector = if parsed.0.is_empty() { None } else { Some((parsed, request.label_selector)) };
+    if selector.is_none() && request.nodes.is_empty() {
+        return Err(Error::invalid("nodes", "name the nodes, or give a label_selector"));
+    }
+    for name in &request.nodes {
+        check_node("nodes", name)?;
+    }
+    let nodes = BTreeSet::from_iter(request.nodes);
+    let min_nodes = match usize::try_from(request.min_nodes) {
+        Ok(min_nodes) if selector.is_some() || min_nodes <= nodes.len() => min_nodes,
+        _ => return Err(Error::invalid("min_nodes", "it must be between zero and the number of nodes selected")),
+    };
+    Ok(Resume {
+        nodes,
+        selector,
+        min_nodes,
+        timeout: period("timeout", request.timeout)?.filter(|timeout| !timeout.0.is_zero()),
+        lift_other_cordons: request.lift_other_cordons,
+        dry_run: request.dry_run,
+    })
+}
