@@ -89,6 +89,7 @@ async fn call(
             drain_node,
             DrainNodeRequest { node, override_budgets: Some(Default::default()), ..Default::default() }
         ),
+        "roll" => first!(drain_nodes, DrainNodesRequest { nodes: vec![node], dry_run: true, ..Default::default() }),
         "drains" => client.list_drains(signed(ListDrainsRequest::default(), token)).await.map(drop),
         "cancel" => {
             client.cancel_drain(signed(CancelDrainRequest { node, ..Default::default() }, token)).await.map(drop)
@@ -123,6 +124,7 @@ async fn each_call_needs_a_token_and_every_right_that_kubectl_would() {
         ("sidecar", false, &["get pods", "create pods/portforward"]),
         ("drain", true, &["patch nodes", "list pods", "create pods/eviction"]),
         ("force", true, &["patch nodes", "list pods", "create pods/eviction", "delete pods"]),
+        ("roll", true, &["patch nodes", "list nodes", "list pods", "create pods/eviction"]),
         ("drains", true, &["list nodes", "list pods"]),
         ("cancel", true, &["patch nodes", "list pods"]),
         ("resume", true, &["patch nodes"]),
@@ -150,6 +152,17 @@ async fn each_call_needs_a_token_and_every_right_that_kubectl_would() {
         .unwrap();
         assert!(!server.log().contains(&token));
     }
+
+    // Who joins a drain needs the rights for the options that it has already.
+    let node = cluster.new_node().await;
+    cluster.create(&task_on(name(&node), &namespace, "holds-too")).await;
+    let drainer = ["patch nodes", "list nodes", "list pods", "create pods/eviction", "delete pods"];
+    let (weak, strong) = (rules(&drainer[..4]), rules(&drainer));
+    let (weak, strong) = (cluster.token_with(&namespace, true, weak).await, cluster.token_with(&namespace, true, strong).await);
+    eventually("the forced drain", async || call(client.clone(), "force", &strong, "", name(&node)).await.ok()).await;
+    let joined = call(client.clone(), "drain", &weak, "", name(&node)).await;
+    assert_fails(joined, Code::PermissionDenied, "would join has override_budgets");
+
     let audited = server.logged(|line| line["call"] == "KillTask" && line["refused"].is_null()).await;
     assert!(audited["caller"].as_str().unwrap().starts_with(&format!("system:serviceaccount:{namespace}:")));
 }

@@ -1,8 +1,14 @@
 //! Drains across crashes, replicas, outages and missing permissions.
 
+use std::process::Stdio;
+
 use jiff::Timestamp;
 use podherd::api::{DrainStep::*, *};
 use serde_json::{Value, json};
+use tokio::{
+    io::AsyncReadExt,
+    process::{Child, Command},
+};
 use tonic::Code;
 
 use crate::{drain_rig::*, support::*};
@@ -167,17 +173,42 @@ async fn a_drain_names_a_missing_permission_and_sits_out_an_outage() {
 }
 
 #[tokio::test]
-async fn the_command_says_that_the_drain_goes_on_when_its_replica_dies() {
+async fn the_command_reconnects_when_its_replica_goes_and_begins_no_drain_anew() {
     let cluster = Cluster::own(&[]).await;
     let site = Site::new(&cluster).await;
-    site.task("task", json!({})).await;
-    let server = Podherd::start(&cluster, CONFIG).await;
-    let crash = async {
-        until_driving(&server).await;
-        server.signal("KILL").await;
+    let task = site.task("task", json!({})).await;
+    let mut server = Podherd::start(&cluster, CONFIG).await;
+    let address = server.grpc.clone();
+    let restart = async || Podherd::spawn(&cluster.kubeconfig, CONFIG, &["--listen", &address]).await.ready().await;
+    // Returns once the command has printed its first step.
+    let follow = async |more: &[&str]| {
+        let mut command = Command::new(BINARY);
+        command.args(["drain", site.name(), "--server", &address]).args(more).kill_on_drop(true);
+        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        within("a step", child.stdout.as_mut().unwrap().read_u8()).await.unwrap();
+        child
     };
-    let command = ["drain", site.name()];
-    let (output, ()) = tokio::join!(server.cli(&command), crash);
-    let complaint = String::from_utf8(output.stderr).unwrap();
-    assert!(!output.status.success() && complaint.contains("the drain goes on"), "{complaint}");
+    let outcome = async |child: Child| {
+        let output = within("the command", child.wait_with_output()).await.unwrap();
+        (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+    };
+
+    let (impatient, patient) = (follow(&["--reconnect-timeout", "1s"]).await, follow(&[]).await);
+    server.kill().await;
+    let (is_success, text) = outcome(impatient).await;
+    assert!(!is_success && text.contains("the drain goes on"), "{text}");
+    cluster.patch(&site.node, json!({"spec": {"unschedulable": null}})).await;
+    let mut server = restart().await;
+    let (is_success, text) = outcome(patient).await;
+    assert!(!is_success && text.contains("was cancelled"), "{text}");
+    assert!(site.node_now().await["spec"]["unschedulable"].is_null());
+
+    let command = follow(&[]).await;
+    until_driving(&server).await;
+    server.signal("TERM").await;
+    server.exit_status().await;
+    let _server = restart().await;
+    cluster.delete(&task, None).await;
+    let (is_success, text) = outcome(command).await;
+    assert!(is_success && text.contains("reconnecting") && text.contains("--wait-for-tasks would bound"), "{text}");
 }

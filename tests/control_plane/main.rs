@@ -25,6 +25,7 @@ mod limits;
 mod memory;
 mod operation;
 mod restore;
+mod rolls;
 mod searches;
 mod shared_store;
 mod sidecars;

@@ -5,11 +5,13 @@
 mod api_server;
 mod support;
 
+mod drain_policies;
 mod drains;
 mod kills;
 mod leases;
 mod metrics;
 mod missing;
 mod process;
+mod rolls;
 mod sidecars;
 mod watches;

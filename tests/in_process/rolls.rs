@@ -1,0 +1,315 @@
+//! Rolls, one scenario to a test. Nothing here replaces an evicted pod unless the test does.
+
+use std::time::Duration;
+
+use serde_json::Value;
+use tonic::{Code, Status, Streaming};
+
+use crate::support::*;
+
+const CONFIG: &str = "drain: {max_heartbeat_age: 100h}";
+const KEY: &str = "podherd.dev/roll";
+
+/// The nodes `a`, `b`, `c` and `d` of the pool `batch`. The first two are in the zone `west`.
+fn pool_with(pods: impl IntoIterator<Item = Value>) -> ApiServer {
+    let server = ApiServer::new();
+    for (name, zone) in [("a", "west"), ("b", "west"), ("c", "east"), ("d", "east")] {
+        server.put(member(name, zone));
+    }
+    for pod in pods {
+        server.put(pod);
+    }
+    server.run_kubelets();
+    server
+}
+
+fn member(name: &str, zone: &str) -> Value {
+    node(name).with(json!({"metadata": {"labels": {"pool": "batch", "zone": zone}}}))
+}
+
+fn on(node: &str, pod: Value) -> Value {
+    pod.with(json!({"spec": {"nodeName": node}}))
+}
+
+fn whole_pool() -> DrainNodesRequest {
+    DrainNodesRequest { label_selector: "pool=batch".into(), ..Default::default() }
+}
+
+fn named(nodes: &[&str]) -> DrainNodesRequest {
+    DrainNodesRequest { nodes: nodes.iter().map(ToString::to_string).collect(), ..Default::default() }
+}
+
+async fn start(server: &ApiServer) -> Replica {
+    Replica::start_with(server, server.link(), CONFIG).await
+}
+
+async fn call(replica: &Replica, request: DrainNodesRequest) -> Result<Streaming<DrainNodesResponse>, Status> {
+    replica.client().drain_nodes(request).await.map(tonic::Response::into_inner)
+}
+
+async fn finish(mut steps: Streaming<DrainNodesResponse>) -> Result<Vec<DrainNodesResponse>, Status> {
+    let mut all = Vec::new();
+    while let Some(step) = in_time("the roll's next step", steps.message()).await? {
+        all.push(step);
+    }
+    Ok(all)
+}
+
+async fn resume(replica: &Replica, node: &str) {
+    let request = ResumeNodesRequest { nodes: vec![node.into()], lift_other_cordons: true, ..Default::default() };
+    replica.client().resume_nodes(request).await.unwrap();
+}
+
+async fn listed(replica: &Replica) -> Vec<Roll> {
+    replica.client().list_drains(ListDrainsRequest::default()).await.unwrap().into_inner().rolls
+}
+
+async fn holds(replica: &Replica) -> Vec<String> {
+    listed(replica).await[0].holds.iter().map(|hold| format!("{} {}", hold.node, hold.reason)).collect()
+}
+
+/// The names of the nodes that pass `test` after a while, as one word.
+async fn nodes_where(server: &ApiServer, test: impl Fn(&Value) -> bool) -> String {
+    pass(5).await;
+    server
+        .all(Kind::Node)
+        .iter()
+        .filter(|node| test(node))
+        .map(|node| node["metadata"]["name"].as_str().unwrap())
+        .collect()
+}
+
+async fn cordoned(server: &ApiServer) -> String {
+    nodes_where(server, |node| node["spec"]["unschedulable"] == true).await
+}
+
+async fn tainted(server: &ApiServer) -> String {
+    nodes_where(server, |node| node["spec"]["taints"].to_string().contains(KEY)).await
+}
+
+fn set_ready(server: &ApiServer, node: &str, status: &str) {
+    let condition = json!({"type": "Ready", "status": status, "lastHeartbeatTime": server.now()});
+    server.patch(Kind::Node, node, json!({"status": {"conditions": [condition]}}));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_is_out_until_it_is_resumed_and_healthy_or_deleted_and_a_newcomer_is_left_alone() {
+    let server = pool_with([]);
+    let own_taint = json!([{"key": "gpu", "value": "yes", "effect": "NoSchedule"}]);
+    server.patch(Kind::Node, "d", json!({"spec": {"taints": own_taint}}));
+    let replica = start(&server).await;
+    let roll = call(&replica, whole_pool()).await.unwrap();
+    assert_eq!((cordoned(&server).await, tainted(&server).await), ("a".into(), "bcd".into()));
+    assert_eq!(holds(&replica).await, ["a AwaitingResume"]);
+
+    set_ready(&server, "a", "False");
+    resume(&replica, "a").await;
+    assert_eq!((cordoned(&server).await, holds(&replica).await), (String::new(), vec!["a NodeUnhealthy".into()]));
+    set_ready(&server, "a", "True");
+    assert_eq!(cordoned(&server).await, "b");
+
+    // A replacement of the same name, with all that the old node had.
+    let mut copy = server.get(Kind::Node, "b").unwrap();
+    server.remove(Kind::Node, "b");
+    copy["metadata"].as_object_mut().unwrap().remove("uid");
+    server.put(copy.with(json!({"spec": {"unschedulable": null}})));
+    server.put(member("e", "west"));
+    assert_eq!((cordoned(&server).await, tainted(&server).await), ("c".into(), "d".into()));
+    resume(&replica, "c").await;
+
+    let last = finish(roll).await.unwrap().pop().unwrap();
+    assert_eq!((last.reason.as_str(), last.drained_nodes, last.total_nodes), ("RollComplete", 4, 4));
+    assert_eq!(cordoned(&server).await, "d");
+    assert_eq!(server.get(Kind::Node, "d").unwrap()["spec"]["taints"], own_taint);
+    assert_eq!(server.names(Kind::Lease), [""; 0]);
+    pass(610).await;
+    assert_eq!(nodes_where(&server, |node| node.to_string().contains(KEY)).await, "");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_that_is_down_counts_against_the_limit_and_goes_first() {
+    let server = pool_with([]);
+    set_ready(&server, "c", "False");
+    let replica = start(&server).await;
+    call(&replica, DrainNodesRequest { max_unavailable: "60%".into(), ..whole_pool() }).await.unwrap();
+    assert_eq!(cordoned(&server).await, "ac");
+
+    resume(&replica, "a").await;
+    assert_eq!(cordoned(&server).await, "bc");
+    set_ready(&server, "a", "False");
+    resume(&replica, "b").await;
+    assert_eq!(cordoned(&server).await, "c");
+    assert_eq!(holds(&replica).await, ["c AwaitingResume", "a MaxUnavailable"]);
+    set_ready(&server, "a", "True");
+    assert_eq!(cordoned(&server).await, "cd");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dry_run_gives_the_order_by_group_and_least_work_and_changes_nothing() {
+    let old = json!({"status": {"startTime": "2039-09-01T00:00:00Z"}});
+    let server =
+        pool_with([on("a", task_pod("old").with(old)), on("b", task_pod("young")), on("c", service_pod("web"))]);
+    let replica = start(&server).await;
+    let version = server.version();
+    let steps =
+        finish(call(&replica, DrainNodesRequest { dry_run: true, ..whole_pool() }).await.unwrap()).await.unwrap();
+    assert_eq!(String::from_iter(steps.iter().filter(|it| it.reason == "Cordon").map(|it| it.node.as_str())), "dcba");
+    let of_pods = steps.iter().filter(|it| !it.pod_name.is_empty()).map(|it| format!("{} {}", it.pod_name, it.reason));
+    assert_eq!(Vec::from_iter(of_pods), ["web Evict", "young RunningTask", "old RunningTask"]);
+    assert_eq!(server.version(), version);
+
+    // With the cheapest node in the last zone, the zones decide.
+    server.patch(Kind::Node, "d", json!({"metadata": {"labels": {"zone": "yonder"}}}));
+    let request = DrainNodesRequest { dry_run: true, by_label: "zone".into(), ..whole_pool() };
+    let steps = finish(call(&replica, request).await.unwrap()).await.unwrap();
+    assert_eq!(String::from_iter(steps.iter().filter(|it| it.reason == "Cordon").map(|it| it.node.as_str())), "cbad");
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_next_node_waits_until_the_replacements_are_ready() {
+    let server = pool_with([on("a", service_pod("web-1")), on("b", service_pod("web-2")), on("b", task_pod("task"))]);
+    let replica = start(&server).await;
+    call(&replica, named(&["a", "b"])).await.unwrap();
+    assert_eq!(cordoned(&server).await, "a");
+    server.put(on("c", service_pod("web-3")).with(json!({"status": {"conditions": []}})));
+    resume(&replica, "a").await;
+    pass(600).await;
+    assert_eq!(
+        (cordoned(&server).await, holds(&replica).await),
+        (String::new(), vec!["a ReplacementsNotReady".into()])
+    );
+    let metrics = replica.http("/metrics").await.1;
+    assert!(
+        metrics.lines().any(|it| it.starts_with("podherd_roll_holds{") && it.ends_with("\"ReplacementsNotReady\"} 1"))
+    );
+
+    server.patch(Kind::Pod, "web-3", json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}}));
+    assert_eq!(cordoned(&server).await, "b");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_that_times_out_stops_the_roll() {
+    let server = pool_with(["a", "b", "c", "d"].map(|node| on(node, task_pod(node))));
+    let replica = start(&server).await;
+    let request = DrainNodesRequest { timeout: Some(duration(Duration::from_secs(60))), ..whole_pool() };
+    let error = finish(call(&replica, request).await.unwrap()).await.unwrap_err();
+    assert!(error.code() == Code::DeadlineExceeded && error.message().contains("drain of a timed out"), "{error:?}");
+    assert_eq!((cordoned(&server).await, tainted(&server).await), ("a".into(), String::new()));
+    assert_eq!(server.names(Kind::Pod).len(), 4);
+
+    // A caller who comes back later learns the same, and begins nothing.
+    let again = DrainNodesRequest { roll_id: listed(&replica).await[0].id.clone(), ..Default::default() };
+    assert_eq!(finish(call(&replica, again).await.unwrap()).await.unwrap_err().message(), error.message());
+    assert_eq!(cordoned(&server).await, "a");
+}
+
+#[tokio::test(start_paused = true)]
+async fn two_rolls_share_no_node_and_an_equal_call_joins() {
+    let server = pool_with([]);
+    let (one, other) = (start(&server).await, start(&server).await);
+    let (first, second) = tokio::join!(call(&one, named(&["a", "b", "c"])), call(&other, named(&["c", "d"])));
+    assert!(first.is_ok() != second.is_ok());
+    let (nodes, refusal) = match (first, second) {
+        (Ok(_), Err(refusal)) => (&["c", "b", "a"][..], refusal),
+        (refused, _) => (&["d", "c"][..], refused.unwrap_err()),
+    };
+    assert!(
+        refusal.code() == Code::FailedPrecondition && refusal.message().contains("c is part of the roll"),
+        "{refusal:?}"
+    );
+    assert_eq!((cordoned(&server).await.len(), tainted(&server).await.len()), (1, nodes.len() - 1));
+
+    let mut joined = call(&other, DrainNodesRequest { max_unavailable: "2".into(), ..named(nodes) }).await.unwrap();
+    assert_eq!(joined.message().await.unwrap().unwrap().reason, "Attached");
+    assert_eq!((cordoned(&server).await.len(), listed(&one).await.len()), (2, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_crash_in_the_middle_of_a_cancel_leaves_no_taint() {
+    let server = pool_with([]);
+    let replica = start(&server).await;
+    call(&replica, whole_pool()).await.unwrap();
+    assert_eq!(tainted(&server).await, "bcd");
+    replica.kill();
+    // The cancellation had reached one node.
+    let stored = server.get(Kind::Node, "a").unwrap()["metadata"]["annotations"][KEY].clone();
+    let ending = json!({"ending": {"outcome": "cancelled", "node": "", "time": server.now()}});
+    let ended = serde_json::from_str::<Value>(stored.as_str().unwrap()).unwrap().with(ending);
+    server.patch(
+        Kind::Node,
+        "a",
+        json!({"metadata": {"annotations": {KEY: ended.to_string()}, "labels": {KEY: null}}}),
+    );
+
+    let replica = start(&server).await;
+    assert_eq!((cordoned(&server).await, tainted(&server).await), ("a".into(), String::new()));
+    assert_eq!(listed(&replica).await[0].state(), RollState::Cancelled);
+    pass(120).await;
+    assert_eq!(server.names(Kind::Lease), [""; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_leader_that_missed_a_cancellation_cordons_no_more() {
+    let server = pool_with([]);
+    let leader = start(&server).await;
+    call(&leader, whole_pool()).await.unwrap();
+    assert_eq!(cordoned(&server).await, "a");
+    let follower = start(&server).await;
+    resume(&follower, "a").await;
+    leader.link.silence_watches(Kind::Node);
+    let roll_id = listed(&follower).await[0].id.clone();
+    follower.client().cancel_drain(CancelDrainRequest { roll_id, ..Default::default() }).await.unwrap();
+    let before = cordoned(&server).await;
+    pass(60).await;
+    assert_eq!((cordoned(&server).await, tainted(&server).await), (before, String::new()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn format_1_stays_readable_and_damaged_or_newer_annotations_do_no_harm() {
+    let server = pool_with([]);
+    let annotate = |node: &str, text: String| {
+        let taints = json!([{"key": KEY, "effect": "PreferNoSchedule"}]);
+        let metadata = json!({"annotations": {KEY: text}, "labels": {KEY: "5f0c2a91be07"}});
+        server.patch(Kind::Node, node, json!({"metadata": metadata, "spec": {"taints": taints}}));
+    };
+    let format_1 = r#"{"version":1,"id":"5f0c2a91be07","node_uid":"UID","started":"2039-09-18T23:00:00Z","size":3,
+        "selector":"pool=batch","group":{"rank":1,"value":"west"},"stage":"waiting","settings":{"max_unavailable":1,
+        "by_label":"zone","wait_for_resume":true,"options":{"policies":[{"selector":"a=b","profile":"","policy":"1h"}]}}}"#;
+    annotate("a", format_1.replace("UID", server.get(Kind::Node, "a").unwrap()["metadata"]["uid"].as_str().unwrap()));
+    annotate("b", r#"{"version":1,"id":7}"#.into());
+    annotate("c", r#"{"version":2}"#.into());
+    let replica = start(&server).await;
+    assert_eq!((cordoned(&server).await, tainted(&server).await), ("a".into(), "c".into()));
+    let request = listed(&replica).await.remove(0).request.unwrap();
+    assert_eq!((request.by_label.as_str(), request.policies[0].wait_at_most.unwrap().seconds), ("zone", 3600));
+    assert!(call(&replica, named(&["c", "d"])).await.unwrap_err().message().contains("newer podherd"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_bad_request_names_its_cause_and_touches_no_node() {
+    let server = pool_with([]);
+    let replica = Replica::start_with(&server, server.link(), "drain: {max_roll_nodes: 3}").await;
+    let version = server.version();
+    let two = || named(&["a", "b"]);
+    let cases = [
+        (DrainNodesRequest::default(), "exactly one"),
+        (DrainNodesRequest { label_selector: "pool=batch".into(), ..two() }, "exactly one"),
+        (DrainNodesRequest { label_selector: "pool=other".into(), ..Default::default() }, "no node matches"),
+        (DrainNodesRequest { roll_id: "gone".into(), ..Default::default() }, "no roll gone"),
+        (whole_pool(), "at most 3"),
+        (named(&["a", "z"]), "no node z"),
+        (DrainNodesRequest { max_unavailable: "0".into(), ..two() }, "max_unavailable"),
+        (DrainNodesRequest { max_unavailable: "101%".into(), ..two() }, "max_unavailable"),
+        (DrainNodesRequest { by_label: "rack".into(), ..two() }, "a has no label rack"),
+        (DrainNodesRequest { policies: vec![WorkPolicy::default()], ..two() }, "a selector or a profile"),
+        (
+            DrainNodesRequest { policies: vec![WorkPolicy { profile: "x".into(), ..Default::default() }], ..two() },
+            "profile",
+        ),
+    ];
+    for (request, cause) in cases {
+        let refusal = call(&replica, request).await.unwrap_err();
+        assert!(refusal.message().contains(cause), "{cause}: {refusal:?}");
+    }
+    assert_eq!(server.version(), version);
+}
