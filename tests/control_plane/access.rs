@@ -158,7 +158,8 @@ async fn each_call_needs_a_token_and_every_right_that_kubectl_would() {
     cluster.create(&task_on(name(&node), &namespace, "holds-too")).await;
     let drainer = ["patch nodes", "list nodes", "list pods", "create pods/eviction", "delete pods"];
     let (weak, strong) = (rules(&drainer[..4]), rules(&drainer));
-    let (weak, strong) = (cluster.token_with(&namespace, true, weak).await, cluster.token_with(&namespace, true, strong).await);
+    let (weak, strong) =
+        (cluster.token_with(&namespace, true, weak).await, cluster.token_with(&namespace, true, strong).await);
     eventually("the forced drain", async || call(client.clone(), "force", &strong, "", name(&node)).await.ok()).await;
     let joined = call(client.clone(), "drain", &weak, "", name(&node)).await;
     assert_fails(joined, Code::PermissionDenied, "would join has override_budgets");

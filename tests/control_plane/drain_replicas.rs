@@ -41,6 +41,9 @@ async fn assert_the_interval_holds(site: &Site<'_>, server: &mut Podherd, pod: &
     assert!(hold.message.contains("interval until"), "{hold:?}");
     assert_eq!(hold.until, Some(timestamp(last_forced().await + jiff::SignedDuration::from_hours(1))));
     site.assert_untouched(pod).await;
+    let labels = format!(r#"{{cluster="default",node="{}""#, site.name());
+    assert_eq!(server.metric(&format!(r#"podherd_drain_holds{labels},reason="DisruptionBudget"}}"#)).await, 1.0);
+    assert!(server.metric(&format!("podherd_drain_age_seconds{labels}")).await >= 1.0);
 
     let due = Timestamp::now() + jiff::SignedDuration::from_secs(3);
     let moved = due - jiff::SignedDuration::from_hours(1);

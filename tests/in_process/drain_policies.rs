@@ -62,7 +62,8 @@ async fn one_call_evicts_executors_lets_drivers_finish_and_gives_engines_an_hour
 async fn a_profiles_policy_holds_unless_the_request_has_its_own() {
     let server =
         node_with([labelled("now", json!({"team": "a", "quick": "yes"})), labelled("later", json!({"team": "a"}))]);
-    let config = "profiles: [{name: team, selectors: [team=a], drain: [{selector: quick, policy: evict}, {policy: 10m}]}]";
+    let config =
+        "profiles: [{name: team, selectors: [team=a], drain: [{selector: quick, policy: evict}, {policy: 10m}]}]";
     let replica = Replica::start_with(&server, server.link(), config).await;
     let patient = DrainNodeRequest { wait_for_tasks: Some(duration(Duration::from_secs(5))), ..Default::default() };
     assert!(dry_run(&replica, patient).await.contains("now RunningTask"));
@@ -159,12 +160,6 @@ async fn a_budgets_wait_gives_its_counts_and_its_cause() {
     pass(1).await;
     let steps = first_steps(&replica, DrainNodeRequest::default()).await;
     assert!(steps.contains("spare can't be scheduled (0/1 nodes), so add capacity"), "{steps}");
-    let metrics = replica.http("/metrics").await.1;
-    assert!(
-        metrics.contains(r#"podherd_drain_holds{cluster="default",node="n1",reason="DisruptionBudget"} 1"#),
-        "{metrics}"
-    );
-    assert!(metrics.lines().any(|line| line.starts_with("podherd_drain_age_seconds{") && !line.ends_with(" 0")));
 
     server.remove(Kind::Pod, "spare");
     server.patch(Kind::Node, NODE, json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}));

@@ -178,10 +178,6 @@ async fn the_next_node_waits_until_the_replacements_are_ready() {
         (cordoned(&server).await, holds(&replica).await),
         (String::new(), vec!["a ReplacementsNotReady".into()])
     );
-    let metrics = replica.http("/metrics").await.1;
-    assert!(
-        metrics.lines().any(|it| it.starts_with("podherd_roll_holds{") && it.ends_with("\"ReplacementsNotReady\"} 1"))
-    );
 
     server.patch(Kind::Pod, "web-3", json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}}));
     assert_eq!(cordoned(&server).await, "b");

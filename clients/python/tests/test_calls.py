@@ -54,6 +54,16 @@ def test_a_drain_is_listed_cancelled_and_resumed(client, space):
     assert list(client.resume_nodes([space.node], timeout=60))[-1].step == v1.RESUME_STEP_DONE
 
 
+def test_a_roll_is_listed_cancelled_and_done_again_with_a_policy(client, space):
+    space.start("busy", labels={"kind": "batch"})
+    steps = client.drain_nodes([space.node], max_unavailable=2)
+    roll_id = next(step.roll_id for step in steps if step.reason == "RunningTask")
+    assert {roll.id: roll.request.max_unavailable for roll in client.list_rolls()}[roll_id] == "2"
+    assert client.cancel_roll(roll_id).state == v1.ROLL_STATE_CANCELLED
+    evict = v1.WorkPolicy(label_selector="kind=batch", wait_at_most={})
+    assert "Evict" in [step.reason for step in client.drain_nodes([space.node], policies=[evict], dry_run=True)]
+
+
 def test_wait_for_gives_the_newest_pod_of_a_key(client, space):
     watch = Recorder(client.watch(namespaces=[space.name]))
     first = space.start("first", labels=KYUUBI)

@@ -1,14 +1,12 @@
 //! Rolls with the real scheduler and controllers. The kubelets are simulated.
 
+mod beside_kubectl;
 mod changes;
 mod pool;
 
-use std::time::Duration;
-
-use futures::{StreamExt, stream};
 use podherd::api::{DrainStep::*, *};
 use serde_json::Value;
-use tokio::{process::Command, time::Instant};
+use tokio::process::Command;
 use tonic::{Code, Status, Streaming};
 
 use self::{changes::*, pool::*};
@@ -21,13 +19,14 @@ const SERVICES: [(&str, &str, usize, usize); 3] =
     [("Deployment", "web", 24, 20), ("Deployment", "api", 12, 11), ("StatefulSet", "db", 6, 5)];
 const SERVICE_PODS: usize = 42;
 
-async fn twelve_busy_nodes() -> (Pool, Recorder) {
+/// Each node has 8 CPUs, and each pod requests `cpu`.
+async fn twelve_busy_nodes(cpu: &str) -> (Pool, Recorder) {
     let pool = Pool::start(12, 8).await;
     for (kind, name, replicas, min_available) in SERVICES {
-        pool.run(kind, name, replicas).await;
+        pool.run(kind, name, replicas, cpu).await;
         pool.budget(name, min_available).await;
     }
-    pool.run("Job", "batch", 6).await;
+    pool.run("Job", "batch", 6, cpu).await;
     let recorder = Recorder::start(&pool).await;
     (pool, recorder)
 }
@@ -41,7 +40,7 @@ async fn roll_by_command(server: &Podherd, more: &[&str]) -> std::process::Outpu
 
 #[tokio::test]
 async fn twelve_nodes_go_zone_by_zone_within_max_unavailable_and_every_budget() {
-    let (pool, recorder) = twelve_busy_nodes().await;
+    let (pool, recorder) = twelve_busy_nodes("100m").await;
     let server = Podherd::start(&pool.cluster, CONFIG).await;
     let output = roll_by_command(&server, &["--by-label", ZONE, "--exec", "echo upgraded $PODHERD_NODE"]).await;
     let log = String::from_utf8(output.stderr).unwrap();
@@ -61,39 +60,6 @@ async fn twelve_nodes_go_zone_by_zone_within_max_unavailable_and_every_budget() 
     assert!((SERVICE_PODS..SERVICE_PODS * 3 / 2).contains(&findings.evicted_services), "{findings:?}");
     assert_eq!(pool.nodes_where(is_cordoned).await, [""; 0]);
     pool.until_no_taint_or_lease_is_left().await;
-}
-
-/// The figures of docs/rolls.md.
-#[tokio::test]
-#[ignore = "a measurement, which takes minutes"]
-async fn a_roll_evicts_fewer_pods_than_kubectl_in_a_loop() {
-    let report = |what: &str, findings: &Findings, time: Duration| {
-        let per_pod = findings.evicted_services as f64 / SERVICE_PODS as f64;
-        println!("{what}: {per_pod:.2} evictions a pod, {} tasks killed, {time:.0?}", findings.evicted_tasks);
-    };
-    let (pool, recorder) = twelve_busy_nodes().await;
-    let server = Podherd::start(&pool.cluster, CONFIG).await;
-    let began = Instant::now();
-    assert!(roll_by_command(&server, &["--exec", "true"]).await.status.success());
-    let (time, of_roll) = (began.elapsed(), recorder.finish(&pool).await);
-    report("podherd", &of_roll, time);
-    drop((server, pool));
-
-    let (pool, recorder) = twelve_busy_nodes().await;
-    let kubectl = async |verb: &str, node: &str| {
-        let output =
-            Command::new("kubectl").arg("--kubeconfig").arg(&pool.cluster.kubeconfig).args([verb, node]).output();
-        assert!(output.await.unwrap().status.success());
-    };
-    let upgrade = async |node: String| {
-        kubectl("drain", &node).await;
-        kubectl("uncordon", &node).await;
-    };
-    let began = Instant::now();
-    stream::iter(pool.nodes_where(|_| true).await).for_each_concurrent(2, upgrade).await;
-    let (time, of_kubectl) = (began.elapsed(), recorder.finish(&pool).await);
-    report("kubectl", &of_kubectl, time);
-    assert!(of_roll.evicted_services < of_kubectl.evicted_services);
 }
 
 struct Rolling(Streaming<DrainNodesResponse>);
@@ -126,7 +92,7 @@ async fn resume(server: &Podherd, node: &str) {
 #[tokio::test]
 async fn without_spare_capacity_a_roll_pauses_until_a_node_is_added_and_a_cancel_leaves_nothing() {
     let pool = Pool::start(3, 2).await;
-    pool.run("Deployment", "web", 6).await;
+    pool.run("Deployment", "web", 6, "1").await;
     let server = Podherd::start(&pool.cluster, CONFIG).await;
     let mut roll = Rolling::start(&server).await;
     let first = roll.next_drained().await;
@@ -143,6 +109,7 @@ async fn without_spare_capacity_a_roll_pauses_until_a_node_is_added_and_a_cancel
     assert!(text.contains("Insufficient cpu") && text.contains("1/3"), "{text}");
     assert_eq!(pool.nodes_where(is_cordoned).await, [""; 0]);
     assert_eq!(pool.nodes_where(is_tainted).await.len(), 2);
+    assert_eq!((server.metric("podherd_roll_holds{").await, server.metric("podherd_roll_nodes{").await), (2.0, 3.0));
 
     // The new node matches the selector, but is no part of the roll.
     pool.add_node("new", "a", 4).await;
@@ -160,7 +127,7 @@ async fn without_spare_capacity_a_roll_pauses_until_a_node_is_added_and_a_cancel
 #[tokio::test]
 async fn another_replica_finishes_a_roll_after_kill_9_and_a_failed_command_stops_one() {
     let pool = Pool::start(4, 8).await;
-    pool.run("Deployment", "web", 8).await;
+    pool.run("Deployment", "web", 8, "1").await;
     let recorder = Recorder::start(&pool).await;
     let mut leader = Podherd::start(&pool.cluster, CONFIG).await;
     let first = Rolling::start(&leader).await.next_drained().await;

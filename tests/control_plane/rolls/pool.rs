@@ -20,18 +20,18 @@ pub struct Pool {
 }
 
 impl Pool {
-    /// `size` nodes, `node-00` and up, which take the zones `a`, `b` and `c` in turn. Each has room for `slots` pods.
-    pub async fn start(size: usize, slots: usize) -> Self {
+    /// `size` nodes, `node-00` and up, which take the zones `a`, `b` and `c` in turn. Each has `cpus`.
+    pub async fn start(size: usize, cpus: usize) -> Self {
         let cluster = Arc::new(Cluster::own(&[("PODHERD_SCHEDULER", "true")]).await);
         let pool = Self { _kubelets: AbortOnDropHandle::new(tokio::spawn(run_kubelets(cluster.clone()))), cluster };
         for number in 0..size {
-            pool.add_node(&format!("node-{number:02}"), ["a", "b", "c"][number % 3], slots).await;
+            pool.add_node(&format!("node-{number:02}"), ["a", "b", "c"][number % 3], cpus).await;
         }
         pool
     }
 
-    pub async fn add_node(&self, name: &str, zone: &str, slots: usize) {
-        let room = json!({"pods": "110", "cpu": slots.to_string(), "memory": "64Gi"});
+    pub async fn add_node(&self, name: &str, zone: &str, cpus: usize) {
+        let room = json!({"pods": "110", "cpu": cpus.to_string(), "memory": "64Gi"});
         let ready = json!({"type": "Ready", "status": "True", "lastHeartbeatTime": pods::now()});
         let node = json!({
             "apiVersion": "v1", "kind": "Node",
@@ -42,9 +42,9 @@ impl Pool {
         self.cluster.patch(&self.cluster.create(&node).await, json!({"spec": {"taints": null}})).await;
     }
 
-    /// A Deployment, StatefulSet or Job. Returns once all its pods are ready.
-    pub async fn run(&self, kind: &str, name: &str, replicas: usize) {
-        let container = merged(pods::container("worker", "true"), json!({"resources": {"requests": {"cpu": "1"}}}));
+    /// A Deployment, StatefulSet or Job, each of whose pods requests `cpu`. Returns once all its pods are ready.
+    pub async fn run(&self, kind: &str, name: &str, replicas: usize, cpu: &str) {
+        let container = merged(pods::container("worker", "true"), json!({"resources": {"requests": {"cpu": cpu}}}));
         let template = json!({"metadata": {"labels": {"app": name}}, "spec": {"containers": [container]}});
         let (version, spec) = match kind {
             "Job" => {

@@ -18,12 +18,13 @@ from podherd._events import has_ended
 from podherd._job_tracker import JobTracker
 from podherd._job_waiter import JobWaiter
 from podherd._requests import (
-    DrainOptions,
     Filters,
     JobFilters,
     JobName,
     ListFilters,
+    NodeDrainOptions,
     ResumeOptions,
+    RollOptions,
     Seconds,
     SidecarOptions,
     TaskName,
@@ -221,11 +222,29 @@ class Client:
         self._channels.require_open()
         return self._follow("ShutdownSidecar", request, seconds(timeout), is_repeatable=True)
 
-    def drain_node(self, node: str, **options: Unpack[DrainOptions]) -> Generator[v1.DrainNodeResponse, None, None]:
+    def drain_node(self, node: str, **options: Unpack[NodeDrainOptions]) -> Generator[v1.DrainNodeResponse, None, None]:
         """Cordons a node and empties it. The drain goes on if you stop reading; a second call attaches to it."""
         request = build(v1.DrainNodeRequest, options, cluster=self._cluster, node=node)
         self._channels.require_open()
         return self._follow("DrainNode", request)
+
+    def drain_nodes(
+        self, nodes: Iterable[str] = (), *, max_unavailable: int | str = "", **options: Unpack[RollOptions]
+    ) -> Generator[v1.DrainNodesResponse, None, None]:
+        """Drains nodes a few at a time. Resume or delete each once it is `DONE`. The roll goes on without you."""
+        limit = str(max_unavailable)
+        request = build(v1.DrainNodesRequest, options, cluster=self._cluster, nodes=nodes, max_unavailable=limit)
+        self._channels.require_open()
+        return self._follow("DrainNodes", request)
+
+    def list_rolls(self) -> list[v1.Roll]:
+        """Each roll, and what holds it."""
+        return list((self._ask(self._stub().ListDrains, v1.ListDrainsRequest(cluster=self._cluster))).rolls)
+
+    def cancel_roll(self, roll_id: str) -> v1.Roll:
+        """Stops a roll. Nodes that are cordoned stay so."""
+        request = v1.CancelDrainRequest(cluster=self._cluster, roll_id=roll_id)
+        return (self._ask(self._stub().CancelDrain, request)).roll
 
     def list_drains(self) -> list[v1.Drain]:
         """Each drain, and what holds it."""

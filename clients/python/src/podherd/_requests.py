@@ -66,6 +66,19 @@ class DrainOptions(TypedDict, total=False):
     override_markers: bool | None
     honor_safe_to_evict: bool | None
     wait_for_volumes: bool | None
+    keep_local_data: bool | None
+    policies: Iterable[v1.WorkPolicy]
+
+
+class NodeDrainOptions(DrainOptions, total=False):
+    drain_id: str
+
+
+class RollOptions(DrainOptions, total=False):
+    label_selector: str
+    by_label: str
+    wait_for_resume: bool | None
+    roll_id: str
 
 
 class ResumeOptions(TypedDict, total=False):

@@ -16,12 +16,13 @@ from podherd._events import Event, JobEvent, has_ended
 from podherd._job_tracker import JobTracker
 from podherd._job_waiter import JobWaiter
 from podherd._requests import (
-    DrainOptions,
     Filters,
     JobFilters,
     JobName,
     ListFilters,
+    NodeDrainOptions,
     ResumeOptions,
+    RollOptions,
     Seconds,
     SidecarOptions,
     TaskName,
@@ -229,10 +230,27 @@ class Client:
         )
         return self._follow(self._stub().ShutdownSidecar, request, seconds(timeout))
 
-    def drain_node(self, node: str, **options: Unpack[DrainOptions]) -> AsyncGenerator[v1.DrainNodeResponse, None]:
+    def drain_node(self, node: str, **options: Unpack[NodeDrainOptions]) -> AsyncGenerator[v1.DrainNodeResponse, None]:
         """Cordons a node and empties it. The drain goes on if you stop reading; a second call attaches to it."""
         request = build(v1.DrainNodeRequest, options, cluster=self._cluster, node=node)
         return self._follow(self._stub().DrainNode, request)
+
+    def drain_nodes(
+        self, nodes: Iterable[str] = (), *, max_unavailable: int | str = "", **options: Unpack[RollOptions]
+    ) -> AsyncGenerator[v1.DrainNodesResponse, None]:
+        """Drains nodes a few at a time. Resume or delete each once it is `DONE`. The roll goes on without you."""
+        limit = str(max_unavailable)
+        request = build(v1.DrainNodesRequest, options, cluster=self._cluster, nodes=nodes, max_unavailable=limit)
+        return self._follow(self._stub().DrainNodes, request)
+
+    async def list_rolls(self) -> list[v1.Roll]:
+        """Each roll, and what holds it."""
+        return list((await self._ask(self._stub().ListDrains, v1.ListDrainsRequest(cluster=self._cluster))).rolls)
+
+    async def cancel_roll(self, roll_id: str) -> v1.Roll:
+        """Stops a roll. Nodes that are cordoned stay so."""
+        request = v1.CancelDrainRequest(cluster=self._cluster, roll_id=roll_id)
+        return (await self._ask(self._stub().CancelDrain, request)).roll
 
     async def list_drains(self) -> list[v1.Drain]:
         """Each drain, and what holds it."""

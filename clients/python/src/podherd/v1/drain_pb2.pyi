@@ -40,7 +40,7 @@ class _DrainStepEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     DRAIN_STEP_GONE: _DrainStep.ValueType  # 5
     """The pod has finished or left the node."""
     DRAIN_STEP_DONE: _DrainStep.ValueType  # 6
-    """The node is empty."""
+    """The node is empty. In DrainNodes, with no node: the roll is complete."""
     DRAIN_STEP_FORCED: _DrainStep.ValueType  # 7
     """The pod was deleted past its disruption budget."""
     DRAIN_STEP_OPTIONS_CHANGED: _DrainStep.ValueType  # 8
@@ -48,7 +48,15 @@ class _DrainStepEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     DRAIN_STEP_PLANNED: _DrainStep.ValueType  # 9
     """In a dry run: what would be done to the pod or the node."""
     DRAIN_STEP_WARNING: _DrainStep.ValueType  # 10
-    """In a dry run: what would be lost with the pod, such as emptyDir data."""
+    """What is lost if the pod is evicted, such as emptyDir data or a Job's last try."""
+    DRAIN_STEP_ROLLING: _DrainStep.ValueType  # 11
+    """In DrainNodes: the roll has begun, or the call has joined it."""
+    DRAIN_STEP_QUEUED: _DrainStep.ValueType  # 12
+    """In DrainNodes: the node waits for its turn."""
+    DRAIN_STEP_FINISHED: _DrainStep.ValueType  # 13
+    """In DrainNodes: the roll has finished with the node, which is healthy again, deleted or taken out of the roll."""
+    DRAIN_STEP_RESUMED: _DrainStep.ValueType  # 14
+    """In DrainNodes: the drained node has been resumed. It counts as unavailable until FINISHED."""
 
 class DrainStep(_DrainStep, metaclass=_DrainStepEnumTypeWrapper):
     """The kinds of step in a drain. More may be added."""
@@ -66,7 +74,7 @@ DRAIN_STEP_EVICTED: DrainStep.ValueType  # 4
 DRAIN_STEP_GONE: DrainStep.ValueType  # 5
 """The pod has finished or left the node."""
 DRAIN_STEP_DONE: DrainStep.ValueType  # 6
-"""The node is empty."""
+"""The node is empty. In DrainNodes, with no node: the roll is complete."""
 DRAIN_STEP_FORCED: DrainStep.ValueType  # 7
 """The pod was deleted past its disruption budget."""
 DRAIN_STEP_OPTIONS_CHANGED: DrainStep.ValueType  # 8
@@ -74,8 +82,84 @@ DRAIN_STEP_OPTIONS_CHANGED: DrainStep.ValueType  # 8
 DRAIN_STEP_PLANNED: DrainStep.ValueType  # 9
 """In a dry run: what would be done to the pod or the node."""
 DRAIN_STEP_WARNING: DrainStep.ValueType  # 10
-"""In a dry run: what would be lost with the pod, such as emptyDir data."""
+"""What is lost if the pod is evicted, such as emptyDir data or a Job's last try."""
+DRAIN_STEP_ROLLING: DrainStep.ValueType  # 11
+"""In DrainNodes: the roll has begun, or the call has joined it."""
+DRAIN_STEP_QUEUED: DrainStep.ValueType  # 12
+"""In DrainNodes: the node waits for its turn."""
+DRAIN_STEP_FINISHED: DrainStep.ValueType  # 13
+"""In DrainNodes: the roll has finished with the node, which is healthy again, deleted or taken out of the roll."""
+DRAIN_STEP_RESUMED: DrainStep.ValueType  # 14
+"""In DrainNodes: the drained node has been resumed. It counts as unavailable until FINISHED."""
 global___DrainStep = DrainStep
+
+class _RollState:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _RollStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_RollState.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    ROLL_STATE_UNSPECIFIED: _RollState.ValueType  # 0
+    """Never sent."""
+    ROLL_STATE_ROLLING: _RollState.ValueType  # 1
+    """It has not ended."""
+    ROLL_STATE_DONE: _RollState.ValueType  # 2
+    """Every node was drained."""
+    ROLL_STATE_TIMED_OUT: _RollState.ValueType  # 3
+    """A node's drain timed out."""
+    ROLL_STATE_CANCELLED: _RollState.ValueType  # 4
+    """It was cancelled, or a node's drain was."""
+
+class RollState(_RollState, metaclass=_RollStateEnumTypeWrapper):
+    """Where a roll stands."""
+
+ROLL_STATE_UNSPECIFIED: RollState.ValueType  # 0
+"""Never sent."""
+ROLL_STATE_ROLLING: RollState.ValueType  # 1
+"""It has not ended."""
+ROLL_STATE_DONE: RollState.ValueType  # 2
+"""Every node was drained."""
+ROLL_STATE_TIMED_OUT: RollState.ValueType  # 3
+"""A node's drain timed out."""
+ROLL_STATE_CANCELLED: RollState.ValueType  # 4
+"""It was cancelled, or a node's drain was."""
+global___RollState = RollState
+
+class _RollNodeState:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _RollNodeStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_RollNodeState.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    ROLL_NODE_STATE_UNSPECIFIED: _RollNodeState.ValueType  # 0
+    """Never sent."""
+    ROLL_NODE_STATE_WAITING: _RollNodeState.ValueType  # 1
+    """Its turn has not come. It has a PreferNoSchedule taint."""
+    ROLL_NODE_STATE_DRAINING: _RollNodeState.ValueType  # 2
+    """It is cordoned, and its pods are being removed."""
+    ROLL_NODE_STATE_DRAINED: _RollNodeState.ValueType  # 3
+    """It is empty, and waits to be resumed or deleted."""
+    ROLL_NODE_STATE_RETURNING: _RollNodeState.ValueType  # 4
+    """It was resumed, but it is not healthy yet, or its pods' replacements are not ready."""
+    ROLL_NODE_STATE_DONE: _RollNodeState.ValueType  # 5
+    """It is back in service."""
+
+class RollNodeState(_RollNodeState, metaclass=_RollNodeStateEnumTypeWrapper):
+    """How far a node of a roll has come."""
+
+ROLL_NODE_STATE_UNSPECIFIED: RollNodeState.ValueType  # 0
+"""Never sent."""
+ROLL_NODE_STATE_WAITING: RollNodeState.ValueType  # 1
+"""Its turn has not come. It has a PreferNoSchedule taint."""
+ROLL_NODE_STATE_DRAINING: RollNodeState.ValueType  # 2
+"""It is cordoned, and its pods are being removed."""
+ROLL_NODE_STATE_DRAINED: RollNodeState.ValueType  # 3
+"""It is empty, and waits to be resumed or deleted."""
+ROLL_NODE_STATE_RETURNING: RollNodeState.ValueType  # 4
+"""It was resumed, but it is not healthy yet, or its pods' replacements are not ready."""
+ROLL_NODE_STATE_DONE: RollNodeState.ValueType  # 5
+"""It is back in service."""
+global___RollNodeState = RollNodeState
 
 class _DrainState:
     ValueType = typing.NewType("ValueType", builtins.int)
@@ -171,6 +255,9 @@ class DrainNodeRequest(google.protobuf.message.Message):
     OVERRIDE_MARKERS_FIELD_NUMBER: builtins.int
     HONOR_SAFE_TO_EVICT_FIELD_NUMBER: builtins.int
     WAIT_FOR_VOLUMES_FIELD_NUMBER: builtins.int
+    KEEP_LOCAL_DATA_FIELD_NUMBER: builtins.int
+    POLICIES_FIELD_NUMBER: builtins.int
+    DRAIN_ID_FIELD_NUMBER: builtins.int
     cluster: builtins.str
     """The cluster; empty means the default one."""
     node: builtins.str
@@ -185,6 +272,12 @@ class DrainNodeRequest(google.protobuf.message.Message):
     """Honour the cluster autoscaler's safe-to-evict annotation."""
     wait_for_volumes: builtins.bool
     """Once the pods have left, also wait for their volumes to detach from the node."""
+    keep_local_data: builtins.bool
+    """Evict no pod that has an emptyDir volume."""
+    drain_id: builtins.str
+    """Only follow the drain with this id, as after a broken connection: never begin one, and change
+    no option. If it has ended, the call ends as it did.
+    """
     @property
     def wait_for_tasks(self) -> google.protobuf.duration_pb2.Duration:
         """How long running tasks may go on, from the drain's start. Unset waits for them; zero evicts at once."""
@@ -196,6 +289,12 @@ class DrainNodeRequest(google.protobuf.message.Message):
     @property
     def override_budgets(self) -> global___OverrideBudgets:
         """If given, even empty, pods that a disruption budget blocks are deleted in stages."""
+
+    @property
+    def policies(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WorkPolicy]:
+        """How long to wait for each kind of work. The first that matches a pod applies, and wins over
+        `wait_for_tasks` and the pod's profile. Any that are given replace all earlier ones.
+        """
 
     def __init__(
         self,
@@ -210,19 +309,53 @@ class DrainNodeRequest(google.protobuf.message.Message):
         override_markers: builtins.bool | None = ...,
         honor_safe_to_evict: builtins.bool | None = ...,
         wait_for_volumes: builtins.bool | None = ...,
+        keep_local_data: builtins.bool | None = ...,
+        policies: collections.abc.Iterable[global___WorkPolicy] | None = ...,
+        drain_id: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_evict_unmanaged", b"_evict_unmanaged", "_honor_safe_to_evict", b"_honor_safe_to_evict", "_override_markers", b"_override_markers", "_wait_for_volumes", b"_wait_for_volumes", "evict_unmanaged", b"evict_unmanaged", "honor_safe_to_evict", b"honor_safe_to_evict", "override_budgets", b"override_budgets", "override_markers", b"override_markers", "timeout", b"timeout", "wait_for_tasks", b"wait_for_tasks", "wait_for_volumes", b"wait_for_volumes"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_evict_unmanaged", b"_evict_unmanaged", "_honor_safe_to_evict", b"_honor_safe_to_evict", "_override_markers", b"_override_markers", "_wait_for_volumes", b"_wait_for_volumes", "cluster", b"cluster", "dry_run", b"dry_run", "evict_unmanaged", b"evict_unmanaged", "honor_safe_to_evict", b"honor_safe_to_evict", "node", b"node", "override_budgets", b"override_budgets", "override_markers", b"override_markers", "timeout", b"timeout", "wait_for_tasks", b"wait_for_tasks", "wait_for_volumes", b"wait_for_volumes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_evict_unmanaged", b"_evict_unmanaged", "_honor_safe_to_evict", b"_honor_safe_to_evict", "_keep_local_data", b"_keep_local_data", "_override_markers", b"_override_markers", "_wait_for_volumes", b"_wait_for_volumes", "evict_unmanaged", b"evict_unmanaged", "honor_safe_to_evict", b"honor_safe_to_evict", "keep_local_data", b"keep_local_data", "override_budgets", b"override_budgets", "override_markers", b"override_markers", "timeout", b"timeout", "wait_for_tasks", b"wait_for_tasks", "wait_for_volumes", b"wait_for_volumes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_evict_unmanaged", b"_evict_unmanaged", "_honor_safe_to_evict", b"_honor_safe_to_evict", "_keep_local_data", b"_keep_local_data", "_override_markers", b"_override_markers", "_wait_for_volumes", b"_wait_for_volumes", "cluster", b"cluster", "drain_id", b"drain_id", "dry_run", b"dry_run", "evict_unmanaged", b"evict_unmanaged", "honor_safe_to_evict", b"honor_safe_to_evict", "keep_local_data", b"keep_local_data", "node", b"node", "override_budgets", b"override_budgets", "override_markers", b"override_markers", "policies", b"policies", "timeout", b"timeout", "wait_for_tasks", b"wait_for_tasks", "wait_for_volumes", b"wait_for_volumes"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_evict_unmanaged", b"_evict_unmanaged"]) -> typing.Literal["evict_unmanaged"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_honor_safe_to_evict", b"_honor_safe_to_evict"]) -> typing.Literal["honor_safe_to_evict"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_keep_local_data", b"_keep_local_data"]) -> typing.Literal["keep_local_data"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_override_markers", b"_override_markers"]) -> typing.Literal["override_markers"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_wait_for_volumes", b"_wait_for_volumes"]) -> typing.Literal["wait_for_volumes"] | None: ...
 
 global___DrainNodeRequest = DrainNodeRequest
+
+@typing.final
+class WorkPolicy(google.protobuf.message.Message):
+    """How long a drain waits for some pods. `label_selector` or `profile` is required; with both, a pod must match both."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LABEL_SELECTOR_FIELD_NUMBER: builtins.int
+    PROFILE_FIELD_NUMBER: builtins.int
+    WAIT_AT_MOST_FIELD_NUMBER: builtins.int
+    label_selector: builtins.str
+    """A Kubernetes label selector. It also matches pods that are not tasks."""
+    profile: builtins.str
+    """The name of the tasks' profile."""
+    @property
+    def wait_at_most(self) -> google.protobuf.duration_pb2.Duration:
+        """Evict them this long after the drain's start. Unset waits until they end; zero evicts at once."""
+
+    def __init__(
+        self,
+        *,
+        label_selector: builtins.str = ...,
+        profile: builtins.str = ...,
+        wait_at_most: google.protobuf.duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["wait_at_most", b"wait_at_most"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["label_selector", b"label_selector", "profile", b"profile", "wait_at_most", b"wait_at_most"]) -> None: ...
+
+global___WorkPolicy = WorkPolicy
 
 @typing.final
 class OverrideBudgets(google.protobuf.message.Message):
@@ -284,6 +417,7 @@ class DrainNodeResponse(google.protobuf.message.Message):
     TIME_FIELD_NUMBER: builtins.int
     REMAINING_FIELD_NUMBER: builtins.int
     UNTIL_FIELD_NUMBER: builtins.int
+    DRAIN_ID_FIELD_NUMBER: builtins.int
     step: global___DrainStep.ValueType
     """What happened."""
     namespace: builtins.str
@@ -298,6 +432,8 @@ class DrainNodeResponse(google.protobuf.message.Message):
     """The step spelled out for a person. A wait names the request field that would end it."""
     remaining: builtins.int
     """How many pods still have to leave."""
+    drain_id: builtins.str
+    """Tells this drain from the node's earlier and later ones. Empty in a dry run."""
     @property
     def time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When it happened."""
@@ -318,11 +454,271 @@ class DrainNodeResponse(google.protobuf.message.Message):
         time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         remaining: builtins.int = ...,
         until: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        drain_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["time", b"time", "until", b"until"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["message", b"message", "namespace", b"namespace", "pod_name", b"pod_name", "reason", b"reason", "remaining", b"remaining", "step", b"step", "time", b"time", "uid", b"uid", "until", b"until"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["drain_id", b"drain_id", "message", b"message", "namespace", b"namespace", "pod_name", b"pod_name", "reason", b"reason", "remaining", b"remaining", "step", b"step", "time", b"time", "uid", b"uid", "until", b"until"]) -> None: ...
 
 global___DrainNodeResponse = DrainNodeResponse
+
+@typing.final
+class DrainNodesRequest(google.protobuf.message.Message):
+    """Names nodes to drain a few at a time: a roll. One of `nodes`, `label_selector` and `roll_id` is required.
+    A request with a roll's selector, or with exactly its nodes, joins it, and the options that it sets replace the earlier ones.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CLUSTER_FIELD_NUMBER: builtins.int
+    NODES_FIELD_NUMBER: builtins.int
+    LABEL_SELECTOR_FIELD_NUMBER: builtins.int
+    MAX_UNAVAILABLE_FIELD_NUMBER: builtins.int
+    BY_LABEL_FIELD_NUMBER: builtins.int
+    DRY_RUN_FIELD_NUMBER: builtins.int
+    WAIT_FOR_TASKS_FIELD_NUMBER: builtins.int
+    TIMEOUT_FIELD_NUMBER: builtins.int
+    EVICT_UNMANAGED_FIELD_NUMBER: builtins.int
+    OVERRIDE_BUDGETS_FIELD_NUMBER: builtins.int
+    OVERRIDE_MARKERS_FIELD_NUMBER: builtins.int
+    HONOR_SAFE_TO_EVICT_FIELD_NUMBER: builtins.int
+    WAIT_FOR_VOLUMES_FIELD_NUMBER: builtins.int
+    KEEP_LOCAL_DATA_FIELD_NUMBER: builtins.int
+    POLICIES_FIELD_NUMBER: builtins.int
+    WAIT_FOR_RESUME_FIELD_NUMBER: builtins.int
+    ROLL_ID_FIELD_NUMBER: builtins.int
+    cluster: builtins.str
+    """The cluster; empty means the default one."""
+    label_selector: builtins.str
+    """A Kubernetes label selector. The roll has the nodes that match when it begins, and no later ones."""
+    max_unavailable: builtins.str
+    """How many of the nodes may be cordoned or unhealthy at once: a count such as "2", or a share such
+    as "25%", which is rounded down to no less than 1. "1" if unset.
+    """
+    by_label: builtins.str
+    """A node label, such as topology.kubernetes.io/zone. The nodes with one value of it are finished before the next begin."""
+    dry_run: builtins.bool
+    """Give the order, and each node's plan, and change nothing."""
+    evict_unmanaged: builtins.bool
+    """As in DrainNodeRequest."""
+    override_markers: builtins.bool
+    """As in DrainNodeRequest."""
+    honor_safe_to_evict: builtins.bool
+    """As in DrainNodeRequest."""
+    wait_for_volumes: builtins.bool
+    """As in DrainNodeRequest."""
+    keep_local_data: builtins.bool
+    """As in DrainNodeRequest."""
+    wait_for_resume: builtins.bool
+    """End only when the last nodes are resumed and healthy, or deleted. Otherwise the roll ends once they are drained."""
+    roll_id: builtins.str
+    """Join the roll with this id, and never begin one. If it has ended, the call ends as it did."""
+    @property
+    def nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Node names. Each must exist when the roll begins."""
+
+    @property
+    def wait_for_tasks(self) -> google.protobuf.duration_pb2.Duration:
+        """As in DrainNodeRequest, from the start of each node's own drain."""
+
+    @property
+    def timeout(self) -> google.protobuf.duration_pb2.Duration:
+        """For each node's own drain. A node that times out stops the roll."""
+
+    @property
+    def override_budgets(self) -> global___OverrideBudgets:
+        """As in DrainNodeRequest."""
+
+    @property
+    def policies(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WorkPolicy]:
+        """As in DrainNodeRequest."""
+
+    def __init__(
+        self,
+        *,
+        cluster: builtins.str = ...,
+        nodes: collections.abc.Iterable[builtins.str] | None = ...,
+        label_selector: builtins.str = ...,
+        max_unavailable: builtins.str = ...,
+        by_label: builtins.str = ...,
+        dry_run: builtins.bool = ...,
+        wait_for_tasks: google.protobuf.duration_pb2.Duration | None = ...,
+        timeout: google.protobuf.duration_pb2.Duration | None = ...,
+        evict_unmanaged: builtins.bool | None = ...,
+        override_budgets: global___OverrideBudgets | None = ...,
+        override_markers: builtins.bool | None = ...,
+        honor_safe_to_evict: builtins.bool | None = ...,
+        wait_for_volumes: builtins.bool | None = ...,
+        keep_local_data: builtins.bool | None = ...,
+        policies: collections.abc.Iterable[global___WorkPolicy] | None = ...,
+        wait_for_resume: builtins.bool | None = ...,
+        roll_id: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_evict_unmanaged", b"_evict_unmanaged", "_honor_safe_to_evict", b"_honor_safe_to_evict", "_keep_local_data", b"_keep_local_data", "_override_markers", b"_override_markers", "_wait_for_resume", b"_wait_for_resume", "_wait_for_volumes", b"_wait_for_volumes", "evict_unmanaged", b"evict_unmanaged", "honor_safe_to_evict", b"honor_safe_to_evict", "keep_local_data", b"keep_local_data", "override_budgets", b"override_budgets", "override_markers", b"override_markers", "timeout", b"timeout", "wait_for_resume", b"wait_for_resume", "wait_for_tasks", b"wait_for_tasks", "wait_for_volumes", b"wait_for_volumes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_evict_unmanaged", b"_evict_unmanaged", "_honor_safe_to_evict", b"_honor_safe_to_evict", "_keep_local_data", b"_keep_local_data", "_override_markers", b"_override_markers", "_wait_for_resume", b"_wait_for_resume", "_wait_for_volumes", b"_wait_for_volumes", "by_label", b"by_label", "cluster", b"cluster", "dry_run", b"dry_run", "evict_unmanaged", b"evict_unmanaged", "honor_safe_to_evict", b"honor_safe_to_evict", "keep_local_data", b"keep_local_data", "label_selector", b"label_selector", "max_unavailable", b"max_unavailable", "nodes", b"nodes", "override_budgets", b"override_budgets", "override_markers", b"override_markers", "policies", b"policies", "roll_id", b"roll_id", "timeout", b"timeout", "wait_for_resume", b"wait_for_resume", "wait_for_tasks", b"wait_for_tasks", "wait_for_volumes", b"wait_for_volumes"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_evict_unmanaged", b"_evict_unmanaged"]) -> typing.Literal["evict_unmanaged"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_honor_safe_to_evict", b"_honor_safe_to_evict"]) -> typing.Literal["honor_safe_to_evict"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_keep_local_data", b"_keep_local_data"]) -> typing.Literal["keep_local_data"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_override_markers", b"_override_markers"]) -> typing.Literal["override_markers"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_wait_for_resume", b"_wait_for_resume"]) -> typing.Literal["wait_for_resume"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_wait_for_volumes", b"_wait_for_volumes"]) -> typing.Literal["wait_for_volumes"] | None: ...
+
+global___DrainNodesRequest = DrainNodesRequest
+
+@typing.final
+class DrainNodesResponse(google.protobuf.message.Message):
+    """One step of a roll, or of one node's drain within it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    NODE_FIELD_NUMBER: builtins.int
+    NAMESPACE_FIELD_NUMBER: builtins.int
+    POD_NAME_FIELD_NUMBER: builtins.int
+    UID_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
+    REMAINING_FIELD_NUMBER: builtins.int
+    UNTIL_FIELD_NUMBER: builtins.int
+    ROLL_ID_FIELD_NUMBER: builtins.int
+    DRAINED_NODES_FIELD_NUMBER: builtins.int
+    TOTAL_NODES_FIELD_NUMBER: builtins.int
+    step: global___DrainStep.ValueType
+    """What happened. DONE with a node means that the node is empty, and is the caller's to resume or delete.
+    A call that joins a roll gets it again for each node that is still so.
+    """
+    node: builtins.str
+    """The node that it happened to; empty for the roll as a whole."""
+    namespace: builtins.str
+    """The namespace of the pod that it happened to, if any."""
+    pod_name: builtins.str
+    """That pod's name."""
+    uid: builtins.str
+    """That pod's UID."""
+    reason: builtins.str
+    """Why, in one word, such as "MaxUnavailable" or "Unschedulable"."""
+    message: builtins.str
+    """The step spelled out for a person."""
+    remaining: builtins.int
+    """How many pods still have to leave the node, in a step of its drain."""
+    roll_id: builtins.str
+    """The roll's id. Empty in a dry run."""
+    drained_nodes: builtins.int
+    """How many nodes have been drained, or have left the roll."""
+    total_nodes: builtins.int
+    """How many nodes the roll began with."""
+    @property
+    def time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When it happened."""
+
+    @property
+    def until(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When a wait ends by itself, if that is known."""
+
+    def __init__(
+        self,
+        *,
+        step: global___DrainStep.ValueType = ...,
+        node: builtins.str = ...,
+        namespace: builtins.str = ...,
+        pod_name: builtins.str = ...,
+        uid: builtins.str = ...,
+        reason: builtins.str = ...,
+        message: builtins.str = ...,
+        time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        remaining: builtins.int = ...,
+        until: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        roll_id: builtins.str = ...,
+        drained_nodes: builtins.int = ...,
+        total_nodes: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["time", b"time", "until", b"until"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["drained_nodes", b"drained_nodes", "message", b"message", "namespace", b"namespace", "node", b"node", "pod_name", b"pod_name", "reason", b"reason", "remaining", b"remaining", "roll_id", b"roll_id", "step", b"step", "time", b"time", "total_nodes", b"total_nodes", "uid", b"uid", "until", b"until"]) -> None: ...
+
+global___DrainNodesResponse = DrainNodesResponse
+
+@typing.final
+class Roll(google.protobuf.message.Message):
+    """A drain of many nodes, a few at a time."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    START_TIME_FIELD_NUMBER: builtins.int
+    REQUEST_FIELD_NUMBER: builtins.int
+    NODES_FIELD_NUMBER: builtins.int
+    TOTAL_NODES_FIELD_NUMBER: builtins.int
+    HOLDS_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """What `roll_id` calls it."""
+    state: global___RollState.ValueType
+    """Where the roll stands."""
+    total_nodes: builtins.int
+    """How many nodes it began with."""
+    @property
+    def start_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When it began."""
+
+    @property
+    def request(self) -> global___DrainNodesRequest:
+        """Its selector and the options in force, as one request."""
+
+    @property
+    def nodes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RollNode]:
+        """Its nodes that still exist, by name."""
+
+    @property
+    def holds(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DrainHold]:
+        """What holds the roll, besides what holds its nodes' drains."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        state: global___RollState.ValueType = ...,
+        start_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        request: global___DrainNodesRequest | None = ...,
+        nodes: collections.abc.Iterable[global___RollNode] | None = ...,
+        total_nodes: builtins.int = ...,
+        holds: collections.abc.Iterable[global___DrainHold] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["request", b"request", "start_time", b"start_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["holds", b"holds", "id", b"id", "nodes", b"nodes", "request", b"request", "start_time", b"start_time", "state", b"state", "total_nodes", b"total_nodes"]) -> None: ...
+
+global___Roll = Roll
+
+@typing.final
+class RollNode(google.protobuf.message.Message):
+    """One node of a roll."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    GROUP_FIELD_NUMBER: builtins.int
+    node: builtins.str
+    """The node's name."""
+    state: global___RollNodeState.ValueType
+    """How far it has come. In a roll that has ended, how far it had come then."""
+    group: builtins.str
+    """Its value of `by_label`."""
+    def __init__(
+        self,
+        *,
+        node: builtins.str = ...,
+        state: global___RollNodeState.ValueType = ...,
+        group: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["group", b"group", "node", b"node", "state", b"state"]) -> None: ...
+
+global___RollNode = RollNode
 
 @typing.final
 class ListDrainsRequest(google.protobuf.message.Message):
@@ -349,16 +745,22 @@ class ListDrainsResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     DRAINS_FIELD_NUMBER: builtins.int
+    ROLLS_FIELD_NUMBER: builtins.int
     @property
     def drains(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Drain]:
         """By node name. A drain that has ended is listed until its node is uncordoned."""
+
+    @property
+    def rolls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Roll]:
+        """Oldest first. A roll that has ended is listed for `drain.roll_retention`."""
 
     def __init__(
         self,
         *,
         drains: collections.abc.Iterable[global___Drain] | None = ...,
+        rolls: collections.abc.Iterable[global___Roll] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["drains", b"drains"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["drains", b"drains", "rolls", b"rolls"]) -> None: ...
 
 global___ListDrainsResponse = ListDrainsResponse
 
@@ -425,6 +827,7 @@ class DrainHold(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
     UNTIL_FIELD_NUMBER: builtins.int
+    NODE_FIELD_NUMBER: builtins.int
     namespace: builtins.str
     """The namespace of the pod that holds it; empty for the node as a whole."""
     pod_name: builtins.str
@@ -435,6 +838,8 @@ class DrainHold(google.protobuf.message.Message):
     """Why, in one word, such as "DisruptionBudget"."""
     message: builtins.str
     """The wait spelled out for a person."""
+    node: builtins.str
+    """In a roll's hold: the node that it concerns, if any."""
     @property
     def until(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When the wait ends by itself, if that is known."""
@@ -448,31 +853,36 @@ class DrainHold(google.protobuf.message.Message):
         reason: builtins.str = ...,
         message: builtins.str = ...,
         until: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        node: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["until", b"until"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["message", b"message", "namespace", b"namespace", "pod_name", b"pod_name", "reason", b"reason", "uid", b"uid", "until", b"until"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["message", b"message", "namespace", b"namespace", "node", b"node", "pod_name", b"pod_name", "reason", b"reason", "uid", b"uid", "until", b"until"]) -> None: ...
 
 global___DrainHold = DrainHold
 
 @typing.final
 class CancelDrainRequest(google.protobuf.message.Message):
-    """Names a drain to stop."""
+    """Names a drain or a roll to stop."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     CLUSTER_FIELD_NUMBER: builtins.int
     NODE_FIELD_NUMBER: builtins.int
+    ROLL_ID_FIELD_NUMBER: builtins.int
     cluster: builtins.str
     """The cluster; empty means the default one."""
     node: builtins.str
-    """The node's name."""
+    """The node's name. If it is part of a roll that has not ended, the whole roll is stopped."""
+    roll_id: builtins.str
+    """A roll's id, in place of `node`."""
     def __init__(
         self,
         *,
         cluster: builtins.str = ...,
         node: builtins.str = ...,
+        roll_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "node", b"node"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "node", b"node", "roll_id", b"roll_id"]) -> None: ...
 
 global___CancelDrainRequest = CancelDrainRequest
 
@@ -483,17 +893,23 @@ class CancelDrainResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     DRAIN_FIELD_NUMBER: builtins.int
+    ROLL_FIELD_NUMBER: builtins.int
     @property
     def drain(self) -> global___Drain:
-        """The drain as it is now. One that had already ended is returned untouched."""
+        """The node's drain as it is now, if it has one. One that had already ended is returned untouched."""
+
+    @property
+    def roll(self) -> global___Roll:
+        """The same for the roll, if there is one."""
 
     def __init__(
         self,
         *,
         drain: global___Drain | None = ...,
+        roll: global___Roll | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["drain", b"drain"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["drain", b"drain"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["drain", b"drain", "roll", b"roll"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["drain", b"drain", "roll", b"roll"]) -> None: ...
 
 global___CancelDrainResponse = CancelDrainResponse
 

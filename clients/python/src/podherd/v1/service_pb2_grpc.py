@@ -41,6 +41,11 @@ class PodLifecycleServiceStub(object):
                 request_serializer=podherd_dot_v1_dot_drain__pb2.DrainNodeRequest.SerializeToString,
                 response_deserializer=podherd_dot_v1_dot_drain__pb2.DrainNodeResponse.FromString,
                 )
+        self.DrainNodes = channel.unary_stream(
+                '/podherd.v1.PodLifecycleService/DrainNodes',
+                request_serializer=podherd_dot_v1_dot_drain__pb2.DrainNodesRequest.SerializeToString,
+                response_deserializer=podherd_dot_v1_dot_drain__pb2.DrainNodesResponse.FromString,
+                )
         self.GetTask = channel.unary_unary(
                 '/podherd.v1.PodLifecycleService/GetTask',
                 request_serializer=podherd_dot_v1_dot_task__calls__pb2.GetTaskRequest.SerializeToString,
@@ -137,6 +142,13 @@ class PodLifecycleServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DrainNodes(self, request, context):
+        """Drains many nodes, a few at a time. OK only once all were drained. The roll goes on if the caller hangs up.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetTask(self, request, context):
         """Returns one task and its pod's warning Events. NOT_FOUND is never answered from a stale cache.
         """
@@ -204,14 +216,14 @@ class PodLifecycleServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListDrains(self, request, context):
-        """Shows each drain and what holds it. Starts none.
+        """Shows each drain and roll, and what holds it. Starts none.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def CancelDrain(self, request, context):
-        """Stops a drain. The node stays cordoned.
+        """Stops a drain or a roll. Nodes that are cordoned stay so.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -248,6 +260,11 @@ def add_PodLifecycleServiceServicer_to_server(servicer, server):
                     servicer.DrainNode,
                     request_deserializer=podherd_dot_v1_dot_drain__pb2.DrainNodeRequest.FromString,
                     response_serializer=podherd_dot_v1_dot_drain__pb2.DrainNodeResponse.SerializeToString,
+            ),
+            'DrainNodes': grpc.unary_stream_rpc_method_handler(
+                    servicer.DrainNodes,
+                    request_deserializer=podherd_dot_v1_dot_drain__pb2.DrainNodesRequest.FromString,
+                    response_serializer=podherd_dot_v1_dot_drain__pb2.DrainNodesResponse.SerializeToString,
             ),
             'GetTask': grpc.unary_unary_rpc_method_handler(
                     servicer.GetTask,
@@ -377,6 +394,23 @@ class PodLifecycleService(object):
         return grpc.experimental.unary_stream(request, target, '/podherd.v1.PodLifecycleService/DrainNode',
             podherd_dot_v1_dot_drain__pb2.DrainNodeRequest.SerializeToString,
             podherd_dot_v1_dot_drain__pb2.DrainNodeResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def DrainNodes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/podherd.v1.PodLifecycleService/DrainNodes',
+            podherd_dot_v1_dot_drain__pb2.DrainNodesRequest.SerializeToString,
+            podherd_dot_v1_dot_drain__pb2.DrainNodesResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -51,6 +51,12 @@ class PodLifecycleServiceStub:
     ]
     """Cordons a node and empties it. OK only once it is empty. The drain goes on if the caller hangs up."""
 
+    DrainNodes: grpc.UnaryStreamMultiCallable[
+        podherd.v1.drain_pb2.DrainNodesRequest,
+        podherd.v1.drain_pb2.DrainNodesResponse,
+    ]
+    """Drains many nodes, a few at a time. OK only once all were drained. The roll goes on if the caller hangs up."""
+
     GetTask: grpc.UnaryUnaryMultiCallable[
         podherd.v1.task_calls_pb2.GetTaskRequest,
         podherd.v1.task_calls_pb2.GetTaskResponse,
@@ -115,13 +121,13 @@ class PodLifecycleServiceStub:
         podherd.v1.drain_pb2.ListDrainsRequest,
         podherd.v1.drain_pb2.ListDrainsResponse,
     ]
-    """Shows each drain and what holds it. Starts none."""
+    """Shows each drain and roll, and what holds it. Starts none."""
 
     CancelDrain: grpc.UnaryUnaryMultiCallable[
         podherd.v1.drain_pb2.CancelDrainRequest,
         podherd.v1.drain_pb2.CancelDrainResponse,
     ]
-    """Stops a drain. The node stays cordoned."""
+    """Stops a drain or a roll. Nodes that are cordoned stay so."""
 
     ResumeNodes: grpc.UnaryStreamMultiCallable[
         podherd.v1.drain_pb2.ResumeNodesRequest,
@@ -160,6 +166,12 @@ class PodLifecycleServiceAsyncStub:
         podherd.v1.drain_pb2.DrainNodeResponse,
     ]
     """Cordons a node and empties it. OK only once it is empty. The drain goes on if the caller hangs up."""
+
+    DrainNodes: grpc.aio.UnaryStreamMultiCallable[
+        podherd.v1.drain_pb2.DrainNodesRequest,
+        podherd.v1.drain_pb2.DrainNodesResponse,
+    ]
+    """Drains many nodes, a few at a time. OK only once all were drained. The roll goes on if the caller hangs up."""
 
     GetTask: grpc.aio.UnaryUnaryMultiCallable[
         podherd.v1.task_calls_pb2.GetTaskRequest,
@@ -225,13 +237,13 @@ class PodLifecycleServiceAsyncStub:
         podherd.v1.drain_pb2.ListDrainsRequest,
         podherd.v1.drain_pb2.ListDrainsResponse,
     ]
-    """Shows each drain and what holds it. Starts none."""
+    """Shows each drain and roll, and what holds it. Starts none."""
 
     CancelDrain: grpc.aio.UnaryUnaryMultiCallable[
         podherd.v1.drain_pb2.CancelDrainRequest,
         podherd.v1.drain_pb2.CancelDrainResponse,
     ]
-    """Stops a drain. The node stays cordoned."""
+    """Stops a drain or a roll. Nodes that are cordoned stay so."""
 
     ResumeNodes: grpc.aio.UnaryStreamMultiCallable[
         podherd.v1.drain_pb2.ResumeNodesRequest,
@@ -276,6 +288,14 @@ class PodLifecycleServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[podherd.v1.drain_pb2.DrainNodeResponse], collections.abc.AsyncIterator[podherd.v1.drain_pb2.DrainNodeResponse]]:
         """Cordons a node and empties it. OK only once it is empty. The drain goes on if the caller hangs up."""
+
+    @abc.abstractmethod
+    def DrainNodes(
+        self,
+        request: podherd.v1.drain_pb2.DrainNodesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[podherd.v1.drain_pb2.DrainNodesResponse], collections.abc.AsyncIterator[podherd.v1.drain_pb2.DrainNodesResponse]]:
+        """Drains many nodes, a few at a time. OK only once all were drained. The roll goes on if the caller hangs up."""
 
     @abc.abstractmethod
     def GetTask(
@@ -361,7 +381,7 @@ class PodLifecycleServiceServicer(metaclass=abc.ABCMeta):
         request: podherd.v1.drain_pb2.ListDrainsRequest,
         context: _ServicerContext,
     ) -> typing.Union[podherd.v1.drain_pb2.ListDrainsResponse, collections.abc.Awaitable[podherd.v1.drain_pb2.ListDrainsResponse]]:
-        """Shows each drain and what holds it. Starts none."""
+        """Shows each drain and roll, and what holds it. Starts none."""
 
     @abc.abstractmethod
     def CancelDrain(
@@ -369,7 +389,7 @@ class PodLifecycleServiceServicer(metaclass=abc.ABCMeta):
         request: podherd.v1.drain_pb2.CancelDrainRequest,
         context: _ServicerContext,
     ) -> typing.Union[podherd.v1.drain_pb2.CancelDrainResponse, collections.abc.Awaitable[podherd.v1.drain_pb2.CancelDrainResponse]]:
-        """Stops a drain. The node stays cordoned."""
+        """Stops a drain or a roll. Nodes that are cordoned stay so."""
 
     @abc.abstractmethod
     def ResumeNodes(

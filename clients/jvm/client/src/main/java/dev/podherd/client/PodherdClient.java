@@ -162,6 +162,27 @@ public final class PodherdClient implements AutoCloseable {
     return connection.steps(PodLifecycleServiceGrpc.getDrainNodeMethod(), request, onStep);
   }
 
+  /**
+   * Drains nodes a few at a time, and gives the last step once all were drained. Resume or delete
+   * each node after its {@code DONE} step. The roll goes on if the call is cancelled or fails.
+   */
+  public CompletableFuture<DrainNodesResponse> drainNodes(
+      DrainNodesRequest request, Consumer<DrainNodesResponse> onStep) {
+    return connection.steps(PodLifecycleServiceGrpc.getDrainNodesMethod(), request, onStep);
+  }
+
+  /** Gives each roll and what holds it. */
+  public CompletableFuture<List<Roll>> listRolls(ListDrainsRequest request) {
+    return connection.unary(
+        PodLifecycleServiceGrpc.getListDrainsMethod(), request, ListDrainsResponse::getRollsList);
+  }
+
+  /** Stops the roll that the request names. Nodes that are cordoned stay so. */
+  public CompletableFuture<Roll> cancelRoll(CancelDrainRequest request) {
+    return connection.unary(
+        PodLifecycleServiceGrpc.getCancelDrainMethod(), request, CancelDrainResponse::getRoll);
+  }
+
   /** Gives each drain and what holds it. */
   public CompletableFuture<List<Drain>> listDrains(ListDrainsRequest request) {
     return connection.unary(

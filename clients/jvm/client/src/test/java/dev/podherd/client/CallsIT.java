@@ -12,6 +12,7 @@ import io.grpc.Status;
 import java.nio.file.Path;
 import java.util.List;
 import java.util.Map;
+import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.CopyOnWriteArrayList;
 import org.junit.jupiter.api.AfterAll;
 import org.junit.jupiter.api.BeforeAll;
@@ -83,6 +84,20 @@ class CallsIT {
     cluster.report("held", "Succeeded", Map.of("main", exited(0), "istio-proxy", exited(0)));
     assertEquals(SidecarStep.SIDECAR_STEP_DONE, done.get().getStep());
     assertTrue(steps.contains(SidecarStep.SIDECAR_STEP_STOPPED), steps::toString);
+  }
+
+  @Test
+  void aRollIsListedAndCancelled() throws Exception {
+    cluster.run("busy");
+    client.getTask(named("busy")).get();
+    var request = DrainNodesRequest.newBuilder().addNodes(cluster.name).build();
+    var id = new CompletableFuture<String>();
+    client.drainNodes(request, step -> id.complete(step.getRollId()));
+    var cancel = CancelDrainRequest.newBuilder().setRollId(id.get()).build();
+
+    List<Roll> rolls = client.listRolls(ListDrainsRequest.getDefaultInstance()).get();
+    assertTrue(rolls.stream().anyMatch(roll -> roll.getId().equals(cancel.getRollId())));
+    assertEquals(RollState.ROLL_STATE_CANCELLED, client.cancelRoll(cancel).get().getState());
   }
 
   @Test

@@ -71,6 +71,16 @@ final class Podherd(val underlying: PodherdClient) extends AutoCloseable {
       onStep: DrainNodeResponse => Unit
   ): Future[DrainNodeResponse] = toScala(underlying.drainNode(request, onStep(_)))
 
+  def drainNodes(request: DrainNodesRequest)(
+      onStep: DrainNodesResponse => Unit
+  ): Future[DrainNodesResponse] = toScala(underlying.drainNodes(request, onStep(_)))
+
+  def listRolls(request: ListDrainsRequest): Future[Vector[Roll]] =
+    toVector(underlying.listRolls(request))
+
+  def cancelRoll(request: CancelDrainRequest): Future[Roll] =
+    toScala(underlying.cancelRoll(request))
+
   def listDrains(request: ListDrainsRequest): Future[Vector[Drain]] =
     toVector(underlying.listDrains(request))
 
