@@ -35,7 +35,7 @@ impl Output {
 
     /// Prints `message` as a line of JSON, or else what `text` gives.
     pub fn print<M: Message + Name>(self, message: &M, text: impl FnOnce() -> String) -> anyhow::Result<()> {
-        print(&if self.is_json() { format!("{}\n", to_json(message)?) } else { text() })
+        if self.is_json() { print_json(&to_json(message)?) } else { print(&text()) }
     }
 }
 
@@ -71,6 +71,20 @@ pub fn print(text: &str) -> anyhow::Result<()> {
     Ok(io::stdout().write_all(text.as_bytes())?)
 }
 
+/// Prints one line of JSON, which a terminal does not act on either.
+pub fn print_json(value: &serde_json::Value) -> anyhow::Result<()> {
+    print(&json_line(value))
+}
+
+/// serde_json escapes only C0 controls. The others can only be inside strings, where `\uXXXX` means the same.
+fn json_line(value: &serde_json::Value) -> String {
+    let mut line = String::new();
+    for c in value.to_string().chars() {
+        if is_active(c) { line += &format!("\\u{:04x}", u32::from(c)) } else { line.push(c) }
+    }
+    line + "\n"
+}
+
 pub fn to_json<M: Message + Name>(message: &M) -> anyhow::Result<serde_json::Value> {
     static POOL: LazyLock<Option<DescriptorPool>> = LazyLock::new(|| DescriptorPool::decode(api::DESCRIPTORS).ok());
     let descriptor = POOL
@@ -82,9 +96,13 @@ pub fn to_json<M: Message + Name>(message: &M) -> anyhow::Result<serde_json::Val
     Ok(serde_json::to_value(&message)?)
 }
 
+/// Whether a terminal would act on it: a control, a line separator or a bidirectional override.
+fn is_active(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
 /// Text from pods and callers, with whatever a terminal would act on spelled out.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    let is_active = |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     if !text.contains(is_active) {
         return text.into();
     }
@@ -130,5 +148,16 @@ pub fn short_duration(duration: Duration) -> String {
     match seconds % large.0 / small.0 {
         0 => format!("{}{}", seconds / large.0, large.1),
         rest => format!("{}{}{rest}{}", seconds / large.0, large.1, small.1),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn json_spells_out_what_a_terminal_would_act_on_and_reads_back_the_same() {
+        let value = serde_json::json!({"k\u{202e}": "caf\u{e9} \u{1b}\u{7f}\u{9b}2J\\\u{2066}\u{2028}"});
+        let line = super::json_line(&value);
+        assert_eq!(line.trim_end(), r#"{"k\u202e":"café \u001b\u007f\u009b2J\\\u2066\u2028"}"#);
+        assert_eq!(serde_json::from_str::<serde_json::Value>(&line).unwrap(), value);
     }
 }

@@ -84,7 +84,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         let mut report = output::to_json(&summary)?;
         report["groupBy"] = args.by.into();
         report["outlierNodes"] = serde_json::to_value(outliers)?;
-        return output::print(&format!("{report}\n"));
+        return output::print_json(&report);
     }
     let on_chosen_nodes = nodes.groups.iter().filter(|group| group.values.iter().any(|it| chosen_nodes.contains(it)));
     let ended = if chosen_nodes.is_empty() {
