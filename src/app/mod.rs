@@ -1,6 +1,7 @@
 //! The composition root: reads the whole configuration, and gives each module its part.
 
 pub mod config;
+mod doctor;
 pub mod log;
 mod serve;
 mod start;

@@ -183,6 +183,7 @@ impl Shared<'_> {
         Cluster {
             jobs: Jobs::new(herd.view(), api_of_its_own(), herd.pod_writer()),
             logs: LogReader::new(herd.view(), api_of_its_own(), pending_tails),
+            doctor: super::doctor::doctor(config, &herd.view(), api_of_its_own()),
             searcher: Searcher::new(herd.view()),
             view: herd.view(),
             lookup: Lookup::new(herd.view(), api.clone()),

@@ -10,9 +10,6 @@ use crate::{
 #[derive(clap::Args)]
 #[command(next_help_heading = "Filters")]
 pub struct Filters {
-    /// All namespaces, which is also the default
-    #[arg(short = 'A', long, conflicts_with = "namespace")]
-    all_namespaces: bool,
     /// A label selector, such as app=etl
     #[arg(short = 'l', long)]
     pub selector: Option<String>,

@@ -23,6 +23,7 @@ const TASKS_OF_A_JOB: i32 = 20;
   podherd get --stuck -o wide
   podherd get -n etl job/nightly
   podherd get -n etl cronjob/nightly    lists its runs
+  podherd get node/node-7               lists the tasks on it
   podherd get job/                      lists all Jobs")]
 pub struct Args {
     #[command(flatten)]
@@ -38,25 +39,37 @@ pub struct Args {
     connection: Connection,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<()> {
+pub async fn run(mut args: Args) -> anyhow::Result<()> {
+    let has_named_namespace = args.target.namespace.is_some();
+    args.target.default_namespace(&args.connection)?;
     let named = args.target.read(&args.connection.cluster)?;
     let is_one = matches!(named, Named::Task(_) | Named::Job(_));
     ensure!(
         !is_one || !args.filters.are_given() && args.limit.is_none(),
         "filters are for lists; leave them out, or the name"
     );
-    let mut client = args.connection.open().await?;
-    match named {
-        Named::Task(request) => show_task(&mut client, request, args.output.plain()).await,
-        Named::Job(request) => show_job(&mut client, request, args.output.plain()).await,
-        Named::Jobs { cron_job } => list_jobs(&mut client, cron_job, &args).await,
-        Named::Nothing => list_tasks(&mut client, &args).await,
+    if let Named::Node(node) = &named {
+        ensure!(args.filters.nodes.is_empty(), "give node/{node} or --node, not both");
+        args.filters.nodes.push(node.clone());
     }
+    let mut client = args.connection.open().await?;
+    let listed = match named {
+        Named::Task(request) => return show_task(&mut client, request, args.output.plain()).await,
+        Named::Job(request) => return show_job(&mut client, request, args.output.plain()).await,
+        Named::Jobs { cron_job } => list_jobs(&mut client, cron_job, &args).await?,
+        Named::Node(_) | Named::Nothing => list_tasks(&mut client, &args).await?,
+    };
+    if let Some(namespace) = args.target.namespace.filter(|_| listed == 0 && !has_named_namespace) {
+        let namespace = output::printable(&namespace);
+        eprintln!("podherd: there are none in the context's namespace, {namespace}; -A looks in all");
+    }
+    Ok(())
 }
 
 async fn show_task(client: &mut Client, request: GetTaskRequest, output: Output) -> anyhow::Result<()> {
     let hint = match request.pod_name.as_str() {
         "job" | "jobs" => "; `podherd get job/` lists Jobs",
+        "node" | "nodes" => "; `podherd get node/NAME` lists a node's tasks",
         "pod" | "pods" | "tasks" => "; `podherd get` lists tasks",
         _ => "",
     };
@@ -89,12 +102,13 @@ pub async fn newest_tasks_of(client: &mut Client, job: &Job, count: i32) -> Resu
     Ok(tasks)
 }
 
-async fn list_tasks(client: &mut Client, args: &Args) -> anyhow::Result<()> {
+/// Returns how many there were.
+async fn list_tasks(client: &mut Client, args: &Args) -> anyhow::Result<usize> {
     let Args { target, filters, output, connection, limit } = args;
     let mut request = filters.request(&connection.cluster, target.namespace.as_ref(), target.profile.as_ref());
     request.newest_first = filters.has_period() || limit.is_some();
     let mut left = limit.map_or(usize::MAX, |limit| limit as usize);
-    let mut rows = Vec::new();
+    let (mut rows, mut listed) = (Vec::new(), 0);
     loop {
         request.page_size = left.try_into().unwrap_or(i32::MAX);
         let page = client.list_tasks(request.clone()).await?.into_inner();
@@ -105,6 +119,7 @@ async fn list_tasks(client: &mut Client, args: &Args) -> anyhow::Result<()> {
             }
         }
         warn_if_incomplete(page.complete_since.filter(|_| page.next_page_token.is_empty()));
+        listed += page.tasks.len();
         left = left.saturating_sub(page.tasks.len());
         request.page_token = page.next_page_token;
         if request.page_token.is_empty() || left == 0 {
@@ -114,11 +129,12 @@ async fn list_tasks(client: &mut Client, args: &Args) -> anyhow::Result<()> {
     if !request.newest_first {
         rows.sort();
     }
-    print_table(task_view::COLUMNS, task_view::NARROW_COLUMNS, rows, *output)
+    print_table(task_view::COLUMNS, task_view::NARROW_COLUMNS, rows, *output)?;
+    Ok(listed)
 }
 
 /// The server has few filters for Jobs, which are few and all in its memory. The others are applied here.
-async fn list_jobs(client: &mut Client, cron_job: String, args: &Args) -> anyhow::Result<()> {
+async fn list_jobs(client: &mut Client, cron_job: String, args: &Args) -> anyhow::Result<usize> {
     let Args { target, filters, output, connection, limit } = args;
     ensure!(filters.nodes.is_empty(), "--node is for tasks, since a Job's pods can be on many");
     let mut request = ListJobsRequest {
@@ -144,7 +160,8 @@ async fn list_jobs(client: &mut Client, cron_job: String, args: &Args) -> anyhow
         output.plain().print(job, String::new)?;
     }
     let rows = jobs.iter().map(|job| job_view::row(job, Timestamp::now())).collect();
-    print_table(job_view::COLUMNS, job_view::NARROW_COLUMNS, rows, *output)
+    print_table(job_view::COLUMNS, job_view::NARROW_COLUMNS, rows, *output)?;
+    Ok(jobs.len())
 }
 
 fn passes(job: &Job, filters: &Filters) -> bool {

@@ -34,7 +34,8 @@ pub struct Args {
     output: Output,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<()> {
+pub async fn run(mut args: Args) -> anyhow::Result<()> {
+    args.target.default_namespace(&args.connection)?;
     let Args { target, grace_period, reason, connection, output } = args;
     match target.read(&connection.cluster)? {
         Named::Task(GetTaskRequest { cluster, namespace, uid, key, pod_name, profile }) => {

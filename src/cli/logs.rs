@@ -34,7 +34,8 @@ pub struct Args {
     connection: Connection,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<()> {
+pub async fn run(mut args: Args) -> anyhow::Result<()> {
+    args.target.default_namespace(&args.connection)?;
     anyhow::ensure!(
         !args.raw || !std::io::stdout().is_terminal(),
         "--raw is for a file or a pipe, and this is a terminal"

@@ -1,6 +1,8 @@
 //! The command line.
 
+mod completion;
 mod connection;
+mod doctor;
 mod drain;
 mod explain;
 mod filters;
@@ -11,6 +13,7 @@ mod kill;
 mod logs;
 mod outliers;
 mod output;
+mod plugin;
 mod redact;
 mod report;
 mod serve;
@@ -22,7 +25,7 @@ mod watch;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 use tokio::runtime::{self, Runtime};
 use tonic_types::StatusExt;
 
@@ -56,6 +59,10 @@ enum Command {
     Resume(drain::ResumeArgs),
     /// Describe a server
     Info(info::Args),
+    /// Check the connection, permissions, the store and running tasks' sidecars
+    Doctor(doctor::Args),
+    /// Print a shell's completion script
+    Completion(completion::Args),
 }
 
 impl Command {
@@ -74,12 +81,20 @@ impl Command {
             Self::Drains(args) => drain::drains(args).await,
             Self::Resume(args) => drain::resume(args).await,
             Self::Info(args) => info::run(args).await,
+            Self::Doctor(args) => doctor::run(args).await,
+            Self::Completion(args) => completion::run(&args, Self::command()),
         }
+    }
+
+    fn from_arguments() -> Result<Self, clap::Error> {
+        let mut command = if plugin::is_plugin() { plugin::rename(Self::command()) } else { Self::command() };
+        let mut matches = command.try_get_matches_from_mut(std::env::args_os())?;
+        Self::from_arg_matches_mut(&mut matches).map_err(|error| error.format(&mut command))
     }
 }
 
 pub fn main() -> ExitCode {
-    let command = Command::try_parse().unwrap_or_else(|error| redact::in_usage_error(error).exit());
+    let command = Command::from_arguments().unwrap_or_else(|error| redact::in_usage_error(error).exit());
     let runtime = match command {
         // An update passes through four tasks, and waking another thread for each costs more than their work.
         Command::Serve(_) => runtime::Builder::new_current_thread().enable_all().build(),

@@ -27,9 +27,12 @@ pub struct Args {
     /// The most rows in the table
     #[arg(long, value_name = "N", default_value_t = 20)]
     top: usize,
-    /// Only this namespace
+    /// Only this namespace [default: the context's, or else all]
     #[arg(short, long, value_name = "NAME")]
     namespace: Option<String>,
+    /// All namespaces, whatever the context's is
+    #[arg(short = 'A', long, conflicts_with = "namespace")]
+    all_namespaces: bool,
     /// Only this profile
     #[arg(long, value_name = "NAME")]
     profile: Option<String>,
@@ -42,7 +45,8 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let filters = args.filters.request(&args.connection.cluster, args.namespace.as_ref(), args.profile.as_ref());
+    let namespace = args.connection.namespace(args.namespace.clone(), args.all_namespaces)?;
+    let filters = args.filters.request(&args.connection.cluster, namespace.as_ref(), args.profile.as_ref());
     // A node's failures are compared with all that ended on it, and with the other nodes.
     let by_node = SummarizeTasksRequest {
         cluster: filters.cluster,

@@ -1,6 +1,7 @@
 //! `podherd shutdown-sidecar`.
 
 use super::{
+    ExitWith,
     connection::Connection,
     output::{self, Output, printable},
 };
@@ -11,9 +12,9 @@ pub struct Args {
     /// The pod's name
     #[arg(value_name = "POD")]
     pod_name: String,
-    /// The pod's namespace
+    /// The pod's namespace [default: the context's]
     #[arg(short, long, value_name = "NAME")]
-    namespace: String,
+    namespace: Option<String>,
     /// Act only if the pod has this UID
     #[arg(long)]
     uid: Option<String>,
@@ -31,6 +32,10 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let Args { pod_name, namespace, uid, containers, dry_run, connection, output } = args;
+    let Some(namespace) = connection.namespace(namespace, false)? else {
+        eprintln!("podherd: name the pod's namespace with --namespace");
+        return Err(ExitWith(2).into());
+    };
     let mut client = connection.open().await?;
     let (cluster, uid) = (connection.cluster, uid.unwrap_or_default());
     let request = ShutdownSidecarRequest { cluster, namespace, pod_name, uid, containers, dry_run };

@@ -3,7 +3,7 @@
 use anyhow::{bail, ensure};
 use tonic::Code;
 
-use super::connection::Client;
+use super::connection::{Client, Connection};
 use crate::api::{GetJobRequest, GetTaskRequest, GetTaskResponse, ListTasksRequest};
 
 #[derive(clap::Args)]
@@ -17,9 +17,12 @@ pub struct Target {
     /// The scheduler's key
     #[arg(long)]
     pub key: Option<String>,
-    /// The namespace
+    /// The namespace [default: the context's, or else all]
     #[arg(short, long, value_name = "NAME")]
     pub namespace: Option<String>,
+    /// All namespaces, whatever the context's is
+    #[arg(short = 'A', long, conflicts_with = "namespace")]
+    pub all_namespaces: bool,
     /// The task's profile
     #[arg(long, value_name = "NAME")]
     pub profile: Option<String>,
@@ -32,10 +35,19 @@ pub enum Named {
     Jobs {
         cron_job: String,
     },
+    /// The tasks on `node/NAME`.
+    Node(String),
     Nothing,
 }
 
 impl Target {
+    /// Takes the context's namespace where none is named. A node's tasks are in any.
+    pub fn default_namespace(&mut self, connection: &Connection) -> anyhow::Result<()> {
+        let is_all = self.all_namespaces || matches!(self.read(""), Ok(Named::Node(_)));
+        self.namespace = connection.namespace(self.namespace.take(), is_all)?;
+        Ok(())
+    }
+
     pub fn read(&self, cluster: &str) -> anyhow::Result<Named> {
         let [argument, uid, key, namespace, profile] =
             [&self.pod_name, &self.uid, &self.key, &self.namespace, &self.profile]
@@ -50,6 +62,11 @@ impl Target {
                 return Ok(Named::Nothing);
             }
             return Ok(Named::Task(GetTaskRequest { cluster, namespace, uid, key, pod_name: name.into(), profile }));
+        }
+        if matches!(kind, "node" | "no") {
+            ensure!(!name.is_empty(), "name the node, as in node/node-7");
+            ensure!(self.uid.is_none() && self.key.is_none(), "--uid and --key name one task, and {argument} has many");
+            return Ok(Named::Node(name.into()));
         }
         ensure!(matches!(kind, "job" | "cronjob" | "cj"), "{argument:?} is neither a pod's name nor job/NAME");
         ensure!(
@@ -77,6 +94,7 @@ impl Named {
             Self::Jobs { cron_job } if !cron_job.is_empty() => {
                 anyhow::anyhow!("name one run as job/NAME; `podherd get cronjob/{cron_job}` lists them")
             }
+            Self::Node(node) => anyhow::anyhow!("name one pod; `podherd get node/{node}` lists the node's tasks"),
             _ => anyhow::anyhow!("name one pod, or one Job as job/NAME"),
         }
     }

@@ -12,7 +12,7 @@ use super::{
     output::{Output, printable},
     target::{Named, Target, get_task_or_history},
     task_view,
-    watch::is_passing,
+    watch::{cause_of_break, is_passing},
 };
 use crate::{
     api::{watch_job_states_response::Event as JobEvent, watch_task_states_response::Event as TaskEvent, *},
@@ -51,7 +51,8 @@ pub struct Args {
     output: Output,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<()> {
+pub async fn run(mut args: Args) -> anyhow::Result<()> {
+    args.target.default_namespace(&args.connection)?;
     let named = args.target.read(&args.connection.cluster).and_then(Named::one).map_err(|error| {
         eprintln!("podherd: {}", printable(&error.to_string()));
         ExitWith(WRONG_USAGE)
@@ -153,7 +154,7 @@ impl Waiter {
                 // A token that expired under the stream may have a successor in its file.
                 Err(status) if is_passing(&status) || status.code() == Code::Unauthenticated && !said_broken => {
                     if !std::mem::replace(&mut said_broken, true) {
-                        eprintln!("podherd: {}; reconnecting", printable(status.message()));
+                        eprintln!("podherd: {}; reconnecting", printable(cause_of_break(&status)));
                     }
                 }
                 Err(status) => return Err(status),

@@ -13,9 +13,12 @@ use crate::api::{watch_task_states_response::Event, *};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Only this namespace; may be repeated
+    /// Only this namespace; may be repeated [default: the context's, or else all]
     #[arg(short, long = "namespace", value_name = "NAME")]
     namespaces: Vec<String>,
+    /// All namespaces, whatever the context's is
+    #[arg(short = 'A', long, conflicts_with = "namespaces")]
+    all_namespaces: bool,
     /// A label selector, such as app=etl
     #[arg(short = 'l', long, default_value = "", hide_default_value = true)]
     selector: String,
@@ -37,7 +40,10 @@ pub struct Args {
     output: Output,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<()> {
+pub async fn run(mut args: Args) -> anyhow::Result<()> {
+    if args.namespaces.is_empty() {
+        args.namespaces.extend(args.connection.namespace(None, args.all_namespaces)?);
+    }
     let mut client = args.connection.open().await?;
     let mut request = WatchTaskStatesRequest {
         cluster: args.connection.cluster,
@@ -60,7 +66,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             }
             Ok(None) => "the server ended the stream".into(),
             // A token that expired under the stream may have a successor in its file.
-            Err(status) if is_passing(&status) || status.code() == Code::Unauthenticated => status.message().to_owned(),
+            Err(status) if is_passing(&status) || status.code() == Code::Unauthenticated => {
+                cause_of_break(&status).to_owned()
+            }
             Err(status) => return Err(status.into()),
         };
         eprintln!("podherd: {}; reconnecting", printable(&broken));
@@ -77,6 +85,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 /// A connection that breaks shows as any of these.
 pub fn is_passing(status: &tonic::Status) -> bool {
     matches!(status.code(), Code::Unavailable | Code::Unknown | Code::Internal | Code::Cancelled)
+}
+
+/// The server's words, where it ended the stream itself. HTTP/2's would only mislead.
+pub fn cause_of_break(status: &tonic::Status) -> &str {
+    if std::error::Error::source(status).is_some() { "the connection broke" } else { status.message() }
 }
 
 #[derive(Default)]

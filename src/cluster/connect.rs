@@ -79,7 +79,7 @@ impl Origin {
     }
 }
 
-fn read(path: Option<&Path>) -> Result<Kubeconfig, KubeconfigError> {
+pub(super) fn read(path: Option<&Path>) -> Result<Kubeconfig, KubeconfigError> {
     path.map_or_else(Kubeconfig::read, Kubeconfig::read_from)
 }
 
@@ -119,7 +119,7 @@ fn certificate_expiry(config: &Config) -> kube::Result<Option<Timestamp>> {
 }
 
 /// kube's own client, but over `Socket`s. kube has no way to put those under its proxy support.
-fn client(config: Config) -> kube::Result<kube::Client> {
+pub(super) fn client(config: Config) -> kube::Result<kube::Client> {
     if config.proxy_url.is_some() {
         return config.try_into();
     }
@@ -138,7 +138,7 @@ fn client(config: Config) -> kube::Result<kube::Client> {
     Ok(kube::Client::new(service, config.default_namespace))
 }
 
-fn unusable(error: KubeconfigError) -> ConnectError {
+pub(super) fn unusable(error: KubeconfigError) -> ConnectError {
     // A parse error goes on to quote the file, credentials and all.
     let text = error.to_string();
     ConnectError(format!("cannot use the kubeconfig: {}", text.lines().next().unwrap_or_default()))

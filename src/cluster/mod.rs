@@ -2,10 +2,12 @@
 
 mod api;
 mod connect;
+mod context;
 mod error;
 mod events;
 mod evict;
 mod informer;
+mod install;
 mod jobs;
 mod lease;
 mod list;
@@ -26,6 +28,7 @@ pub use self::lease::LeaseGuard as Tenure;
 pub use self::{
     api::Api,
     connect::{ConnectError, connect},
+    context::{ContextError, KubeContext, Login},
     events::{Severity, Subject},
     informer::Informer,
     lease::{LeaseGuard, Leases},

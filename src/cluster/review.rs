@@ -2,12 +2,15 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use k8s_openapi::api::{authentication::v1::TokenReview, authorization::v1::SubjectAccessReview};
+use k8s_openapi::api::{
+    authentication::v1::TokenReview,
+    authorization::v1::{SelfSubjectAccessReview, SubjectAccessReview},
+};
 use serde_json::json;
 
 use super::{
     Api, ApiError,
-    api::{collection_of, create},
+    api::{Built, collection_of, create},
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -40,6 +43,20 @@ impl Right {
     pub fn named(self, name: &str) -> Self {
         Self { name: name.into(), ..self }
     }
+
+    fn attributes(&self) -> serde_json::Value {
+        let (resource, subresource) = self.resource.split_once('/').unwrap_or((self.resource, ""));
+        let (resource, group) = resource.split_once('.').unwrap_or((resource, ""));
+        json!({
+            "verb": self.verb, "group": group, "version": "v1", "resource": resource, "subresource": subresource,
+            "namespace": self.namespace, "name": self.name,
+        })
+    }
+
+    fn has_namespace(&self) -> bool {
+        let kind = self.resource.split(['/', '.']).next().unwrap_or_default();
+        !matches!(kind, "nodes" | "namespaces" | "persistentvolumes" | "tokenreviews" | "subjectaccessreviews")
+    }
 }
 
 impl fmt::Display for Right {
@@ -49,7 +66,7 @@ impl fmt::Display for Right {
             write!(f, " {:?}", self.name)?;
         }
         match self.namespace.as_str() {
-            "" if self.resource.starts_with("nodes") => Ok(()),
+            _ if !self.has_namespace() => Ok(()),
             "" => f.write_str(" in all namespaces"),
             namespace => write!(f, " in the namespace {namespace:?}"),
         }
@@ -76,17 +93,23 @@ impl Api {
     }
 
     pub async fn review_access(&self, user: &User, right: &Right) -> Result<bool, ApiError> {
-        let (resource, subresource) = right.resource.split_once('/').unwrap_or((right.resource, ""));
-        let (resource, group) = resource.split_once('.').unwrap_or((resource, ""));
         let request = json!({"spec": {
             "user": user.name, "uid": user.uid, "groups": user.groups, "extra": user.extra,
-            "resourceAttributes": {
-                "verb": right.verb, "group": group, "version": "v1", "resource": resource, "subresource": subresource,
-                "namespace": right.namespace, "name": right.name,
-            },
+            "resourceAttributes": right.attributes(),
         }});
         let review: SubjectAccessReview =
             self.execute_json(create(&collection_of::<SubjectAccessReview>(None), &request)).await?;
         Ok(review.status.is_some_and(|status| status.allowed))
     }
+
+    /// Whether podherd itself has this right. Anyone may ask that.
+    pub async fn review_own_access(&self, right: &Right) -> Result<bool, ApiError> {
+        let review: SelfSubjectAccessReview = self.execute_json(own_access_review(right)).await?;
+        Ok(review.status.is_some_and(|status| status.allowed))
+    }
+}
+
+pub(super) fn own_access_review(right: &Right) -> Built {
+    let request = json!({"spec": {"resourceAttributes": right.attributes()}});
+    create(&collection_of::<SelfSubjectAccessReview>(None), &request)
 }

@@ -8,6 +8,7 @@ use tokio::{sync::watch, time::Instant};
 
 use super::{Changes, runner::Runner};
 use crate::{
+    api::StoreKind,
     cache::Cache,
     engine::{Engine, Health, Sharing, Source},
     error::{Error, Result},
@@ -193,6 +194,19 @@ impl View {
     /// Waits until every verdict that other replicas have committed by now is published here. Fails if the store is down.
     pub async fn catch_up_with_store(&self) -> Result<()> {
         if self.has_shared_store() { self.await_store_round().await } else { Ok(()) }
+    }
+
+    pub fn store_kind(&self) -> StoreKind {
+        match self.0.options.store {
+            None => StoreKind::Memory,
+            Some(_) if self.has_shared_store() => StoreKind::Postgresql,
+            Some(_) => StoreKind::DataDirectory,
+        }
+    }
+
+    /// Has the store take what has changed by now. Fails if it is down.
+    pub async fn check_store(&self) -> Result<()> {
+        if self.0.options.store.is_some() { self.await_store_round().await } else { Ok(()) }
     }
 
     fn has_shared_store(&self) -> bool {

@@ -23,6 +23,9 @@ pub struct Limits {
     /// `DrainNodes` calls that are reading or claiming their nodes. Following a roll counts as a stream.
     pub roll_starts: NonZeroUsize,
     pub roll_starts_per_caller: NonZeroUsize,
+    /// `Diagnose` calls, each of which can make a few hundred requests to the API server.
+    pub diagnoses: NonZeroUsize,
+    pub diagnoses_per_caller: NonZeroUsize,
     pub concurrent_mutations: NonZeroUsize,
     pub api_requests_per_second: NonZeroU32,
     /// The size of each cluster's log of changes, and so how far a subscriber can fall behind.
@@ -47,6 +50,8 @@ impl Default for Limits {
             searches_per_caller: size(8),
             roll_starts: size(32),
             roll_starts_per_caller: size(8),
+            diagnoses: size(8),
+            diagnoses_per_caller: size(2),
             concurrent_mutations: size(512),
             api_requests_per_second: NonZeroU32::MIN.saturating_add(500 - 1),
             log_bytes: size(8 << 20),

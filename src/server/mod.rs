@@ -4,6 +4,7 @@ mod access;
 mod admin;
 mod admission;
 mod config;
+mod diagnosis;
 mod drains;
 mod grpc;
 mod info;
@@ -36,6 +37,7 @@ pub use self::{
 pub(crate) use self::{
     access::Guard,
     admin::{Readiness, router as admin_router},
+    diagnosis::{Doctor, Setup},
     grpc::{listen, routes},
     service::Cluster,
     tls::Tls,

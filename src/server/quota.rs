@@ -49,6 +49,11 @@ impl Quotas {
         self.take_share(caller, "rolls to start at once", "roll_starts", roll_starts, roll_starts_per_caller)
     }
 
+    pub fn diagnosis(&self, caller: &str) -> Result<[Permit; 2]> {
+        let Limits { diagnoses, diagnoses_per_caller, .. } = self.limits;
+        self.take_share(caller, "diagnoses at once", "diagnoses", diagnoses, diagnoses_per_caller)
+    }
+
     pub fn mutation(&self) -> Result<Permit> {
         self.take(Counter::Mutations, self.limits.concurrent_mutations.get(), || {
             "changes at once (limits.concurrent_mutations)".into()

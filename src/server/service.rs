@@ -31,6 +31,7 @@ pub struct Cluster {
     pub missing_keys: MissingKeys,
     pub sidecars: Arc<Sidecars>,
     pub drains: Arc<Drains>,
+    pub doctor: super::Doctor,
     /// Only with authentication.
     pub guard: Option<Guard>,
 }
@@ -188,5 +189,11 @@ impl PodLifecycleService for Service {
         let views = self.clusters.iter().enumerate().map(|(index, cluster)| (&cluster.view, index == 0));
         let views: Vec<_> = views.filter(|(view, _)| name.is_empty() || view.name() == name).collect();
         Ok(info::describe(&views, &self.config).into())
+    }
+
+    async fn diagnose(&self, request: Request<DiagnoseRequest>) -> Reply<DiagnoseResponse> {
+        let (pass, request) = self.admit(request).await?;
+        let _permits = self.quotas.diagnosis(&pass.caller)?;
+        Ok(super::diagnosis::diagnose(&pass, request).await?.into())
     }
 }

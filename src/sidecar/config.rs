@@ -72,6 +72,10 @@ impl Config {
         self.auto.enabled = true;
     }
 
+    pub fn is_auto(&self) -> bool {
+        self.auto.enabled
+    }
+
     /// A misspelt profile would silently leave every pod alone.
     pub fn check_profiles(&self, rules: &Rules) -> Result<(), String> {
         let unknown = self.auto.profiles.iter().find(|name| rules.profile_named(name).is_none());

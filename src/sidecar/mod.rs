@@ -1,7 +1,8 @@
 //! Stopping the sidecars that keep a finished pod alive.
 //!
 //! `plan` decides whether and how, with no I/O. `stop` carries a plan out on one pod, and `runs` lets several
-//! callers follow that. `auto` finds the pods to free unasked, in the order of its `queue`.
+//! callers follow that. `auto` finds the pods to free unasked, in the order of its `queue`. `survey` finds those
+//! that could not be freed.
 
 mod auto;
 mod catalog;
@@ -12,6 +13,7 @@ mod queue;
 mod runs;
 mod stats;
 mod stop;
+mod survey;
 #[cfg(test)]
 mod tests;
 
@@ -30,6 +32,7 @@ pub use self::{
     config::Config,
     error::ShutdownError,
     plan::{Failure, Reason, steps::Step},
+    survey::{Finding, Survey},
 };
 use crate::{
     cluster::Api,

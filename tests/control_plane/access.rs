@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tonic::{Code, Request, Status};
 
 use crate::{
-    support::{pods::*, *},
+    support::{command::rules, pods::*, *},
     watch::{finish, start_task},
 };
 
@@ -20,15 +20,6 @@ fn signed<T>(message: T, token: &str) -> Request<T> {
         request.metadata_mut().insert("authorization", format!("Bearer {token}").parse().unwrap());
     }
     request
-}
-
-/// RBAC rules from `"verb resource"`.
-fn rules(rights: &[&str]) -> Value {
-    let rule = |(verb, resource): (&str, &str)| {
-        let (resource, group) = resource.split_once('.').unwrap_or((resource, ""));
-        json!({"apiGroups": [group], "verbs": [verb], "resources": [resource]})
-    };
-    rights.iter().filter_map(|right| right.split_once(' ')).map(rule).collect()
 }
 
 /// Makes the call, and reads a stream's first message.

@@ -9,6 +9,8 @@ mod support;
 mod access;
 mod api_server_restart;
 mod certificates;
+mod connecting;
+mod doctor;
 mod drain;
 mod drain_answers;
 mod drain_replicas;

@@ -9,6 +9,7 @@ mod drain;
 mod jobs;
 mod kubelet_stops;
 mod logs;
+mod port_forward;
 mod sidecar_stand_ins;
 mod sidecars;
 mod verdicts;

@@ -4,6 +4,7 @@
 #![allow(dead_code, unused_imports)]
 
 mod cluster;
+pub mod command;
 mod draining;
 pub mod jobs;
 mod node_lock;

@@ -121,4 +121,7 @@ calls! {
         };
     "GetServerInfo": |it: GetServerInfoRequest, _| Effect::Reads =>
         Vec::new();
+    // Each part of its answer is left out unless the caller has the right to it.
+    "Diagnose": |it: DiagnoseRequest, _| Effect::Reads =>
+        Vec::new();
 }

@@ -9,6 +9,7 @@ pub mod endpoint;
 mod failure;
 mod istio;
 pub mod methods;
+mod outlook;
 pub mod steps;
 
 use std::time::Duration;

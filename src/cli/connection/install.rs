@@ -1,0 +1,176 @@
+//! Finding an installed podherd: its Service, its ready replicas and its CA.
+
+use std::sync::Arc;
+
+use anyhow::{Context, bail, ensure};
+use k8s_openapi::{
+    api::core::v1::{Pod, Service, ServicePort},
+    apimachinery::pkg::util::intstr::IntOrString,
+};
+
+use super::{
+    dial::Replica,
+    tls::Authority,
+    trust::{self, Binding, ServiceName},
+};
+use crate::cluster::{ContextError, KubeContext, Right};
+
+const CA_KEY: &str = "ca.crt";
+/// The chart's names for the Service's port.
+const TLS_PORT: &str = "tls";
+const PLAIN_PORT: &str = "grpc";
+const NEEDED_RIGHTS: &str =
+    "in podherd's namespace you need to get its Service, list pods, and get and create pods/portforward";
+
+pub struct Install {
+    context: Arc<KubeContext>,
+    pub name: ServiceName,
+}
+
+/// A Service as it is now.
+pub struct Endpoints {
+    /// At least one, always in the same order, since a resume token only works on the replica that issued it.
+    pub replicas: Vec<Replica>,
+    pub uses_tls: bool,
+}
+
+impl Install {
+    /// The podherd that the user named, or else the first that `trust` allows.
+    pub async fn find(context: Arc<KubeContext>, named: Option<ServiceName>) -> anyhow::Result<Self> {
+        if let Some(name) = named {
+            return Ok(Self { context, name });
+        }
+        let mut problems = Vec::new();
+        for name in trust::candidates(context.namespace.as_deref()) {
+            let problem = match context.service(&name.namespace, &name.name).await {
+                Ok(_) => match trust::doubt(&name, binding(&context, &name).await?) {
+                    None => return Ok(Self { context, name }),
+                    Some(doubt) => format!("the Service {name} gets your credentials only if you name it, as {doubt}"),
+                },
+                Err(error) if error.code == Some(404) => format!("there is no Service {name}"),
+                Err(error) if error.code == Some(403) => {
+                    format!("you may not get the Service {name} ({NEEDED_RIGHTS})")
+                }
+                Err(error) => return Err(error.into()),
+            };
+            problems.push(problem);
+        }
+        bail!(
+            "found no podherd to use in the context {}: {}. Name the one that you trust with --service NAMESPACE[/NAME]",
+            context.name,
+            problems.join("; ")
+        )
+    }
+
+    pub async fn endpoints(&self) -> anyhow::Result<Endpoints> {
+        let Self { context, name } = self;
+        let service = match context.service(&name.namespace, &name.name).await {
+            Err(error) if error.code == Some(404) => bail!(
+                "there is no Service {name}; `kubectl get services -n {}` lists those that --service can name",
+                name.namespace
+            ),
+            other => other.map_err(with_needed_rights)?,
+        };
+        let (selector, port) = selector_and_port(&service).with_context(|| {
+            format!("the Service {name} is not podherd's: it needs a selector, and a port {TLS_PORT} or {PLAIN_PORT}")
+        })?;
+        let pods = context.pods(&name.namespace, &selector).await.map_err(with_needed_rights)?;
+        let replica = |pod: &Pod| {
+            let (namespace, port) = (name.namespace.clone(), target_port(port, pod)?);
+            let (pod, tls_secret) = (pod.metadata.name.clone()?, tls_secret(pod));
+            Some(Replica { context: context.clone(), namespace, pod, port, tls_secret })
+        };
+        let mut replicas = Vec::from_iter(pods.iter().filter(|pod| is_ready(pod)).filter_map(replica));
+        ensure!(
+            !replicas.is_empty(),
+            "the Service {name} has no ready pod; see `kubectl get pods -n {} -l {selector}`",
+            name.namespace
+        );
+        replicas.sort_by(|a, b| a.pod.cmp(&b.pod));
+        Ok(Endpoints { replicas, uses_tls: port.name.as_deref() == Some(TLS_PORT) })
+    }
+
+    /// The CA from the chart's ConfigMap, or else from the Secret with the replica's certificate.
+    pub async fn authority(&self, replica: &Replica) -> anyhow::Result<Authority> {
+        let ServiceName { namespace, name } = &self.name;
+        let (map, secret) = (format!("{name}-ca"), replica.tls_secret.as_ref().unwrap_or(name));
+        let found = readable(self.context.config_map(namespace, &map).await)?;
+        if let Some(pem) = found.and_then(|map| map.data?.remove(CA_KEY)).filter(|pem| !pem.is_empty()) {
+            return Authority::from_pem(pem.as_bytes(), format!("the ConfigMap {namespace}/{map}"));
+        }
+        let found = readable(self.context.secret(namespace, secret).await)?;
+        if let Some(pem) = found.and_then(|secret| secret.data?.remove(CA_KEY)).filter(|pem| !pem.0.is_empty()) {
+            return Authority::from_pem(&pem.0, format!("the Secret {namespace}/{secret}"));
+        }
+        let mut system = Authority::of_system();
+        system.source += &format!(
+            " (you can read no {CA_KEY} in the ConfigMap {namespace}/{map} or the Secret {namespace}/{secret})"
+        );
+        Ok(system)
+    }
+
+    /// The name that its certificate has to have.
+    pub fn host(&self) -> String {
+        format!("{}.{}.svc", self.name.name, self.name.namespace)
+    }
+}
+
+async fn binding(context: &KubeContext, service: &ServiceName) -> Result<Binding, ContextError> {
+    match context.cluster_role_binding(&service.binding()).await {
+        Ok(binding) if service.is_bound_by(&binding) => Ok(Binding::Present),
+        Ok(_) | Err(ContextError { code: Some(404), .. }) => Ok(Binding::Absent),
+        Err(ContextError { code: Some(403), .. }) => {
+            // OpenShift's users get their namespaces through a request.
+            let rights = ["namespaces", "projectrequests.project.openshift.io"].map(|it| Right::to("create", it));
+            let (directly, by_request) = tokio::try_join!(context.may(&rights[0]), context.may(&rights[1]))?;
+            Ok(Binding::Hidden { user_may_create_namespaces: directly || by_request })
+        }
+        Err(error) => Err(error),
+    }
+}
+
+/// `None` for an object that does not exist, or that the user may not read.
+fn readable<T>(result: Result<T, ContextError>) -> Result<Option<T>, ContextError> {
+    match result {
+        Err(ContextError { code: Some(403 | 404), .. }) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+pub fn with_needed_rights(mut error: ContextError) -> ContextError {
+    if error.code == Some(403) {
+        error.message += &format!("; {NEEDED_RIGHTS}");
+    }
+    error
+}
+
+fn selector_and_port(service: &Service) -> Option<(String, &ServicePort)> {
+    let spec = service.spec.as_ref()?;
+    let labels = spec.selector.as_ref().filter(|labels| !labels.is_empty())?;
+    let selector = Vec::from_iter(labels.iter().map(|(key, value)| format!("{key}={value}"))).join(",");
+    let port = spec.ports.iter().flatten().find(|port| matches!(port.name.as_deref(), Some(TLS_PORT | PLAIN_PORT)))?;
+    Some((selector, port))
+}
+
+fn target_port(port: &ServicePort, pod: &Pod) -> Option<u16> {
+    let number = match &port.target_port {
+        None => port.port,
+        Some(IntOrString::Int(number)) => *number,
+        Some(IntOrString::String(name)) => {
+            let mut ports = pod.spec.as_ref()?.containers.iter().flat_map(|it| it.ports.iter().flatten());
+            ports.find(|port| port.name.as_ref() == Some(name))?.container_port
+        }
+    };
+    number.try_into().ok()
+}
+
+fn is_ready(pod: &Pod) -> bool {
+    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    pod.metadata.deletion_timestamp.is_none() && conditions.any(|it| it.type_ == "Ready" && it.status == "True")
+}
+
+/// The chart mounts it as the volume `tls`, also where it is cert-manager's.
+fn tls_secret(pod: &Pod) -> Option<String> {
+    let volume = pod.spec.as_ref()?.volumes.iter().flatten().find(|volume| volume.name == "tls")?;
+    volume.secret.as_ref()?.secret_name.clone()
+}

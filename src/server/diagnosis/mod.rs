@@ -1,0 +1,118 @@
+//! `Diagnose`: checks permissions, the store and sidecars, and tells a caller what they could find out themselves.
+
+mod needs;
+
+use std::{collections::HashMap, time::Duration};
+
+use self::needs::Need;
+pub use self::needs::Setup;
+use super::admission::Pass;
+use crate::{
+    api::{DiagnoseRequest, DiagnoseResponse, PermissionCheck, SidecarSurvey, UnstoppablePod},
+    cluster::{Api, Right},
+    error::{Error, Result},
+    herd::View,
+    model::{check_dns_label, shorten},
+    sidecar::Finding,
+};
+
+const STORE_PATIENCE: Duration = Duration::from_secs(5);
+
+/// What one cluster's diagnosis needs, besides its view and its sidecars.
+pub struct Doctor {
+    /// It has a rate limit of its own.
+    pub api: Api,
+    pub setup: Setup,
+}
+
+/// Asks one question at a time, so that a diagnosis takes little of any allowance.
+pub async fn diagnose(pass: &Pass<'_>, DiagnoseRequest { namespace, .. }: DiagnoseRequest) -> Result<DiagnoseResponse> {
+    let (view, setup) = (&pass.cluster.view, &pass.cluster.doctor.setup);
+    if !namespace.is_empty() {
+        check_dns_label(&namespace).map_err(|problem| Error::invalid("namespace", problem))?;
+        view.require_namespace(&namespace)?;
+    }
+    let mut found = DiagnoseResponse { store: view.store_kind().into(), ..DiagnoseResponse::default() };
+    if setup.auth {
+        found.caller = pass.caller.clone();
+        for need in setup.of_caller(&namespace) {
+            found.caller_permissions.push(check(&need, caller_holds(pass, &need.right).await?));
+        }
+    }
+    check_podherd(pass, &mut found).await?;
+    found.store_problem = store_problem(view).await.unwrap_or_default();
+    found.sidecars = Some(survey(pass, &namespace).await?);
+    Ok(found)
+}
+
+/// A caller who holds a permission would learn whether podherd does by making the call. Any other needs a review.
+async fn check_podherd(pass: &Pass<'_>, found: &mut DiagnoseResponse) -> Result<()> {
+    let Doctor { api, setup } = &pass.cluster.doctor;
+    let may_review = pass.allows(Right::to("create", "subjectaccessreviews.authorization.k8s.io")).await?;
+    let mut known = HashMap::new();
+    for need in setup.of_podherd() {
+        if !may_review && !caller_holds(pass, &need.right).await? {
+            found.hidden_server_permissions += 1;
+            continue;
+        }
+        let is_held = match known.get(&need.right) {
+            Some(is_held) => *is_held,
+            None => api.review_own_access(&need.right).await?,
+        };
+        found.server_permissions.push(check(&need, is_held));
+        known.insert(need.right, is_held);
+    }
+    Ok(())
+}
+
+/// One answer for all namespaces spares a review for each of many.
+async fn caller_holds(pass: &Pass<'_>, right: &Right) -> Result<bool> {
+    Ok(pass.allows(right.within("")).await? || pass.allows(right.clone()).await?)
+}
+
+fn check(need: &Need, allowed: bool) -> PermissionCheck {
+    let (permission, needed_for) = (need.right.to_string(), need.purpose.into());
+    PermissionCheck { permission, allowed, needed_for, optional: need.is_optional }
+}
+
+async fn store_problem(view: &View) -> Option<String> {
+    match tokio::time::timeout(STORE_PATIENCE, view.check_store()).await {
+        Ok(checked) => checked.err().map(|error| error.message),
+        Err(_) => Some(format!("it has not answered in {} s", STORE_PATIENCE.as_secs())),
+    }
+}
+
+async fn survey(pass: &Pass<'_>, namespace: &str) -> Result<SidecarSurvey> {
+    let Doctor { api, setup } = &pass.cluster.doctor;
+    let skipped = |skipped: String| Ok(SidecarSurvey { skipped, ..SidecarSurvey::default() });
+    if !setup.stops_sidecars() {
+        return skipped("this podherd stops no sidecars".into());
+    }
+    for right in setup.to_list_pods(namespace) {
+        if !caller_holds(pass, &right).await? {
+            return skipped(format!("you may not {right}"));
+        }
+    }
+    let survey = match pass.cluster.sidecars.survey(Some(namespace).filter(|it| !it.is_empty()), api).await {
+        Ok(survey) => survey,
+        Err(error) => return skipped(error.to_string()),
+    };
+    let count = |count: usize| count.try_into().unwrap_or(i32::MAX);
+    Ok(SidecarSurvey {
+        skipped: String::new(),
+        pods: count(survey.pods),
+        partly_checked: count(survey.partly_checked),
+        unstoppable: survey.findings.into_iter().map(unstoppable).collect(),
+        omitted: count(survey.omitted),
+    })
+}
+
+fn unstoppable(Finding { pod, failure, is_work_done }: Finding) -> UnstoppablePod {
+    UnstoppablePod {
+        namespace: pod.meta.namespace.to_string(),
+        pod_name: pod.meta.name.to_string(),
+        reason: failure.reason.as_str().into(),
+        message: shorten(&failure.message, 1024).into(),
+        work_done: is_work_done,
+    }
+}
