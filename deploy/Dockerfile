@@ -4,8 +4,9 @@ WORKDIR /src
 COPY Cargo.toml Cargo.lock build.rs ./
 COPY proto proto
 COPY src src
-# Cargo wants the test targets that the manifest names to exist.
+# Cargo wants the test and bench targets that the manifest names to exist.
 COPY tests tests
+COPY benches/history benches/history
 RUN cargo build --release --locked --bin podherd
 
 FROM gcr.io/distroless/cc-debian12:nonroot

@@ -1,8 +1,10 @@
 image:
   # Build it from deploy/Dockerfile, and push it to a registry of yours.
   repository: ""
-  # By default, the chart's appVersion.
+  # By default, the chart's appVersion. Quote it: YAML reads 1.10 as the number 1.1.
   tag: ""
+  # Pins the image, as sha256:HEX.
+  digest: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
 
@@ -45,11 +47,12 @@ auth:
 tls:
   enabled: true
   # A kubernetes.io/tls Secret, such as cert-manager keeps. By default the chart makes one,
-  # with a CA of its own in ca.crt.
+  # with a CA of its own, whose certificate it publishes in the ConfigMap NAME-ca.
   secretName: ""
   # A Secret whose ca.crt signs callers' certificates.
   clientCaSecretName: ""
 
+# A volume for each replica, where there is no `store`. Kubernetes lets none of these change later.
 storage:
   # Off, verdicts survive a container's restart, but not the pod's replacement.
   enabled: true
@@ -57,16 +60,68 @@ storage:
   storageClassName: ""
 
 # A PostgreSQL that the replicas share, so that they agree on every verdict: see docs/store.md.
-# What their volumes hold is imported once.
+# They then have no volumes.
 store:
   # A Secret with the database's URL. All its keys are mounted in /etc/podherd/store, so the URL
   # can name one, as in sslrootcert=/etc/podherd/store/ca.crt.
   secretName: ""
   urlKey: url
+  # Keeps the volumes of a release that had no store, so that podherd imports what they hold:
+  # see docs/deploy.md.
+  importVolumes: false
 
 rbac:
   # Off, an administrator grants the few cluster-wide permissions: see docs/deploy.md.
   createClusterRole: true
+  # Who may reach podherd from outside the cluster, as `podherd --context` does. They may
+  # port-forward to every pod in the release's namespace. For example: [{kind: Group, name: data-eng}]
+  clientSubjects: []
+
+serviceAccount:
+  annotations: {}
+
+# Listen on IPv6 as well as IPv4. An IPv6-only cluster needs it; a kernel without IPv6 refuses it.
+ipv6: false
+
+service:
+  annotations: {}
+  # PreferDualStack or RequireDualStack, with `ipv6`. By default, the cluster's first family.
+  ipFamilyPolicy: ""
+
+networkPolicy:
+  enabled: false
+  # NetworkPolicy peers that may call podherd. By default, the pods of the release's namespace. For example:
+  # [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: airflow}}}]
+  clients: []
+  # The same for the port with /metrics.
+  scrapers: []
+  # NetworkPolicy egress rules. With any, podherd reaches nothing else: allow the API servers, the store and DNS.
+  egress: []
+
+# See docs/operations.md. The first two need the Prometheus Operator, and `labels` that its selectors match.
+monitoring:
+  serviceMonitor:
+    enabled: false
+    labels: {}
+    # By default, Prometheus's own.
+    interval: ""
+    relabelings: []
+    metricRelabelings: []
+  prometheusRule:
+    enabled: false
+    labels: {}
+    # Added to every alert, for routing.
+    alertLabels: {}
+    # Changes to the alerts of files/alerts.yaml, by name: `enabled`, `for`, `severity` or `expr`. For example:
+    # {PodherdWorkStuck: {for: 1h}, PodherdRollHeld: {enabled: false}}
+    overrides: {}
+  # A ConfigMap labelled grafana_dashboard=1, which Grafana's sidecar loads.
+  dashboard:
+    enabled: false
+    labels: {}
+    annotations: {}
+    # By default, the release's.
+    namespace: ""
 
 # More of podherd's configuration file: see docs/configuration.md.
 config: {}
@@ -76,6 +131,21 @@ resources:
     cpu: 100m
     memory: 256Mi
 
+# Each key replaces the chart's, and null removes it. The chart's are runAsNonRoot, the RuntimeDefault
+# seccompProfile, and 65532 as runAsUser, runAsGroup and fsGroup. On OpenShift, set those three to null.
+podSecurityContext: {}
+# The same for the container, which has no capabilities, no privilege escalation and a read-only root.
+securityContext: {}
+
+extraEnv: []
+extraEnvFrom: []
+extraVolumes: []
+extraVolumeMounts: []
+
+# By default the replicas prefer different nodes. An entry with no labelSelector gets the release's.
+topologySpreadConstraints: []
+
+podLabels: {}
 podAnnotations: {}
 nodeSelector: {}
 tolerations: []

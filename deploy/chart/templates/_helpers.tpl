@@ -1,3 +1,8 @@
+{{/*
+`helm upgrade --reuse-values` does not read values.yaml, so every value that the first release lacked can be
+absent. Read those as (.Values.section).key, and let absence mean their default.
+*/}}
+
 {{- define "podherd.name" -}}
 {{- ternary .Release.Name (printf "%s-podherd" .Release.Name) (contains "podherd" .Release.Name) | trunc 43 | trimSuffix "-" -}}
 {{- end }}
@@ -19,6 +24,42 @@ namespace: {{ .Release.Namespace | quote }}
 labels: {{- include "podherd.labels" . | nindent 2 }}
 {{- end }}
 
+{{/* Metadata with more of it: takes `root`, and any of `suffix`, `namespace`, `labels` and `annotations`. */}}
+{{- define "podherd.metadataWith" -}}
+name: {{ include "podherd.name" .root }}{{ .suffix }}
+namespace: {{ .namespace | default .root.Release.Namespace | quote }}
+labels: {{- merge (include "podherd.labels" .root | fromYaml) (.labels | default dict) | toYaml | nindent 2 }}
+{{- with .annotations }}
+annotations: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{- define "podherd.image" -}}
+{{- $repository := required "set image.repository to an image built from deploy/Dockerfile" .Values.image.repository -}}
+{{- $tag := .Values.image.tag | default .Chart.AppVersion -}}
+{{- /* Helm keeps numbers as floats, which print with an exponent. */ -}}
+{{ $repository }}:{{ kindIs "string" $tag | ternary $tag (int64 $tag) }}{{ with .Values.image.digest }}@{{ . }}{{ end }}
+{{- end }}
+
+{{/* Takes a list of defaults and overrides. `merge` would skip an override that is false, 0 or null. */}}
+{{- define "podherd.override" -}}
+{{- $result := first . -}}
+{{- range $key, $value := last . -}}
+{{- $_ := set $result $key $value -}}
+{{- if kindIs "invalid" $value }}{{ $_ := unset $result $key }}{{ end -}}
+{{- end -}}
+{{- toYaml $result -}}
+{{- end }}
+
+{{/* What holds the data directory: "claim", "emptyDir", or nothing where the store has taken its place. */}}
+{{- define "podherd.data" -}}
+{{- if not (.Values.store).secretName -}}
+{{- empty .Values.storage.enabled | ternary "emptyDir" "claim" -}}
+{{- else if and .Values.storage.enabled .Values.store.importVolumes -}}
+claim
+{{- end -}}
+{{- end }}
+
 {{/* The features as they apply together, as YAML. */}}
 {{- define "podherd.features" -}}
 {{- $on := deepCopy .Values.features -}}
@@ -32,10 +73,10 @@ labels: {{- include "podherd.labels" . | nindent 2 }}
 
 {{- define "podherd.config" -}}
 {{- $on := include "podherd.features" . | fromYaml -}}
+{{- $host := empty .Values.ipv6 | ternary "0.0.0.0" "[::]" -}}
 {{- $config := dict
-  "listen" "0.0.0.0:50051"
-  "admin_listen" "0.0.0.0:50052"
-  "data_dir" "/var/lib/podherd"
+  "listen" (print $host ":50051")
+  "admin_listen" (print $host ":50052")
   "log_format" "json"
   "read_only" (not $on.writes)
   "insecure" (not (and .Values.auth.enabled .Values.tls.enabled))
@@ -43,6 +84,9 @@ labels: {{- include "podherd.labels" . | nindent 2 }}
   "auth" (dict "enabled" .Values.auth.enabled "audiences" .Values.auth.audiences)
   "sidecars" (dict "auto" (dict "enabled" $on.autoShutdownSidecars))
 -}}
+{{- if include "podherd.data" . -}}
+{{- $_ := set $config "data_dir" "/var/lib/podherd" -}}
+{{- end -}}
 {{- if $on.keepLogTails -}}
 {{- $_ := set $config "logs" (dict "keep_tail" true) -}}
 {{- end -}}
@@ -56,5 +100,5 @@ labels: {{- include "podherd.labels" . | nindent 2 }}
 {{- with (.Values.store).secretName -}}
 {{- $_ := set $config "store" (dict "url_file" (printf "/etc/podherd/store/%s" ($.Values.store.urlKey | default "url"))) -}}
 {{- end -}}
-{{- mustMergeOverwrite $config .Values.config | toYaml -}}
+{{- mustMergeOverwrite $config (.Values.config | default dict) | toYaml -}}
 {{- end }}

@@ -35,7 +35,7 @@
 {{- end }}
 {{- end }}
 
-{{- /* A role and its binding. Without a namespace, they are cluster-wide. */}}
+{{- /* A role and its binding. Without a namespace, they are cluster-wide. Without subjects, they are podherd's. */}}
 {{- define "podherd.grant" }}
 {{- $kind := ternary "ClusterRole" "Role" (empty .namespace) }}
 {{- range $object := list $kind (print $kind "Binding") }}
@@ -52,8 +52,8 @@ metadata:
 rules: {{- $.rules | trim | nindent 2 }}
 {{- else }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $.name | quote }}}
-subjects:
-  - {kind: ServiceAccount, name: {{ include "podherd.name" $.root }}, namespace: {{ $.root.Release.Namespace | quote }}}
+{{- $account := dict "kind" "ServiceAccount" "name" (include "podherd.name" $.root) "namespace" $.root.Release.Namespace }}
+subjects: {{- $.subjects | default (list $account) | toYaml | nindent 2 }}
 {{- end }}
 {{- end }}
 {{- end }}
@@ -78,9 +78,15 @@ subjects:
 {{- include "podherd.podRules" $on }}
 {{- end }}
 {{- end }}
+
+{{- define "podherd.clientRules" }}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [{{ include "podherd.name" . }}-ca], verbs: [get]}
+- {apiGroups: [""], resources: [services, pods], verbs: [get, list]}
+- {apiGroups: [""], resources: [pods/portforward], verbs: [get, create]}
+{{- end }}
 apiVersion: v1
 kind: ServiceAccount
-metadata: {{- include "podherd.metadata" . | nindent 2 }}
+metadata: {{- include "podherd.metadataWith" (dict "root" . "annotations" (.Values.serviceAccount).annotations) | nindent 2 }}
 
 {{- if .Values.rbac.createClusterRole }}
 {{- include "podherd.grant" (dict "root" . "name" $wideName "namespace" "" "rules" (include "podherd.clusterRules" .)) }}
@@ -98,4 +104,9 @@ metadata: {{- include "podherd.metadata" . | nindent 2 }}
 {{- if $on.drain }}
 {{- $rules := "- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get]}" }}
 {{- include "podherd.grant" (dict "root" . "name" $wideName "namespace" "kube-node-lease" "rules" $rules) }}
+{{- end }}
+
+{{- with .Values.rbac.clientSubjects }}
+{{- $rules := include "podherd.clientRules" $ }}
+{{- include "podherd.grant" (dict "root" $ "name" (print $name ":clients") "namespace" $.Release.Namespace "rules" $rules "subjects" .) }}
 {{- end }}

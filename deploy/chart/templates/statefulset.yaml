@@ -1,4 +1,20 @@
 {{- $name := include "podherd.name" . }}
+{{- $data := include "podherd.data" . }}
+{{- $podSecurity := dict "runAsNonRoot" true "runAsUser" 65532 "runAsGroup" 65532 "fsGroup" 65532
+  "seccompProfile" (dict "type" "RuntimeDefault") }}
+{{- $security := dict "allowPrivilegeEscalation" false "readOnlyRootFilesystem" true
+  "capabilities" (dict "drop" (list "ALL")) }}
+{{- $overNodes := dict "topologyKey" "kubernetes.io/hostname" "maxSkew" 1 "whenUnsatisfiable" "ScheduleAnyway" }}
+{{- $ownPods := dict "labelSelector" (dict "matchLabels" (include "podherd.selector" . | fromYaml)) }}
+
+{{- /* The API server would refuse this too, but only after Helm had changed the configuration. */}}
+{{- with lookup "apps/v1" "StatefulSet" .Release.Namespace $name }}
+{{- if and .spec.volumeClaimTemplates ($.Values.store).secretName (not $data) }}
+{{- fail (print "the StatefulSet " $name " has volumes, and Kubernetes can't take them from it. "
+  "Set store.importVolumes=true to copy their verdicts into the store. Once that is done, drop them: "
+  "run `kubectl -n " $.Release.Namespace " delete statefulset " $name " --cascade=orphan`, and upgrade without that value") }}
+{{- end }}
+{{- end }}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata: {{- include "podherd.metadata" . | nindent 2 }}
@@ -10,7 +26,7 @@ spec:
     matchLabels: {{- include "podherd.selector" . | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "podherd.labels" . | nindent 8 }}
+      labels: {{- merge (include "podherd.labels" . | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 8 }}
       annotations:
         checksum/config: {{ include "podherd.config" . | sha256sum }}
         {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
@@ -18,20 +34,27 @@ spec:
       serviceAccountName: {{ $name }}
       # A Service named podherd would otherwise set PODHERD_* variables.
       enableServiceLinks: false
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
-        fsGroup: 65532
-        seccompProfile: {type: RuntimeDefault}
+      securityContext: {{- include "podherd.override" (list $podSecurity .Values.podSecurityContext) | nindent 8 }}
       containers:
         - name: podherd
-          image: {{ required "set image.repository to an image built from deploy/Dockerfile" .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+          image: {{ include "podherd.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: [serve, --config, /etc/podherd/config/config.yaml]
+          {{- with .Values.extraEnv }}
+          env: {{- toYaml . | nindent 12 }}
+          {{- end }}
+          {{- with .Values.extraEnvFrom }}
+          envFrom: {{- toYaml . | nindent 12 }}
+          {{- end }}
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: admin, containerPort: 50052}
+          # podherd verifies its data files before it answers, which takes a while on a slow volume.
+          startupProbe:
+            httpGet: {path: /live, port: admin}
+            periodSeconds: 1
+            timeoutSeconds: 3
+            failureThreshold: 600
           readinessProbe:
             httpGet: {path: /ready, port: admin}
             periodSeconds: 2
@@ -41,13 +64,12 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           resources: {{- toYaml .Values.resources | nindent 12 }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
+          securityContext: {{- include "podherd.override" (list $security .Values.securityContext) | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
+            {{- if $data }}
             - {name: data, mountPath: /var/lib/podherd}
+            {{- end }}
             - {name: config, mountPath: /etc/podherd/config}
             {{- if .Values.tls.enabled }}
             - {name: tls, mountPath: /etc/podherd/tls}
@@ -58,6 +80,7 @@ spec:
             {{- if (.Values.store).secretName }}
             - {name: store, mountPath: /etc/podherd/store}
             {{- end }}
+            {{- with .Values.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
         - {name: config, configMap: {name: {{ $name }}}}
         {{- if .Values.tls.enabled }}
@@ -69,21 +92,20 @@ spec:
         {{- with (.Values.store).secretName }}
         - {name: store, secret: {secretName: {{ quote . }}}}
         {{- end }}
-        {{- if not .Values.storage.enabled }}
+        {{- if eq $data "emptyDir" }}
         - {name: data, emptyDir: {}}
         {{- end }}
+        {{- with .Values.extraVolumes }}{{ toYaml . | nindent 8 }}{{ end }}
       topologySpreadConstraints:
-        - topologyKey: kubernetes.io/hostname
-          maxSkew: 1
-          whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels: {{- include "podherd.selector" . | nindent 14 }}
+        {{- range .Values.topologySpreadConstraints | default (list $overNodes) }}
+        - {{ include "podherd.override" (list (deepCopy $ownPods) .) | nindent 10 | trim }}
+        {{- end }}
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
       tolerations: {{ toJson .Values.tolerations }}
       affinity: {{ toJson .Values.affinity }}
       priorityClassName: {{ quote .Values.priorityClassName }}
-  {{- if .Values.storage.enabled }}
+  {{- if eq $data "claim" }}
   volumeClaimTemplates:
     - metadata: {name: data}
       spec:
@@ -92,5 +114,5 @@ spec:
         storageClassName: {{ quote . }}
         {{- end }}
         resources:
-          requests: {storage: {{ .Values.storage.size }}}
+          requests: {storage: {{ toJson .Values.storage.size }}}
   {{- end }}
