@@ -37,6 +37,16 @@ find_podherd() {
   export PODHERD_BIN
 }
 
+# The latest release, which callers and installations have to be able to upgrade from.
+released=6ea941762b51885e32974c2658c2d509e5c0df0a
+
+# extract_released PATH DIR: puts the release's PATH below DIR.
+extract_released() {
+  git -C "$scripts/.." cat-file -e "$released^{commit}" ||
+    die "*** THE RELEASED COMMIT $released IS MISSING, so its $1 can't be compared. Try 'git fetch --unshallow'. ***"
+  git -C "$scripts/.." archive "$released" "$1" | tar -x -C "$2"
+}
+
 cannot_run_status=77
 
 # Ends a tier that this machine can't run.

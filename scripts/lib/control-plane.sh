@@ -15,7 +15,7 @@ write_credentials() (
   openssl req -x509 -key ca.key -subj /CN=podherd-test-ca -days 30 -out ca.crt
   openssl req -x509 -key apiserver.key -subj /CN=kube-apiserver -days 30 -out apiserver.crt \
     -CA ca.crt -CAkey ca.key -addext basicConstraints=critical,CA:FALSE \
-    -addext subjectAltName=IP:127.0.0.1,DNS:localhost
+    -addext subjectAltName=IP:127.0.0.1,DNS:localhost"${2:+,IP:$2}"
   token=$(openssl rand -hex 16)
   echo "$token,admin,admin,system:masters" >tokens.csv
   echo "$token" >token
@@ -112,13 +112,14 @@ start_scheduler() {
   spawn "$1" kube-scheduler --kubeconfig kubeconfig --leader-elect=false --secure-port 0
 }
 
+# start_control_plane DIR [SERVICE_IP]: with the latter, the API server has a certificate for it, and port 443.
 start_control_plane() {
-  local dir=$1 port
-  write_credentials "$dir"
+  local dir=$1 service_ip=${2:-} port=443
+  write_credentials "$dir" "$service_ip"
   echo "http://127.0.0.1:$(free_port)" >"$dir/etcd.url"
   echo "http://127.0.0.1:$(free_port)" >"$dir/etcd-peer.url"
   start_etcd "$dir"
-  port=$(free_port)
+  [[ -n $service_ip ]] || port=$(free_port)
   echo "https://127.0.0.1:$port" >"$dir/apiserver.url"
   write_kubeconfig "$dir"
   write_apiserver_flags "$dir" "$port"

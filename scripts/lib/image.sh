@@ -33,15 +33,15 @@ add_program() {
   done < <(shared_objects "$file")
 }
 
-# write_archive WORK TAG COMMAND_JSON: packs WORK/root into WORK/image.tar, as docker save would.
+# write_archive WORK TAG JSON_MEMBERS: packs WORK/root into WORK/image.tar, as docker save would.
 write_archive() {
-  local work=$1 tag=$2 command=$3 arch
+  local work=$1 tag=$2 settings=$3 arch
   arch=$(uname -m | sed 's/x86_64/amd64/; s/aarch64/arm64/')
   tar -C "$work/root" --sort=name --mtime=@0 --owner=0 --group=0 --mode=go+rX -cf "$work/layer.tar" .
   # The label gives each tag an image ID of its own; else a pod's status may show another tag.
   cat >"$work/config.json" <<JSON
 {"architecture": "$arch", "os": "linux",
- "config": {"Env": ["PATH=/bin", "LD_LIBRARY_PATH=/lib"], "Cmd": $command, "Labels": {"tag": "$tag"}},
+ "config": {"Env": ["PATH=/bin", "LD_LIBRARY_PATH=/lib"], $settings, "Labels": {"tag": "$tag"}},
  "rootfs": {"type": "layers", "diff_ids": ["sha256:$(sha256sum "$work/layer.tar" | cut -d' ' -f1)"]}}
 JSON
   echo "[{\"Config\": \"config.json\", \"RepoTags\": [\"$tag\"], \"Layers\": [\"layer.tar\"]}]" >"$work/manifest.json"
@@ -69,10 +69,38 @@ import_image() (
     command='["sh", "-c", "trap \"exit 0\" TERM; sleep 1000000 & wait"]'
   fi
   for file in "${files[@]}"; do add_program "$work/root" "$file"; done
-  write_archive "$work" "$tag" "$command"
-  if [[ -e $cluster/kind ]]; then
-    kind load image-archive "$work/image.tar" --name "$(<"$cluster/kind")" >&2
-  else
-    ctr --address "$cluster/containerd.sock" -n k8s.io images import "$work/image.tar" >/dev/null
-  fi
+  write_archive "$work" "$tag" "\"Cmd\": $command"
+  load_archive "$cluster" "$work/image.tar"
 )
+
+# import_dockerfile DIR DOCKERFILE NAME:TAG FILE: the host's libraries stand in for the base image.
+import_dockerfile() (
+  (($# == 4)) || usage 2
+  local cluster=$1 dockerfile=$2 tag=$3 file=$4 word rest path='' settings=''
+  while read -r word rest; do
+    case $word in
+      FROM) path='' settings='' ;;
+      COPY) path=${rest##* } ;;
+      USER) settings+="\"User\": \"$rest\", " ;;
+      ENTRYPOINT) settings+="\"Entrypoint\": $rest, " ;;
+      CMD) settings+="\"Cmd\": $rest, " ;;
+    esac
+  done <"$dockerfile"
+  [[ $path == /* && -n $settings ]] || die "the last stage of $dockerfile copies no program, or runs none"
+  work=$(mktemp -d "$cluster/image.XXXXXX")
+  trap 'rm -rf "$work"' EXIT
+  mkdir -p "$work/root/bin" "$work/root${path%/*}"
+  add_program "$work/root" "$file"
+  mv "$work/root/bin/${file##*/}" "$work/root$path"
+  write_archive "$work" "$tag" "${settings%, }"
+  load_archive "$cluster" "$work/image.tar"
+)
+
+load_archive() {
+  local cluster=$1 archive=$2
+  if [[ -e $cluster/kind ]]; then
+    kind load image-archive "$archive" --name "$(<"$cluster/kind")" >&2
+  else
+    ctr --address "$cluster/containerd.sock" -n k8s.io images import "$archive" >/dev/null
+  fi
+}

@@ -2,13 +2,14 @@
 # containerd, a kubelet and the scheduler. Only for use inside the sandbox.
 
 start_containerd() {
-  local dir=$1 plugins
+  local dir=$1 pod_range=$2 plugins routed=false
+  [[ ${PODHERD_IN_CLUSTER:-} != true ]] || routed=true
   plugins=$(dirname "$(command -v containerd)")/../cni
   mkdir "$dir/cni"
   cat >"$dir/cni/pods.conflist" <<JSON
 {"cniVersion": "1.0.0", "name": "pods", "plugins": [
-  {"type": "bridge", "bridge": "cni0", "isGateway": true,
-   "ipam": {"type": "host-local", "subnet": "10.89.0.0/22"}}]}
+  {"type": "bridge", "bridge": "cni0", "isGateway": true, "isDefaultGateway": $routed,
+   "ipam": {"type": "host-local", "subnet": "$pod_range"}}]}
 JSON
   cat >"$dir/containerd.toml" <<TOML
 version = 2

@@ -1,7 +1,12 @@
 # shellcheck shell=bash
 # Private namespaces and cgroups, so that a kubelet leaves nothing on the host.
 
-node_ip=10.88.0.1
+# shellcheck disable=SC2034 # scripts/cluster reads some
+if [[ ${PODHERD_IPV6:-} == true ]]; then
+  node_ip=fd00:88::1 node_prefix=64 pod_range=fd00:89::/64 service_range=fd00:96::/112 api_service_ip=fd00:96::1
+else
+  node_ip=10.88.0.1 node_prefix=24 pod_range=10.89.0.0/22 service_range=10.96.0.0/16 api_service_ip=10.96.0.1
+fi
 
 # Prints the first thing that stands in the way, if any.
 sandbox_obstacle() {
@@ -79,7 +84,16 @@ shield_host() {
 start_sandbox_network() {
   unset HTTP_PROXY HTTPS_PROXY ALL_PROXY http_proxy https_proxy all_proxy
   ip link set lo up
+  # Else a new address is unusable while the kernel looks for duplicates.
+  [[ ${PODHERD_IPV6:-} != true ]] || echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad
   ip link add node0 type bridge
-  ip address add "$node_ip/24" dev node0
+  ip address add "$node_ip/$node_prefix" dev node0
   ip link set node0 up
+}
+
+# There is no kube-proxy, so the node itself takes the address of the Service `kubernetes`.
+serve_api_to_pods() {
+  ip address add "$api_service_ip" dev lo
+  local flags="--bind-address=:: --advertise-address=$node_ip --service-cluster-ip-range=$service_range"
+  export PODHERD_SERVICE_ACCOUNTS=true PODHERD_APISERVER_FLAGS="$flags ${PODHERD_APISERVER_FLAGS:-}"
 }

@@ -1,6 +1,8 @@
 # shellcheck shell=bash
 # Streaming calls through plain grpcurl, read one message at a time.
 
+transport=(-plaintext)
+
 # One message a line, and then {"closed": {"status", "error"}}.
 messages() {
   local status=0 error
@@ -13,8 +15,8 @@ messages() {
 # call ADDRESS RPC JSON: starts the call that `expect` reads.
 call() {
   local address=$1 method=podherd.v1.PodLifecycleService/$2 request=$3
-  echo "   \$ grpcurl -plaintext -d '$request' $address $method"
-  exec {stream}< <(messages grpcurl -plaintext -d "$request" "$address" "$method" 2>/dev/null)
+  echo "   \$ grpcurl ${transport[*]} -d '$request' $address $method"
+  exec {stream}< <(messages grpcurl "${transport[@]}" -d "$request" "$address" "$method" 2>/dev/null)
 }
 
 # expect WHAT JQ_CONDITION: prints messages until one meets the condition.

@@ -1,0 +1,149 @@
+# shellcheck shell=bash disable=SC2034
+# What the executables in checks/ share. To add a check, add one that sources this file.
+#
+# A check runs beside a real kubelet, as the cluster's administrator. The release `podherd` is ready in the namespace
+# `podherd`, with default values, and a check leaves it so. One that needs other values calls new_namespace and
+# install_chart, and its release is removed when it exits. Pods are reachable by address or port-forward, but Services
+# are not, and there is no DNS.
+
+# shellcheck source=scripts/lib/common.sh
+source "$(dirname "${BASH_SOURCE[0]}")/../common.sh"
+# shellcheck source=scripts/lib/process.sh
+source "$scripts/lib/process.sh"
+
+export KUBECONFIG=${PODHERD_TEST_KUBECONFIG:?run this through scripts/tiers/chart}
+here=$scripts/lib/chart
+chart=$scripts/../deploy/chart
+repository=podherd.test/podherd
+tag=$(sed -n 's/^appVersion: //p' "$chart/Chart.yaml")
+# A token of a service account that may do everything.
+operator_token=$PODHERD_TEST_CLUSTER_DIR/operator.token
+namespace=podherd
+work=$(mktemp -d "$PODHERD_TEST_CLUSTER_DIR/${0##*/}.XXXXXX")
+background=()
+
+say() { echo "   $*"; }
+fail() { die "FAILED: $*"; }
+kube() { kubectl --namespace "$namespace" "$@"; }
+podherd() { "$PODHERD_BIN" "$@"; }
+bracketed() { if [[ $1 == *:* ]]; then echo "[$1]"; else echo "$1"; fi; }
+
+# same WHAT EXPECTED ACTUAL
+same() { [[ $2 == "$3" ]] || fail "$1: expected '$2', got '$3'"; }
+
+# within SECONDS WHAT COMMAND...
+within() {
+  local deadline=$((SECONDS + $1)) what=$2
+  shift 2
+  until ("$@") >"$work/within.log" 2>&1; do
+    ((SECONDS < deadline)) || fail "gave up waiting for $what: $(tail -n 20 "$work/within.log")"
+    sleep 0.5
+  done
+}
+
+# refused TEXT COMMAND...: COMMAND fails, and says TEXT.
+refused() {
+  local text=$1 output
+  shift
+  ! output=$("$@" 2>&1) || fail "'$*' was not refused: $output"
+  [[ $output == *"$text"* ]] || fail "'$*' does not say '$text': $output"
+}
+
+# in_background LOG COMMAND...: it is ended when the check exits.
+in_background() {
+  local log=$work/$1
+  shift
+  "$@" </dev/null >>"$log" 2>>"$log.err" &
+  background+=($!)
+}
+
+leave() {
+  local status=$? pid
+  set +e
+  for pid in "${background[@]}"; do end_tree "$pid"; done
+  if ((status != 0)); then
+    kube get pods -o wide
+    kube get events --field-selector type=Warning | grep -v MissingClusterDNS | tail -n 10
+    kube logs -l app.kubernetes.io/name=podherd --prefix --tail 15
+  fi >&2
+  [[ $namespace == podherd ]] || helm uninstall podherd -n "$namespace" --ignore-not-found >/dev/null
+  exit "$status"
+}
+trap leave EXIT
+
+# Later calls are about this namespace, which enforces the restricted Pod Security Standard.
+new_namespace() {
+  namespace=$1
+  kubectl create namespace "$namespace" >/dev/null
+  kubectl label namespace "$namespace" pod-security.kubernetes.io/enforce=restricted >/dev/null
+}
+
+# install_chart CHART HELM_FLAG...
+install_chart() {
+  helm install podherd -n "$namespace" --set "image.repository=$repository,ipv6=${PODHERD_IPV6:-false}" "$@" >"$work/notes"
+}
+
+upgrade_chart() { helm upgrade podherd "$chart" -n "$namespace" --reuse-values "$@" >"$work/notes"; }
+
+await_rollout() { kube rollout status statefulset/podherd --timeout 120s >/dev/null; }
+
+# Makes `podherd` call that pod as the operator, trusting the CA that the chart publishes.
+connect() {
+  local ip
+  ip=$(kube get pod "${1:-podherd-0}" -o 'jsonpath={.status.podIP}')
+  kube get configmap podherd-ca -o 'jsonpath={.data.ca\.crt}' >"$work/ca.crt"
+  PODHERD_SERVER=$(bracketed "$ip"):50051
+  export PODHERD_SERVER PODHERD_TLS_SERVER_NAME=podherd.$namespace
+  export PODHERD_CA_FILE=$work/ca.crt PODHERD_TOKEN_FILE=$operator_token
+}
+
+# Sets `forwarded` to a loopback address that leads to a pod of the Service, and to another once that one is gone.
+forward_service() {
+  local port
+  port=$(free_port)
+  forwarded=127.0.0.1:$port
+  in_background forward keep_forwarding "$port"
+  within 30 "the port-forward" grep -q Forwarding "$work/forward"
+}
+
+keep_forwarding() {
+  while :; do
+    kube port-forward --address 127.0.0.1 service/podherd "$1:50051" || :
+    sleep 0.3
+  done
+}
+
+# A warning in a replica's log means a missing permission or a bad configuration.
+no_warnings() {
+  local log
+  log=$(kube logs -l app.kubernetes.io/name=podherd --tail -1)
+  [[ $log == *'"listening"'* ]] || fail "podherd's log is not there: $log"
+  ! grep -E '"level":"(WARN|ERROR)"' <<<"$log" || fail "podherd lacks something"
+}
+
+# can yes|no ARGUMENT...: asks about the release's service account.
+can() {
+  local wanted=$1
+  shift
+  same "may podherd $*" "$wanted" "$(kubectl auth can-i --as "system:serviceaccount:$namespace:podherd" "$@" 2>/dev/null)"
+}
+
+# A namespace for tasks, with the service account without which it takes no pod.
+task_namespace() {
+  kubectl create namespace "$1" >/dev/null
+  kubectl -n "$1" wait --for create serviceaccount/default --timeout 60s >/dev/null
+}
+
+# start_task NAMESPACE NAME SCRIPT [KUBECTL_RUN_FLAG...]
+start_task() {
+  kubectl -n "$1" run "$2" --image "$PODHERD_TEST_IMAGE" --restart Never "${@:4}" --command -- sh -c "$3" >/dev/null
+}
+
+# run_task NAMESPACE NAME EXIT_CODE: and deletes its pod once it has ended, so that only podherd knows of it.
+run_task() {
+  local phase=Failed
+  (($3 != 0)) || phase=Succeeded
+  start_task "$1" "$2" "exit $3"
+  kubectl -n "$1" wait "pod/$2" --for "jsonpath={.status.phase}=$phase" --timeout 60s >/dev/null
+  kubectl -n "$1" delete pod "$2" >/dev/null
+}
