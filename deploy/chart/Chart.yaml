@@ -3,5 +3,5 @@ name: podherd
 description: Pod-lifecycle handling for batch schedulers, behind gRPC
 type: application
 version: 0.2.0
-appVersion: 0.1.0
+appVersion: 0.2.0
 kubeVersion: ">=1.29.0-0"

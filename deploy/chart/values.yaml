@@ -13,8 +13,8 @@ replicas: 2
 # Confines podherd, and its permissions, to these namespaces. It then does not drain.
 namespaces: []
 
-# Each grants podherd the permissions that it needs, and no others. With none that changes
-# the cluster, podherd runs read-only.
+# Each grants podherd the permissions that it needs, and no others. podherd refuses one that is off,
+# even where another has granted its permissions. With none that changes the cluster, it runs read-only.
 features:
   # The node's address, zone and type in each task, and verdicts for deleted nodes.
   placement: true

@@ -74,11 +74,17 @@ claim
 {{- define "podherd.config" -}}
 {{- $on := include "podherd.features" . | fromYaml -}}
 {{- $host := empty .Values.ipv6 | ternary "0.0.0.0" "[::]" -}}
+{{- /* podherd takes an absent feature for on, and the chart's roles take it for off. */ -}}
+{{- $features := dict -}}
+{{- range list "placement" "sparkUi" "jobs" "logs" "kill" "sidecars" "sidecarExec" "drain" "drainPastBudgets" -}}
+{{- $_ := set $features (snakecase .) (get $on . | empty | not) -}}
+{{- end -}}
 {{- $config := dict
   "listen" (print $host ":50051")
   "admin_listen" (print $host ":50052")
   "log_format" "json"
   "read_only" (not $on.writes)
+  "features" $features
   "insecure" (not (and .Values.auth.enabled .Values.tls.enabled))
   "namespaces" .Values.namespaces
   "auth" (dict "enabled" .Values.auth.enabled "audiences" .Values.auth.audiences)

@@ -14,8 +14,10 @@ source "$scripts/lib/process.sh"
 export KUBECONFIG=${PODHERD_TEST_KUBECONFIG:?run this through scripts/tiers/chart}
 here=$scripts/lib/chart
 chart=$scripts/../deploy/chart
-repository=podherd.test/podherd
-tag=$(sed -n 's/^appVersion: //p' "$chart/Chart.yaml")
+# The one that the docs use. Its images are imported, never pulled.
+repository=registry.example/podherd
+app_version() { sed -n 's/^appVersion: //p' "$1/Chart.yaml"; }
+tag=$(app_version "$chart")
 # A token of a service account that may do everything.
 operator_token=$PODHERD_TEST_CLUSTER_DIR/operator.token
 namespace=podherd
@@ -78,12 +80,15 @@ new_namespace() {
   kubectl label namespace "$namespace" pod-security.kubernetes.io/enforce=restricted >/dev/null
 }
 
+# import_podherd TAG PROGRAM
+import_podherd() { "$scripts/cluster" import-dockerfile "$chart/../Dockerfile" "$repository:$1" "$2"; }
+
 # install_chart CHART HELM_FLAG...
 install_chart() {
   helm install podherd -n "$namespace" --set "image.repository=$repository,ipv6=${PODHERD_IPV6:-false}" "$@" >"$work/notes"
 }
 
-upgrade_chart() { helm upgrade podherd "$chart" -n "$namespace" --reuse-values "$@" >"$work/notes"; }
+upgrade_chart() { helm upgrade podherd "$chart" -n "$namespace" --reset-then-reuse-values "$@" >"$work/notes"; }
 
 await_rollout() { kube rollout status statefulset/podherd --timeout 120s >/dev/null; }
 
