@@ -66,7 +66,8 @@ leave() {
   if ((status != 0)); then
     kube get pods -o wide
     kube get events --field-selector type=Warning | grep -v MissingClusterDNS | tail -n 10
-    kube logs -l app.kubernetes.io/name=podherd --prefix --tail 15
+    kube logs -l app.kubernetes.io/name=podherd --prefix --tail -1 | grep -v '"target":"audit"' | tail -n 20
+    find "$work" -name '*.err' -size +0 -exec tail -v -n 5 {} +
   fi >&2
   [[ $namespace == podherd ]] || helm uninstall podherd -n "$namespace" --ignore-not-found >/dev/null
   exit "$status"
