@@ -101,9 +101,8 @@ groups:
           summary: A drain has run for over a day.
           description: "{{ $labels.node }} is still cordoned. `podherd drains` says what it waits for."
 
-      # MaxUnavailable is a roll's usual state: the next node waits for those that drain.
       - alert: PodherdRollHeld
-        expr: max by (namespace, job, cluster, roll, reason) (podherd_roll_holds{job="podherd", reason!="MaxUnavailable"}) > 0
+        expr: max by (namespace, job, cluster, roll, reason) (podherd_roll_holds{job="podherd"}) > 0
         for: 30m
         labels: {severity: warning}
         annotations:

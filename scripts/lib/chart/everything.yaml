@@ -2,6 +2,7 @@
 replicas: 1
 features: {sidecarExec: true, autoShutdownSidecars: true, drainPastBudgets: true, keepLogTails: true}
 ipv6: true
+tls: {clientCaSecretName: client-ca}
 storage: {enabled: false}
 serviceAccount:
   annotations: {example.com/role: podherd}

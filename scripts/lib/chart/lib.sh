@@ -1,10 +1,10 @@
 # shellcheck shell=bash disable=SC2034
 # What the executables in checks/ share. To add a check, add one that sources this file.
 #
-# A check runs beside a real kubelet, as the cluster's administrator. The release `podherd` is ready in the namespace
-# `podherd`, with default values, and a check leaves it so. One that needs other values calls new_namespace and
-# install_chart, and its release is removed when it exits. Pods are reachable by address or port-forward, but Services
-# are not, and there is no DNS.
+# A check runs beside a real kubelet, as the cluster's administrator. For all but getting-started, the release `podherd`
+# is ready in the namespace `podherd`, with default values, and a check leaves it so. One that needs other values calls
+# new_namespace and install_chart, and its release is removed when it exits. Pods are reachable by address or
+# port-forward, but Services are not, and there is no DNS.
 
 # shellcheck source=scripts/lib/common.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../common.sh"
@@ -59,10 +59,16 @@ in_background() {
   background+=($!)
 }
 
-leave() {
-  local status=$? pid
-  set +e
+end_background() {
+  local pid
   for pid in "${background[@]}"; do end_tree "$pid"; done
+  background=()
+}
+
+leave() {
+  local status=$?
+  set +e
+  end_background
   if ((status != 0)); then
     kube get pods -o wide
     kube get events --field-selector type=Warning | grep -v MissingClusterDNS | tail -n 10
@@ -103,21 +109,26 @@ connect() {
   export PODHERD_CA_FILE=$work/ca.crt PODHERD_TOKEN_FILE=$operator_token
 }
 
-# Sets `forwarded` to a loopback address that leads to a pod of the Service, and to another once that one is gone.
-forward_service() {
-  local port
-  port=$(free_port)
-  forwarded=127.0.0.1:$port
-  in_background forward keep_forwarding "$port"
-  within 30 "the port-forward" grep -q Forwarding "$work/forward"
+# add_context NAME NAMESPACE SET_CREDENTIALS_FLAG...: a user of that name, in $work/kubeconfig.
+add_context() {
+  local config=(kubectl --kubeconfig "$work/kubeconfig" config)
+  [[ -e $work/kubeconfig ]] || kubectl config view --raw -o json | jq 'del(.users, .contexts)' >"$work/kubeconfig"
+  "${config[@]}" set-credentials "$1" "${@:3}" >/dev/null
+  "${config[@]}" set-context "$1" --cluster podherd-test --user "$1" --namespace "$2" >/dev/null
 }
 
-keep_forwarding() {
-  while :; do
-    kube port-forward --address 127.0.0.1 service/podherd "$1:50051" || :
-    sleep 0.3
-  done
+# add_certificate_context NAME NAMESPACE SUBJECT: the cluster's CA signs it, as with kind and kubeadm.
+add_certificate_context() {
+  local key=$work/$1.key certificate=$work/$1.crt ca=$PODHERD_TEST_CLUSTER_DIR/ca
+  openssl ecparam -name prime256v1 -genkey -noout -out "$key"
+  openssl req -new -key "$key" -subj "$3" -addext extendedKeyUsage=clientAuth |
+    openssl req -x509 -in /dev/stdin -copy_extensions copy -CA "$ca.crt" -CAkey "$ca.key" -days 1 \
+      -addext basicConstraints=critical,CA:FALSE -out "$certificate"
+  add_context "$1" "$2" --client-certificate "$certificate" --client-key "$key" --embed-certs
 }
+
+# podherd for a user of $work/kubeconfig, who has set up nothing else.
+user() { env -i "KUBECONFIG=$work/kubeconfig" "$PODHERD_BIN" "$@"; }
 
 # A warning in a replica's log means a missing permission or a bad configuration.
 no_warnings() {
