@@ -99,11 +99,11 @@ upgrade_chart() { helm upgrade podherd "$chart" -n "$namespace" --reset-then-reu
 
 await_rollout() { kube rollout status statefulset/podherd --timeout 120s >/dev/null; }
 
-# Makes `podherd` call that pod as the operator, trusting the CA that the chart publishes.
+# Makes `podherd` call that pod as the operator.
 connect() {
   local ip
   ip=$(kube get pod "${1:-podherd-0}" -o 'jsonpath={.status.podIP}')
-  kube get configmap podherd-ca -o 'jsonpath={.data.ca\.crt}' >"$work/ca.crt"
+  kube get secret podherd -o 'jsonpath={.data.ca\.crt}' | base64 -d >"$work/ca.crt"
   PODHERD_SERVER=$(bracketed "$ip"):50051
   export PODHERD_SERVER PODHERD_TLS_SERVER_NAME=podherd.$namespace
   export PODHERD_CA_FILE=$work/ca.crt PODHERD_TOKEN_FILE=$operator_token
