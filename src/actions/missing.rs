@@ -54,7 +54,7 @@ impl MissingKeys {
     /// Those of `keys` that no task in the filter's namespaces and profiles has, here or on the API server.
     pub async fn find(&self, filter: &Filter, mut keys: BTreeSet<String>) -> BTreeSet<String> {
         self.view.until_live().await;
-        self.drop_known(filter, &mut keys);
+        keys = self.without_known(filter, keys).await;
         if keys.is_empty() {
             return keys;
         }
@@ -79,17 +79,27 @@ impl MissingKeys {
         }
         // The scan left out what had reached the feed by then.
         self.view.until_live().await;
-        self.drop_known(filter, &mut keys);
-        keys
+        self.without_known(filter, keys).await
     }
 
-    fn drop_known(&self, filter: &Filter, keys: &mut BTreeSet<String>) {
-        keys.retain(|key| {
-            let is_it = |task: &Snapshot| task.key == key && filter.covers(&task.namespace, &task.profile);
-            let query = Query { key: key.clone(), ..Query::default() };
-            !self.view.has_unpublished(Kind::Task, is_it)
-                && !self.view.find(Kind::Task, &query).iter().any(|task| is_it(task))
-        });
+    async fn without_known(&self, filter: &Filter, mut keys: BTreeSet<String>) -> BTreeSet<String> {
+        if keys.is_empty() {
+            return keys;
+        }
+        let is_covered = |task: &Snapshot| filter.covers(&task.namespace, &task.profile);
+        // In this order, a task that is published meanwhile is seen in one of the two.
+        for task in self.view.unpublished_tasks().iter().filter(|task| is_covered(task)) {
+            keys.remove(&*task.key);
+        }
+        let mut unknown = BTreeSet::new();
+        for key in keys {
+            let query = Query { key, ..Query::default() };
+            if !self.view.find(Kind::Task, &query).iter().any(|task| is_covered(task)) {
+                unknown.insert(query.key);
+            }
+            tokio::task::coop::consume_budget().await;
+        }
+        unknown
     }
 }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
 
 use crate::{
     error::{Error, Result},
@@ -41,8 +42,10 @@ impl Searcher {
     ) -> Result<T> {
         self.view.health().borrow().require_synced()?;
         let turn = self.turns.clone().acquire_owned().await;
-        let work = work(self.view.search(criteria).await?);
-        // A search goes on when its caller hangs up, so it keeps its turn until it ends.
+        let abandoned = CancellationToken::new();
+        let _on_hang_up = abandoned.clone().drop_guard();
+        let work = work(self.view.search(criteria, abandoned).await?);
+        // A search keeps its turn until it has really ended, which a query in PostgreSQL only does by itself.
         let (result, _turn) = tokio::spawn(async { (work.await, turn) }).await.map_err(|_| Error::shutting_down())?;
         result.map_err(|error| Error::unavailable("STORE_UNAVAILABLE", error))
     }

@@ -228,4 +228,5 @@ impl Config {
 /// A decoder that keeps the pod annotations that anything reads.
 pub fn decoder(rules: &Rules) -> Decoder {
     Decoder::new(rules.pod_annotations().chain(drain::POD_ANNOTATIONS.iter().copied()))
+        .with_labels(rules.pod_labels().chain(drain::POD_LABELS.iter().copied()))
 }

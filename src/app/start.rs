@@ -11,7 +11,7 @@ use crate::{
     clock::Clock,
     cluster::{self, Api, Leases},
     drain::Drains,
-    herd::{Herd, Options, Stats, View},
+    herd::{Herd, Ingestion, Options, Stats, View},
     lifecycle::Lifecycle,
     server::{self, Cluster, Guard, Readiness},
     sidecar::{Catalog, Sidecars},
@@ -133,6 +133,14 @@ impl Shared<'_> {
         let leases = Leases::new(&api, lease_namespace, config.leases.duration.0);
         let requests_per_second = config.limits.api_requests_per_second.get();
         let guard = config.auth.enabled.then(|| Guard::new(&api, &config.auth, requests_per_second));
+        let ingestion = match self.upstream {
+            Upstream::Configured => Ingestion {
+                api: self.connect(cluster).await?,
+                lifecycle: self.lifecycle.with_own_thread("ingestion".into()).context("cannot start a thread")?,
+            },
+            // All of it runs on the caller's runtime, whose clock may be a simulated one.
+            Upstream::Client(_) => Ingestion { api: api.clone(), lifecycle: self.lifecycle.clone() },
+        };
         let options = Options {
             name,
             namespaces: namespaces.into_iter().collect(),
@@ -144,7 +152,7 @@ impl Shared<'_> {
             features: config.features,
             clock: self.clock,
         };
-        let herd = Herd::start(options, api.clone(), leases, self.rules.clone(), self.lifecycle.clone());
+        let herd = Herd::start(options, ingestion, api.clone(), leases, self.rules.clone(), self.lifecycle.clone());
         Ok(self.start_features(herd, api, guard))
     }
 

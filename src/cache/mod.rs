@@ -2,10 +2,15 @@
 
 mod table;
 
-use std::sync::Arc;
+use std::{cmp::Reverse, sync::Arc};
+
+use foldhash::HashMap;
 
 pub use self::table::{Delta, Grouped, Table};
 use crate::model::{Budget, Event, Job, JobEvent, Node, Pod, SPARK_APP_LABEL, Service};
+
+/// How many Events are kept about one pod or one Job. A kubelet folds a pod's into a dozen or two.
+pub const MAX_EVENTS: usize = 200;
 
 #[derive(Default)]
 pub struct Cache {
@@ -70,6 +75,19 @@ impl Grouped for Event {
     fn group(&self) -> (&str, &str) {
         (&self.meta.namespace, &self.pod_uid)
     }
+
+    /// The oldest of those with the commonest reason, so that a flood of one kind does not push out an eviction.
+    fn surplus<'a>(events: impl ExactSizeIterator<Item = &'a Self>) -> Option<&'a Self> {
+        if events.len() <= MAX_EVENTS {
+            return None;
+        }
+        let events = Vec::from_iter(events);
+        let mut counts = HashMap::<&str, usize>::default();
+        for event in &events {
+            *counts.entry(&event.reason).or_default() += 1;
+        }
+        events.into_iter().min_by_key(|event| (Reverse(counts[&*event.reason]), event.last_time, &event.meta.name))
+    }
 }
 
 impl Grouped for Service {
@@ -87,6 +105,13 @@ impl Grouped for Job {
 impl Grouped for JobEvent {
     fn group(&self) -> (&str, &str) {
         (&self.meta.namespace, &self.job_uid)
+    }
+
+    fn surplus<'a>(events: impl ExactSizeIterator<Item = &'a Self>) -> Option<&'a Self> {
+        if events.len() <= MAX_EVENTS {
+            return None;
+        }
+        events.min_by_key(|event| (event.last_time, &event.meta.name))
     }
 }
 

@@ -11,6 +11,14 @@ pub trait Grouped: Object {
     fn group(&self) -> (&str, &str) {
         ("", "")
     }
+
+    /// The member to forget, where a group has grown past what is kept of one.
+    fn surplus<'a>(_members: impl ExactSizeIterator<Item = &'a Self>) -> Option<&'a Self>
+    where
+        Self: 'a,
+    {
+        None
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -119,7 +127,11 @@ impl<K: Grouped> Table<K> {
         let (namespace, group) = object.group();
         if !group.is_empty() {
             let groups = self.by_group.entry(namespace.into()).or_default();
-            groups.entry(group.into()).or_default().insert(meta.uid.clone());
+            let members = groups.entry(group.into()).or_default();
+            members.insert(meta.uid.clone());
+            if let Some(surplus) = K::surplus(members.iter().map(|uid| &*self.by_uid[uid])) {
+                self.remove(&surplus.meta().uid.clone());
+            }
         }
         deltas.extend(delta.map(|delta| delta(object)));
     }

@@ -96,8 +96,16 @@ impl Command {
 pub fn main() -> ExitCode {
     let command = Command::from_arguments().unwrap_or_else(|error| redact::in_usage_error(error).exit());
     let runtime = match command {
-        // An update passes through four tasks, and waking another thread for each costs more than their work.
-        Command::Serve(_) => runtime::Builder::new_current_thread().enable_all().build(),
+        Command::Serve(_) => {
+            // One caller can keep one thread busy, so there are at least two. Each takes memory of its own.
+            let threads = std::thread::available_parallelism().map_or(2, |cores| cores.get().clamp(2, 4));
+            runtime::Builder::new_multi_thread()
+                .worker_threads(threads)
+                .thread_name("serving")
+                .thread_stack_size(crate::lifecycle::STACK_BYTES)
+                .enable_all()
+                .build()
+        }
         // A client's connection has to stay served while its output blocks.
         _ => Runtime::new(),
     };
@@ -135,6 +143,9 @@ fn failure_line(error: &anyhow::Error) -> String {
 
 fn describe(error: &anyhow::Error) -> String {
     match error.downcast_ref::<tonic::Status>() {
+        Some(status) if status.code() == tonic::Code::Unimplemented && status.message().is_empty() => {
+            "the server lacks this call; is it an older podherd, or no podherd at all? (Unimplemented)".into()
+        }
         Some(status) => format!("{} ({:?})", status.message(), status.code()),
         None => format!("{error:#}"),
     }

@@ -12,7 +12,11 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta, OwnerReference},
 };
 use serde_json::json;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, timeout_at},
+};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{Api, ApiError, api::unless_absent};
 
@@ -25,6 +29,7 @@ pub struct Leases {
 }
 
 /// A lease that this process holds.
+#[derive(Clone)]
 pub struct LeaseGuard {
     leases: Leases,
     lease: Lease,
@@ -196,32 +201,53 @@ impl Leases {
 
 impl LeaseGuard {
     /// Runs `work`, then gives the lease up. If the lease is lost first, drops `work` and returns `None`.
-    pub async fn run<T>(mut self, work: impl Future<Output = T>) -> Option<T> {
+    pub async fn run<T>(self, work: impl Future<Output = T>) -> Option<T> {
+        let (renewals, latest) = watch::channel(self.clone());
+        // In a task of its own, so that it never waits for `work`.
+        let renewing = AbortOnDropHandle::new(tokio::spawn(self.renew_until_lost(renewals)));
         let result = tokio::select! {
-            // Polls the renewal first, so that a process that was paused notices the loss before it works on.
+            // Polls this first, so that a process that was paused notices the loss before it works on.
             biased;
-            () = self.renew_until_lost() => return None,
+            () = until_lost(latest.clone()) => return None,
             result = work => result,
         };
+        drop(renewing);
         // Deletes the lease, so that a successor need not wait. If that fails, it expires by itself.
-        let _ = tokio::time::timeout(Duration::from_secs(1), self.leases.delete(&self.lease.metadata)).await;
+        let last = latest.borrow().clone();
+        let _ = tokio::time::timeout(Duration::from_secs(1), last.leases.delete(&last.lease.metadata)).await;
         Some(result)
     }
 
+    /// From then on, another may be about to take the lease.
+    fn deadline(&self) -> Instant {
+        self.renewed + self.leases.duration * 2 / 3
+    }
+
     /// Returns when another has taken the lease, or may be about to.
-    async fn renew_until_lost(&mut self) {
-        let duration = self.leases.duration;
+    async fn renew_until_lost(mut self, renewals: watch::Sender<Self>) {
         loop {
-            let deadline = self.renewed + duration * 2 / 3;
             let renewal = async {
-                sleep(duration / 5).await;
+                sleep(self.leases.duration / 5).await;
                 self.leases.write(self.lease.metadata.clone()).await
             };
-            match timeout_at(deadline, renewal).await {
-                Ok(Ok(renewed)) => *self = renewed,
+            match timeout_at(self.deadline(), renewal).await {
+                Ok(Ok(renewed)) => {
+                    renewals.send_replace(renewed.clone());
+                    self = renewed;
+                }
                 Ok(Err(error)) if error.code() != Some(409) => {}
                 _ => return,
             }
+        }
+    }
+}
+
+/// Completes when the renewals have ended, or the last one's deadline has passed.
+async fn until_lost(mut renewals: watch::Receiver<LeaseGuard>) {
+    loop {
+        let deadline = renewals.borrow_and_update().deadline();
+        if !matches!(timeout_at(deadline, renewals.changed()).await, Ok(Ok(()))) {
+            return;
         }
     }
 }

@@ -34,6 +34,7 @@ pub use self::{
     lease::{LeaseGuard, Leases},
     list::Freshness,
     logs::{LogOptions, LogStream},
+    rate::Requester,
     review::{Right, User},
 };
 pub use crate::model::{ApiError, Refusal};

@@ -1,52 +1,125 @@
-use std::time::Duration;
+//! How many requests a second go to the API server, and how many of them one caller gets.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::ApiError;
 
+const BURST: Duration = Duration::from_secs(2);
+const MAX_WAIT: Duration = Duration::from_secs(2);
+/// Past this many, the callers whose requests have all been sent are forgotten.
+const MANY_CALLERS: usize = 1024;
+
+tokio::task_local! {
+    static REQUESTER: Requester;
+}
+
+/// The caller on whose behalf requests are made. One caller gets half of each rate limit.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Requester {
+    pub caller: Arc<str>,
+    /// Such requests wait for no others, and are only limited among themselves.
+    pub is_urgent: bool,
+}
+
+impl Requester {
+    /// Runs `work`, and counts its requests as this caller's. Those of tasks that it spawns are podherd's own.
+    pub async fn run<T>(self, work: impl Future<Output = T>) -> T {
+        REQUESTER.scope(self, work).await
+    }
+}
+
 /// Spaces requests evenly, after a burst of two seconds' worth.
 pub struct RateLimit {
     per_second: u32,
-    /// When the requests admitted so far would all have been sent, with no burst.
-    horizon: Mutex<Instant>,
+    horizons: Mutex<Horizons>,
 }
 
-const BURST: Duration = Duration::from_secs(2);
-const MAX_WAIT: Duration = Duration::from_secs(2);
+/// When the requests admitted so far would all have been sent, with no burst.
+struct Horizons {
+    of_all: Instant,
+    by_requester: HashMap<Requester, Instant>,
+}
 
 impl RateLimit {
     pub fn new(per_second: u32) -> Self {
-        Self { per_second: per_second.max(1), horizon: Mutex::new(Instant::now()) }
+        let horizons = Horizons { of_all: Instant::now(), by_requester: HashMap::new() };
+        Self { per_second: per_second.max(1), horizons: Mutex::new(horizons) }
     }
 
     pub async fn admit(&self) -> Result<(), ApiError> {
-        let wait = {
-            let (mut horizon, now) = (self.horizon.lock(), Instant::now());
-            let next = now.max(*horizon) + Duration::from_secs(1) / self.per_second;
-            let wait = (next - now).saturating_sub(BURST);
-            if wait > MAX_WAIT {
-                return Err(ApiError::RateLimited { per_second: self.per_second });
-            }
-            *horizon = next;
-            wait
-        };
-        if !wait.is_zero() {
-            tokio::time::sleep(wait).await;
+        let requester = REQUESTER.try_get().ok();
+        // A caller waits for its own share first, so that it never fills the queue that all share.
+        if let Some(requester) = &requester {
+            wait(self.reserve_share(requester)?).await;
+        }
+        if !requester.is_some_and(|requester| requester.is_urgent) {
+            let delay = reserve(&mut self.horizons.lock().of_all, self.per_second)?;
+            wait(delay).await;
         }
         Ok(())
+    }
+
+    fn reserve_share(&self, requester: &Requester) -> Result<Duration, ApiError> {
+        let now = Instant::now();
+        let by_requester = &mut self.horizons.lock().by_requester;
+        if by_requester.len() >= MANY_CALLERS {
+            by_requester.retain(|_, horizon| *horizon > now);
+        }
+        reserve(by_requester.entry(requester.clone()).or_insert(now), self.per_second.div_ceil(2))
+    }
+}
+
+/// Takes the next place before `horizon`, and returns how long that is from now.
+fn reserve(horizon: &mut Instant, per_second: u32) -> Result<Duration, ApiError> {
+    let now = Instant::now();
+    let next = now.max(*horizon) + Duration::from_secs(1) / per_second;
+    let delay = (next - now).saturating_sub(BURST);
+    if delay > MAX_WAIT {
+        return Err(ApiError::RateLimited { per_second });
+    }
+    *horizon = next;
+    Ok(delay)
+}
+
+async fn wait(delay: Duration) {
+    if !delay.is_zero() {
+        tokio::time::sleep(delay).await;
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use futures::future::join_all;
+
     use super::*;
+
+    fn requester(caller: &str, is_urgent: bool) -> Requester {
+        Requester { caller: caller.into(), is_urgent }
+    }
 
     #[tokio::test(start_paused = true)]
     async fn bursts_then_queues_then_refuses() {
         let (limit, start) = (RateLimit::new(5), Instant::now());
         let admit = async || limit.admit().await.ok().map(|()| start.elapsed().as_millis());
-        let admitted = futures::future::join_all((0..21).map(|_| admit())).await;
+        let admitted = join_all((0..21).map(|_| admit())).await;
         assert_eq!([9, 10, 19, 20].map(|index| admitted[index]), [Some(0), Some(200), Some(2000), None]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn one_callers_flood_delays_no_other_and_nothing_delays_an_urgent_request() {
+        let (limit, start) = (RateLimit::new(10), Instant::now());
+        let delay_of = async |requester: Requester| requester.run(limit.admit()).await.map(|()| start.elapsed());
+        let flood = join_all((0..100).map(|_| delay_of(requester("greedy", false))));
+        let others = async {
+            let delay = delay_of(requester("other", false)).await;
+            let own_flood = join_all((0..100).map(|_| limit.admit()));
+            (delay, tokio::join!(biased; own_flood, delay_of(requester("greedy", true))).1)
+        };
+        let (flood, delays) = tokio::join!(biased; flood, others);
+        assert!(flood[99].is_err());
+        assert_eq!(delays, (Ok(Duration::ZERO), Ok(Duration::ZERO)));
     }
 }

@@ -15,6 +15,7 @@ use super::{
     plan::{
         preview,
         record::{Record, State},
+        roll::membership::Membership,
         rules,
         steps::Report,
     },
@@ -117,7 +118,11 @@ impl Drains {
         supervisor::ensure_reconciler(self, Key::of(&node, &record));
 
         let opening = if start == Start::Begins {
-            Report::new(StepKind::Started, format!("the node {name} is cordoned, and its drain begins with {options}"))
+            let mut message = format!("the node {name} is cordoned, and its drain begins with {options}");
+            if let Some(roll) = Membership::of(&node).filter(|roll| roll.ending.is_none()) {
+                message += &format!("; it is part of the roll {}, whose limit does not hold this drain back", roll.id);
+            }
+            Report::new(StepKind::Started, message)
         } else {
             attached(&node, &record)
         };

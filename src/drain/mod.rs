@@ -45,7 +45,7 @@ pub use self::{
             membership::Outcome,
             settings::{MaxUnavailable, SettingChanges, Settings},
         },
-        rules::{POD_ANNOTATIONS, Skip},
+        rules::{POD_ANNOTATIONS, POD_LABELS, Skip},
         steps::{PodName, Step, StepKind},
         wait::WaitReason,
     },

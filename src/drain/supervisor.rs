@@ -82,7 +82,8 @@ pub(super) fn draining(drains: &Drains, name: &str) -> Option<(Key, Record)> {
 
 /// Brings the node's place in the queue up to date with the cache.
 pub fn update_queue(drains: &Drains, name: &str) {
-    // Reads the cache under the queue's lock, so that an older reading never overwrites a newer one.
+    // Holds the cache still, so that an older reading never overwrites a newer one.
+    let _cache = drains.view.cache();
     drains.queue.send_if_modified(|queue| queue.set(name, draining(drains, name).map(|(_, record)| record.started)));
 }
 

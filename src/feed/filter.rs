@@ -1,7 +1,7 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    model::{Pairs, Selector, Text},
+    model::{LabelMatcher, Pairs, Text},
     task::Snapshot,
 };
 
@@ -11,7 +11,7 @@ pub struct Filter {
     pub namespaces: BTreeSet<Text>,
     pub profiles: BTreeSet<Text>,
     pub keys: BTreeSet<Text>,
-    pub selector: Selector,
+    pub selector: LabelMatcher,
     /// For Jobs, the names of their CronJobs.
     pub owners: BTreeSet<Text>,
 }
@@ -22,10 +22,18 @@ impl Filter {
     }
 
     pub(super) fn matches_with(&self, task: &Snapshot, labels: &Pairs) -> bool {
+        self.matches_but_for_labels(task) && self.selector.matches(labels)
+    }
+
+    pub(super) fn matches_but_for_labels(&self, task: &Snapshot) -> bool {
         self.covers(&task.namespace, &task.profile)
             && passes(&self.keys, &task.key)
             && passes(&self.owners, &task.owner)
-            && self.selector.matches(labels)
+    }
+
+    /// How much work a match takes, in units of an ordinary task.
+    pub(super) fn cost_of(&self, task: &Snapshot) -> usize {
+        if self.selector.is_empty() { 1 } else { 1 + task.labels.encoded().len() / 1024 }
     }
 
     /// Whether keys of this namespace and profile are in the filter's scope.

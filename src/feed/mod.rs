@@ -27,7 +27,10 @@ use self::{
 };
 #[doc(hidden)]
 pub use crate::store::{Batch, Contents, Store, StoreError};
-use crate::{api::TaskState, task::Snapshot};
+use crate::{api::TaskState, model::Uid, task::Snapshot};
+
+/// How many ordinary tasks are looked at in one go, which bounds how long a lock or a thread is held.
+const PIECE: usize = 256;
 
 pub struct Feed {
     /// Tells this process's tokens from those of any other.
@@ -93,13 +96,27 @@ impl Feed {
         self.state.lock().tasks.find(query)
     }
 
-    /// Up to `limit` matching tasks whose UID comes after `after`.
-    pub fn page(&self, filter: &Filter, after: &str, limit: usize) -> Vec<Arc<Snapshot>> {
-        self.state.lock().tasks.after_uid(after).filter(|task| filter.matches(task)).take(limit).cloned().collect()
-    }
-
-    pub fn all(&self) -> Vec<Arc<Snapshot>> {
-        self.state.lock().tasks.after_change(0).map(|(_, task)| task.clone()).collect()
+    /// Up to `limit` matching tasks whose UID comes after `after`. Lets other work run between pieces.
+    pub async fn page(&self, filter: &Filter, after: &str, limit: usize) -> Vec<Arc<Snapshot>> {
+        let mut looked_up = self.state.lock().tasks.look_up(filter).map(|tasks| {
+            Vec::from_iter(tasks.into_iter().map(|(_, task)| task).filter(|task| *task.uid > *after).cloned())
+                .into_iter()
+        });
+        let (mut found, mut after) = (Vec::new(), Uid::from(after));
+        loop {
+            let cost = |task: &Arc<Snapshot>| filter.cost_of(task);
+            let piece = match &mut looked_up {
+                Some(tasks) => take_piece(tasks, cost),
+                None => take_piece(self.state.lock().tasks.after_uid(&after).cloned(), cost),
+            };
+            let Some(last) = piece.last() else { return found };
+            after = last.uid.clone();
+            found.extend(piece.into_iter().filter(|task| filter.matches(task)).take(limit - found.len()));
+            if found.len() == limit {
+                return found;
+            }
+            tokio::task::yield_now().await;
+        }
     }
 
     pub fn count_stuck(&self) -> usize {
@@ -113,4 +130,17 @@ impl Feed {
     pub fn subscriber_count(&self) -> usize {
         self.state.lock().subscribers.len()
     }
+}
+
+/// The first of `items`, until their costs add up to a piece.
+fn take_piece<T>(items: impl Iterator<Item = T>, cost: impl Fn(&T) -> usize) -> Vec<T> {
+    let (mut piece, mut spent) = (Vec::new(), 0);
+    for item in items {
+        spent += cost(&item);
+        piece.push(item);
+        if spent >= PIECE {
+            break;
+        }
+    }
+    piece
 }

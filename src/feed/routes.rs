@@ -9,7 +9,10 @@ use std::{
 use tokio::sync::Notify;
 
 use super::{Filter, log::Record};
-use crate::model::Test;
+use crate::model::Text;
+
+/// A filter with more keys or namespaces is not routed by them, since each route takes memory and time to add.
+const MAX_ROUTES: usize = 1024;
 
 #[derive(Default)]
 pub struct Subscribers {
@@ -46,15 +49,15 @@ enum Route<'a> {
 
 /// The filter's most selective requirement: a task that it matches has one of these routes.
 fn routes(filter: &Filter) -> Vec<Route<'_>> {
-    let by_label = filter.selector.0.iter().find_map(|requirement| match &requirement.test {
-        Test::In(values) => Some(values.iter().map(|value| Route::Label(&requirement.key, value)).collect()),
-        _ => None,
-    });
-    match by_label {
-        _ if !filter.keys.is_empty() => filter.keys.iter().map(|key| Route::Key(key)).collect(),
-        Some(routes) => routes,
-        None if !filter.namespaces.is_empty() => filter.namespaces.iter().map(|name| Route::Namespace(name)).collect(),
-        None => vec![Route::Any],
+    let are_few = |items: &BTreeSet<Text>| (1..=MAX_ROUTES).contains(&items.len());
+    if are_few(&filter.keys) {
+        filter.keys.iter().map(|key| Route::Key(key)).collect()
+    } else if let Some((key, values)) = filter.selector.fixed_label() {
+        values.iter().map(|value| Route::Label(key, value)).collect()
+    } else if are_few(&filter.namespaces) {
+        filter.namespaces.iter().map(|name| Route::Namespace(name)).collect()
+    } else {
+        vec![Route::Any]
     }
 }
 
@@ -105,7 +108,8 @@ impl Subscribers {
         }
     }
 
-    /// Wakes the subscribers that the change numbered `change` concerns.
+    /// Wakes the subscribers that the change numbered `change` may concern.
+    /// Each tries its own selector, so that no caller's selectors slow the informer down.
     pub fn notify(&mut self, change: u64, record: &Record) {
         let task = &record.snapshot;
         // Reading labels takes time, which is wasted where no subscriber is routed by one.
@@ -121,9 +125,12 @@ impl Subscribers {
             .into_iter()
             .chain(labels.map(|(key, value)| Route::Label(key, value)));
         for id in routes.filter_map(|route| self.by_route.get(&self.hasher.hash_one(route))).flatten() {
-            if let Some(slot) = self.slots.get_mut(id).filter(|slot| record.relevance(&slot.filter).is_some()) {
-                slot.unread =
-                    Some(Unread { after: slot.unread.map_or(change - 1, |unread| unread.after), through: change });
+            let Some(slot) = self.slots.get_mut(id) else { continue };
+            if let Some(unread) = &mut slot.unread {
+                // It has been woken already, and reads on until nothing is unread.
+                unread.through = change;
+            } else if slot.filter.matches_but_for_labels(task) {
+                slot.unread = Some(Unread { after: change - 1, through: change });
                 slot.wake.notify_one();
             }
         }

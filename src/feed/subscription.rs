@@ -8,15 +8,12 @@ use std::{
 use prometheus_client::metrics::counter::Counter;
 use tokio::sync::Notify;
 
-use super::{Feed, Filter, Frame, State, Token, log::Relevance, routes::Unread};
+use super::{Feed, Filter, Frame, State, Token, log::Relevance, routes::Unread, take_piece};
 use crate::{
     api::{Removed, Reset, Synced, watch_task_states_response::Event},
     metrics,
     task::{Kind, Snapshot},
 };
-
-/// How many tasks one `read` looks at, which bounds how long it holds the feed's lock.
-const BATCH: usize = 256;
 
 pub(super) static RESETS: LazyLock<Counter> = LazyLock::new(|| {
     metrics::register("watch_resets", "Watches that had to start again with a snapshot", Counter::default())
@@ -28,6 +25,8 @@ pub struct Subscription {
     filter: Arc<Filter>,
     wake: Arc<Notify>,
     phase: Phase,
+    /// The latest changes of the tasks that the snapshot has yet to send, last first, where they could be looked up.
+    looked_up: Option<Vec<u64>>,
     /// Resumes after all that `read` has returned.
     token: Token,
 }
@@ -37,6 +36,7 @@ enum Phase {
     Reset {
         reason: &'static str,
     },
+    BeginSnapshot,
     /// Sending the tasks whose latest change lies in this stretch.
     Snapshot {
         after: u64,
@@ -58,7 +58,7 @@ impl Subscription {
         let mut state = feed.state.lock();
         let (head, mut unread) = (state.log.head(), None);
         let phase = match resume {
-            None => Phase::Snapshot { after: 0, through: head },
+            None => Phase::BeginSnapshot,
             Some(Token { position: None, .. }) => {
                 Phase::Reset { reason: "the token is from a stream that had not synced" }
             }
@@ -77,7 +77,7 @@ impl Subscription {
         };
         let id = state.subscribers.add(filter.clone(), wake.clone(), unread);
         drop(state);
-        Self { feed, id, filter, wake, phase, token }
+        Self { feed, id, filter, wake, phase, looked_up: None, token }
     }
 
     pub fn token(&self) -> Token {
@@ -98,32 +98,51 @@ impl Subscription {
         let feed = self.feed.clone();
         let state = &mut *feed.state.lock();
         self.phase = match self.phase {
-            Phase::Reset { reason } => self.reset(state, reason, frames),
+            Phase::Reset { reason } => self.reset(reason, frames),
+            Phase::BeginSnapshot => self.begin_snapshot(state),
             Phase::Snapshot { after, through } => self.read_snapshot(state, after, through, frames),
             Phase::CatchUp { .. } | Phase::Live => self.read_log(state, frames),
         };
         !self.is_synced() || state.subscribers.slot(self.id).is_some_and(|slot| slot.unread.is_some())
     }
 
-    fn reset(&mut self, state: &mut State, reason: &str, frames: &mut Vec<Frame>) -> Phase {
+    fn reset(&mut self, reason: &str, frames: &mut Vec<Frame>) -> Phase {
         RESETS.inc();
         self.token.position = None;
-        state.subscribers.slot(self.id).and_then(|slot| slot.unread.take());
         frames.push(Frame::event(self.token, Event::Reset(Reset { reason: reason.into() })));
+        Phase::BeginSnapshot
+    }
+
+    fn begin_snapshot(&mut self, state: &mut State) -> Phase {
+        if let Some(slot) = state.subscribers.slot(self.id) {
+            slot.unread = None;
+        }
+        self.looked_up = state.tasks.look_up(&self.filter).map(|tasks| {
+            let mut changes = Vec::from_iter(tasks.into_iter().map(|(change, _)| change));
+            changes.sort_unstable_by(|a, b| b.cmp(a));
+            changes
+        });
         Phase::Snapshot { after: 0, through: state.log.head() }
     }
 
-    fn read_snapshot(&self, state: &State, after: u64, through: u64, frames: &mut Vec<Frame>) -> Phase {
-        let mut last = None;
-        for (change, task) in state.tasks.after_change(after).take_while(|(change, _)| *change <= through).take(BATCH) {
-            frames.extend(self.filter.matches(task).then(|| Frame::task(self.token, task.clone())));
-            last = Some(change);
+    fn read_snapshot(&mut self, state: &State, after: u64, through: u64, frames: &mut Vec<Frame>) -> Phase {
+        let cost = |(_, task): &(u64, &Arc<Snapshot>)| self.filter.cost_of(task);
+        let piece = match &mut self.looked_up {
+            Some(changes) => {
+                let tasks = std::iter::from_fn(|| changes.pop())
+                    .filter_map(|change| Some((change, state.tasks.at_change(change)?)));
+                take_piece(tasks, cost)
+            }
+            None => take_piece(state.tasks.after_change(after).take_while(|(change, _)| *change <= through), cost),
+        };
+        let matching = piece.iter().filter(|(_, task)| self.filter.matches(task));
+        frames.extend(matching.map(|(_, task)| Frame::task(self.token, Arc::clone(task))));
+        if let Some((after, _)) = piece.last() {
+            return Phase::Snapshot { after: *after, through };
         }
-        match last {
-            Some(after) => Phase::Snapshot { after, through },
-            // Tasks that changed since the snapshot began are missing from it, and wait in the log.
-            None => Phase::CatchUp { through: state.log.head(), is_resumable: false },
-        }
+        self.looked_up = None;
+        // Tasks that changed since the snapshot began are missing from it, and wait in the log.
+        Phase::CatchUp { through: state.log.head(), is_resumable: false }
     }
 
     fn read_log(&mut self, state: &mut State, frames: &mut Vec<Frame>) -> Phase {
@@ -134,7 +153,8 @@ impl Subscription {
             let Some(records) = log.after(after) else {
                 return Phase::Reset { reason: "the subscriber fell too far behind" };
             };
-            for (change, record) in records.take_while(|(change, _)| *change <= through).take(BATCH) {
+            let unread = records.take_while(|(change, _)| *change <= through);
+            for (change, record) in take_piece(unread, |(_, record)| self.filter.cost_of(&record.snapshot)) {
                 let token = Token { position: is_resumable.then_some(change), ..self.token };
                 frames.extend(record.relevance(&self.filter).map(|relevance| match relevance {
                     Relevance::Matches => Frame::task(token, record.snapshot.clone()),

@@ -9,8 +9,11 @@ use std::{
 
 use foldhash::quality::RandomState;
 
-use super::Query;
+use super::{Filter, Query};
 use crate::{api::TaskState, model::Uid, task::Snapshot};
+
+/// The most keys or namespaces that are looked up at once, and the most tasks that a lookup gives.
+const MAX_LOOKUP: usize = 2048;
 
 #[derive(Default)]
 pub struct Tasks {
@@ -18,7 +21,7 @@ pub struct Tasks {
     /// that changes meanwhile moves past the snapshot's end and arrives through the log instead.
     by_change: BTreeMap<u64, Arc<Snapshot>>,
     by_uid: BTreeMap<Uid, Changes>,
-    /// Hashes of keys and pod names, which take less room than copies.
+    /// By the hashes of their `Alias`es, which take less room than copies.
     by_alias: BTreeSet<(u64, Uid)>,
     hasher: RandomState,
     counts: BTreeMap<TaskState, usize>,
@@ -29,6 +32,13 @@ pub struct Tasks {
 struct Changes {
     first: u64,
     latest: u64,
+}
+
+/// What a task can be looked up by, besides its UID. None of them ever changes.
+#[derive(Hash)]
+enum Alias<'a> {
+    KeyOrPodName(&'a str),
+    Namespace(&'a str),
 }
 
 impl Tasks {
@@ -67,10 +77,9 @@ impl Tasks {
     }
 
     pub fn find(&self, query: &Query) -> Vec<Arc<Snapshot>> {
-        let hash = self.hasher.hash_one(if query.key.is_empty() { &*query.pod_name } else { &*query.key });
-        let aliased = self.by_alias.range((hash, Uid::default())..).take_while(|(other, _)| *other == hash);
+        let alias = Alias::KeyOrPodName(if query.key.is_empty() { &query.pod_name } else { &query.key });
         let uids: Vec<&str> =
-            if query.uid.is_empty() { aliased.map(|(_, uid)| &**uid).collect() } else { vec![&query.uid] };
+            if query.uid.is_empty() { self.aliased(&alias).map(|uid| &**uid).collect() } else { vec![&query.uid] };
         let mut found: Vec<_> =
             uids.into_iter().filter_map(|uid| self.get(uid)).filter(|task| query.matches(task)).cloned().collect();
         // Creation times have whole seconds. Within one, a successor is the one that is still there, or came later.
@@ -80,9 +89,24 @@ impl Tasks {
         found
     }
 
+    /// At least the tasks that `filter` matches, each with its latest change, in the order of their UIDs.
+    /// `None` unless its keys or namespaces narrow them down to a few.
+    pub fn look_up(&self, filter: &Filter) -> Option<Vec<(u64, &Arc<Snapshot>)>> {
+        let by_key = || self.all_aliased(filter.keys.iter().map(|key| Alias::KeyOrPodName(key)));
+        let by_namespace = || self.all_aliased(filter.namespaces.iter().map(|name| Alias::Namespace(name)));
+        let with_change = |uid: &Uid| self.by_change.get_key_value(&self.by_uid.get(uid)?.latest);
+        let uids = by_key().or_else(by_namespace)?;
+        Some(uids.into_iter().filter_map(with_change).map(|(change, task)| (*change, task)).collect())
+    }
+
     pub fn after_uid(&self, uid: &str) -> impl Iterator<Item = &Arc<Snapshot>> {
         let rest = self.by_uid.range::<str, _>((Bound::Excluded(uid), Bound::Unbounded));
         rest.filter_map(|(_, changes)| self.by_change.get(&changes.latest))
+    }
+
+    /// The task whose latest change this is.
+    pub fn at_change(&self, change: u64) -> Option<&Arc<Snapshot>> {
+        self.by_change.get(&change)
     }
 
     pub fn after_change(&self, change: u64) -> impl Iterator<Item = (u64, &Arc<Snapshot>)> {
@@ -97,7 +121,23 @@ impl Tasks {
         self.counts.iter().map(|(state, count)| (*state, *count)).collect()
     }
 
-    fn aliases(&self, task: &Snapshot) -> [(u64, Uid); 2] {
-        [&*task.key, &*task.pod_name].map(|alias| (self.hasher.hash_one(alias), task.uid.clone()))
+    fn aliases(&self, task: &Snapshot) -> [(u64, Uid); 3] {
+        let aliases =
+            [Alias::KeyOrPodName(&task.key), Alias::KeyOrPodName(&task.pod_name), Alias::Namespace(&task.namespace)];
+        aliases.map(|alias| (self.hasher.hash_one(alias), task.uid.clone()))
+    }
+
+    fn aliased(&self, alias: &Alias<'_>) -> impl Iterator<Item = &Uid> + use<'_> {
+        let hash = self.hasher.hash_one(alias);
+        self.by_alias.range((hash, Uid::default())..).take_while(move |(other, _)| *other == hash).map(|(_, uid)| uid)
+    }
+
+    /// `None` for no aliases, for too many, and for too many tasks.
+    fn all_aliased<'a>(&self, aliases: impl ExactSizeIterator<Item = Alias<'a>>) -> Option<BTreeSet<&Uid>> {
+        if !(1..=MAX_LOOKUP).contains(&aliases.len()) {
+            return None;
+        }
+        let uids = Vec::from_iter(aliases.flat_map(|alias| self.aliased(&alias)).take(MAX_LOOKUP + 1));
+        (uids.len() <= MAX_LOOKUP).then(|| uids.into_iter().collect())
     }
 }

@@ -63,6 +63,15 @@ impl Options {
     }
 }
 
+/// Where a cluster's informers, timers and store run.
+///
+/// A connection is served by the thread that opened it. With a thread of their own they therefore need their own
+/// `Api`, or other requests would wait while they take in a list.
+pub struct Ingestion {
+    pub api: Api,
+    pub lifecycle: Lifecycle,
+}
+
 pub struct Herd {
     view: View,
     leader: Leader,
@@ -72,14 +81,21 @@ pub struct Herd {
 
 impl Herd {
     /// Starts watching in the background.
-    pub fn start(options: Options, api: Api, leases: Leases, rules: Arc<Rules>, lifecycle: Lifecycle) -> Self {
+    pub fn start(
+        options: Options,
+        ingestion: Ingestion,
+        api: Api,
+        leases: Leases,
+        rules: Arc<Rules>,
+        lifecycle: Lifecycle,
+    ) -> Self {
         let leader = Leader::new(&options, leases, lifecycle.clone());
-        let pod_writer = PodWriter::new(&options.name, api.clone(), lifecycle.clone());
+        let pod_writer = PodWriter::new(&options.name, api, lifecycle);
         stats::start_at_zero(&options.name, &rules);
         let (sender, receiver) = tokio::sync::mpsc::unbounded_channel();
         let runner = Arc::new(Runner::new(options, rules, sender));
         let tail_requests = Some(TailRequests::new(runner.clone(), receiver));
-        lifecycle.spawn(startup::start(runner.clone(), api, lifecycle.clone()));
+        ingestion.lifecycle.spawn(startup::start(runner.clone(), ingestion.api, ingestion.lifecycle.clone()));
         Self { view: View::new(runner), leader, pod_writer, tail_requests }
     }
 

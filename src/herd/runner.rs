@@ -11,8 +11,9 @@ use std::{
 };
 
 use jiff::Timestamp;
-use parking_lot::{RwLock, RwLockReadGuard};
+use parking_lot::{RecursiveRwLock, RecursiveRwLockReadGuard, RecursiveRwLockWriteGuard};
 use tokio::{
+    runtime::{Handle, RuntimeFlavor},
     sync::{Notify, mpsc, watch},
     time::Instant,
 };
@@ -51,7 +52,8 @@ pub(super) struct Runner {
     /// The latest end, in milliseconds, of the tasks that have left the feed.
     pub last_forgotten_end: AtomicI64,
     /// Effects are carried out under this lock, which keeps them in order. Take it before the feed's or `health`.
-    engine: RwLock<Engine>,
+    /// It is recursive, so that a second read never waits behind a writer that waits for the first.
+    engine: RecursiveRwLock<Engine>,
     next_alarm: watch::Sender<Timestamp>,
     /// Its reader takes each request at once, and bounds the work.
     tail_requests: mpsc::UnboundedSender<TailRequest>,
@@ -73,7 +75,7 @@ impl Runner {
             kubernetes_version: OnceLock::new(),
             started_at: options.clock.now(),
             last_forgotten_end: AtomicI64::new(0),
-            engine: RwLock::new(engine),
+            engine: RecursiveRwLock::new(engine),
             next_alarm: watch::Sender::new(Timestamp::MAX),
             options,
             rules,
@@ -87,19 +89,21 @@ impl Runner {
         }
     }
 
-    pub fn engine(&self) -> RwLockReadGuard<'_, Engine> {
-        self.engine.read()
+    pub fn engine(&self) -> RecursiveRwLockReadGuard<'_, Engine> {
+        self.engine.try_read().unwrap_or_else(|| wait_for_lock(|| self.engine.read()))
     }
 
     /// Calls `input` with the engine and the time, and carries out the effects that it returns.
     pub fn step(&self, input: impl FnOnce(&mut Engine, Timestamp) -> Vec<Effect>) {
-        let mut engine = self.engine.write();
+        let mut engine = self.engine.try_write().unwrap_or_else(|| wait_for_lock(|| self.engine.write()));
         let effects = input(&mut engine, self.options.clock.now());
         // Whoever hears that podherd is synced reads the feed at once, so the feed comes first.
         let has_health_changed = effects.iter().any(|effect| matches!(effect, Effect::HealthChanged));
         for effect in effects {
             self.carry_out(effect, &engine);
         }
+        // Whoever has borrowed the health may be waiting to read the engine.
+        let engine = RecursiveRwLockWriteGuard::downgrade(engine);
         if has_health_changed {
             self.health.send_replace(engine.health().clone());
         }
@@ -180,6 +184,15 @@ impl Runner {
             }
             Change::Evidence(_) => {}
         }
+    }
+}
+
+/// A large list holds the engine's lock for seconds, so a serving thread first hands its other tasks to another.
+fn wait_for_lock<T>(lock: impl FnOnce() -> T) -> T {
+    if Handle::try_current().is_ok_and(|runtime| runtime.runtime_flavor() == RuntimeFlavor::MultiThread) {
+        tokio::task::block_in_place(lock)
+    } else {
+        lock()
     }
 }
 

@@ -3,8 +3,9 @@
 use std::sync::{Arc, atomic::Ordering};
 
 use jiff::Timestamp;
-use parking_lot::{MappedRwLockReadGuard, RwLockReadGuard};
+use parking_lot::{MappedRecursiveRwLockReadGuard, RecursiveRwLockReadGuard};
 use tokio::{sync::watch, time::Instant};
+use tokio_util::sync::CancellationToken;
 
 use super::{Changes, runner::Runner};
 use crate::{
@@ -69,8 +70,8 @@ impl View {
     }
 
     /// Locks the cache for reading. That holds up the informers, so keep it short.
-    pub fn cache(&self) -> MappedRwLockReadGuard<'_, Cache> {
-        RwLockReadGuard::map(self.0.engine(), Engine::cache)
+    pub fn cache(&self) -> MappedRecursiveRwLockReadGuard<'_, Cache> {
+        RecursiveRwLockReadGuard::map(self.0.engine(), Engine::cache)
     }
 
     pub fn health(&self) -> watch::Receiver<Health> {
@@ -136,8 +137,8 @@ impl View {
     }
 
     /// Up to `limit` published tasks or Jobs that match and whose UID comes after `after`.
-    pub fn page(&self, kind: Kind, filter: &Filter, after: &str, limit: usize) -> Vec<Arc<Snapshot>> {
-        self.feed(kind).page(filter, after, limit)
+    pub async fn page(&self, kind: Kind, filter: &Filter, after: &str, limit: usize) -> Vec<Arc<Snapshot>> {
+        self.feed(kind).page(filter, after, limit).await
     }
 
     pub fn subscribe(&self, kind: Kind, filter: Arc<Filter>, resume: Option<Token>) -> Subscription {
@@ -149,23 +150,30 @@ impl View {
         self.0.engine().unpublished(kind).any(|task| is_it(task))
     }
 
+    /// The tasks whose verdict is waiting for the store.
+    pub fn unpublished_tasks(&self) -> Vec<Arc<Snapshot>> {
+        self.0.engine().unpublished(Kind::Task).cloned().collect()
+    }
+
     /// Sets a search up, within the watched namespaces. Only one with a time filter reads the store.
-    pub async fn search(&self, mut criteria: Criteria) -> Result<Search> {
+    pub async fn search(&self, mut criteria: Criteria, abandoned: CancellationToken) -> Result<Search> {
         if criteria.namespaces.is_empty() {
             criteria.namespaces = self.namespaces().iter().map(Into::into).collect();
         }
         let store = self.0.store.get().filter(|_| criteria.ended.is_some()).cloned();
         if store.is_some() && self.has_shared_store() {
-            return Ok(Search { criteria, in_memory: Vec::new(), store });
+            return Ok(Search { criteria, in_memory: Vec::new(), store, abandoned });
         }
         // Where a shared store is down, what is in memory has to do, as for a watch.
         let _ = self.catch_up_with_store().await;
-        let in_memory = self.0.feed.all();
+        let scope =
+            Filter { namespaces: criteria.namespaces.clone(), keys: criteria.keys.clone(), ..Filter::default() };
+        let in_memory = self.0.feed.page(&scope, "", usize::MAX).await;
         // A task leaves the memory a moment before it is written to the history.
         if store.is_some() {
             self.await_store_round().await?;
         }
-        Ok(Search { criteria, in_memory, store })
+        Ok(Search { criteria, in_memory, store, abandoned })
     }
 
     /// Tasks that ended before this may have been forgotten, or never seen.

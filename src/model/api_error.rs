@@ -14,7 +14,9 @@ pub enum ApiError {
     #[error("the API server sent {0}")]
     Malformed(String),
     /// The request was not sent.
-    #[error("podherd is at its limit of {per_second} API server requests a second (limits.api_requests_per_second)")]
+    #[error(
+        "podherd is at its limit of {per_second} API server requests a second (limits.api_requests_per_second, of which one caller gets half)"
+    )]
     RateLimited { per_second: u32 },
     /// The request was not sent, and counts as forbidden.
     #[error(transparent)]

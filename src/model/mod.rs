@@ -6,6 +6,7 @@ mod drain_policy;
 mod features;
 mod job;
 mod manifest;
+mod matcher;
 mod names;
 mod objects;
 pub mod packing;
@@ -27,6 +28,7 @@ pub use self::{
     features::{Feature, Features, SwitchedOff},
     job::*,
     manifest::{Launch, Manifest},
+    matcher::LabelMatcher,
     names::*,
     objects::*,
     pairs::Pairs,

@@ -22,6 +22,14 @@ impl Pairs {
         self.entries().map(|(key, value)| (text(key), text(value)))
     }
 
+    pub fn len(&self) -> usize {
+        self.entries().count()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn get(&self, key: &str) -> Option<&str> {
         self.entries().find(|(candidate, _)| *candidate == key.as_bytes()).map(|(_, value)| text(value))
     }

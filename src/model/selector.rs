@@ -33,6 +33,10 @@ impl Selector {
         Vec::from_iter(BTreeSet::from_iter(terms)).join(",")
     }
 
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|requirement| requirement.key.as_str())
+    }
+
     pub fn matches(&self, labels: &Pairs) -> bool {
         self.0.iter().all(|Requirement { key, test }| test.passes(labels.get(key)))
     }

@@ -3,7 +3,7 @@ use std::{collections::BTreeSet, ops::Range};
 use super::Facts;
 use crate::{
     api::{Fault, TaskState},
-    model::{Selector, Text},
+    model::{LabelMatcher, Text},
 };
 
 /// Which tasks a search covers. An empty part passes all.
@@ -17,7 +17,7 @@ pub struct Criteria {
     pub reasons: BTreeSet<Text>,
     pub states: BTreeSet<TaskState>,
     pub faults: BTreeSet<Fault>,
-    pub selector: Selector,
+    pub selector: LabelMatcher,
     pub is_stuck: Option<bool>,
     /// In milliseconds. With it, only ended tasks match, and the search reaches into the history.
     pub ended: Option<Range<i64>>,
@@ -51,6 +51,6 @@ impl Criteria {
     }
 
     pub fn reads_labels(&self) -> bool {
-        !self.selector.0.is_empty()
+        !self.selector.is_empty()
     }
 }

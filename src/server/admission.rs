@@ -1,6 +1,9 @@
 //! The checks that every call passes, and that an open stream goes on passing.
 
 use std::{
+    fmt::Debug,
+    io::Write,
+    net::SocketAddr,
     pin::pin,
     sync::{Arc, LazyLock},
     time::Duration,
@@ -9,19 +12,23 @@ use std::{
 use futures::{StreamExt, stream::BoxStream};
 use prometheus_client::metrics::{counter::Counter, family::Family};
 use tokio::time::{Instant, MissedTickBehavior};
-use tonic::{Request, Status};
+use tonic::{Code, Request, Response, Status};
 
 use super::{
     access::{Call, Credentials, Effect, Guard},
-    quota::Permit,
+    intake::Account,
+    quota::{Caller, Permit},
     service::{Cluster, Service},
 };
 use crate::{
-    cluster::{Right, User},
+    cluster::{Requester, Right, User},
     error::{Error, Result, Steps},
     metrics,
     model::shorten,
 };
+
+/// How much of a request goes into the audit log.
+const AUDITED_BYTES: usize = 2048;
 
 static CALLS: LazyLock<Family<[(&str, &str); 1], Counter>> =
     LazyLock::new(|| metrics::register("calls", "gRPC calls received", Family::default()));
@@ -30,11 +37,40 @@ pub fn declare_metrics() {
     LazyLock::force(&CALLS);
 }
 
+pub fn count_call(call: &'static str) {
+    CALLS.get_or_create(&[("call", call)]).inc();
+}
+
+/// Writes a call's line in the audit log.
+pub fn audit(
+    call: &str,
+    caller: Option<&str>,
+    peer: Option<SocketAddr>,
+    request: Option<&dyn Debug>,
+    refusal: Option<&Error>,
+) {
+    let beginning = |request| {
+        // Formatting stops with an error when the buffer is full.
+        let mut buffer = std::io::Cursor::new([0; AUDITED_BYTES + 1]);
+        let _ = write!(buffer, "{request:?}");
+        shorten(&String::from_utf8_lossy(&buffer.get_ref()[..buffer.position() as usize]), AUDITED_BYTES).into_owned()
+    };
+    tracing::info!(
+        target: "audit",
+        call,
+        caller,
+        peer = peer.map(|peer| peer.to_string()),
+        request = request.map(beginning),
+        refused = refusal.map(|error| shorten(&error.message, 512).into_owned()),
+        "call"
+    );
+}
+
 /// An admitted call.
 pub struct Pass<'a> {
     pub cluster: &'a Cluster,
-    /// The user's name, or without authentication the caller's IP address.
-    pub caller: String,
+    pub caller: Caller,
+    account: Account,
     grant: Option<Grant>,
     /// Held for as long as the pass is.
     pub mutation: Option<Permit>,
@@ -44,6 +80,7 @@ pub struct Pass<'a> {
 struct Grant {
     guard: Guard,
     credentials: Credentials,
+    peer: Option<SocketAddr>,
     user: Arc<User>,
     rights: Vec<Right>,
 }
@@ -56,15 +93,22 @@ impl Pass<'_> {
             None => Ok(true),
         }
     }
+
+    /// For an answer that can be large. It counts against the caller's memory until the caller has read it.
+    pub fn answer<T: prost::Message>(&self, message: T) -> Result<Response<T>, Status> {
+        self.account.hold(message.encoded_len())?;
+        Ok(message.into())
+    }
 }
 
 impl Grant {
     async fn check_again(&self) -> Result<()> {
-        let checked =
-            async { self.guard.authorize(&self.guard.authenticate(&self.credentials).await?, &self.rights).await };
+        let checked = Requester { caller: self.user.name.as_str().into(), is_urgent: false }.run(async {
+            self.guard.authorize(&self.guard.authenticate(&self.credentials, self.peer).await?, &self.rights).await
+        });
         // The stream was fine, so its client should come back.
-        checked.await.map_err(|error| match error.code {
-            tonic::Code::ResourceExhausted => Error::unavailable("CANNOT_CHECK_ACCESS", error),
+        Box::pin(checked).await.map_err(|error| match error.code {
+            Code::ResourceExhausted => Error::unavailable("CANNOT_CHECK_ACCESS", error),
             _ => error,
         })
     }
@@ -72,7 +116,9 @@ impl Grant {
 
 impl Service {
     pub(super) async fn admit<Q: Call>(&self, request: Request<Q>) -> Result<(Pass<'_>, Q)> {
-        CALLS.get_or_create(&[("call", Q::NAME)]).inc();
+        let account = request.extensions().get::<Account>().cloned();
+        let account =
+            account.ok_or_else(|| Error::new(Code::Internal, "INTERNAL", "the call has skipped the intake"))?;
         let peer = request.remote_addr();
         let credentials = Credentials::of(&request);
         let request = request.into_inner();
@@ -83,24 +129,24 @@ impl Service {
             let mut grant = None;
             if let Some(guard) = &cluster.as_ref().map_or(&self.clusters[0], |cluster| cluster).guard {
                 let credentials = credentials?;
-                let user = user.insert(guard.authenticate(&credentials).await?).clone();
+                let user = user.insert(guard.authenticate(&credentials, peer).await?).clone();
                 let rights = request.rights(cluster.clone()?.view.namespaces());
                 guard.authorize(&user, &rights).await?;
-                grant = Some(Grant { guard: guard.clone(), credentials, user, rights });
+                grant = Some(Grant { guard: guard.clone(), credentials, peer, user, rights });
             }
             let cluster = cluster?;
             for feature in Q::FEATURES {
                 cluster.view.features().require(*feature)?;
             }
             let mutation = match request.effect() {
-                Effect::Changes if self.config.read_only => {
+                Effect::Changes | Effect::Cancels if self.config.read_only => {
                     return Err(Error::precondition(
                         "READ_ONLY",
                         format!("this podherd is read-only and refuses {}", Q::NAME),
                     ));
                 }
-                Effect::Changes | Effect::Rehearses => Some(self.quotas.mutation()?),
-                Effect::Reads => None,
+                Effect::Changes | Effect::Rehearses => Some(self.quotas.mutation(&account.caller)?),
+                Effect::Reads | Effect::Cancels => None,
             };
             Ok((cluster, grant, mutation))
         };
@@ -108,20 +154,13 @@ impl Service {
 
         let user = user.as_ref().map(|user| &*user.name);
         let refusal = checked.as_ref().err();
-        if request.effect() != Effect::Reads || refusal.is_some() {
-            tracing::info!(
-                target: "audit",
-                call = Q::NAME,
-                caller = user,
-                peer = peer.map(|peer| peer.to_string()),
-                request = (request.effect() != Effect::Reads).then(|| shorten(&format!("{request:?}"), 2048).into_owned()),
-                refused = refusal.map(|error| shorten(&error.message, 512).into_owned()),
-                "call"
-            );
+        if request.effect() != Effect::Reads {
+            audit(Q::NAME, user, peer, Some(&request), refusal);
+        } else if refusal.is_some() {
+            audit(Q::NAME, user, peer, None, refusal);
         }
         let (cluster, grant, mutation) = checked?;
-        let caller = user.map(String::from).or(peer.map(|peer| peer.ip().to_string())).unwrap_or_default();
-        Ok((Pass { cluster, caller, grant, mutation }, request))
+        Ok((Pass { cluster, caller: account.caller.clone(), account, grant, mutation }, request))
     }
 
     /// Opens a stream within the limits. It ends when the caller loses access, and at shutdown with UNAVAILABLE.

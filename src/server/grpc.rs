@@ -1,6 +1,6 @@
 //! The gRPC services, and serving them on a socket.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use futures::FutureExt;
 use tokio::net::TcpListener;
@@ -12,11 +12,15 @@ use tonic::{
 use tonic_health::{ServingStatus, server::HealthReporter};
 
 use super::{
-    Cluster, Config, Limits, PodLifecycleServiceServer, Readiness, Tls, admission, quota::Quotas, service::Service,
+    Cluster, Config, Limits, PodLifecycleServiceServer, Readiness, Tls, admission, intake, quota::Quotas,
+    service::Service,
 };
 use crate::{api::DESCRIPTORS, error, lifecycle::Lifecycle};
 
 const KEEPALIVE: Duration = Duration::from_secs(30);
+/// Health and reflection need no credentials, and their requests hold only a name.
+const PUBLIC_REQUEST_BYTES: usize = 4 << 10;
+const FORGET_CALLERS_AFTER: Duration = Duration::from_secs(600);
 
 /// podherd's service for `clusters`, of which the first is the default one, with health and reflection.
 pub async fn routes(clusters: Vec<Cluster>, config: Config, readiness: Readiness) -> anyhow::Result<Routes> {
@@ -35,11 +39,13 @@ pub async fn routes(clusters: Vec<Cluster>, config: Config, readiness: Readiness
             .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
     };
     let request_bytes = config.limits.request_bytes.get();
-    let service = Service { clusters, quotas: Quotas::new(&config.limits), config, lifecycle };
-    Ok(Routes::new(health)
-        .add_service(reflection().build_v1()?)
-        .add_service(reflection().build_v1alpha()?)
-        .add_service(PodLifecycleServiceServer::new(service).max_decoding_message_size(request_bytes)))
+    let turns = moka::future::Cache::builder().time_to_idle(FORGET_CALLERS_AFTER).build();
+    let service = Arc::new(Service { clusters, quotas: Quotas::new(&config.limits), turns, config, lifecycle });
+    let routes = Routes::new(health.max_decoding_message_size(PUBLIC_REQUEST_BYTES))
+        .add_service(reflection().build_v1()?.max_decoding_message_size(PUBLIC_REQUEST_BYTES))
+        .add_service(reflection().build_v1alpha()?.max_decoding_message_size(PUBLIC_REQUEST_BYTES))
+        .add_service(PodLifecycleServiceServer::from_arc(service.clone()).max_decoding_message_size(request_bytes));
+    Ok(routes.into_axum_router().layer(axum::middleware::from_fn_with_state(service, intake::receive)).into())
 }
 
 /// Serves `routes` in the background until podherd shuts down.

@@ -18,7 +18,7 @@ pub async fn get(cluster: &Cluster, request: GetJobRequest) -> Result<GetJobResp
     Ok(GetJobResponse { job: Some(job.job()) })
 }
 
-pub fn list(view: &View, request: &ListJobsRequest, limits: &Limits) -> Result<ListJobsResponse> {
+pub async fn list(view: &View, request: &ListJobsRequest, limits: &Limits) -> Result<ListJobsResponse> {
     let mut filter = filter(&request.namespaces, &request.label_selector, &request.names, view, limits)?;
     if !request.cron_job.is_empty() {
         check_dns_subdomain(&request.cron_job).map_err(|problem| Error::invalid("cron_job", problem))?;
@@ -27,7 +27,7 @@ pub fn list(view: &View, request: &ListJobsRequest, limits: &Limits) -> Result<L
     let page = paging::read(request.page_size, &request.page_token, Order::ByUid)?;
     view.health().borrow().require_jobs()?;
 
-    let found = view.page(Kind::Job, &filter, paging::uid_before(&page), page.limit);
+    let found = view.page(Kind::Job, &filter, paging::uid_before(&page), page.limit).await;
     let (jobs, next_page_token) = paging::cut(&found, &page);
     Ok(ListJobsResponse { jobs: jobs.iter().map(|job| job.job()).collect(), next_page_token })
 }

@@ -27,6 +27,12 @@ pub struct Limits {
     pub diagnoses: NonZeroUsize,
     pub diagnoses_per_caller: NonZeroUsize,
     pub concurrent_mutations: NonZeroUsize,
+    /// Half of `concurrent_mutations` if unset.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub concurrent_mutations_per_caller: Option<NonZeroUsize>,
+    /// The memory for the requests of open calls and streams, and for answers that have yet to be read.
+    pub call_bytes: NonZeroUsize,
+    pub call_bytes_per_caller: NonZeroUsize,
     pub api_requests_per_second: NonZeroU32,
     /// The size of each cluster's log of changes, and so how far a subscriber can fall behind.
     pub log_bytes: NonZeroUsize,
@@ -34,6 +40,12 @@ pub struct Limits {
 
 const fn size(value: usize) -> NonZeroUsize {
     NonZeroUsize::MIN.saturating_add(value - 1)
+}
+
+impl Limits {
+    pub fn mutations_of_one_caller(&self) -> NonZeroUsize {
+        self.concurrent_mutations_per_caller.unwrap_or(size(self.concurrent_mutations.get().div_ceil(2)))
+    }
 }
 
 impl Default for Limits {
@@ -53,6 +65,9 @@ impl Default for Limits {
             diagnoses: size(8),
             diagnoses_per_caller: size(2),
             concurrent_mutations: size(512),
+            concurrent_mutations_per_caller: None,
+            call_bytes: size(256 << 20),
+            call_bytes_per_caller: size(64 << 20),
             api_requests_per_second: NonZeroU32::MIN.saturating_add(500 - 1),
             log_bytes: size(8 << 20),
         }

@@ -1,4 +1,4 @@
-//! Counting what is open, and refusing what is past its limit.
+//! Counting what is open, and refusing what is past its limit. Each caller has a share of each limit.
 
 use std::{collections::HashMap, num::NonZeroUsize, sync::Arc};
 
@@ -7,89 +7,102 @@ use parking_lot::Mutex;
 use super::Limits;
 use crate::error::{Error, Result};
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-enum Counter {
-    /// By the name of its limit: of all callers, and of one.
-    All(&'static str),
-    Caller(&'static str, String),
-    Mutations,
-}
+/// The user's name, or without authentication the caller's IP address.
+pub type Caller = Arc<str>;
 
 #[derive(Clone)]
 pub struct Quotas {
-    limits: Limits,
-    open: Arc<Mutex<HashMap<Counter, usize>>>,
+    limits: Arc<Limits>,
+    /// By the limit's key, and the caller. `None` stands for all callers.
+    used: Arc<Mutex<HashMap<(&'static str, Option<Caller>), usize>>>,
 }
 
 /// Counts until it is dropped.
 pub struct Permit {
-    counter: Counter,
-    open: Arc<Mutex<HashMap<Counter, usize>>>,
+    quotas: Quotas,
+    key: &'static str,
+    caller: Caller,
+    amount: usize,
+}
+
+/// One limit, by its key under `limits`.
+struct Limit {
+    key: &'static str,
+    what: &'static str,
+    of_all: NonZeroUsize,
+    of_caller: NonZeroUsize,
 }
 
 impl Quotas {
     pub fn new(limits: &Limits) -> Self {
-        Self { limits: limits.clone(), open: Arc::default() }
+        Self { limits: Arc::new(limits.clone()), used: Arc::default() }
     }
 
-    pub fn stream(&self, caller: &str) -> Result<[Permit; 2]> {
-        self.take_share(caller, "open streams", "streams", self.limits.streams, self.limits.streams_per_caller)
+    pub fn stream(&self, caller: &Caller) -> Result<Permit> {
+        let Limits { streams: of_all, streams_per_caller: of_caller, .. } = *self.limits;
+        self.take(caller, 1, Limit { key: "streams", what: "open streams", of_all, of_caller })
     }
 
-    pub fn log_stream(&self, caller: &str) -> Result<[Permit; 2]> {
-        self.take_share(caller, "open logs", "log_streams", self.limits.log_streams, self.limits.log_streams_per_caller)
+    pub fn log_stream(&self, caller: &Caller) -> Result<Permit> {
+        let Limits { log_streams: of_all, log_streams_per_caller: of_caller, .. } = *self.limits;
+        self.take(caller, 1, Limit { key: "log_streams", what: "open logs", of_all, of_caller })
     }
 
-    pub fn search(&self, caller: &str) -> Result<[Permit; 2]> {
-        self.take_share(caller, "searches at once", "searches", self.limits.searches, self.limits.searches_per_caller)
+    pub fn search(&self, caller: &Caller) -> Result<Permit> {
+        let Limits { searches: of_all, searches_per_caller: of_caller, .. } = *self.limits;
+        self.take(caller, 1, Limit { key: "searches", what: "searches at once", of_all, of_caller })
     }
 
-    pub fn roll_start(&self, caller: &str) -> Result<[Permit; 2]> {
-        let Limits { roll_starts, roll_starts_per_caller, .. } = self.limits;
-        self.take_share(caller, "rolls to start at once", "roll_starts", roll_starts, roll_starts_per_caller)
+    pub fn roll_start(&self, caller: &Caller) -> Result<Permit> {
+        let Limits { roll_starts: of_all, roll_starts_per_caller: of_caller, .. } = *self.limits;
+        self.take(caller, 1, Limit { key: "roll_starts", what: "rolls to start at once", of_all, of_caller })
     }
 
-    pub fn diagnosis(&self, caller: &str) -> Result<[Permit; 2]> {
-        let Limits { diagnoses, diagnoses_per_caller, .. } = self.limits;
-        self.take_share(caller, "diagnoses at once", "diagnoses", diagnoses, diagnoses_per_caller)
+    pub fn diagnosis(&self, caller: &Caller) -> Result<Permit> {
+        let Limits { diagnoses: of_all, diagnoses_per_caller: of_caller, .. } = *self.limits;
+        self.take(caller, 1, Limit { key: "diagnoses", what: "diagnoses at once", of_all, of_caller })
     }
 
-    pub fn mutation(&self) -> Result<Permit> {
-        self.take(Counter::Mutations, self.limits.concurrent_mutations.get(), || {
-            "changes at once (limits.concurrent_mutations)".into()
-        })
+    pub fn mutation(&self, caller: &Caller) -> Result<Permit> {
+        let (of_all, of_caller) = (self.limits.concurrent_mutations, self.limits.mutations_of_one_caller());
+        self.take(caller, 1, Limit { key: "concurrent_mutations", what: "changes at once", of_all, of_caller })
     }
 
-    fn take_share(
-        &self,
-        caller: &str,
-        what: &str,
-        key: &'static str,
-        of_all: NonZeroUsize,
-        of_caller: NonZeroUsize,
-    ) -> Result<[Permit; 2]> {
-        let describe = || format!("{what} for each caller (limits.{key}_per_caller)");
-        let own = self.take(Counter::Caller(key, caller.into()), of_caller.get(), describe)?;
-        Ok([own, self.take(Counter::All(key), of_all.get(), || format!("{what} (limits.{key})"))?])
+    pub fn memory(&self, caller: &Caller, bytes: usize) -> Result<Permit> {
+        let Limits { call_bytes, call_bytes_per_caller, request_bytes, .. } = *self.limits;
+        // A request of the largest size has to fit.
+        let least = request_bytes.saturating_mul(NonZeroUsize::MIN.saturating_add(3));
+        let (of_all, of_caller) = (call_bytes.max(least), call_bytes_per_caller.max(least));
+        self.take(caller, bytes, Limit { key: "call_bytes", what: "bytes of memory for open calls", of_all, of_caller })
     }
 
-    fn take(&self, counter: Counter, limit: usize, what: impl FnOnce() -> String) -> Result<Permit> {
-        let mut open = self.open.lock();
-        let count = open.entry(counter.clone()).or_default();
-        if *count >= limit {
-            return Err(Error::over_limit(format!("podherd allows {limit} {}", what())));
+    fn take(&self, caller: &Caller, amount: usize, Limit { key, what, of_all, of_caller }: Limit) -> Result<Permit> {
+        let mut used = self.used.lock();
+        let is_past =
+            |whose, limit: NonZeroUsize| used.get(&(key, whose)).unwrap_or(&0).saturating_add(amount) > limit.get();
+        if is_past(Some(caller.clone()), of_caller) {
+            return Err(Error::over_limit(format!(
+                "podherd allows {of_caller} {what} for each caller (limits.{key}_per_caller)"
+            )));
         }
-        *count += 1;
-        Ok(Permit { counter, open: self.open.clone() })
+        if is_past(None, of_all) {
+            return Err(Error::over_limit(format!("podherd allows {of_all} {what} (limits.{key})")));
+        }
+        for whose in [Some(caller.clone()), None] {
+            *used.entry((key, whose)).or_default() += amount;
+        }
+        Ok(Permit { quotas: self.clone(), key, caller: caller.clone(), amount })
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        let mut open = self.open.lock();
-        match open.get_mut(&self.counter) {
-            Some(count @ 2..) => *count -= 1,
-            _ => drop(open.remove(&self.counter)),
+        let mut used = self.quotas.used.lock();
+        for counter in [(self.key, Some(self.caller.clone())), (self.key, None)] {
+            match used.get_mut(&counter) {
+                Some(amount) if *amount > self.amount => *amount -= self.amount,
+                _ => drop(used.remove(&counter)),
+            }
         }
     }
 }

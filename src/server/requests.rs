@@ -30,7 +30,7 @@ pub fn filter(fields: &FilterFields<'_>, view: &View, limits: &Limits) -> Result
         check_profile("profiles", profile, view)?;
     }
     let keys = set("keys", fields.keys, limits)?;
-    let selector = selector("label_selector", fields.label_selector, limits)?;
+    let selector = selector("label_selector", fields.label_selector, limits)?.into();
     Ok(Filter { namespaces, profiles, keys, selector, ..Filter::default() })
 }
 

@@ -45,7 +45,7 @@ pub async fn list(cluster: &Cluster, request: &ListTasksRequest, limits: &Limits
     let found = if is_search(request) {
         cluster.searcher.page(criteria, page.clone()).await?
     } else {
-        view.page(Kind::Task, &filter, paging::uid_before(&page), page.limit)
+        view.page(Kind::Task, &filter, paging::uid_before(&page), page.limit).await
     };
     let (tasks, next_page_token) = paging::cut(&found, &page);
     Ok(ListTasksResponse { tasks: tasks.iter().map(|task| task.task()).collect(), next_page_token, complete_since })

@@ -2,12 +2,17 @@
 
 use std::sync::Arc;
 
-use futures::{StreamExt, stream::BoxStream};
+use futures::{FutureExt, StreamExt, stream::BoxStream};
 use tonic::{Request, Response, Status};
 
 use super::{
-    Config, PodLifecycleService, access::Guard, admission::Pass, drains, info, jobs, quota::Quotas, requests, searches,
-    sidecars, tasks, watch::Watch,
+    Config, PodLifecycleService,
+    access::Guard,
+    admission::Pass,
+    drains, info, jobs,
+    quota::{Caller, Quotas},
+    requests, searches, sidecars, tasks,
+    watch::Watch,
 };
 use crate::{
     actions::{Jobs, Killer, LogReader, Lookup, MissingKeys, Searcher},
@@ -41,6 +46,8 @@ pub struct Service {
     pub clusters: Vec<Cluster>,
     pub config: Config,
     pub quotas: Quotas,
+    /// Each caller's calls take turns at running.
+    pub turns: moka::future::Cache<Caller, Arc<tokio::sync::Mutex<()>>>,
     pub lifecycle: Lifecycle,
 }
 
@@ -87,19 +94,19 @@ impl PodLifecycleService for Service {
         {
             found.events.clear();
         }
-        Ok(found.into())
+        pass.answer(found)
     }
 
     async fn list_tasks(&self, request: Request<ListTasksRequest>) -> Reply<ListTasksResponse> {
         let (pass, request) = self.admit(request).await?;
         let _permits = searches::is_search(&request).then(|| self.quotas.search(&pass.caller)).transpose()?;
-        Ok(searches::list(pass.cluster, &request, &self.config.limits).await?.into())
+        pass.answer(searches::list(pass.cluster, &request, &self.config.limits).await?)
     }
 
     async fn summarize_tasks(&self, request: Request<SummarizeTasksRequest>) -> Reply<SummarizeTasksResponse> {
         let (pass, request) = self.admit(request).await?;
         let _permits = self.quotas.search(&pass.caller)?;
-        Ok(searches::summarize(pass.cluster, request, &self.config.limits).await?.into())
+        pass.answer(searches::summarize(pass.cluster, request, &self.config.limits).await?)
     }
 
     async fn get_task_logs(&self, request: Request<GetTaskLogsRequest>) -> Reply<Stream<GetTaskLogsResponse>> {
@@ -124,7 +131,7 @@ impl PodLifecycleService for Service {
 
     async fn list_jobs(&self, request: Request<ListJobsRequest>) -> Reply<ListJobsResponse> {
         let (pass, request) = self.admit(request).await?;
-        Ok(jobs::list(&pass.cluster.view, &request, &self.config.limits)?.into())
+        pass.answer(jobs::list(&pass.cluster.view, &request, &self.config.limits).await?)
     }
 
     async fn kill_job(&self, request: Request<KillJobRequest>) -> Reply<KillJobResponse> {
@@ -154,7 +161,7 @@ impl PodLifecycleService for Service {
         let (mut pass, request) = self.admit(request).await?;
         // A caller may follow a drain for hours, so only its start counts as a change.
         let _starting = pass.mutation.take();
-        let drain = drains::drain(&pass.cluster.drains, request, forcing(&pass).await?);
+        let drain = drains::drain(&pass.cluster.drains, request, forcing(&pass).await?).boxed();
         Ok(self.stream(pass, drain).await?.into())
     }
 
@@ -162,13 +169,13 @@ impl PodLifecycleService for Service {
         let (mut pass, request) = self.admit(request).await?;
         let _starting = (pass.mutation.take(), self.quotas.roll_start(&pass.caller)?);
         requests::set("nodes", &request.nodes, &self.config.limits)?;
-        let roll = drains::roll(&pass.cluster.drains, request, forcing(&pass).await?);
+        let roll = drains::roll(&pass.cluster.drains, request, forcing(&pass).await?).boxed();
         Ok(self.stream(pass, roll).await?.into())
     }
 
     async fn list_drains(&self, request: Request<ListDrainsRequest>) -> Reply<ListDrainsResponse> {
         let (pass, _) = self.admit(request).await?;
-        Ok(drains::list(&pass.cluster.drains).await?.into())
+        pass.answer(drains::list(&pass.cluster.drains).await?)
     }
 
     async fn cancel_drain(&self, request: Request<CancelDrainRequest>) -> Reply<CancelDrainResponse> {

@@ -11,8 +11,6 @@ use crate::{
     task::Kind,
 };
 
-const MAX_EVENTS: usize = 200;
-
 pub async fn get(cluster: &Cluster, request: GetTaskRequest) -> Result<GetTaskResponse> {
     let GetTaskRequest { namespace, profile, uid, key, pod_name, .. } = request;
     let query = requests::checked_query(Query { namespace, profile, uid, key, pod_name }, &cluster.view)?;
@@ -21,7 +19,7 @@ pub async fn get(cluster: &Cluster, request: GetTaskRequest) -> Result<GetTaskRe
         Some(task) => cluster.view.cache().warnings_of(&task.namespace, &task.uid),
         None => Vec::new(),
     };
-    let events = events[events.len().saturating_sub(MAX_EVENTS)..].iter().map(|event| event.as_ref().into());
+    let events = events.iter().map(|event| event.as_ref().into());
     Ok(GetTaskResponse { task: task.map(|task| task.task()), events: events.collect() })
 }
 

@@ -104,8 +104,8 @@ impl Watch {
                     Some(()) = liveness.next() => events.push(heartbeat(&health.borrow())),
                     _ = ticks.tick() => events.push(heartbeat(&health.borrow())),
                     keys = &mut missing => events.extend(keys.into_iter().map(|key| Event::Missing(Missing { key }))),
-                    () = tokio::task::coop::consume_budget(), if has_more => {}
-                    () = subscription.changed() => {}
+                    () = tokio::task::yield_now(), if has_more => {}
+                    () = subscription.changed(), if !has_more => {}
                 }
             }
         };

@@ -73,7 +73,6 @@ impl Sidecars {
         };
         let mut found = Vec::new();
         for pod in pods {
-            // The server has one thread.
             tokio::task::consume_budget().await;
             if self.view.task_status(&pod) != TaskStatus::NotATask && self.has_any_to_stop(&pod) {
                 found.push((plan::require_work_done(&pod, &self.view.roles(&pod)).is_ok(), pod));

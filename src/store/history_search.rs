@@ -5,7 +5,11 @@ use std::{ops::Bound, sync::Arc};
 use foldhash::HashSet;
 use redb::{ReadTransaction, ReadableTable, TableDefinition, TableError};
 
-use super::{history::TASKS, row};
+use super::{
+    history::TASKS,
+    row,
+    searching::{ROWS_BETWEEN_CHECKS, Search},
+};
 use crate::{
     api::{Fault, TaskState},
     model::{Pairs, Uid},
@@ -45,10 +49,11 @@ pub struct HistorySearch(pub(super) ReadTransaction);
 
 impl HistorySearch {
     /// Counts the matching tasks, except those in `counted`.
-    pub fn count(&self, criteria: &Criteria, counted: &HashSet<Uid>, tally: &mut Tally) -> Result<(), redb::Error> {
+    pub fn count(&self, search: &Search, counted: &HashSet<Uid>, tally: &mut Tally) -> Result<(), redb::Error> {
+        let criteria = &search.criteria;
         let reads_labels = criteria.reads_labels() || tally.reads_labels();
         for succeeded in outcomes(criteria) {
-            self.scan(succeeded, criteria, None, reads_labels, |task| {
+            self.scan(succeeded, search, None, reads_labels, |task| {
                 if !counted.contains(task.uid) {
                     tally.add(task);
                 }
@@ -59,11 +64,12 @@ impl HistorySearch {
     }
 
     /// At least the tasks that belong on the page, each with its end, in any order.
-    pub fn candidates(&self, criteria: &Criteria, page: &Page) -> Result<Vec<(i64, Arc<Snapshot>)>, redb::Error> {
+    pub fn candidates(&self, search: &Search, page: &Page) -> Result<Vec<(i64, Arc<Snapshot>)>, redb::Error> {
+        let criteria = &search.criteria;
         let mut found = Vec::new();
         for succeeded in outcomes(criteria) {
             let mut keys = Vec::new();
-            self.scan(succeeded, criteria, Some(page), criteria.reads_labels(), |task| {
+            self.scan(succeeded, search, Some(page), criteria.reads_labels(), |task| {
                 if page.may_hold(task) {
                     keys.push((task.time, task.uid.to_owned()));
                 }
@@ -88,7 +94,7 @@ impl HistorySearch {
     fn scan(
         &self,
         succeeded: bool,
-        criteria: &Criteria,
+        Search { criteria, abandoned, .. }: &Search,
         page: Option<&Page>,
         reads_labels: bool,
         mut visit: impl FnMut(&Facts<'_>) -> bool,
@@ -111,7 +117,12 @@ impl HistorySearch {
         let bounds = (Bound::Included((succeeded, ended.start, "")), Bound::Excluded((succeeded, ended.end, "")));
         let mut entries = table.range(bounds)?;
         let mut labels = Pairs::default();
+        let mut rows = 0;
         while let Some(entry) = if is_reversed { entries.next_back() } else { entries.next() } {
+            rows += 1;
+            if rows % ROWS_BETWEEN_CHECKS == 0 && abandoned.is_cancelled() {
+                break;
+            }
             let (stored_key, stored_value) = entry?;
             let (_, time, uid) = stored_key.value();
             let (state, fault, run_time, namespace, pod_name, profile, key, node, reason, encoded_labels) =

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use foldhash::HashSet;
+use tokio_util::sync::CancellationToken;
 
 use super::{Backend, Error, Kind, blocking};
 use crate::{
@@ -11,13 +12,18 @@ use crate::{
     task::Snapshot,
 };
 
-/// Where the tasks of one search are. It runs away from the thread that serves.
+/// How often a search looks whether it has been abandoned.
+pub(super) const ROWS_BETWEEN_CHECKS: usize = 1024;
+
+/// Where the tasks of one search are. It runs away from the threads that serve.
 pub struct Search {
     pub criteria: Criteria,
     /// The published tasks. Every other that the search should find is in `store` by now.
     pub in_memory: Vec<Arc<Snapshot>>,
     /// `None` to search only the memory.
     pub store: Option<Arc<Backend>>,
+    /// Once this is cancelled, the search ends early, with a result that is of no use.
+    pub abandoned: CancellationToken,
 }
 
 impl Search {
@@ -35,7 +41,7 @@ impl Search {
                 found.push((facts.time, task.clone()));
             }
             if let Some(embedded) = embedded {
-                found.extend(embedded.search(|history| history.candidates(&self.criteria, &page))?.unwrap_or_default());
+                found.extend(embedded.search(|history| history.candidates(&self, &page))?.unwrap_or_default());
             }
             Ok(page.select(found))
         })
@@ -57,7 +63,7 @@ impl Search {
                 counted.insert(task.uid.clone());
             }
             if let Some(embedded) = embedded {
-                embedded.search(|history| history.count(&self.criteria, &counted, &mut tally))?;
+                embedded.search(|history| history.count(&self, &counted, &mut tally))?;
             }
             Ok(tally.finish())
         })
@@ -65,7 +71,8 @@ impl Search {
     }
 
     fn matches_in_memory(&self) -> impl Iterator<Item = (&Arc<Snapshot>, Facts<'_>)> {
-        let candidates = self.in_memory.iter().filter(|task| self.criteria.allows_state(task.state));
+        let pieces = self.in_memory.chunks(ROWS_BETWEEN_CHECKS).take_while(|_| !self.abandoned.is_cancelled());
+        let candidates = pieces.flatten().filter(|task| self.criteria.allows_state(task.state));
         candidates.map(|task| (task, Facts::of(task))).filter(|(_, facts)| self.criteria.matches(facts))
     }
 }

@@ -27,6 +27,10 @@ impl Convention {
         serde_saphyr::from_str(include_str!("conventions.yaml")).map_err(|error| error.to_string())
     }
 
+    pub fn pod_labels(&self) -> impl Iterator<Item = &str> {
+        self.selectors.iter().flat_map(Selector::keys).chain(self.copy_labels.iter().map(String::as_str))
+    }
+
     pub fn matches(&self, pod: &Pod) -> bool {
         self.selectors.iter().any(|selector| selector.matches(&pod.meta.labels))
     }

@@ -144,6 +144,12 @@ impl Profile {
         templates.flat_map(Template::pod_annotations).chain(self.main_container_annotation.as_deref())
     }
 
+    pub(super) fn pod_labels(&self) -> impl Iterator<Item = &str> {
+        let selectors = self.selectors.iter().chain(self.drain.iter().map(|rule| &rule.selector));
+        let templates = self.keys.iter().chain(self.attributes.values());
+        selectors.flat_map(Selector::keys).chain(templates.flat_map(Template::pod_labels))
+    }
+
     /// Takes over what `config` sets. Attributes add up; everything else is replaced.
     pub(super) fn with(mut self, config: ProfileConfig) -> Self {
         self.attributes.extend(config.copy.unwrap_or_default().into_attributes());

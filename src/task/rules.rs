@@ -157,6 +157,14 @@ impl Rules {
         self.profiles.iter().flat_map(Profile::pod_annotations).chain([super::describe::JOB_INDEX])
     }
 
+    /// The pod labels that a task is made from.
+    pub fn pod_labels(&self) -> impl Iterator<Item = &str> {
+        self.profiles
+            .iter()
+            .flat_map(Profile::pod_labels)
+            .chain(self.conventions.iter().flat_map(Convention::pod_labels))
+    }
+
     /// How long a Job may go without progress before it is stuck: as long as its pods may.
     pub fn job_stuck_after(&self) -> Duration {
         self.or_plain(self.profile_named("job")).stuck_after

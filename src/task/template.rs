@@ -68,6 +68,13 @@ impl Template {
         Ok(text)
     }
 
+    pub fn pod_labels(&self) -> impl Iterator<Item = &str> {
+        self.parts.iter().filter_map(|part| match part {
+            Part::Value { source: Source::Label(name), .. } => Some(name.as_str()),
+            _ => None,
+        })
+    }
+
     pub fn pod_annotations(&self) -> impl Iterator<Item = &str> {
         self.parts.iter().filter_map(|part| match part {
             Part::Value { source: Source::Annotation(name), .. } => Some(name.as_str()),

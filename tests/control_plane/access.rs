@@ -160,6 +160,39 @@ async fn each_call_needs_a_token_and_every_right_that_kubectl_would() {
 }
 
 #[tokio::test]
+async fn a_flood_of_bad_tokens_fails_no_valid_call_and_cuts_no_stream() {
+    let cluster = Cluster::shared().await;
+    let namespace = cluster.new_namespace().await;
+    let config = "{auth: {enabled: true, cache_for: 1s}, limits: {api_requests_per_second: 20}}";
+    let server = Podherd::confined(&cluster, &namespace, config).await;
+    let readers = || cluster.token_with(&namespace, false, rules(&["list pods", "watch pods"]));
+    let (known, new) = (readers().await, readers().await);
+    let list = async |mut client: crate::support::Client, token: &str| {
+        client.list_tasks(signed(ListTasksRequest::default(), token)).await
+    };
+    let (valid, flooding) = (server.client().await, server.client().await);
+    eventually("the rights", async || list(valid.clone(), &known).await.ok()).await;
+    let stream = valid.clone().watch_task_states(signed(in_namespace(&namespace), &known)).await.unwrap();
+    let mut watcher = Watcher::of(stream.into_inner());
+    watcher.until_synced().await;
+
+    // 1,000 tokens, over more time than an answer is reused for.
+    for round in 0..10 {
+        let bad = Vec::from_iter((0..100).map(|number| format!("forged-{round}-{number}")));
+        let flood = futures::future::join_all(bad.iter().map(|token| list(flooding.clone(), token)));
+        let token = if round == 5 { &new } else { &known };
+        let pause = tokio::time::sleep(std::time::Duration::from_millis(300));
+        let (refusals, on_same_connection, on_another, ()) =
+            tokio::join!(flood, list(flooding.clone(), &known), list(valid.clone(), token), pause);
+        let codes = Vec::from_iter(refusals.into_iter().map(|refusal| refusal.unwrap_err().code()));
+        assert!(codes.iter().filter(|code| **code == Code::ResourceExhausted).count() > 50, "{codes:?}");
+        on_same_connection.and(on_another).unwrap();
+    }
+    start_task(&cluster, &namespace, "job").await;
+    watcher.in_state("job", Running).await;
+}
+
+#[tokio::test]
 async fn a_tenant_sees_no_other_namespace_and_loses_its_stream_with_its_rights() {
     let cluster = Cluster::shared().await;
     let (own, other) = (cluster.new_namespace().await, cluster.new_namespace().await);

@@ -108,7 +108,10 @@ async fn a_budget_is_named_and_holds_until_it_allows() {
     let listed = site.listed(server).await.unwrap();
     assert_eq!((listed.state(), listed.remaining, &listed.holds[0].message), (DrainState::Draining, 1, &wait));
     let table = String::from_utf8(server.cli(&["drains"]).await.stdout).unwrap();
-    assert!(table.contains(site.name()) && table.contains(&wait), "{table}");
+    assert!(
+        table.contains(site.name()) && table.contains(&wait.replace("override_budgets", "--override-budgets")),
+        "{table}"
+    );
 
     drop(drain);
     site.cluster.patch(&budget, json!({"spec": {"minAvailable": 0}})).await;
@@ -486,7 +489,7 @@ async fn bad_input_is_refused() {
     let store = |record: &str| {
         site.cluster.patch(&site.node, json!({"metadata": {"annotations": {"podherd.dev/drain": record}}}))
     };
-    store(r#"{"version": 2}"#).await;
+    store(r#"{"version": 3}"#).await;
     assert_fails(call(server, site.request()).await, Code::FailedPrecondition, "newer podherd");
     store("{damaged").await;
     Draining::start(server, site.request()).await.done().await;

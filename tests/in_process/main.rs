@@ -7,6 +7,7 @@ mod support;
 
 mod drain_policies;
 mod drains;
+mod floods;
 mod kills;
 mod leases;
 mod metrics;

@@ -184,6 +184,58 @@ async fn the_next_node_waits_until_the_replacements_are_ready() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn with_require_resume_neither_a_deletion_nor_an_uncordon_nor_a_restart_ends_a_turn() {
+    let server = pool_with([]);
+    let replica = start(&server).await;
+    call(&replica, whole_pool()).await.unwrap();
+    assert_eq!(cordoned(&server).await, "a");
+    call(&replica, DrainNodesRequest { require_resume: Some(true), ..whole_pool() }).await.unwrap();
+    replica.kill();
+    server.remove(Kind::Node, "a");
+    let replica = start(&server).await;
+    pass(60).await;
+    assert_eq!((cordoned(&server).await, holds(&replica).await), (String::new(), vec!["a AwaitingResume".into()]));
+
+    resume(&replica, "a").await;
+    assert_eq!(cordoned(&server).await, "b");
+    server.patch(Kind::Node, "b", json!({"spec": {"unschedulable": null}}));
+    assert_eq!((cordoned(&server).await, holds(&replica).await), (String::new(), vec!["b AwaitingResume".into()]));
+    for (resumed, next) in [("b", "c"), ("c", "d")] {
+        resume(&replica, resumed).await;
+        assert_eq!(cordoned(&server).await, next);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pause_for_capacity_outlasts_the_node_and_the_replica_and_the_end_names_what_has_no_place() {
+    let server = pool_with([on("a", service_pod("web-1")), on("b", service_pod("web-2"))]);
+    let unplaced = |name| {
+        let condition = json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable"});
+        let status = json!({"phase": "Pending", "conditions": [condition], "containerStatuses": null});
+        service_pod(name).with(
+            json!({"metadata": {"creationTimestamp": server.now()}, "spec": {"nodeName": null}, "status": status}),
+        )
+    };
+    let replica = start(&server).await;
+    call(&replica, DrainNodesRequest { wait_for_resume: Some(true), ..named(&["a", "b"]) }).await.unwrap();
+    assert_eq!(cordoned(&server).await, "a");
+    server.put(unplaced("web-3"));
+    replica.kill();
+    server.remove(Kind::Node, "a");
+    let replica = start(&server).await;
+    pass(60).await;
+    assert_eq!((cordoned(&server).await, holds(&replica).await), (String::new(), vec!["b Unschedulable".into()]));
+
+    let roll = call(&replica, named(&["a", "b"])).await.unwrap();
+    server.put(on("c", service_pod("web-3")));
+    assert_eq!(cordoned(&server).await, "b");
+    server.put(unplaced("web-4"));
+    server.remove(Kind::Node, "b");
+    let last = finish(roll).await.unwrap().pop().unwrap();
+    assert!(last.message.ends_with("complete, but these pods can't be scheduled: t/web-4"), "{last:?}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_node_that_times_out_stops_the_roll() {
     let server = pool_with(["a", "b", "c", "d"].map(|node| on(node, task_pod(node))));
     let replica = start(&server).await;

@@ -167,3 +167,21 @@ fn a_token_does_not_carry_over_to_other_filters() {
     mirror.read(usize::MAX);
     assert_eq!(mirror.resets, 1);
 }
+
+#[test]
+fn a_watch_on_a_key_or_a_small_namespace_looks_its_tasks_up_among_50_000() {
+    let feed = Arc::new(Feed::new(2000));
+    for id in 0..50_000 {
+        let namespace = if id % 10_000 == 7 { "small" } else { "large" }.into();
+        feed.publish(Snapshot::from_task(Task { namespace, ..version(id, 0, 0) }).into());
+    }
+    feed.open();
+    let by_key = (0..2000).map(|id| (Filter { keys: [format!("key-{id}").into()].into(), ..Filter::default() }, 1));
+    let by_namespace = (Filter { namespaces: ["small".into()].into(), ..Filter::default() }, 5);
+    for (filter, tasks) in by_key.chain([by_namespace]) {
+        let mut mirror = Mirror::new(&feed, &Arc::new(filter));
+        let reads = std::iter::repeat_with(|| mirror.read(usize::MAX)).take_while(|has_more| *has_more).count();
+        assert_eq!((mirror.is_synced, mirror.tasks.len()), (true, tasks));
+        assert!(reads <= 3, "a scan takes some 200 reads, and this took {reads}");
+    }
+}

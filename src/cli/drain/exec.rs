@@ -1,30 +1,69 @@
 //! `--exec`: the user's command for a drained node, and the node's resumption after it.
 
-use std::{process::Stdio, time::Duration};
+use std::{collections::BTreeSet, process::Stdio, time::Duration};
 
 use anyhow::{Context, ensure};
-use futures::future::join;
+use futures::{TryStreamExt, future::join};
 use indicatif::ProgressBar;
 use jiff::Timestamp;
 use tokio::{
     io::{AsyncBufReadExt, AsyncRead, BufReader},
     process::Command,
-    time::timeout,
+    time::{sleep, timeout},
 };
 use tonic::Code;
 
-use super::reconnect::Reconnection;
+use super::{lines::pod, reconnect::Reconnection};
 use crate::{
-    api::ResumeNodesRequest,
+    api::{DrainNodeRequest, DrainStep, ResumeNodesRequest},
     cli::{connection::Client, output::printable_lines},
 };
 
 /// How long output is read after the command's end. A process that it left behind can keep the pipes open.
 const LAST_OUTPUT: Duration = Duration::from_millis(500);
+const EMPTINESS_POLL: Duration = Duration::from_secs(2);
 
 pub struct Exec {
     pub command: String,
     pub lift_other_cordons: bool,
+}
+
+/// Waits until only pods that a drain skips are on the node. Pods that tolerate a cordon can land after its drain.
+pub async fn until_empty(
+    node: &str,
+    mut client: Client,
+    mut reconnection: Reconnection<'_>,
+    progress: &ProgressBar,
+) -> anyhow::Result<()> {
+    let cluster = reconnection.connection.cluster.clone();
+    let request = DrainNodeRequest { cluster, node: node.into(), dry_run: true, ..DrainNodeRequest::default() };
+    let mut reported = BTreeSet::new();
+    loop {
+        let plan = async { client.drain_node(request.clone()).await?.into_inner().try_collect::<Vec<_>>().await };
+        let plan = match plan.await {
+            Ok(plan) => plan,
+            Err(status) => {
+                client = reconnection.after(status, "the roll").await?;
+                continue;
+            }
+        };
+        reconnection.note_progress();
+        let landed = plan.iter().filter(|step| !step.pod_name.is_empty() && step.step() != DrainStep::Skipped);
+        let landed = BTreeSet::from_iter(landed.map(|step| pod(&step.namespace, &step.pod_name)));
+        if landed.is_empty() {
+            return Ok(());
+        }
+        for name in landed.difference(&reported) {
+            show(
+                node,
+                "WAITING",
+                &format!("{name} has landed since its drain; the command waits for its end"),
+                progress,
+            );
+        }
+        reported = landed;
+        sleep(EMPTINESS_POLL).await;
+    }
 }
 
 impl Exec {
@@ -50,7 +89,7 @@ impl Exec {
         Ok(())
     }
 
-    /// Lifts the node's cordon. The roll itself waits for its health.
+    /// Lifts the node's cordon and ends its turn. The roll itself waits for its health.
     pub async fn resume(
         &self,
         node: &str,

@@ -101,6 +101,7 @@ pub async fn drain(args: DrainArgs) -> anyhow::Result<()> {
                 max_unavailable: max_unavailable.unwrap_or_default(),
                 by_label: by_label.unwrap_or_default(),
                 wait_for_resume: exec.is_some().then_some(true),
+                require_resume: exec.is_some().then_some(true),
                 ..DrainNodesRequest::with_drain_options(request)
             };
             let exec = exec.map(|command| exec::Exec { command, lift_other_cordons });

@@ -1,5 +1,6 @@
 //! Draining one node.
 
+use anyhow::ensure;
 use indicatif::ProgressBar;
 use tonic::Status;
 
@@ -8,8 +9,8 @@ use super::{
     reconnect::{Reconnection, is_from_transport, out_of_reach},
 };
 use crate::{
-    api::{DrainNodeRequest, DrainNodeResponse},
-    cli::output::Output,
+    api::{DrainNodeRequest, DrainNodeResponse, GetServerInfoRequest},
+    cli::{connection::Client, output::Output},
 };
 
 pub async fn drain(
@@ -18,6 +19,9 @@ pub async fn drain(
     output: Output,
 ) -> anyhow::Result<()> {
     let mut client = reconnection.connection.open().await?;
+    if !request.policies.is_empty() || request.keep_local_data == Some(true) {
+        require_policies(&mut client, &request.cluster).await?;
+    }
     let mut steps = client.drain_node(request.clone()).await?.into_inner();
     let progress = spinner(output);
     // Follows by the drain's id, since the first request would begin a drain anew that was cancelled meanwhile.
@@ -45,6 +49,13 @@ pub async fn drain(
             }
         };
     }
+}
+
+/// An older podherd would ignore these options, and evict what they protect. They came with rolls and their limits.
+async fn require_policies(client: &mut Client, cluster: &str) -> anyhow::Result<()> {
+    let info = client.get_server_info(GetServerInfoRequest { cluster: cluster.into() }).await?.into_inner();
+    ensure!(info.limits.contains_key("roll_starts"), "this podherd is too old for --policy and --keep-local-data");
+    Ok(())
 }
 
 fn print(step: &DrainNodeResponse, progress: &ProgressBar, output: Output) -> anyhow::Result<()> {

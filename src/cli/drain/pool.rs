@@ -1,13 +1,18 @@
 //! Rolling through a pool of nodes.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, pin::pin};
 
-use anyhow::bail;
-use futures::{Stream, StreamExt, stream::FuturesUnordered};
+use anyhow::{anyhow, bail, ensure};
+use futures::{
+    FutureExt, Stream, StreamExt,
+    stream::{self, FuturesUnordered},
+};
 use indicatif::ProgressBar;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
 
 use super::{
-    exec::Exec,
+    exec::{Exec, until_empty},
     lines::{pod, spinner, step_line, step_name},
     reconnect::Reconnection,
 };
@@ -56,11 +61,25 @@ pub async fn roll(
     let mut steps = Box::pin(follow(request, client.clone(), reconnection.clone()));
     let progress = if is_dry_run { ProgressBar::hidden() } else { spinner(output) };
     let mut pool = Pool::default();
+    let stopping = CancellationToken::new();
     let mut commands = FuturesUnordered::new();
     let mut failures = Vec::new();
+    let mut signals = pin!(if exec.is_some() { signals()?.left_stream() } else { stream::pending().right_stream() });
 
     let mut ending = loop {
         tokio::select! {
+            // Ctrl-C also ends the commands, which must not count as their failure.
+            biased;
+            _ = signals.next() => break Err(anyhow!(
+                "interrupted. The roll {} waits at its drained nodes: run this again to go on, or with --cancel",
+                pool.roll_id
+            )),
+            Some((node, result)) = commands.next() => {
+                failures.extend(pool.note_work(node, result));
+                if !failures.is_empty() {
+                    break Ok(());
+                }
+            }
             step = steps.next() => {
                 let step = match step {
                     Some(Ok(step)) => step,
@@ -73,36 +92,51 @@ pub async fn roll(
                 let printed = progress.suspend(|| output.print(&step, || line(&step)));
                 match exec {
                     Some(exec) if has_become_empty => {
-                        commands.push(work_on(step.node, exec, client.clone(), reconnection.clone(), &progress));
+                        let work = work_on(step.node.clone(), exec, client.clone(), reconnection.clone(), &progress, &stopping);
+                        commands.push(work.map(|result| (step.node, result)));
                     }
                     Some(_) => {}
                     None => printed?,
                 }
             }
-            Some(result) = commands.next() => match result {
-                Ok(node) => pool.advance(&node, Stage::Resumed),
-                Err(failure) => {
-                    failures.push(failure);
-                    break Ok(());
-                }
-            },
         }
     };
-    if !failures.is_empty() {
+    let is_cancelling = !failures.is_empty();
+    if is_cancelling {
         // Stops the roll first, so that no more nodes are emptied for a command that does not work.
         let cancel = CancelDrainRequest { cluster, node: String::new(), roll_id: pool.roll_id.clone() };
         ending = client.cancel_drain(cancel).await.map(drop).map_err(Into::into);
     }
+    if is_cancelling || ending.is_err() {
+        stopping.cancel();
+    }
     // A command that has begun is never broken off, since that could leave its node half upgraded.
-    progress.set_message("waiting for the commands that still run");
-    while let Some(result) = commands.next().await {
-        match result {
-            Ok(node) => pool.advance(&node, Stage::Resumed),
-            Err(failure) => failures.push(failure),
-        }
+    if !commands.is_empty() {
+        progress.suspend(|| eprintln!("podherd: waiting for the commands that still run"));
+    }
+    while let Some(Some((node, result))) = unless(signals.next(), commands.next()).await {
+        failures.extend(pool.note_work(node, result));
     }
     progress.finish_and_clear();
+    ensure!(commands.is_empty(), "interrupted while commands still run; their nodes stay cordoned");
     pool.conclude(ending, &failures)
+}
+
+/// Yields for each SIGINT and SIGTERM, which then no longer end the process.
+fn signals() -> std::io::Result<impl Stream<Item = ()>> {
+    let [mut interrupts, mut terminations] = [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
+    Ok(stream::select(
+        stream::poll_fn(move |context| interrupts.poll_recv(context)),
+        stream::poll_fn(move |context| terminations.poll_recv(context)),
+    ))
+}
+
+/// `None` if `interruption` completes first.
+async fn unless<T>(interruption: impl Future, work: impl Future<Output = T>) -> Option<T> {
+    tokio::select! {
+        _ = interruption => None,
+        result = work => Some(result),
+    }
 }
 
 /// The roll's steps, from one replica after another if need be. An error ends the stream.
@@ -135,24 +169,22 @@ fn follow(
     }
 }
 
+/// Runs the command and resumes the node. Returns whether it did, since no command begins once `stopping`.
 async fn work_on(
     node: String,
     exec: &Exec,
     client: Client,
     reconnection: Reconnection<'_>,
     progress: &ProgressBar,
-) -> Result<String, Failure> {
-    let work = async {
-        exec.run(&node, progress).await?;
-        let resumed = exec.resume(&node, client, reconnection).await;
-        resumed.map_err(|error| {
-            anyhow::anyhow!("the command succeeded, but the node was not resumed: {}", describe(&error))
-        })
-    };
-    match work.await {
-        Ok(()) => Ok(node),
-        Err(error) => Err(Failure { node, error }),
-    }
+    stopping: &CancellationToken,
+) -> anyhow::Result<bool> {
+    let emptiness = until_empty(&node, client.clone(), reconnection.clone(), progress);
+    let Some(emptiness) = stopping.run_until_cancelled(emptiness).await else { return Ok(false) };
+    emptiness.map_err(|error| anyhow!("cannot check that it is empty: {}", describe(&error)))?;
+    exec.run(&node, progress).await?;
+    let resumed = exec.resume(&node, client, reconnection).await;
+    resumed.map_err(|error| anyhow!("the command succeeded, but the node was not resumed: {}", describe(&error)))?;
+    Ok(true)
 }
 
 fn line(step: &DrainNodesResponse) -> String {
@@ -180,6 +212,13 @@ impl Pool {
         is_news && stage == Stage::Drained
     }
 
+    fn note_work(&mut self, node: String, result: anyhow::Result<bool>) -> Option<Failure> {
+        if matches!(result, Ok(true)) {
+            self.advance(&node, Stage::Resumed);
+        }
+        result.err().map(|error| Failure { node, error })
+    }
+
     fn advance(&mut self, node: &str, stage: Stage) {
         let current = self.nodes.entry(node.into()).or_insert(stage);
         *current = stage.max(*current);
@@ -203,16 +242,18 @@ impl Pool {
         text
     }
 
-    /// After a failure, `ending` is how the roll's cancellation went.
+    /// Where a failure has cancelled the roll, `ending` is how that went.
     fn conclude(&self, ending: anyhow::Result<()>, failures: &[Failure]) -> anyhow::Result<()> {
         if failures.is_empty() {
             return ending;
         }
         let causes = Vec::from_iter(failures.iter().map(|it| format!("{}: {:#}", it.node, it.error))).join("; ");
         if let Err(error) = ending {
-            bail!("{causes}. As for the roll {}: {}", self.roll_id, describe(&error));
+            bail!("{causes}; {}", describe(&error));
         }
         let left = self.names(|stage| stage < Stage::Resumed).join(" ");
-        bail!("{causes}. The roll is cancelled, and cordoned nodes stay so. To go on, drain these by name: {left}")
+        bail!(
+            "{causes}. The roll has ended, and cordoned nodes stay so. The same command line would begin with all nodes again; to go on, drain these by name: {left}"
+        )
     }
 }

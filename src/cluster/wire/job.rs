@@ -54,11 +54,11 @@ messages! {
 impl Kind for model::Job {
     const API: &'static str = "/apis/batch/v1";
 
-    fn decode(encoded: &Encoded<'_>, _: &Decoder) -> Result<Self, DecodeError> {
+    fn decode(encoded: &Encoded<'_>, decoder: &Decoder) -> Result<Self, DecodeError> {
         let Job { metadata, spec, status, .. } = encoded.0.read()?;
         let cron_job = metadata.owner_references.iter().find(|owner| owner.controller && &*owner.kind == "CronJob");
         Ok(Self {
-            meta: metadata.reduce(|annotation| annotation.starts_with("podherd.dev/")),
+            meta: decoder.bound_labels(metadata.reduce(|annotation| annotation.starts_with("podherd.dev/"))),
             deleted_at: metadata.deletion_timestamp.get(),
             cron_job: cron_job.map(|owner| text(&owner.name)).unwrap_or_default(),
 

@@ -115,15 +115,23 @@ pub trait Kind: Object {
     }
 }
 
-/// Knows which pod annotations to keep. The rest can be large, and can hold secrets.
+/// How many labels of a pod or a Job are kept, besides those that podherd reads.
+pub const MAX_LABELS: usize = 500;
+
+/// Knows which pod annotations to keep, since the rest can be large and hold secrets, and which labels never to drop.
 #[derive(Clone, Debug, Default)]
 pub struct Decoder {
     wanted_annotations: HashSet<String>,
+    wanted_labels: HashSet<String>,
 }
 
 impl Decoder {
     pub fn new(wanted_annotations: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { wanted_annotations: wanted_annotations.into_iter().map(Into::into).collect() }
+        Self { wanted_annotations: wanted_annotations.into_iter().map(Into::into).collect(), ..Self::default() }
+    }
+
+    pub fn with_labels<'a>(self, wanted_labels: impl Iterator<Item = &'a str>) -> Self {
+        Self { wanted_labels: wanted_labels.map(Into::into).collect(), ..self }
     }
 
     pub fn decode<K: Kind>(&self, encoded: &Encoded<'_>) -> Result<K, DecodeError> {
@@ -133,6 +141,21 @@ impl Decoder {
     /// An object's names, labels and annotations alone, which may be legible where the rest is not.
     pub fn names_and_labels(&self, encoded: &Encoded<'_>) -> Result<Meta, DecodeError> {
         Ok(encoded.0.read::<Labelled<'_>>()?.metadata.reduce(|annotation| self.wants(annotation)))
+    }
+
+    /// Drops the labels past `MAX_LABELS`, in the order of their keys.
+    fn bound_labels(&self, mut meta: Meta) -> Meta {
+        if meta.labels.len() <= MAX_LABELS {
+            return meta;
+        }
+        let is_wanted = |(key, _): &(&str, &str)| self.wanted_labels.contains(*key);
+        let (wanted, others): (Vec<_>, Vec<_>) = meta.labels.iter().partition(is_wanted);
+        if let Some(dropped @ 1..) = others.len().checked_sub(MAX_LABELS) {
+            let (namespace, name) = (&*meta.namespace, &*meta.name);
+            tracing::warn!(namespace, name, dropped, "an object has more than {MAX_LABELS} labels; ignoring the rest");
+        }
+        meta.labels = wanted.into_iter().chain(others.into_iter().take(MAX_LABELS)).collect();
+        meta
     }
 
     fn wants(&self, annotation: &str) -> bool {

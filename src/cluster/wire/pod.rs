@@ -146,7 +146,7 @@ impl Kind for model::Pod {
         let controller = metadata.owner_references.iter().find(|owner| owner.controller);
 
         Ok(Self {
-            meta: metadata.reduce(|annotation| decoder.wants(annotation)),
+            meta: decoder.bound_labels(metadata.reduce(|annotation| decoder.wants(annotation))),
             deletion: metadata.deletion_timestamp.get().map(|deadline| model::Deletion {
                 deadline,
                 grace_period: seconds(metadata.deletion_grace_period_seconds),

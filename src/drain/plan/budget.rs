@@ -33,6 +33,8 @@ fn cause(budget: &Budget, view: &NodeView) -> String {
         "the node is unreachable, so its pods count as unhealthy; bring the node back or delete it".into()
     } else if budget.observed_generation < budget.meta.generation {
         "Kubernetes has yet to count its pods".into()
+    } else if budget.current_healthy > budget.desired_healthy {
+        "Kubernetes has yet to count the last eviction".into()
     } else if budget.expected_pods > 0 && budget.desired_healthy >= budget.expected_pods {
         "it allows none even while all its pods are healthy, so scale the workload up or change the budget".into()
     } else {

@@ -3,7 +3,8 @@
 use crate::model::Pod;
 
 /// For any pod that podherd would not recognise.
-const NEVER_ENDS: &str = "podherd.dev/never-ends";
+pub const NEVER_ENDS: &str = "podherd.dev/never-ends";
+pub const SPARK_APP_NAME: &str = "spark-app-name";
 
 /// What the pod is, if it does not end by itself.
 pub fn describe(pod: &Pod) -> Option<String> {
@@ -15,7 +16,7 @@ pub fn describe(pod: &Pod) -> Option<String> {
         Some("it is part of a Flink cluster, which as a rule never ends by itself".into())
     } else if label("ray.io/cluster").is_some() {
         Some("it is part of a Ray cluster, which as a rule never ends by itself".into())
-    } else if label("spark-role").is_some() && label("spark-app-name").is_some_and(is_streaming) {
+    } else if label("spark-role").is_some() && label(SPARK_APP_NAME).is_some_and(is_streaming) {
         Some("by its name it is part of a Spark streaming application, which never ends by itself".into())
     } else {
         None

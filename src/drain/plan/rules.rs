@@ -20,6 +20,8 @@ const MIRROR: &str = "kubernetes.io/config.mirror";
 
 /// The pod annotations that a drain reads, besides podherd's own.
 pub const POD_ANNOTATIONS: &[&str] = &[MIRROR, DO_NOT_DISRUPT, SAFE_TO_EVICT, INDEX_FAILURES];
+/// The pod labels that a drain reads, besides those that tell one scheduler's pods from another's.
+pub const POD_LABELS: &[&str] = &[CLUSTER_API_LABEL, endless::NEVER_ENDS, endless::SPARK_APP_NAME];
 
 /// Why a pod stays on its node.
 #[derive(Clone, Copy, Debug, PartialEq)]

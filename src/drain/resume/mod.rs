@@ -89,19 +89,33 @@ impl Drains {
         self.require_whole_cluster()?;
         self.view.health().borrow().require::<Node>().map_err(DrainError::NotWatching)?;
 
-        let named =
-            stream::iter(resume.nodes.clone()).map(|name| async move { self.read_node(&name).await.map(Arc::new) });
-        let mut nodes: Vec<Arc<Node>> = named.buffered(PARALLEL_REQUESTS).try_collect().await?;
+        // A node whose turn a roll keeps open can be resumed after its deletion.
+        let unresumed = &self.unresumed_among(&resume.nodes);
+        let read = |name: String| async move {
+            match self.read_node(&name).await {
+                Err(error) if error.is_node_missing() && unresumed.contains(&*name) => Ok(None),
+                read => read.map(|node| Some(Arc::new(node))),
+            }
+        };
+        let named: Vec<_> =
+            stream::iter(resume.nodes.clone()).map(read).buffered(PARALLEL_REQUESTS).try_collect().await?;
+        let mut nodes = Vec::from_iter(named.into_iter().flatten());
         if let Some((_, selector)) = &resume.selector {
             let filter = Some(("labelSelector", selector.as_str()));
             nodes.extend(self.api.list(None, filter, Freshness::Current, |_| true).await?.objects);
         }
-        if nodes.is_empty() && resume.min_nodes == 0 {
+        if nodes.is_empty() && unresumed.is_empty() && resume.min_nodes == 0 {
             return Err(DrainError::NoNodeMatches);
         }
         let mut resumption =
             Resumption { drains: self.clone(), resume, nodes: BTreeMap::new(), shortfall: None, unsent: Vec::new() };
         resumption.select(nodes).await?;
+        for name in unresumed {
+            resumption.nodes.entry(name.clone()).or_default();
+        }
+        if !resumption.resume.dry_run {
+            self.note_resumed(&resumption.nodes.keys().cloned().collect()).await?;
+        }
         Ok(resumption.run(deadline).boxed())
     }
 }

@@ -10,6 +10,7 @@ mod progress;
 mod reconciler;
 mod start;
 mod supervisor;
+mod unresumed;
 mod watch;
 mod writes;
 
@@ -60,6 +61,10 @@ fn by_roll<'a>(nodes: impl Iterator<Item = &'a Arc<Node>>) -> Rolls {
 /// The earliest ending that any member has.
 pub(super) fn ending_of(members: &[Member]) -> Option<&Ending> {
     members.iter().filter_map(|member| member.membership.ending.as_ref()).min_by_key(|ending| ending.time)
+}
+
+fn count_of_nodes(count: usize) -> String {
+    if count == 1 { "1 node".into() } else { format!("{count} nodes") }
 }
 
 fn lease_name(id: &str) -> String {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures::{StreamExt, stream::BoxStream};
 
-use super::{Pool, start::Target, watch};
+use super::{Pool, count_of_nodes, start::Target, watch};
 use crate::{
     drain::{
         Drains, NodeState, Result, RollStep, SettingChanges, Settings, Step, StepKind,
@@ -34,7 +34,7 @@ impl Drains {
         let (id, total) = (&first.membership.id, first.membership.size);
         let settings = first.membership.settings.updated(changes, total);
         let message = if is_new {
-            format!("{total} nodes would be drained in this order, with {}", settings.describe())
+            format!("{} would be drained in this order, with {}", count_of_nodes(total), settings.describe())
         } else {
             format!("the roll {id} would go on with its waiting nodes in this order, with {}", settings.describe())
         };
@@ -61,15 +61,17 @@ impl Drains {
 
 fn preview_node(drains: &Drains, member: &Member, place: usize, settings: &Settings) -> Vec<Step> {
     let (node, now) = (&member.node, drains.view.now());
-    let mut record = Record::begin(node, None, None, now);
-    record.options = settings.options.clone();
+    let existing = Record::in_force(node, now).filter(|record| record.is_open(now));
+    let mut new = Record::begin(node, None, None, now);
+    new.options = settings.options.clone();
+    let record = existing.clone().unwrap_or(new);
     let pods = drains.view.cache().pods_on(&node.meta.name).cloned().collect();
     let mut steps = preview::steps(&view::gather(drains, node.clone(), record, pods, now), &drains.config);
 
     let cost = watch::cost_of(drains, node);
     let mut message = format!("it would be number {place}");
     if !settings.by_label.is_empty() {
-        message += &format!(", in {}", member.membership.group.value);
+        message += &format!(", with {}={}", settings.by_label, member.membership.group.value);
     }
     message += &format!("; pods to leave: {}", cost.pods);
     if cost.tasks > 0 {
@@ -78,6 +80,9 @@ fn preview_node(drains: &Drains, member: &Member, place: usize, settings: &Setti
     }
     if let Some(problem) = roll::why_down(node) {
         message += &format!("; {problem} already, and so counts against max_unavailable");
+    }
+    if let Some(existing) = existing {
+        message += &format!("; it has a drain already, which goes on with {}", existing.options.describe());
     }
     if let Some(opening) = steps.first_mut() {
         opening.message = message;

@@ -1,6 +1,9 @@
 //! Writes one roll's steps to its log, with those of its nodes' drains among them.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
 
 use futures::{
     FutureExt, StreamExt,
@@ -17,8 +20,10 @@ use crate::{
                 Hold, Member, PoolView,
                 diff::{Reported, describe_left},
                 membership::{Ending, Outcome},
+                replacements,
             },
             steps::Report,
+            wait::some_of,
         },
         supervisor,
     },
@@ -120,7 +125,14 @@ impl Progress {
         let Ending { outcome, node, .. } = ending;
         if outcome == Outcome::Done {
             self.publish(view, &[], watch);
-            let message = format!("the roll {} is complete", self.id);
+            let mut message = format!("the roll {} is complete", self.id);
+            let evicted_from = view.members.iter().chain(&view.deleted);
+            let unplaced =
+                evicted_from.flat_map(|member| replacements::holds(member, view)).filter_map(|hold| hold.pod);
+            let unplaced = BTreeSet::from_iter(unplaced.map(|pod| format!("{}/{}", pod.meta.namespace, pod.meta.name)));
+            if !unplaced.is_empty() {
+                message += &format!(", but these pods can't be scheduled: {}", some_of(unplaced));
+            }
             let last = self.reported.step("", Report::new(StepKind::RollComplete, message), view.now);
             let summary = self.reported.summary(view.now).into_iter().chain([last.clone()]).collect();
             self.log.publish(vec![last], summary);

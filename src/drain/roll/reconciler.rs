@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use super::{
     lease_name,
     progress::Progress,
-    supervisor,
+    supervisor, unresumed,
     watch::{self, Watch},
     writes,
 };
@@ -150,12 +150,20 @@ impl Reconciler {
         if !supervisor::has_begun(&view.members) {
             return None;
         }
-        if let Err(stale) = require_current(&self.drains.view.health().borrow()) {
+        let watches = require_current(&self.drains.view.health().borrow());
+        if let Err(stale) = watches {
             let hold = Hold::on_roll(WaitReason::CacheStale, format!("nothing is done for now: {stale}"));
             self.progress.publish(view, &[hold], &self.watch);
             return None;
         }
         let mut plan = plan(view, &|node| watch::cost_of(&self.drains, node));
+        if let Some(Action::BeginTurns(members)) = &plan.action
+            && let holds = watch::holds_before_turns(&self.drains, members)
+            && !holds.is_empty()
+        {
+            plan.holds.extend(holds);
+            plan.action = None;
+        }
         if plan.action.is_none() {
             self.leader_due_since = None;
         } else if let Some(problem) = &self.problem {
@@ -182,6 +190,9 @@ impl Reconciler {
         match action {
             Action::Advance(advances) => writes::advance(drains, advances).await?,
             Action::BeginTurns(members) => {
+                if members.iter().any(|member| member.membership.settings.require_resume) {
+                    unresumed::note(drains, &view.members, &members).await?;
+                }
                 for member in members {
                     let (key, reader) = writes::begin_turn(drains, member).await?;
                     self.progress.follow(key, reader);

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::sync::oneshot;
 
-use super::{PARALLEL_REQUESTS, Pool, Rolls, supervisor, writes};
+use super::{PARALLEL_REQUESTS, Pool, Rolls, count_of_nodes, supervisor, unresumed, writes};
 use crate::{
     cluster::Freshness,
     drain::{
@@ -57,10 +57,18 @@ impl Drains {
             // Subscribes before the write that sets the roll off.
             let reader = self.roll_logs.read(&id);
             self.store_in_background(members).await?;
-            (reader, format!("the roll {id} of {size} nodes begins, with {}", settings.describe()))
+            (reader, format!("the roll {id} of {} begins, with {}", count_of_nodes(size), settings.describe()))
         } else {
+            if changes.require_resume == Some(true) {
+                let is_out = |member: &&Member| matches!(member.state(now), NodeState::Draining | NodeState::Drained);
+                unresumed::note(self, &members, &Vec::from_iter(members.iter().filter(is_out))).await?;
+            }
             self.change_settings(members, changes).await?;
-            let message = format!("the roll {id} of {size} nodes began at {started:.0}, with {}", settings.describe());
+            let message = format!(
+                "the roll {id} of {} began at {started:.0}, with {}",
+                count_of_nodes(size),
+                settings.describe()
+            );
             (self.roll_logs.read(&id), message)
         };
         supervisor::ensure_reconciler(self, &id);
@@ -174,7 +182,7 @@ impl Drains {
             Ok(Edit { patch: Some(Membership { stage: Stage::Waiting, ..stored }.patch(node, None)), outcome: () })
         };
         let (node, ()) = self.edit_node(Arc::unwrap_or_clone(node), begin).await?;
-        let detail = format!("{} nodes, with {}", membership.size, membership.settings.describe());
+        let detail = format!("{}, with {}", count_of_nodes(membership.size), membership.settings.describe());
         writes::announce(self, &membership.id, "RollStarted", &detail);
         Ok(node)
     }

@@ -16,7 +16,7 @@ use crate::{
         plan::{
             readiness,
             roll::{
-                Member, PoolView,
+                Hold, Member, PoolView,
                 membership::{self, Ending, Membership, Outcome},
                 order::Cost,
                 replacements::{self, PodsByOwner, Workload},
@@ -215,4 +215,19 @@ fn pods_of(drains: &Drains, workloads: &[&Workload]) -> PodsByOwner {
     let cache = drains.view.cache();
     let pods = namespaces.into_iter().flat_map(|namespace| cache.pods.in_namespace(namespace));
     PodsByOwner::collect(workloads.iter().copied(), pods)
+}
+
+/// What speaks against beginning the members' turns, by the pods that they would evict.
+pub fn holds_before_turns(drains: &Drains, members: &[&Member]) -> Vec<Hold> {
+    let mut holds = Vec::new();
+    for member in members {
+        let workloads = workloads_on(drains, &member.node);
+        holds.extend(replacements::holds_before_turn(
+            member,
+            &workloads,
+            &pods_of(drains, &Vec::from_iter(&workloads)),
+        ));
+    }
+    replacements::deduplicate(&mut holds);
+    holds
 }

@@ -4,7 +4,7 @@ use std::{hash::Hash, pin::pin, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
-use crate::cluster::ApiError;
+use crate::error::Result;
 
 const MAX_ENTRIES: u64 = 10_000;
 /// Frees an answer after this long at the latest. moka panics at a lifetime of centuries.
@@ -35,7 +35,7 @@ where
     }
 
     /// The answer for `key`. Awaits `ask` only if no request for it was sent within the lifetime.
-    pub async fn get(&self, key: K, ask: impl Future<Output = Result<V, ApiError>>) -> Result<V, ApiError> {
+    pub async fn get(&self, key: K, ask: impl Future<Output = Result<V>>) -> Result<V> {
         let now = Instant::now();
         let mut ask = pin!(async {
             let asked = Instant::now();
@@ -60,7 +60,7 @@ mod tests {
 
     const LIFETIME: Duration = Duration::from_secs(15);
 
-    async fn answer_after(seconds: u64, value: u32) -> Result<u32, ApiError> {
+    async fn answer_after(seconds: u64, value: u32) -> Result<u32> {
         sleep(Duration::from_secs(seconds)).await;
         Ok(value)
     }
@@ -79,7 +79,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn an_error_is_not_kept() {
         let cache = ReviewCache::new(LIFETIME);
-        let error = ApiError::RateLimited { per_second: 1 };
+        let error = crate::error::Error::over_limit("too many");
         assert_eq!(cache.get("a", async { Err(error.clone()) }).await, Err(error));
         assert_eq!(cache.get("a", answer_after(0, 2)).await, Ok(2));
     }

@@ -2,24 +2,29 @@
 
 mod cache;
 mod credentials;
+mod failures;
 mod rights;
 
-use std::{sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use ring::digest::{SHA256, digest};
 use serde::Deserialize;
 use tonic::Code;
 
-use self::cache::ReviewCache;
+use self::{cache::ReviewCache, failures::FailureLimit};
 pub use self::{
     credentials::Credentials,
-    rights::{Call, Effect},
+    rights::{Call, Effect, call_named},
 };
 use crate::{
-    cluster::{Api, ApiError, Right, User},
+    cluster::{Api, ApiError, Requester, Right, User},
     error::{Error, Result},
     model::Interval,
 };
+
+/// How many tokens that were valid are remembered as such, and for how long after their last use.
+const MAX_KNOWN_TOKENS: u64 = 10_000;
+const KNOWN_FOR: Duration = Duration::from_secs(24 * 3600);
 
 /// The `auth` section of the configuration.
 #[derive(Clone, Debug, Deserialize)]
@@ -41,33 +46,62 @@ impl Default for AuthConfig {
 #[derive(Clone)]
 pub struct Guard {
     api: Api,
+    /// For tokens that have yet to be found valid, so that bad ones never use up the allowance of valid callers.
+    api_for_new_tokens: Api,
+    failures: FailureLimit,
     audiences: Vec<String>,
+    /// The user that each token had when it was last valid, by the token's digest.
+    known_tokens: moka::future::Cache<Vec<u8>, Arc<User>>,
     /// By the token's digest.
     users: ReviewCache<Vec<u8>, Option<Arc<User>>>,
     decisions: ReviewCache<(Arc<User>, Right), bool>,
 }
 
 impl Guard {
-    /// Reviews have a rate limit of their own, so that a flood of bad tokens can't starve a drain.
+    /// Reviews have a rate limit of their own, so that a flood of them can't starve a drain.
     pub fn new(api: &Api, config: &AuthConfig, requests_per_second: u32) -> Self {
         Self {
             api: api.with_own_rate(requests_per_second),
+            api_for_new_tokens: api.with_own_rate(requests_per_second),
+            failures: FailureLimit::new(requests_per_second),
             audiences: config.audiences.clone(),
+            known_tokens: moka::future::Cache::builder().max_capacity(MAX_KNOWN_TOKENS).time_to_idle(KNOWN_FOR).build(),
             users: ReviewCache::new(config.cache_for.0),
             decisions: ReviewCache::new(config.cache_for.0),
         }
     }
 
-    pub async fn authenticate(&self, credentials: &Credentials) -> Result<Arc<User>> {
+    pub async fn authenticate(&self, credentials: &Credentials, peer: Option<SocketAddr>) -> Result<Arc<User>> {
         let token = match credentials {
             Credentials::Certificate { user, expires } if jiff::Timestamp::now() <= *expires => return Ok(user.clone()),
             Credentials::Certificate { .. } => return Err(unauthenticated("the client certificate has expired")),
             Credentials::Token(token) => token,
         };
-        let review = async { Ok(self.api.review_token(token, &self.audiences).await?.map(Arc::new)) };
-        let user = self.users.get(digest(&SHA256, token.as_bytes()).as_ref().into(), review).await;
-        user.map_err(unchecked)?
-            .ok_or_else(|| unauthenticated("the cluster does not accept this token; has it expired?"))
+        let digest = digest(&SHA256, token.as_bytes()).as_ref().to_vec();
+        // Boxed, since this large future is seldom run and would be part of every call and every open stream.
+        let review = async { Box::pin(self.review(token, digest.clone(), peer)).await };
+        let user = self.users.get(digest.clone(), review).await?;
+        user.ok_or_else(|| unauthenticated("the cluster does not accept this token; has it expired?"))
+    }
+
+    async fn review(&self, token: &str, digest: Vec<u8>, peer: Option<SocketAddr>) -> Result<Option<Arc<User>>> {
+        let ask = async |api: &Api, caller: &str| {
+            let requester = Requester { caller: caller.into(), is_urgent: false };
+            requester.run(api.review_token(token, &self.audiences)).await.map_err(unchecked)
+        };
+        let user = match (self.known_tokens.get(&digest).await, peer) {
+            (Some(earlier), _) => ask(&self.api, &earlier.name).await?,
+            (None, Some(peer)) => {
+                self.failures.run(peer, ask(&self.api_for_new_tokens, &peer.ip().to_string())).await?
+            }
+            (None, None) => ask(&self.api_for_new_tokens, "").await?,
+        };
+        let user = user.map(Arc::new);
+        match &user {
+            Some(user) => self.known_tokens.insert(digest, user.clone()).await,
+            None => self.known_tokens.invalidate(&digest).await,
+        }
+        Ok(user)
     }
 
     pub async fn authorize(&self, user: &Arc<User>, rights: &[Right]) -> Result<()> {
@@ -86,7 +120,8 @@ impl Guard {
     }
 
     pub async fn allows(&self, user: &Arc<User>, right: Right) -> Result<bool> {
-        self.decisions.get((user.clone(), right.clone()), self.api.review_access(user, &right)).await.map_err(unchecked)
+        let review = async { Box::pin(self.api.review_access(user, &right)).await.map_err(unchecked) };
+        self.decisions.get((user.clone(), right.clone()), review).await
     }
 }
 

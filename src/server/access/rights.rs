@@ -10,6 +10,8 @@ pub enum Effect {
     /// The dry run of a call that changes the cluster.
     Rehearses,
     Changes,
+    /// Stops changes, and so must get through however many are under way.
+    Cancels,
 }
 
 pub trait Call: Debug {
@@ -50,8 +52,13 @@ fn unless(dry_run: bool) -> Effect {
 }
 
 macro_rules! calls {
-    ($($name:literal $($feature:ident)*: |$request:ident: $type:ty, $watched:pat_param| $effect:expr => $rights:expr;)*) => {$(
-        impl Call for $type {
+    ($($name:literal $($feature:ident)*: |$request:ident: $type:ty, $watched:pat_param| $effect:expr => $rights:expr;)*) => {
+        /// The call's name, if there is such a call.
+        pub fn call_named(name: &str) -> Option<&'static str> {
+            [$($name),*].into_iter().find(|call| *call == name)
+        }
+
+        $(impl Call for $type {
             const NAME: &'static str = $name;
             const FEATURES: &'static [Feature] = &[$(Feature::$feature),*];
 
@@ -68,8 +75,8 @@ macro_rules! calls {
                 let $request = self;
                 $rights
             }
-        }
-    )*};
+        })*
+    };
 }
 
 // Each has its name, the features that it needs, its effect and its rights.
@@ -111,7 +118,7 @@ calls! {
             .collect();
     "ListDrains" Drain: |it: ListDrainsRequest, _| Effect::Reads =>
         vec![Right::to("list", "nodes"), Right::to("list", "pods")];
-    "CancelDrain" Drain: |it: CancelDrainRequest, _| Effect::Changes =>
+    "CancelDrain" Drain: |it: CancelDrainRequest, _| Effect::Cancels =>
         vec![Right::to("patch", "nodes").named(&it.node), Right::to("list", "pods")];
     "ResumeNodes" Drain: |it: ResumeNodesRequest, _| unless(it.dry_run) =>
         if it.label_selector.is_empty() {

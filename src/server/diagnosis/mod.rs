@@ -34,7 +34,7 @@ pub async fn diagnose(pass: &Pass<'_>, DiagnoseRequest { namespace, .. }: Diagno
     }
     let mut found = DiagnoseResponse { store: view.store_kind().into(), ..DiagnoseResponse::default() };
     if setup.auth {
-        found.caller = pass.caller.clone();
+        found.caller = pass.caller.to_string();
         for need in setup.of_caller(&namespace) {
             found.caller_permissions.push(check(&need, caller_holds(pass, &need.right).await?));
         }

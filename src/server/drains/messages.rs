@@ -110,6 +110,7 @@ pub fn roll_message(cluster: &str, status: RollStatus) -> Roll {
         max_unavailable: settings.max_unavailable.to_string(),
         by_label: settings.by_label.into(),
         wait_for_resume: settings.wait_for_resume.then_some(true),
+        require_resume: settings.require_resume.then_some(true),
         ..DrainNodesRequest::with_drain_options(request_message(cluster, "", settings.options))
     };
     Roll {

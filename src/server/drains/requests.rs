@@ -79,7 +79,11 @@ pub fn pool(request: &DrainNodesRequest) -> Result<Pool> {
 }
 
 pub fn setting_changes(request: DrainNodesRequest, view: &View) -> Result<SettingChanges> {
-    let mut changes = SettingChanges { wait_for_resume: request.wait_for_resume, ..SettingChanges::default() };
+    let mut changes = SettingChanges {
+        wait_for_resume: request.wait_for_resume,
+        require_resume: request.require_resume,
+        ..SettingChanges::default()
+    };
     if !request.max_unavailable.is_empty() {
         let parsed = request.max_unavailable.parse().map_err(|problem| Error::invalid("max_unavailable", problem))?;
         changes.max_unavailable = Some(parsed);

@@ -138,7 +138,7 @@ fn push_matching_tasks(sql: &mut Statement, cluster: i32, criteria: &Criteria) {
     for (column, allowed) in texts.into_iter().filter(|(_, allowed)| !allowed.is_empty()) {
         sql.push(format_args!(" AND {column} = ANY(")).push_bind(all_storable(allowed)).push(")");
     }
-    for requirement in &criteria.selector.0 {
+    for requirement in &criteria.selector.to_selector().0 {
         push_requirement(sql.push(" AND "), requirement);
     }
 }

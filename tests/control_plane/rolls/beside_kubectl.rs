@@ -9,30 +9,29 @@ use crate::support::*;
 #[tokio::test]
 #[ignore = "a measurement, which takes ten minutes"]
 async fn a_roll_evicts_fewer_pods_than_kubectl_in_a_loop() {
-    let (mut by_podherd, mut by_kubectl) = (0, 0);
     for (cpu, is_by_zone) in [("100m", true), ("100m", false), ("1", true), ("1", false)] {
         println!("each pod requests {cpu} of 8 CPUs; zone by zone: {is_by_zone}");
         let (pool, recorder) = twelve_busy_nodes(cpu).await;
         let server = Podherd::start(&pool.cluster, CONFIG).await;
         let flags = if is_by_zone { &["--exec", "true", "--by-label", ZONE][..] } else { &["--exec", "true"] };
         let roll = async { assert!(roll_by_command(&server, flags).await.status.success()) };
-        by_podherd += measure("podherd", roll, &pool, recorder).await;
+        let by_podherd = measure("podherd", roll, &pool, recorder).await;
         drop((server, pool));
 
         let (pool, recorder) = twelve_busy_nodes(cpu).await;
-        by_kubectl += measure("kubectl", kubectl_loop(&pool, is_by_zone), &pool, recorder).await;
+        let by_kubectl = measure("kubectl", kubectl_loop(&pool, is_by_zone), &pool, recorder).await;
+        assert!(by_podherd < by_kubectl);
     }
-    assert!(by_podherd < by_kubectl);
 }
 
-/// Prints the figures, and returns how many of the services' pods were evicted.
+/// Prints the figures, and returns how many pods were evicted, tasks included.
 async fn measure(tool: &str, upgrade: impl Future<Output = ()>, pool: &Pool, recorder: Recorder) -> usize {
     let began = Instant::now();
     upgrade.await;
     let (time, findings) = (began.elapsed(), recorder.finish(pool).await);
     let per_pod = findings.evicted_services as f64 / SERVICE_PODS as f64;
     println!("  {tool}: {per_pod:.2} evictions a pod, {} tasks killed, {time:.0?}", findings.evicted_tasks);
-    findings.evicted_services
+    findings.evicted_services + findings.evicted_tasks
 }
 
 async fn kubectl_loop(pool: &Pool, is_by_zone: bool) {

@@ -4,9 +4,14 @@ mod beside_kubectl;
 mod changes;
 mod pool;
 
+use std::process::Stdio;
+
 use podherd::api::{DrainStep::*, *};
 use serde_json::Value;
-use tokio::process::Command;
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    process::Command,
+};
 use tonic::{Code, Status, Streaming};
 
 use self::{changes::*, pool::*};
@@ -115,11 +120,7 @@ async fn without_spare_capacity_a_roll_pauses_until_a_node_is_added_and_a_cancel
     pool.add_node("new", "a", 4).await;
     let second = roll.next_drained().await;
     assert!(server.cli(&["drain", "--cancel", "-l", "pool == batch"]).await.status.success());
-    assert_fails(
-        roll.until(|_| false).await,
-        Code::Cancelled,
-        &format!("still cordoned: {second}; not drained: node-"),
-    );
+    assert_fails(roll.until(|_| false).await, Code::Cancelled, &format!("cordoned: {second}; not drained: node-"));
     assert_eq!(pool.nodes_where(is_cordoned).await, [second]);
     pool.until_no_taint_or_lease_is_left().await;
 }
@@ -151,4 +152,35 @@ async fn another_replica_finishes_a_roll_after_kill_9_and_a_failed_command_stops
     assert!(log.contains(&format!("{}: the command failed (exit status: 3)", cordoned[0])), "{log}");
     assert!(log.ends_with("by name: node-00 node-01 node-02 node-03\n") && cordoned.len() == 1, "{log}");
     pool.until_no_taint_or_lease_is_left().await;
+}
+
+#[tokio::test]
+async fn a_command_waits_for_pods_that_landed_late_keeps_its_turn_past_a_deletion_and_outlasts_sigterm() {
+    let pool = Pool::start(3, 8).await;
+    let server = Podherd::start(&pool.cluster, CONFIG).await;
+    let first = Rolling::start(&server).await.next_drained().await;
+    let late = pool.cluster.create(&pods::task_on(&first, "default", "late")).await;
+
+    let directory = tempfile::tempdir().unwrap();
+    let script = "kubectl delete node $PODHERD_NODE; until test -e go; do sleep 0.1; done; echo replaced";
+    let mut command = Command::new(BINARY);
+    command.args(["drain", "-l", "pool=batch", "--exec", script, "--server", &server.grpc]).kill_on_drop(true);
+    command.current_dir(&directory).env("KUBECONFIG", &pool.cluster.kubeconfig);
+    let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stderr.take().unwrap()).lines();
+    let mut next_line = async || within("a line", lines.next_line()).await.unwrap().unwrap();
+    assert!(next_line().await.contains("default/late has landed"));
+    pool.cluster.delete(&late, Some(0)).await;
+    while !next_line().await.contains("deleted") {}
+
+    let listed = async || String::from_utf8(server.cli(&["drains"]).await.stdout).unwrap();
+    eventually("the hold", async || listed().await.contains("its turn lasts until it is resumed").then_some(())).await;
+    assert_eq!(pool.nodes_where(is_cordoned).await, [""; 0]);
+    assert!(Command::new("kill").arg(child.id().unwrap().to_string()).status().await.unwrap().success());
+    assert!(next_line().await.contains("waiting for the commands"));
+    std::fs::write(directory.path().join("go"), "").unwrap();
+    assert!(next_line().await.ends_with("replaced"));
+    while !next_line().await.contains("waits at its drained nodes") {}
+    assert!(!child.wait().await.unwrap().success());
+    eventually("the next turn", async || (pool.nodes_where(is_cordoned).await.len() == 1).then_some(())).await;
 }

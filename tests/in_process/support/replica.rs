@@ -48,7 +48,11 @@ impl Replica {
     }
 
     pub fn client(&self) -> Client<Routes> {
-        Client::new(self.app.grpc())
+        Client::new(self.routes())
+    }
+
+    pub fn routes(&self) -> Routes {
+        self.app.grpc()
     }
 
     /// The status and body of a GET on the admin port.

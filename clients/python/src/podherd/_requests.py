@@ -78,6 +78,7 @@ class RollOptions(DrainOptions, total=False):
     label_selector: str
     by_label: str
     wait_for_resume: bool | None
+    require_resume: bool | None
     roll_id: str
 
 

@@ -64,7 +64,14 @@ impl Reported {
             if self.nodes.get(name) == Some(&NodeState::Waiting) && *state > NodeState::Draining {
                 steps.push(self.step(name, report_of(NodeState::Draining), now));
             }
-            steps.push(self.step(name, report_of(*state), now));
+            let mut report = report_of(*state);
+            let has_adopted = |member: &Member| member.membership.turn.as_ref().is_some_and(|turn| turn.is_adopted);
+            if *state == NodeState::Draining
+                && members.iter().any(|(it, _)| it.node.meta.name == *name && has_adopted(it))
+            {
+                report.message = "its turn has come: it has a drain already, which keeps its own options".into();
+            }
+            steps.push(self.step(name, report, now));
         }
         self.nodes = nodes;
 
@@ -120,7 +127,7 @@ pub fn describe_left(members: &[Member], now: Timestamp) -> String {
     let names =
         |test: &dyn Fn(&Member) -> bool| some_of(members.iter().filter(|it| test(it)).map(|it| &it.node.meta.name));
     let lists = [
-        ("still cordoned", names(&|member| member.has_turn() && member.node.unschedulable)),
+        ("cordoned", names(&|member| member.has_turn() && member.node.unschedulable)),
         ("not drained", names(&|member| member.state(now) < NodeState::Drained)),
     ];
     let lists = lists.iter().filter(|(_, names)| !names.is_empty()).map(|(what, names)| format!("{what}: {names}"));

@@ -1,5 +1,7 @@
 //! A roll as its nodes hold it. Each has a copy of the settings and its own stage, so any of them can be deleted.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -30,6 +32,10 @@ pub struct Membership {
     /// From the node's turn on.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub turn: Option<Turn>,
+    /// With `require_resume`: other nodes whose turn has begun and that have not been resumed, with their groups.
+    /// They can be deleted, so this is kept on a node that still waits, and that then goes last.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub unresumed: BTreeMap<Text, Group>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ending: Option<Ending>,
 }

@@ -9,12 +9,12 @@ pub mod order;
 pub mod replacements;
 pub mod settings;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 
 use self::{
-    membership::{Ending, Membership, Outcome, Stage},
+    membership::{Ending, Group, Membership, Outcome, Stage},
     order::Cost,
     replacements::PodsByOwner,
 };
@@ -128,6 +128,10 @@ impl Member {
         }
     }
 
+    pub fn is_waiting(&self) -> bool {
+        matches!(self.membership.stage, Stage::Claimed | Stage::Waiting)
+    }
+
     pub fn has_turn(&self) -> bool {
         matches!(self.membership.stage, Stage::Draining | Stage::Drained)
     }
@@ -194,6 +198,10 @@ pub fn plan<'a>(view: &'a PoolView, cost_of: &dyn Fn(&Node) -> Cost) -> RollPlan
         }
     }
     replacements::deduplicate(&mut holds);
+    holds.extend(unresumed(view).into_keys().map(|name| {
+        let message = "it was deleted or uncordoned, but its turn lasts until it is resumed";
+        Hold { node: name.clone(), ..Hold::on_roll(WaitReason::AwaitingResume, message) }
+    }));
 
     if !advances.is_empty() {
         return RollPlan { holds, action: Some(Action::Advance(advances)) };
@@ -244,27 +252,41 @@ fn max_unavailable(view: &PoolView) -> usize {
     view.members.iter().map(|member| member.membership.settings.max_unavailable.get()).min().unwrap_or_default()
 }
 
+/// The nodes that have their turn only because `require_resume` holds it open, with their groups.
+fn unresumed(view: &PoolView) -> BTreeMap<&Text, &Group> {
+    let holders = view.members.iter().filter(|member| member.membership.settings.require_resume);
+    let mut nodes = BTreeMap::from_iter(holders.flat_map(|member| &member.membership.unresumed));
+    for member in view.members.iter().filter(|member| member.membership.stage != Stage::Done) {
+        nodes.remove(&member.node.meta.name);
+    }
+    nodes
+}
+
+/// How many more nodes could be like those that pass `test`.
+fn room_among(view: &PoolView, test: fn(&Member) -> bool) -> usize {
+    let count = view.members.iter().filter(|member| test(member)).count() + unresumed(view).len();
+    max_unavailable(view).saturating_sub(count)
+}
+
 /// The waiting nodes of the first group that is not done, if fewer nodes than allowed have their turn.
 fn candidates(view: &PoolView) -> Vec<&Member> {
-    if view.members.iter().filter(|member| member.has_turn()).count() >= max_unavailable(view) {
+    if room_among(view, Member::has_turn) == 0 {
         return Vec::new();
     }
     let unfinished = view.members.iter().filter(|member| member.membership.stage != Stage::Done);
-    let group = unfinished.clone().map(|member| &member.membership.group).min();
+    let group = unfinished.clone().map(|member| &member.membership.group).chain(unresumed(view).into_values()).min();
     unfinished.filter(|member| !member.has_turn() && Some(&member.membership.group) == group).collect()
 }
 
 /// A node that is down already makes nothing worse by taking its turn, so it needs no room under the limit.
 fn next_turns<'a>(view: &'a PoolView, cost_of: &dyn Fn(&Node) -> Cost) -> Vec<&'a Member> {
-    let limit = max_unavailable(view);
-    let count = |test: fn(&Member) -> bool| view.members.iter().filter(|member| test(member)).count();
-    let mut room = limit.saturating_sub(count(Member::is_unavailable));
+    let mut room = room_among(view, Member::is_unavailable);
     let mut candidates = candidates(view);
     candidates.retain(|member| room > 0 || member.is_unavailable());
     order::sort(&mut candidates, cost_of);
 
     let mut turns = Vec::new();
-    for member in candidates.into_iter().take(limit.saturating_sub(count(Member::has_turn))) {
+    for member in candidates.into_iter().take(room_among(view, Member::has_turn)) {
         if !member.is_unavailable() {
             let Some(rest) = room.checked_sub(1) else { break };
             room = rest;

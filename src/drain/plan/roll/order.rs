@@ -33,8 +33,21 @@ impl Cost {
 /// Sorts by group, then puts the nodes that are down anyway first, and then the cheapest.
 pub fn sort(members: &mut [&Member], cost_of: &dyn Fn(&Node) -> Cost) {
     members.sort_by_cached_key(|Member { node, membership, .. }| {
-        (membership.group.clone(), !is_down(node), cost_of(node), node.meta.name.clone())
+        let holds_unresumed = !membership.unresumed.is_empty();
+        (membership.group.clone(), !is_down(node), holds_unresumed, cost_of(node), node.meta.name.clone())
     });
+}
+
+/// The node that would go last of those that wait, besides `others`.
+pub fn last_waiting<'a>(
+    members: &'a [Member],
+    others: &[&Member],
+    cost_of: &dyn Fn(&Node) -> Cost,
+) -> Option<&'a Member> {
+    let is_other = |member: &Member| others.iter().any(|other| other.node.meta.uid == member.node.meta.uid);
+    let mut waiting = Vec::from_iter(members.iter().filter(|member| member.is_waiting() && !is_other(member)));
+    sort(&mut waiting, cost_of);
+    waiting.pop()
 }
 
 /// Each node's group, or the name of a node that lacks the label.

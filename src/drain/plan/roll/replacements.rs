@@ -14,7 +14,7 @@ use crate::{
         budget::{is_unschedulable, scheduler_message},
         wait::{Wait, WaitReason, some_of},
     },
-    model::{Phase, Pod, Text, Uid, time},
+    model::{Phase, Pod, State, Text, Uid, shorten, time},
 };
 
 /// How long a controller gets to create the pods that it lacks. After that, it is taken to have been scaled down.
@@ -27,6 +27,9 @@ const MAX_NAMED: usize = 16;
 pub struct Workload {
     pub namespace: Text,
     pub uid: Text,
+    /// Such as `ReplicaSet web-5d9c`.
+    #[serde(default)]
+    pub name: Text,
     /// Its pods are tasks, which end by themselves and count as ready once they run.
     pub runs_tasks: bool,
     pub ready: usize,
@@ -65,8 +68,9 @@ impl PodsByOwner {
 impl Workload {
     /// The pod's workload, with nothing counted. `None` for a pod that nothing would replace.
     pub fn of(pod: &Pod, is_task: bool) -> Option<Self> {
-        let uid = pod.controller.as_ref()?.uid.clone();
-        Some(Self { namespace: pod.meta.namespace.clone(), uid, runs_tasks: is_task, ready: 0, unready: 0 })
+        let owner = pod.controller.as_ref()?;
+        let (uid, name) = (owner.uid.clone(), shorten(&format!("{} {}", owner.kind, owner.name), 100).into());
+        Some(Self { namespace: pod.meta.namespace.clone(), uid, name, runs_tasks: is_task, ready: 0, unready: 0 })
     }
 
     pub fn count(&mut self, pods: &PodsByOwner) {
@@ -100,18 +104,43 @@ pub fn holds(member: &Member, view: &PoolView) -> Vec<Hold> {
             holds.extend(uncreated(member, workload, ready.len(), view.now));
             continue;
         }
-        let unschedulable = Vec::from_iter(unready.iter().filter(|pod| is_unschedulable(pod)).take(MAX_NAMED));
-        for pod in &unschedulable {
-            let message = format!("it can't be scheduled ({}), so the roll pauses until it is", scheduler_message(pod));
-            holds.push(Hold { pod: Some(Arc::clone(pod)), ..Hold::on(member, WaitReason::Unschedulable, message) });
-        }
-        if unschedulable.is_empty() && member.empty_since.is_some() {
-            let names = some_of(unready.iter().map(|pod| format!("{}/{}", pod.meta.namespace, pod.meta.name)));
+        let unschedulable = holds_on_unschedulable(member, unready.iter().copied());
+        let has_unschedulable = !unschedulable.is_empty();
+        holds.extend(unschedulable);
+        if !has_unschedulable && member.empty_since.is_some() {
+            let names = some_of(unready.iter().map(|pod| describe_unready(pod)));
             let message = format!("the next node waits for its pods' replacements to be ready: {names}");
             holds.push(Hold::on(member, WaitReason::ReplacementsNotReady, message));
         }
     }
     holds
+}
+
+/// The pods of the `workloads` on a node that is about to be drained which were created during the roll and have no place.
+/// Evicting more of them would only add to those. This needs no counts, which are lost with a deleted node.
+pub fn holds_before_turn(member: &Member, workloads: &[Workload], pods: &PodsByOwner) -> Vec<Hold> {
+    // Creation times have whole seconds.
+    let since = time::before(member.membership.started, Duration::from_secs(1));
+    let is_new = |pod: &&Arc<Pod>| pod.meta.created.is_some_and(|created| created >= since);
+    let services = workloads.iter().filter(|workload| !workload.runs_tasks);
+    services.flat_map(|workload| holds_on_unschedulable(member, pods.of(workload).iter().filter(is_new))).collect()
+}
+
+fn holds_on_unschedulable<'a>(member: &Member, pods: impl Iterator<Item = &'a Arc<Pod>>) -> Vec<Hold> {
+    let hold = |pod: &Arc<Pod>| {
+        let message = format!("it can't be scheduled ({}), so the roll pauses until it is", scheduler_message(pod));
+        Hold { pod: Some(pod.clone()), ..Hold::on(member, WaitReason::Unschedulable, message) }
+    };
+    pods.filter(|pod| is_unschedulable(pod)).take(MAX_NAMED).map(hold).collect()
+}
+
+/// Such as `shop/web-1 (CrashLoopBackOff)`.
+fn describe_unready(pod: &Pod) -> String {
+    let reason = pod.containers.iter().find_map(|container| match &container.state {
+        State::Waiting { reason, .. } if !reason.is_empty() => Some(format!(" ({reason})")),
+        _ => None,
+    });
+    format!("{}/{}{}", pod.meta.namespace, pod.meta.name, reason.unwrap_or_default())
 }
 
 /// The hold for a workload that has fewer ready pods than before, and no new ones on their way.
@@ -121,8 +150,8 @@ fn uncreated(member: &Member, workload: &Workload, ready: usize, now: Timestamp)
         return None;
     }
     let message = format!(
-        "the next node waits for a controller in {} to replace its pods: {ready} of {} are ready",
-        workload.namespace, workload.ready
+        "the next node waits for {} in {} to replace its pods: {ready} of {} are ready",
+        workload.name, workload.namespace, workload.ready
     );
     let wait = Wait::new(WaitReason::ReplacementsNotReady, message).until(until);
     Some(Hold { node: member.node.meta.name.clone(), pod: None, wait })

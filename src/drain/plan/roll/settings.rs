@@ -15,6 +15,9 @@ pub struct Settings {
     /// Empty where the nodes are one group.
     pub by_label: Text,
     pub wait_for_resume: bool,
+    /// A node's turn ends only with a `ResumeNodes` for it.
+    #[serde(default)]
+    pub require_resume: bool,
     /// For each node's drain.
     pub options: Options,
 }
@@ -25,6 +28,7 @@ impl Default for Settings {
             max_unavailable: NonZeroUsize::MIN,
             by_label: Text::default(),
             wait_for_resume: false,
+            require_resume: false,
             options: Options::default(),
         }
     }
@@ -36,6 +40,7 @@ pub struct SettingChanges {
     pub max_unavailable: Option<MaxUnavailable>,
     pub by_label: Option<Text>,
     pub wait_for_resume: Option<bool>,
+    pub require_resume: Option<bool>,
     pub options: OptionChanges,
 }
 
@@ -53,6 +58,7 @@ impl Settings {
             max_unavailable: changes.max_unavailable.map_or(self.max_unavailable, |limit| limit.of(size)),
             by_label: changes.by_label.as_ref().unwrap_or(&self.by_label).clone(),
             wait_for_resume: changes.wait_for_resume.unwrap_or(self.wait_for_resume),
+            require_resume: changes.require_resume.unwrap_or(self.require_resume),
             options: self.options.updated(&changes.options),
         }
     }

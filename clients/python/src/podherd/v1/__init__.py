@@ -1,6 +1,7 @@
 """Every message, enum and enum value of the podherd.v1 API."""
 # ruff: noqa: F403
 
+from podherd.v1.diagnosis_pb2 import *
 from podherd.v1.drain_pb2 import *
 from podherd.v1.info_pb2 import *
 from podherd.v1.job_calls_pb2 import *

@@ -486,6 +486,7 @@ class DrainNodesRequest(google.protobuf.message.Message):
     POLICIES_FIELD_NUMBER: builtins.int
     WAIT_FOR_RESUME_FIELD_NUMBER: builtins.int
     ROLL_ID_FIELD_NUMBER: builtins.int
+    REQUIRE_RESUME_FIELD_NUMBER: builtins.int
     cluster: builtins.str
     """The cluster; empty means the default one."""
     label_selector: builtins.str
@@ -512,6 +513,10 @@ class DrainNodesRequest(google.protobuf.message.Message):
     """End only when the last nodes are resumed and healthy, or deleted. Otherwise the roll ends once they are drained."""
     roll_id: builtins.str
     """Join the roll with this id, and never begin one. If it has ended, the call ends as it did."""
+    require_resume: builtins.bool
+    """End a node's turn only when ResumeNodes names it, even if it is deleted or uncordoned before.
+    For work that goes on after a node's deletion, such as adding its replacement.
+    """
     @property
     def nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Node names. Each must exist when the roll begins."""
@@ -552,9 +557,10 @@ class DrainNodesRequest(google.protobuf.message.Message):
         policies: collections.abc.Iterable[global___WorkPolicy] | None = ...,
         wait_for_resume: builtins.bool | None = ...,
         roll_id: builtins.str = ...,
+        require_resume: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_evict_unmanaged", b"_evict_unmanaged", "_honor_safe_to_evict", b"_honor_safe_to_evict", "_keep_local_data", b"_keep_local_data", "_override_markers", b"_override_markers", "_wait_for_resume", b"_wait_for_resume", "_wait_for_volumes", b"_wait_for_volumes", "evict_unmanaged", b"evict_unmanaged", "honor_safe_to_evict", b"honor_safe_to_evict", "keep_local_data", b"keep_local_data", "override_budgets", b"override_budgets", "override_markers", b"override_markers", "timeout", b"timeout", "wait_for_resume", b"wait_for_resume", "wait_for_tasks", b"wait_for_tasks", "wait_for_volumes", b"wait_for_volumes"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_evict_unmanaged", b"_evict_unmanaged", "_honor_safe_to_evict", b"_honor_safe_to_evict", "_keep_local_data", b"_keep_local_data", "_override_markers", b"_override_markers", "_wait_for_resume", b"_wait_for_resume", "_wait_for_volumes", b"_wait_for_volumes", "by_label", b"by_label", "cluster", b"cluster", "dry_run", b"dry_run", "evict_unmanaged", b"evict_unmanaged", "honor_safe_to_evict", b"honor_safe_to_evict", "keep_local_data", b"keep_local_data", "label_selector", b"label_selector", "max_unavailable", b"max_unavailable", "nodes", b"nodes", "override_budgets", b"override_budgets", "override_markers", b"override_markers", "policies", b"policies", "roll_id", b"roll_id", "timeout", b"timeout", "wait_for_resume", b"wait_for_resume", "wait_for_tasks", b"wait_for_tasks", "wait_for_volumes", b"wait_for_volumes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_evict_unmanaged", b"_evict_unmanaged", "_honor_safe_to_evict", b"_honor_safe_to_evict", "_keep_local_data", b"_keep_local_data", "_override_markers", b"_override_markers", "_require_resume", b"_require_resume", "_wait_for_resume", b"_wait_for_resume", "_wait_for_volumes", b"_wait_for_volumes", "evict_unmanaged", b"evict_unmanaged", "honor_safe_to_evict", b"honor_safe_to_evict", "keep_local_data", b"keep_local_data", "override_budgets", b"override_budgets", "override_markers", b"override_markers", "require_resume", b"require_resume", "timeout", b"timeout", "wait_for_resume", b"wait_for_resume", "wait_for_tasks", b"wait_for_tasks", "wait_for_volumes", b"wait_for_volumes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_evict_unmanaged", b"_evict_unmanaged", "_honor_safe_to_evict", b"_honor_safe_to_evict", "_keep_local_data", b"_keep_local_data", "_override_markers", b"_override_markers", "_require_resume", b"_require_resume", "_wait_for_resume", b"_wait_for_resume", "_wait_for_volumes", b"_wait_for_volumes", "by_label", b"by_label", "cluster", b"cluster", "dry_run", b"dry_run", "evict_unmanaged", b"evict_unmanaged", "honor_safe_to_evict", b"honor_safe_to_evict", "keep_local_data", b"keep_local_data", "label_selector", b"label_selector", "max_unavailable", b"max_unavailable", "nodes", b"nodes", "override_budgets", b"override_budgets", "override_markers", b"override_markers", "policies", b"policies", "require_resume", b"require_resume", "roll_id", b"roll_id", "timeout", b"timeout", "wait_for_resume", b"wait_for_resume", "wait_for_tasks", b"wait_for_tasks", "wait_for_volumes", b"wait_for_volumes"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_evict_unmanaged", b"_evict_unmanaged"]) -> typing.Literal["evict_unmanaged"] | None: ...
     @typing.overload
@@ -563,6 +569,8 @@ class DrainNodesRequest(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_keep_local_data", b"_keep_local_data"]) -> typing.Literal["keep_local_data"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_override_markers", b"_override_markers"]) -> typing.Literal["override_markers"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_require_resume", b"_require_resume"]) -> typing.Literal["require_resume"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_wait_for_resume", b"_wait_for_resume"]) -> typing.Literal["wait_for_resume"] | None: ...
     @typing.overload

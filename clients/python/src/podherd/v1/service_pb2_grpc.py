@@ -2,6 +2,7 @@
 """Client and server classes corresponding to protobuf-defined services."""
 import grpc
 
+from podherd.v1 import diagnosis_pb2 as podherd_dot_v1_dot_diagnosis__pb2
 from podherd.v1 import drain_pb2 as podherd_dot_v1_dot_drain__pb2
 from podherd.v1 import info_pb2 as podherd_dot_v1_dot_info__pb2
 from podherd.v1 import job_calls_pb2 as podherd_dot_v1_dot_job__calls__pb2
@@ -110,6 +111,11 @@ class PodLifecycleServiceStub(object):
                 '/podherd.v1.PodLifecycleService/GetServerInfo',
                 request_serializer=podherd_dot_v1_dot_info__pb2.GetServerInfoRequest.SerializeToString,
                 response_deserializer=podherd_dot_v1_dot_info__pb2.GetServerInfoResponse.FromString,
+                )
+        self.Diagnose = channel.unary_unary(
+                '/podherd.v1.PodLifecycleService/Diagnose',
+                request_serializer=podherd_dot_v1_dot_diagnosis__pb2.DiagnoseRequest.SerializeToString,
+                response_deserializer=podherd_dot_v1_dot_diagnosis__pb2.DiagnoseResponse.FromString,
                 )
 
 
@@ -243,6 +249,14 @@ class PodLifecycleServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Diagnose(self, request, context):
+        """Checks podherd's permissions and the caller's, the store, and which running tasks have sidecars
+        that podherd could not stop. Changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_PodLifecycleServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -330,6 +344,11 @@ def add_PodLifecycleServiceServicer_to_server(servicer, server):
                     servicer.GetServerInfo,
                     request_deserializer=podherd_dot_v1_dot_info__pb2.GetServerInfoRequest.FromString,
                     response_serializer=podherd_dot_v1_dot_info__pb2.GetServerInfoResponse.SerializeToString,
+            ),
+            'Diagnose': grpc.unary_unary_rpc_method_handler(
+                    servicer.Diagnose,
+                    request_deserializer=podherd_dot_v1_dot_diagnosis__pb2.DiagnoseRequest.FromString,
+                    response_serializer=podherd_dot_v1_dot_diagnosis__pb2.DiagnoseResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -632,5 +651,22 @@ class PodLifecycleService(object):
         return grpc.experimental.unary_unary(request, target, '/podherd.v1.PodLifecycleService/GetServerInfo',
             podherd_dot_v1_dot_info__pb2.GetServerInfoRequest.SerializeToString,
             podherd_dot_v1_dot_info__pb2.GetServerInfoResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Diagnose(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/podherd.v1.PodLifecycleService/Diagnose',
+            podherd_dot_v1_dot_diagnosis__pb2.DiagnoseRequest.SerializeToString,
+            podherd_dot_v1_dot_diagnosis__pb2.DiagnoseResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

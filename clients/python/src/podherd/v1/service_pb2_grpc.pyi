@@ -7,6 +7,7 @@ import abc
 import collections.abc
 import grpc
 import grpc.aio
+import podherd.v1.diagnosis_pb2
 import podherd.v1.drain_pb2
 import podherd.v1.info_pb2
 import podherd.v1.job_calls_pb2
@@ -141,6 +142,14 @@ class PodLifecycleServiceStub:
     ]
     """Describes this server: versions, clusters and their health, profiles and limits."""
 
+    Diagnose: grpc.UnaryUnaryMultiCallable[
+        podherd.v1.diagnosis_pb2.DiagnoseRequest,
+        podherd.v1.diagnosis_pb2.DiagnoseResponse,
+    ]
+    """Checks podherd's permissions and the caller's, the store, and which running tasks have sidecars
+    that podherd could not stop. Changes nothing.
+    """
+
 class PodLifecycleServiceAsyncStub:
     """Pod-lifecycle handling for batch schedulers.
 
@@ -256,6 +265,14 @@ class PodLifecycleServiceAsyncStub:
         podherd.v1.info_pb2.GetServerInfoResponse,
     ]
     """Describes this server: versions, clusters and their health, profiles and limits."""
+
+    Diagnose: grpc.aio.UnaryUnaryMultiCallable[
+        podherd.v1.diagnosis_pb2.DiagnoseRequest,
+        podherd.v1.diagnosis_pb2.DiagnoseResponse,
+    ]
+    """Checks podherd's permissions and the caller's, the store, and which running tasks have sidecars
+    that podherd could not stop. Changes nothing.
+    """
 
 class PodLifecycleServiceServicer(metaclass=abc.ABCMeta):
     """Pod-lifecycle handling for batch schedulers.
@@ -406,5 +423,15 @@ class PodLifecycleServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[podherd.v1.info_pb2.GetServerInfoResponse, collections.abc.Awaitable[podherd.v1.info_pb2.GetServerInfoResponse]]:
         """Describes this server: versions, clusters and their health, profiles and limits."""
+
+    @abc.abstractmethod
+    def Diagnose(
+        self,
+        request: podherd.v1.diagnosis_pb2.DiagnoseRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[podherd.v1.diagnosis_pb2.DiagnoseResponse, collections.abc.Awaitable[podherd.v1.diagnosis_pb2.DiagnoseResponse]]:
+        """Checks podherd's permissions and the caller's, the store, and which running tasks have sidecars
+        that podherd could not stop. Changes nothing.
+        """
 
 def add_PodLifecycleServiceServicer_to_server(servicer: PodLifecycleServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
