@@ -41,7 +41,7 @@ func burst(c *cluster) {
 		f.stop()
 		check(replayer.Close())
 	}
-	cpu.compareCPU("CPU an event in a burst")
+	cpu.compareCPU("CPU an event in a burst", 0.25)
 }
 
 // recording has the same watch events in both formats.

@@ -43,10 +43,10 @@ func turns() iter.Seq2[string, bool] {
 
 func (f figures) bestInformer() string { return f.best(stock, http1, stripped, paged) }
 
-// compareCPU holds microseconds against the two targets that every measure of CPU has.
-func (f figures) compareCPU(measure string) {
-	f.compare(measure, "%.0f µs", f.bestInformer(), 0.25)
-	f.compare(measure, "%.0f µs", python, 0.025)
+// compareCPU holds microseconds against the best informer's, which has the target, and against Python's.
+func (f figures) compareCPU(measure string, atMost float64) {
+	f.compare(measure, "%.0f µs", f.bestInformer(), atMost)
+	f.compare(measure, "%.0f µs", python, noTarget)
 }
 
 // follower is a contender that has synced, and goes on watching.

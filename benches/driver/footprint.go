@@ -44,11 +44,11 @@ func footprint(c *cluster) {
 		f.stop()
 	}
 
-	syncCPU.compareCPU("CPU a pod at the first sync")
-	churnCPU.compareCPU("CPU an event under churn")
-	churnCPU.compare("CPU an event under churn", "%.0f µs", curl, noTarget)
+	syncCPU.compareCPU("CPU a pod at the first sync", 0.25)
+	churnCPU.compareCPU("CPU an event under churn", noTarget)
+	churnCPU.compare("CPU an event under churn", "%.0f µs", curl, 2)
 	peak.compare("peak memory", "%.0f MiB", stock, 0.1)
-	peak.compare("peak memory", "%.0f MiB", peak.best(stripped, paged), 1)
+	peak.compare("peak memory", "%.0f MiB", paged, 1.0/3)
 	peak.compare("peak memory", "%.0f MiB", python, noTarget)
 	syncTime.compare("time to synced", "%.2f s", syncTime.bestInformer(), 1)
 }

@@ -104,7 +104,7 @@ func (f figures) compare(measure, unit, peer string, atMost float64) {
 }
 
 func report(measure, unit string, ours, theirs float64, against string, atMost float64) {
-	target, outcome := fmt.Sprint("≤ ", atMost), "met"
+	target, outcome := fmt.Sprintf("≤ %.3g", atMost), "met"
 	if atMost == noTarget {
 		target, outcome = "none", ""
 	} else if !(ours/theirs <= atMost) {
