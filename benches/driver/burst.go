@@ -95,7 +95,11 @@ func (c *cluster) replayWatch(recording recording, release <-chan struct{}) http
 }
 
 func protobufEvent(kind watch.EventType, pod *corev1.Pod) []byte {
-	event := metav1.WatchEvent{Type: string(kind), Object: runtime.RawExtension{Raw: envelope(must(pod.Marshal()))}}
+	return watchFrame(kind, envelope("Pod", must(pod.Marshal())))
+}
+
+func watchFrame(kind watch.EventType, enveloped []byte) []byte {
+	event := metav1.WatchEvent{Type: string(kind), Object: runtime.RawExtension{Raw: enveloped}}
 	return append(binary.BigEndian.AppendUint32(nil, uint32(event.Size())), must(event.Marshal())...)
 }
 

@@ -40,6 +40,11 @@ func clusterFile(name string) string {
 	return filepath.Join(os.Getenv("PODHERD_TEST_CLUSTER_DIR"), name)
 }
 
+// controlPlaneCPU is what kube-apiserver or etcd has used so far, in microseconds.
+func controlPlaneCPU(program string) float64 {
+	return cpuOf(int(procField(clusterFile(program+".pid"), "")))
+}
+
 // kubeconfigVia leads to a server of the driver's own, with the same certificate and token.
 func (c *cluster) kubeconfigVia(address string) string {
 	config, path := must(clientcmd.LoadFromFile(c.kubeconfig)), clusterFile("kubeconfig-via")

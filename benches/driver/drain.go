@@ -84,7 +84,7 @@ func runCommand(program string, arguments ...string) {
 	command := exec.Command(program, arguments...)
 	command.Stdout, command.Stderr = &output, &output
 	p := start(command)
-	defer time.AfterFunc(patience, func() { _ = p.Process.Kill() }).Stop()
+	defer time.AfterFunc(*patience, func() { _ = p.Process.Kill() }).Stop()
 	if err := p.Wait(); err != nil {
 		log.Fatalf("%s: %v\n%s", program, err, &output)
 	}

@@ -74,7 +74,7 @@ func follow(c *cluster, name string, deletions int) follower {
 	counts := []string{strconv.Itoa(*podCount), strconv.Itoa(deletions)}
 	switch name {
 	case podherd:
-		return followPodherd(c, deletions)
+		return startPodherd(c.kubeconfig).follow(*podCount, deletions)
 	case python:
 		return followPeer(c, name, "venv/bin/python", append([]string{"benches/watcher.py"}, counts...))
 	default:
@@ -82,10 +82,9 @@ func follow(c *cluster, name string, deletions int) follower {
 	}
 }
 
-func followPodherd(c *cluster, deletions int) follower {
-	s := startPodherd(c.kubeconfig)
+func (s *server) follow(tasks, deletions int) follower {
 	endings, gone, done := map[string]int32{}, map[string]bool{}, make(chan map[string]int32, 1)
-	s.mustSubscribe(*podCount, func(t task) {
+	s.mustSubscribe(tasks, func(t task) {
 		if code, ok := t.ending(); ok {
 			endings[t.name] = code
 		}
@@ -95,7 +94,7 @@ func followPodherd(c *cluster, deletions int) follower {
 			}
 		}
 	})
-	return follower{s.process, s.stop, 0, func() map[string]int32 { return receive(done, "podherd's last deletion") }}
+	return follower{s.process, s.stop, 0, func() map[string]int32 { return receive(done, s.version+" to show the last deletion") }}
 }
 
 func followPeer(c *cluster, name, program string, arguments []string) follower {

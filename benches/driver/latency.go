@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"fmt"
 	"log"
 	"strconv"
 	"strings"
@@ -32,7 +33,7 @@ func latency(c *cluster) {
 	for range *repeats {
 		for _, turn := range [][]string{{direct}, {podherd}, {sameWrites, withInformer}} {
 			c.seed(latencyPods, initialized)
-			clock, stops := &stopwatch{pods: latencyPods}, []func(){}
+			clock, stops := &stopwatch{pods: latencyPods, interval: writeInterval}, []func(){}
 			for _, name := range turn {
 				if name == direct || name == sameWrites {
 					stops = append(stops, clock.inform(c, name))
@@ -62,11 +63,49 @@ func latency(c *cluster) {
 	}
 }
 
+// replicas times endings as latency does, with the subscribers spread over two podherds that share a PostgreSQL.
+func replicas(c *cluster) {
+	const count = 2
+	c.addNodes()
+	database := startPostgres()
+	defer database.stop()
+	p50, p99 := figures{}, figures{}
+	for round := range *repeats {
+		for _, name := range []string{direct, podherd} {
+			clock, stops := &stopwatch{pods: scaled(latencyPods), interval: writeInterval}, []func(){}
+			c.seed(clock.pods, running)
+			if name == direct {
+				stops = append(stops, clock.inform(c, name))
+			} else {
+				// The pods have the same UIDs in every round, so a used database would have their verdicts.
+				store := database.create(fmt.Sprint("round", round))
+				for replica := range count {
+					s := setup{version: podherd, kubeconfig: c.kubeconfig, store: store, replica: replica}.start()
+					clock.subscribe(s, name, latencySubscribers/count)
+					s.calm()
+					stops = append(stops, s.stop)
+				}
+			}
+			samples := clock.time(c, exited)[name]
+			p50.add(name, quantile(samples, 0.5))
+			p99.add(name, quantile(samples, 0.99))
+			log.Printf("%-20s %5d arrivals, p50 %5.1f p99 %5.1f ms", name, len(samples), quantile(samples, 0.5), quantile(samples, 0.99))
+			for _, stop := range stops {
+				stop()
+			}
+		}
+	}
+	const measure = "ending, write to each of 100 subscribers, PostgreSQL and two replicas"
+	p99.compare(measure+", p99", "%.1f ms", direct, 2)
+	p50.compare(measure+", p50", "%.1f ms", direct, noTarget)
+}
+
 var changeName = map[stage]string{running: "start", exited: "ending"}
 
 // stopwatch times the writes of one stage after another.
 type stopwatch struct {
 	pods     int
+	interval time.Duration
 	lock     sync.Mutex
 	handlers int
 	stage    stage
@@ -81,7 +120,7 @@ func (w *stopwatch) time(c *cluster, at stage) figures {
 	w.stage, w.sent, w.samples = at, map[int]time.Time{}, figures{}
 	w.lock.Unlock()
 	w.missing.Store(int64(w.pods * w.handlers))
-	paced(w.pods, writeInterval, func(number int) {
+	paced(w.pods, w.interval, func(number int) {
 		write := c.statusWrite(number, at)
 		w.lock.Lock()
 		w.sent[number] = time.Now()

@@ -20,7 +20,7 @@ func load(c *cluster) {
 		defer meter.Close()
 		s := startPodherd(c.kubeconfigVia(meter.Addr().String()))
 		defer s.stop()
-		clock := &stopwatch{pods: loadPods}
+		clock := &stopwatch{pods: loadPods, interval: writeInterval}
 		clock.subscribe(s, podherd, subscribers)
 		clock.time(c, exited)
 		log.Printf("%4d subscribers: %d connections, %d bytes sent, %d received; podherd peaks at %.0f MiB",

@@ -14,16 +14,18 @@ import (
 )
 
 var (
-	work       = flag.String("work", "", "the directory with the peers' programs, also used for data and logs")
-	podherdBin = flag.String("podherd", "", "the podherd binary")
-	repeats    = flag.Int("repeats", 5, "runs of each contender")
-	podCount   = flag.Int("pods", 10_000, "pods in the footprint and burst rows")
+	work        = flag.String("work", "", "the directory with the peers' programs, also used for data and logs")
+	podherdBin  = flag.String("podherd", "", "the podherd binary")
+	repeats     = flag.Int("repeats", 5, "runs of each contender")
+	podCount    = flag.Int("pods", 10_000, "pods in the footprint and burst rows, and the scale of some others")
+	releasedBin = flag.String("released", "", "the binary of the released podherd")
+	patience    = flag.Duration("patience", 5*time.Minute, "bounds every wait, so that a contender that misses something fails the run")
 
 	ctx = context.Background()
 )
 
-// patience bounds every wait, so that a contender that misses something fails the run.
-const patience = 5 * time.Minute
+// scaled is a size at the default of -pods, in proportion to the given one.
+func scaled(size int) int { return max(1, size**podCount/10_000) }
 
 func main() {
 	log.SetFlags(0)
@@ -34,6 +36,10 @@ func main() {
 		"latency":         latency,
 		"load":            load,
 		"growth":          growth,
+		"stall":           stall,
+		"fanout":          fanout,
+		"replicas":        replicas,
+		"upstream":        upstream,
 		"drain-simulated": drainSimulated,
 		"drain-kubelet":   drainKubelet,
 	}[flag.Arg(0)]
@@ -63,14 +69,14 @@ func receive[T any](from <-chan T, what string) (value T) {
 			return value
 		}
 		log.Fatalf("the stream ended during the wait for %s", what)
-	case <-time.After(patience):
+	case <-time.After(*patience):
 		log.Fatalf("waited in vain for %s", what)
 	}
 	return
 }
 
 func poll(what string, interval time.Duration, holds func() bool) {
-	for deadline := time.Now().Add(patience); !holds(); time.Sleep(interval) {
+	for deadline := time.Now().Add(*patience); !holds(); time.Sleep(interval) {
 		if time.Now().After(deadline) {
 			log.Fatalf("waited in vain for %s", what)
 		}
@@ -87,6 +93,15 @@ func (f figures) median(contender string) float64 { return quantile(f[contender]
 // best is whichever of the contenders has the lowest median.
 func (f figures) best(contenders ...string) string {
 	return slices.MinFunc(contenders, func(a, b string) int { return cmp.Compare(f.median(a), f.median(b)) })
+}
+
+// mustBePositive is for differences, which a noisy machine can turn into nonsense.
+func (f figures) mustBePositive() {
+	for contender := range f {
+		if f.median(contender) <= 0 {
+			log.Fatalf("the figure for %s is lost in the noise; try more -pods, or a quieter machine", contender)
+		}
+	}
 }
 
 func quantile(samples []float64, q float64) float64 {
@@ -107,9 +122,12 @@ func report(measure, unit string, ours, theirs float64, against string, atMost f
 	target, outcome := fmt.Sprintf("≤ %.3g", atMost), "met"
 	if atMost == noTarget {
 		target, outcome = "none", ""
-	} else if !(ours/theirs <= atMost) {
+	} else if !(ours <= atMost*theirs) {
 		outcome = "**missed**"
 	}
-	fmt.Printf("| %s | "+unit+" | "+unit+", %s | %.3f | %s | %s |\n",
-		measure, ours, theirs, against, ours/theirs, target, outcome)
+	ratio := ""
+	if theirs != 0 {
+		ratio = fmt.Sprintf("%.3f", ours/theirs)
+	}
+	fmt.Printf("| %s | "+unit+" | "+unit+", %s | %s | %s | %s |\n", measure, ours, theirs, against, ratio, target, outcome)
 }

@@ -2,58 +2,130 @@ package main
 
 import (
 	"context"
+	"fmt"
+	"io"
 	"log"
 	"net"
+	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"time"
 
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/protobuf/encoding/protowire"
 )
 
-const podherd = "podherd"
+const (
+	podherd  = "podherd"
+	released = "the released podherd"
+)
 
-// server is podherd as users run it: with a data directory, and its default log, which goes to a file.
+// versions yields both podherds once a round, and changes which goes first.
+func versions(yield func(name string) bool) {
+	for round := range *repeats {
+		for turn := range 2 {
+			if !yield([]string{podherd, released}[(round+turn)%2]) {
+				return
+			}
+		}
+	}
+}
+
+// setup is how a podherd differs from the default one.
+type setup struct {
+	// version is podherd or released.
+	version    string
+	kubeconfig string
+	// config is the text of its configuration file.
+	config string
+	// store is a database's URL, which takes the place of the data directory.
+	store string
+	// replica keeps the logs of those that run at once apart.
+	replica int
+	// secure switches on TLS, with the API server's certificate, and authentication.
+	secure bool
+}
+
+// server is podherd as users run it: with a store, and its default log, which goes to a file.
 type server struct {
 	process
-	address string
-	data    string
+	setup
+	address, admin string
+	directory      string
 	// ctx ends the subscribers before the server, so that any other end of a stream is an error.
 	ctx    context.Context
 	cancel context.CancelFunc
 }
 
 func startPodherd(kubeconfig string) *server {
-	free := must(net.Listen("tcp", "127.0.0.1:0"))
-	s := &server{address: free.Addr().String(), data: must(os.MkdirTemp(*work, "data"))}
-	check(free.Close())
+	return setup{version: podherd, kubeconfig: kubeconfig}.start()
+}
+
+func (with setup) start() *server {
+	addresses := freeAddresses(2)
+	s := &server{setup: with, address: addresses[0], admin: addresses[1], directory: must(os.MkdirTemp(*work, "data"))}
 	s.ctx, s.cancel = context.WithCancel(ctx)
 
-	command := exec.Command(*podherdBin, "serve", "--kubeconfig", kubeconfig, "--data-dir", s.data,
-		"--listen", s.address, "--admin-listen", "127.0.0.1:0")
-	logFile := must(os.Create(filepath.Join(*work, "podherd.log")))
+	config, configFile := with.config+"\n", filepath.Join(s.directory, "config.yaml")
+	if with.store != "" {
+		config += fmt.Sprintf("store: {url: %q}\n", with.store)
+	} else {
+		config += fmt.Sprintf("data_dir: %q\n", filepath.Join(s.directory, "data"))
+	}
+	if with.secure {
+		config += fmt.Sprintf("tls: {cert_file: %q, key_file: %q}\n", clusterFile("apiserver.crt"), clusterFile("apiserver.key"))
+		config += "auth: {enabled: true, cache_for: 1s}\n"
+	}
+	check(os.WriteFile(configFile, []byte(config), 0o600))
+
+	binary := map[string]string{podherd: *podherdBin, released: *releasedBin}[with.version]
+	command := exec.Command(binary, "serve", "--config", configFile, "--kubeconfig", with.kubeconfig,
+		"--listen", s.address, "--admin-listen", s.admin)
+	logFile := must(os.Create(filepath.Join(*work, fmt.Sprintf("podherd-%d.log", with.replica))))
 	defer logFile.Close()
 	command.Stderr = logFile
 	s.process = start(command)
-	poll("podherd to listen", time.Millisecond, func() bool {
+	poll(with.version+" to listen; see "+logFile.Name(), time.Millisecond, func() bool {
 		connection, err := net.Dial("tcp", s.address)
 		return err == nil && connection.Close() == nil
 	})
 	return s
 }
 
+func freeAddresses(count int) (addresses []string) {
+	for range count {
+		free := must(net.Listen("tcp", "127.0.0.1:0"))
+		defer free.Close()
+		addresses = append(addresses, free.Addr().String())
+	}
+	return addresses
+}
+
+// askAdmin is whether a path of the admin port answers with 200.
+func (s *server) askAdmin(path string) bool {
+	response, err := (&http.Client{Timeout: *patience}).Get("http://" + s.admin + path)
+	if err != nil {
+		return false
+	}
+	defer response.Body.Close()
+	_, err = io.Copy(io.Discard, response.Body)
+	return err == nil && response.StatusCode == http.StatusOK
+}
+
+func (s *server) awaitReady() {
+	poll(s.version+" to be ready", 20*time.Millisecond, func() bool { return s.askAdmin("/ready") })
+}
+
 func (s *server) stop() {
 	s.cancel()
 	s.process.stop()
-	check(os.RemoveAll(s.data))
+	check(os.RemoveAll(s.directory))
 }
 
 // task is what the benchmark reads of a podherd.v1.Task.
 type task struct {
 	name     string
+	key      string
 	state    uint64
 	exitCode int32
 	gone     bool
@@ -66,6 +138,14 @@ const (
 	stateFailed    = 7
 )
 
+// Fields of podherd.v1.WatchTaskStatesResponse.
+const (
+	taskTag      = 2
+	syncedTag    = 5
+	resetTag     = 6
+	heartbeatTag = 7
+)
+
 // ending is the exit code, if the task has the verdict that goes with it.
 func (t task) ending() (code int32, ok bool) {
 	return t.exitCode, t.state == stateSucceeded && t.exitCode == 0 || t.state == stateFailed && t.exitCode != 0
@@ -74,17 +154,9 @@ func (t task) ending() (code int32, ok bool) {
 // subscribe watches all tasks, on a connection of its own. It returns the size of the snapshot once it
 // has synced, and passes each later change to handle.
 func (s *server) subscribe(handle func(task)) int {
-	// With a window that adapts, grpc-go answers nearly every message with a ping.
-	connection := must(grpc.NewClient(s.address, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy(),
-		grpc.WithStaticStreamWindowSize(1<<20), grpc.WithStaticConnWindowSize(1<<20)))
-	stream := must(connection.NewStream(s.ctx, &grpc.StreamDesc{ServerStreams: true},
-		"/podherd.v1.PodLifecycleService/WatchTaskStates", grpc.ForceCodec(rawCodec{})))
-	check(stream.SendMsg(new([]byte)))
-	check(stream.CloseSend())
-
+	stream := must(s.dial(ordinaryHost).open("WatchTaskStates", nil))
 	synced := make(chan int, 1)
 	go func() {
-		defer connection.Close()
 		snapshot, isLive := 0, false
 		for {
 			var message []byte
@@ -94,7 +166,6 @@ func (s *server) subscribe(handle func(task)) int {
 				log.Fatalf("a subscriber's stream ended: %v", err)
 			}
 			eachField(message, func(tag protowire.Number, body []byte, _ uint64) {
-				const taskTag, syncedTag, resetTag = 2, 5, 6
 				switch {
 				case tag == taskTag && isLive:
 					handle(readTask(body))
@@ -122,6 +193,8 @@ func (s *server) mustSubscribe(tasks int, handle func(task)) {
 func readTask(message []byte) (t task) {
 	eachField(message, func(tag protowire.Number, body []byte, number uint64) {
 		switch tag {
+		case 5:
+			t.key = string(body)
 		case 4:
 			t.name = string(body)
 		case 7:

@@ -31,9 +31,11 @@ func (p process) stop() {
 }
 
 // cpu is the user and system time of all its threads so far, in microseconds.
-func (p process) cpu() float64 {
+func (p process) cpu() float64 { return cpuOf(p.Process.Pid) }
+
+func cpuOf(pid int) float64 {
 	// What clock_getcpuclockid(3) returns.
-	clock := int32(^p.Process.Pid<<3 | 2)
+	clock := int32(^pid<<3 | 2)
 	var used unix.Timespec
 	check(unix.ClockGettime(clock, &used))
 	return float64(used.Nano()) / 1e3
@@ -49,6 +51,16 @@ func (p process) settledCPU() float64 {
 		return used-before < 3000
 	})
 	return used
+}
+
+// calm waits until it uses less than a fifth of a core, which leaves room for answering probes.
+func (p process) calm() {
+	const window = 250 * time.Millisecond
+	poll("a contender to calm down", 0, func() bool {
+		before := p.cpu()
+		time.Sleep(window)
+		return p.cpu()-before < float64(window.Microseconds())/5
+	})
 }
 
 // peakMiB is its largest resident size so far.

@@ -10,6 +10,8 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"podherd.dev/benches/pods"
 )
@@ -29,6 +31,7 @@ const (
 	initialized stage = 3
 	running     stage = 4
 	exited      stage = 5
+	deleting    stage = 6
 	stopped     stage = 8
 	deleted     stage = 10
 )
@@ -70,6 +73,11 @@ const namePrefix = "daily-sales-load-orders-"
 func podName(number int) string  { return fmt.Sprintf("%s%07d", namePrefix, number) }
 func nodeName(number int) string { return fmt.Sprintf("node-%03d", number%nodeCount) }
 
+func uid(of any) types.UID {
+	id := sha256.Sum256(fmt.Append(nil, of))
+	return types.UID(fmt.Sprintf("%x-%x-%x-%x-%x", id[:4], id[4:6], id[6:8], id[8:10], id[10:16]))
+}
+
 // exitCode fails every tenth task, so that a contender can't be right by guessing.
 func exitCode(number int) int32 {
 	if number%10 == 0 {
@@ -80,9 +88,8 @@ func exitCode(number int) int32 {
 
 // encoded is one pod at one stage, as the API server would store it. All of a stage have one length.
 func (t trace) encoded(number int, at stage) []byte {
-	id := sha256.Sum256(fmt.Append(nil, number))
 	pod := bytes.ReplaceAll(t[at], []byte(numberMark), fmt.Appendf(nil, "%07d", number))
-	copy(pod[bytes.Index(pod, []byte(uidMark)):], fmt.Sprintf("%x-%x-%x-%x-%x", id[:4], id[4:6], id[6:8], id[8:10], id[10:16]))
+	copy(pod[bytes.Index(pod, []byte(uidMark)):], uid(number))
 	if node := bytes.Index(pod, []byte("node-"+nodeMark)); node >= 0 {
 		copy(pod[node:], nodeName(number))
 	}
@@ -108,4 +115,26 @@ func (t trace) manifest(number int, at stage) *corev1.Pod {
 	pod.UID, pod.ManagedFields = "", nil
 	pod.DeletionTimestamp, pod.DeletionGracePeriodSeconds = nil, nil
 	return pod
+}
+
+// podEvent is an Event as a kubelet writes it. The serial number tells those of one pod apart.
+func podEvent(number, serial int, kind, reason, container, message string) *corev1.Event {
+	name, now := fmt.Sprintf("%s.%016x", podName(number), serial), metav1.Now()
+	subject := corev1.ObjectReference{APIVersion: "v1", Kind: "Pod", Namespace: namespace, Name: podName(number), UID: uid(number)}
+	if container != "" {
+		subject.FieldPath = "spec.containers{" + container + "}"
+	}
+	const written = `{"f:count":{},"f:firstTimestamp":{},"f:involvedObject":{},"f:lastTimestamp":{},"f:message":{},"f:reason":{},` +
+		`"f:reportingComponent":{},"f:reportingInstance":{},"f:source":{"f:component":{},"f:host":{}},"f:type":{}}`
+	return &corev1.Event{
+		ObjectMeta: metav1.ObjectMeta{
+			Namespace: namespace, Name: name, UID: uid(name), CreationTimestamp: now,
+			ManagedFields: []metav1.ManagedFieldsEntry{{
+				Manager: "kubelet", Operation: metav1.ManagedFieldsOperationUpdate, APIVersion: "v1", Time: &now,
+				FieldsType: "FieldsV1", FieldsV1: &metav1.FieldsV1{Raw: []byte(written)},
+			}},
+		},
+		InvolvedObject: subject, Type: kind, Reason: reason, Message: message, Count: 1, FirstTimestamp: now, LastTimestamp: now,
+		Source: corev1.EventSource{Component: "kubelet", Host: nodeName(number)}, ReportingController: "kubelet", ReportingInstance: nodeName(number),
+	}
 }
