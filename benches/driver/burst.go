@@ -44,6 +44,8 @@ func burst(c *cluster) {
 	cpu.compareCPU("CPU an event in a burst", 0.25)
 }
 
+type object = map[string]any
+
 // recording has the same watch events in both formats.
 type recording struct{ protobuf, json [][]byte }
 

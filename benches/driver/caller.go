@@ -104,8 +104,8 @@ func naming(number int) []byte {
 	return slices.Concat(text(namespaceTag, namespace), text(podNameTag, podName(number)))
 }
 
-func text(tag protowire.Number, value string) []byte {
-	return protowire.AppendString(protowire.AppendTag(nil, tag, protowire.BytesType), value)
+func text[T ~string | ~[]byte](tag protowire.Number, value T) []byte {
+	return protowire.AppendBytes(protowire.AppendTag(nil, tag, protowire.BytesType), []byte(value))
 }
 
 func yes(tag protowire.Number) []byte {

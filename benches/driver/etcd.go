@@ -3,58 +3,76 @@ package main
 // Writes that go straight to etcd. The API server would take minutes over them, and serves them as any other.
 
 import (
-	"bytes"
-	"encoding/json"
-	"io"
-	"log"
-	"net/http"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
+	"sync"
 	"time"
 
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/protobuf/encoding/protowire"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 )
 
-type object = map[string]any
+// etcd is reached by gRPC, since its JSON gateway would cost it more than the writes do.
+var etcd = sync.OnceValue(func() *grpc.ClientConn {
+	url := strings.TrimSpace(string(must(os.ReadFile(clusterFile("etcd.url")))))
+	return must(grpc.NewClient(strings.TrimPrefix(url, "http://"), grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithNoProxy(), grpc.WithStaticStreamWindowSize(1<<20), grpc.WithStaticConnWindowSize(1<<20)))
+})
 
-// etcdClient keeps a connection for each concurrent writer, since new ones would cost etcd CPU.
-var etcdClient = &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: 100}}
+// operation is an etcdserverpb.RequestOp.
+type operation []byte
 
 // transact applies operations as one revision, which it returns.
-func transact(operations ...object) (revision string) {
-	etcd := strings.TrimSpace(string(must(os.ReadFile(clusterFile("etcd.url")))))
-	request := bytes.NewReader(must(json.Marshal(object{"success": operations})))
-	response := must(etcdClient.Post(etcd+"/v3/kv/txn", "application/json", request))
-	body := must(io.ReadAll(response.Body))
-	if check(response.Body.Close()); response.StatusCode != http.StatusOK {
-		log.Fatalf("etcd refused a write: %s", body)
+func transact(operations ...operation) (revision string) {
+	const successTag, headerTag, revisionTag = 2, 1, 3
+	var request, answer []byte
+	for _, it := range operations {
+		request = append(request, text(successTag, it)...)
 	}
-	var answer struct{ Header struct{ Revision string } }
-	check(json.Unmarshal(body, &answer))
-	return answer.Header.Revision
+	check(etcd().Invoke(ctx, "/etcdserverpb.KV/Txn", &request, &answer, grpc.ForceCodec(rawCodec{})))
+	eachField(fieldsOf(answer, headerTag)[0], func(tag protowire.Number, _ []byte, number uint64) {
+		if tag == revisionTag {
+			revision = strconv.FormatUint(number, 10)
+		}
+	})
+	return revision
 }
 
-func etcdKey(resource, name string) []byte {
-	return []byte("/registry/" + resource + "/" + namespace + "/" + name)
+func put(key string, value []byte) operation {
+	const putTag, keyTag, valueTag = 2, 1, 2
+	return text(putTag, slices.Concat(text(keyTag, key), text(valueTag, value)))
 }
 
-func putPod(number int, pod []byte) object {
-	return object{"requestPut": object{"key": etcdKey("pods", podName(number)), "value": envelope("Pod", pod)}}
+// deleteRange deletes only the first key if end is empty.
+func deleteRange(first, end string) operation {
+	const deleteTag, keyTag, endTag = 3, 1, 2
+	request := text(keyTag, first)
+	if end != "" {
+		request = append(request, text(endTag, end)...)
+	}
+	return text(deleteTag, request)
 }
 
-func deletePod(number int) object {
-	return object{"requestDeleteRange": object{"key": etcdKey("pods", podName(number))}}
+func etcdKey(resource, name string) string {
+	return "/registry/" + resource + "/" + namespace + "/" + name
 }
 
-func putEvent(event *corev1.Event) object {
-	return object{"requestPut": object{"key": etcdKey("events", event.Name), "value": envelope("Event", must(event.Marshal()))}}
+func putPod(number int, pod []byte) operation {
+	return put(etcdKey("pods", podName(number)), envelope("Pod", pod))
 }
 
-func deleteEvents() object {
-	return object{"requestDeleteRange": object{"key": etcdKey("events", ""), "rangeEnd": etcdKey("events", "\xff")}}
+func deletePod(number int) operation { return deleteRange(etcdKey("pods", podName(number)), "") }
+
+func putEvent(event *corev1.Event) operation {
+	return put(etcdKey("events", event.Name), envelope("Event", must(event.Marshal())))
 }
+
+func deleteEvents() operation { return deleteRange(etcdKey("events", ""), etcdKey("events", "\xff")) }
 
 // envelope wraps an object as Kubernetes stores and sends it.
 func envelope(kind string, encoded []byte) []byte {
@@ -64,7 +82,7 @@ func envelope(kind string, encoded []byte) []byte {
 
 // seed puts the first count pods at a stage, whether or not they exist.
 func (c *cluster) seed(count int, at stage) {
-	var puts []object
+	var puts []operation
 	for number := range count {
 		puts = append(puts, putPod(number, c.trace.encoded(number, at)))
 	}

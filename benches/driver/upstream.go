@@ -1,15 +1,21 @@
 package main
 
 import (
+	"context"
+	"io"
 	"log"
+	"net/http"
+	"strings"
+	"sync/atomic"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/client-go/rest"
 )
 
 const (
-	// upstreamCopies run at once, since the cost of one is lost in the noise of the writes.
-	upstreamCopies = 10
+	// upstreamCopies of each watch run at once, since the cost of one is lost in the noise of the writes.
+	upstreamCopies = 40
 	nobody         = "nobody"
 )
 
@@ -19,6 +25,8 @@ func upstream(c *cluster) {
 	c.addNodes()
 	lives, cpu := scaled(100), figures{}
 	turns := []string{nobody, podherd, released}
+	// The first writes of each kind cost more.
+	c.churnCost(nobody, livesPerSecond)
 	for round := range *repeats {
 		used := map[string]float64{}
 		for turn := range turns {
@@ -36,23 +44,83 @@ func upstream(c *cluster) {
 // churnCost is the CPU of the API server and etcd together, in microseconds.
 func (c *cluster) churnCost(name string, lives int) float64 {
 	transact(deleteEvents())
-	var followers []follower
-	for replica := 0; name != nobody && replica < upstreamCopies; replica++ {
+	finish := func() {}
+	if name != nobody {
+		copier := c.newCopier()
+		defer copier.stop()
+		proxy, address := c.startProxy(copier.route)
+		defer proxy.Close()
 		// As long as the churn at its default size, so that each watch is renewed during it.
-		s := setup{version: name, kubeconfig: c.kubeconfig, replica: replica, config: "watch: {upstream_timeout: 10s}"}.start()
+		s := setup{version: name, kubeconfig: c.kubeconfigVia(address), config: "watch: {upstream_timeout: 10s}"}.start()
 		defer s.stop()
-		followers = append(followers, s.follow(0, lives))
+		f := s.follow(0, lives)
+		finish = func() {
+			f.mustSeeEndings(name, lives)
+			copier.mustHaveRead(lives * eventsPerLife * len(c.trace[created]))
+		}
+		poll("the copies to be answered", 10*time.Millisecond, func() bool { return copier.unanswered.Load() == 0 })
 	}
 	time.Sleep(time.Second)
 
-	server, etcd := controlPlaneCPU(apiServer), controlPlaneCPU("etcd")
+	server, store := controlPlaneCPU(apiServer), controlPlaneCPU("etcd")
 	paced(lives, time.Second/livesPerSecond, func(life int) { c.liveInEtcd(*podCount + life) })
-	for _, f := range followers {
-		f.mustSeeEndings(name, lives)
+	finish()
+	server, store = controlPlaneCPU(apiServer)-server, controlPlaneCPU("etcd")-store
+	log.Printf("%-20s API server %5.0f ms, etcd %5.0f ms", name, server/1e3, store/1e3)
+	return server + store
+}
+
+// copier repeats each of podherd's lists and watches, and throws the answers away.
+type copier struct {
+	host   string
+	client *http.Client
+	ctx    context.Context
+	stop   func()
+	// unanswered counts the copies that have no headers yet, and read the bytes of all.
+	unanswered atomic.Int64
+	read       counter
+}
+
+func (c *cluster) newCopier() *copier {
+	// HTTP/1.1 with no gzip, so that each watch has a connection of its own, as podherd's have.
+	transport := &http.Transport{TLSClientConfig: must(rest.TLSConfigFor(c.config)), MaxIdleConnsPerHost: 1000, DisableCompression: true}
+	ctx, cancel := context.WithCancel(ctx)
+	return &copier{host: c.config.Host, client: &http.Client{Transport: transport}, ctx: ctx, stop: func() {
+		cancel()
+		transport.CloseIdleConnections()
+	}}
+}
+
+// route leaves the request itself to the real API server.
+func (c *copier) route(r *http.Request) http.HandlerFunc {
+	if r.Method == http.MethodGet && !strings.Contains(r.URL.Path, "/leases") {
+		for range upstreamCopies - 1 {
+			request := must(http.NewRequestWithContext(c.ctx, r.Method, c.host+r.URL.RequestURI(), nil))
+			request.Header = r.Header.Clone()
+			c.unanswered.Add(1)
+			go c.send(request)
+		}
 	}
-	server, etcd = controlPlaneCPU(apiServer)-server, controlPlaneCPU("etcd")-etcd
-	log.Printf("%-20s API server %5.0f ms, etcd %5.0f ms", name, server/1e3, etcd/1e3)
-	return server + etcd
+	return nil
+}
+
+func (c *copier) send(request *http.Request) {
+	response, err := c.client.Do(request)
+	c.unanswered.Add(-1)
+	if err == nil {
+		defer response.Body.Close()
+		if response.StatusCode != http.StatusOK && request.URL.Query().Has("watch") {
+			log.Fatalf("a copy of %s got %s", request.URL, response.Status)
+		}
+		_, err = io.Copy(&c.read, response.Body)
+	}
+	if c.ctx.Err() == nil {
+		check(err)
+	}
+}
+
+func (c *copier) mustHaveRead(bytesEach int) {
+	poll("the copies to read the churn", 10*time.Millisecond, func() bool { return c.read.Load() >= int64(bytesEach*(upstreamCopies-1)) })
 }
 
 type usualEvent struct{ reason, container, message string }
