@@ -15,7 +15,7 @@ import (
 
 const (
 	// upstreamCopies of each watch run at once, since the cost of one is lost in the noise of the writes.
-	upstreamCopies = 40
+	upstreamCopies = 30
 	nobody         = "nobody"
 )
 
@@ -63,8 +63,13 @@ func (c *cluster) churnCost(name string, lives int) float64 {
 	time.Sleep(time.Second)
 
 	server, store := controlPlaneCPU(apiServer), controlPlaneCPU("etcd")
+	began := time.Now()
 	paced(lives, time.Second/livesPerSecond, func(life int) { c.liveInEtcd(*podCount + life) })
 	finish()
+	// The API server ends a watch that falls behind, and every copy would then read the backlog again.
+	if late := time.Since(began) - time.Duration(lives)*time.Second/livesPerSecond; late > 5*time.Second {
+		log.Fatalf("the turn of %s ended %.0f s after its last pod was due; try a quieter machine", name, late.Seconds())
+	}
 	server, store = controlPlaneCPU(apiServer)-server, controlPlaneCPU("etcd")-store
 	log.Printf("%-20s API server %5.0f ms, etcd %5.0f ms", name, server/1e3, store/1e3)
 	return server + store
