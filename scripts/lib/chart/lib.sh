@@ -145,6 +145,18 @@ can() {
   same "may podherd $*" "$wanted" "$(kubectl auth can-i --as "system:serviceaccount:$namespace:podherd" "$@" 2>/dev/null)"
 }
 
+# simulated_node NAME POOL: it has no kubelet, and takes only pods that name it.
+simulated_node() {
+  local node=$1 pool=$2
+  kubectl create -f - >/dev/null <<YAML
+apiVersion: v1
+kind: Node
+metadata: {name: $node, labels: {pool: $pool}}
+spec: {taints: [{key: simulated, effect: NoSchedule}]}
+status: {conditions: [{type: Ready, status: "True"}]}
+YAML
+}
+
 # A namespace for tasks, with the service account without which it takes no pod.
 task_namespace() {
   kubectl create namespace "$1" >/dev/null
