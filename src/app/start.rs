@@ -9,7 +9,7 @@ use super::config::{self, ClusterConfig, Config};
 use crate::{
     actions::{Cleanup, Jobs, Killer, LogReader, Lookup, MissingKeys, PendingTails, Searcher, TailKeeper},
     clock::Clock,
-    cluster::{self, Api, Leases},
+    cluster::{self, Api, Clients, Leases},
     drain::Drains,
     herd::{Herd, Ingestion, Options, Stats, View},
     lifecycle::Lifecycle,
@@ -125,7 +125,7 @@ impl Shared<'_> {
         let namespaces: BTreeSet<_> = namespaces.iter().map(|namespace| namespace.0.clone()).collect();
         let store = super::store::options(config, &name, self.rules.retention)?;
 
-        let api = self.connect(cluster).await?;
+        let (api, ingestion) = self.connect(cluster).await?;
         let lease_namespace = match &config.leases.namespace {
             Some(namespace) => &namespace.0,
             None => api.default_namespace(),
@@ -133,14 +133,6 @@ impl Shared<'_> {
         let leases = Leases::new(&api, lease_namespace, config.leases.duration.0);
         let requests_per_second = config.limits.api_requests_per_second.get();
         let guard = config.auth.enabled.then(|| Guard::new(&api, &config.auth, requests_per_second));
-        let ingestion = match self.upstream {
-            Upstream::Configured => Ingestion {
-                api: self.connect(cluster).await?,
-                lifecycle: self.lifecycle.with_own_thread("ingestion".into()).context("cannot start a thread")?,
-            },
-            // All of it runs on the caller's runtime, whose clock may be a simulated one.
-            Upstream::Client(_) => Ingestion { api: api.clone(), lifecycle: self.lifecycle.clone() },
-        };
         let options = Options {
             name,
             namespaces: namespaces.into_iter().collect(),
@@ -203,14 +195,30 @@ impl Shared<'_> {
         }
     }
 
-    async fn connect(&self, cluster: &ClusterConfig) -> anyhow::Result<Api> {
-        let (client, address) = match self.upstream {
-            Upstream::Configured => cluster::connect(cluster.kubeconfig.as_deref(), cluster.context.as_deref()).await?,
-            // The address only appears in error messages.
-            Upstream::Client(client) => (client.clone(), http::Uri::from_static("in-process")),
+    async fn connect(&self, cluster: &ClusterConfig) -> anyhow::Result<(Api, Ingestion)> {
+        let (clients, address, lifecycle) = match self.upstream {
+            Upstream::Configured => {
+                let (clients, address) =
+                    cluster::connect_both(cluster.kubeconfig.as_deref(), cluster.context.as_deref()).await?;
+                (clients, address, self.lifecycle.with_own_thread("ingestion".into()).context("cannot start a thread")?)
+            }
+            // All of it runs on the caller's runtime, whose clock may be a simulated one.
+            Upstream::Client(client) => {
+                let clients = Clients { for_requests: client.clone(), for_informers: client.clone() };
+                // The address only appears in error messages.
+                (clients, http::Uri::from_static("in-process"), self.lifecycle.clone())
+            }
         };
-        let decoder = config::decoder(&self.rules);
         let requests_per_second = self.config.limits.api_requests_per_second.get();
-        Ok(Api::new(client, address, self.config.watch.wire_format, decoder, requests_per_second))
+        let api = |client| {
+            Api::new(
+                client,
+                address.clone(),
+                self.config.watch.wire_format,
+                config::decoder(&self.rules),
+                requests_per_second,
+            )
+        };
+        Ok((api(clients.for_requests), Ingestion { api: api(clients.for_informers), lifecycle }))
     }
 }

@@ -17,7 +17,7 @@ use tower::{BoxError, ServiceBuilder, ServiceExt};
 
 use super::{
     error::root_cause,
-    renewal::{Login, renewing_client},
+    renewal::{Clients, Login, renewing_clients},
     socket::Socket,
 };
 
@@ -30,6 +30,14 @@ pub async fn connect(
     kubeconfig: Option<&Path>,
     context: Option<&str>,
 ) -> Result<(kube::Client, http::Uri), ConnectError> {
+    connect_both(kubeconfig, context).await.map(|(clients, server)| (clients.for_requests, server))
+}
+
+/// As `connect`, with a second client for the informers.
+pub async fn connect_both(
+    kubeconfig: Option<&Path>,
+    context: Option<&str>,
+) -> Result<(Clients, http::Uri), ConnectError> {
     let named =
         kubeconfig.is_some() || context.is_some() || std::env::var_os("KUBECONFIG").is_some_and(|it| !it.is_empty());
     match read(kubeconfig) {
@@ -39,7 +47,7 @@ pub async fn connect(
             let config = Config::from_custom_kubeconfig(file, &options).await.map_err(unusable)?;
             let (server, first) = (config.cluster_url.clone(), log_in(config.clone()).await?);
             let origin = Origin { path: kubeconfig.map(Path::to_owned), options, config };
-            Ok((renewing_client(first, move || origin.clone().log_in_again()), server))
+            Ok((renewing_clients(first, move || origin.clone().log_in_again()), server))
         }
         // kube reads a service account's token and CA again by itself.
         Err(error @ (KubeconfigError::ReadConfig(..) | KubeconfigError::FindPath)) if !named => {
@@ -48,7 +56,7 @@ pub async fn connect(
                     "no kubeconfig and not in a cluster: {error}; set KUBECONFIG or pass --kubeconfig"
                 ))
             })?;
-            Ok((log_in(config.clone()).await?.client, config.cluster_url))
+            Ok((log_in(config.clone()).await?.clients, config.cluster_url))
         }
         Err(error) => Err(unusable(error)),
     }
@@ -90,13 +98,13 @@ async fn log_in(mut config: Config) -> Result<Login, ConnectError> {
     blocking(move || {
         let server = config.cluster_url.clone();
         // The expiry is read first: if the certificate is replaced in between, the next renewal is only early.
-        let login = certificate_expiry(&config).and_then(|expires| Ok(Login { client: client(config)?, expires }));
+        let login = certificate_expiry(&config).and_then(|expires| Ok(Login { clients: clients(config)?, expires }));
         login.map_err(|error| ConnectError(format!("cannot use the credentials for {server}: {}", root_cause(&error))))
     })
     .await
 }
 
-/// Keeps a slow plug-in off the thread that serves everything else.
+/// Keeps a slow plug-in off the threads that serve.
 async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, ConnectError> + Send + 'static,
 ) -> Result<T, ConnectError> {
@@ -118,10 +126,12 @@ fn certificate_expiry(config: &Config) -> kube::Result<Option<Timestamp>> {
     }))
 }
 
-/// kube's own client, but over `Socket`s. kube has no way to put those under its proxy support.
-pub(super) fn client(config: Config) -> kube::Result<kube::Client> {
+/// kube's own client, but over `Socket`s. kube has no way to put those under its proxy support, nor to build a
+/// second client there without running a plug-in again.
+pub(super) fn clients(config: Config) -> kube::Result<Clients> {
     if config.proxy_url.is_some() {
-        return config.try_into();
+        let client = kube::Client::try_from(config)?;
+        return Ok(Clients { for_requests: client.clone(), for_informers: client });
     }
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
@@ -129,13 +139,16 @@ pub(super) fn client(config: Config) -> kube::Result<kube::Client> {
     let mut tls = TimeoutConnector::new(config.rustls_https_connector_with_connector(sockets)?);
     tls.set_connect_timeout(config.connect_timeout);
     tls.set_write_timeout(config.write_timeout);
-    let service = ServiceBuilder::new()
+    let layers = ServiceBuilder::new()
         .layer(config.base_uri_layer())
         .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?)
-        .map_err(BoxError::from)
-        .service(legacy::Client::builder(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(tls));
-    Ok(kube::Client::new(service, config.default_namespace))
+        .map_err(BoxError::from);
+    let client = || {
+        let pool = legacy::Client::builder(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(tls.clone());
+        kube::Client::new(layers.service(pool), &config.default_namespace)
+    };
+    Ok(Clients { for_requests: client(), for_informers: client() })
 }
 
 pub(super) fn unusable(error: KubeconfigError) -> ConnectError {

@@ -18,7 +18,7 @@ use tower::{BoxError, Layer, ServiceExt, service_fn};
 
 use super::{
     api::REQUEST_TIMEOUT,
-    connect::{client, read, unusable},
+    connect::{clients, read, unusable},
     error::root_cause,
 };
 use crate::{input, model::shorten};
@@ -193,7 +193,7 @@ impl Login {
             let schemes = tls.crypto_provider().signature_verification_algorithms.supported_schemes();
             certificate = tls.client_auth_cert_resolver.resolve(&[], &schemes);
         }
-        Ok(Self { client: client(config).map_err(failed)?, authorization, certificate, impersonates })
+        Ok(Self { client: clients(config).map_err(failed)?.for_requests, authorization, certificate, impersonates })
     }
 }
 

@@ -27,7 +27,7 @@ pub mod wire;
 pub use self::lease::LeaseGuard as Tenure;
 pub use self::{
     api::Api,
-    connect::{ConnectError, connect},
+    connect::{ConnectError, connect, connect_both},
     context::{ContextError, KubeContext, Login},
     events::{Severity, Subject},
     informer::Informer,
@@ -35,6 +35,7 @@ pub use self::{
     list::Freshness,
     logs::{LogOptions, LogStream},
     rate::Requester,
+    renewal::Clients,
     review::{Right, User},
 };
 pub use crate::model::{ApiError, Refusal};

@@ -18,19 +18,26 @@ use super::{ConnectError, error::root_cause};
 /// The least time between two attempts, since each may run a plug-in.
 const PAUSE: Duration = Duration::from_secs(5);
 
-/// A client with one set of credentials.
+/// Two clients with the same credentials, which share no connection.
+#[derive(Clone)]
+pub struct Clients {
+    pub for_requests: kube::Client,
+    pub for_informers: kube::Client,
+}
+
+/// One set of credentials.
 pub(super) struct Login {
-    pub client: kube::Client,
+    pub clients: Clients,
     /// When its client certificate expires.
     pub expires: Option<Timestamp>,
 }
 
-/// A client that begins with `first`, and calls `log_in` for each successor.
-pub(super) fn renewing_client<F>(first: Login, log_in: impl Fn() -> F + Send + 'static) -> kube::Client
+/// Clients that begin with `first`, and call `log_in` for each successor.
+pub(super) fn renewing_clients<F>(first: Login, log_in: impl Fn() -> F + Send + 'static) -> Clients
 where
     F: Future<Output = Result<Login, ConnectError>> + Send + 'static,
 {
-    let namespace = first.client.default_namespace().to_owned();
+    let namespace = first.clients.for_requests.default_namespace().to_owned();
     let (sender, current) = watch::channel(Current::new(first));
     tokio::spawn(async move {
         tokio::select! {
@@ -38,7 +45,11 @@ where
             () = renew(&sender, log_in) => {}
         }
     });
-    kube::Client::new(tower::service_fn(move |request| current.borrow().clone().send(request)), namespace)
+    let client = |choose: fn(&Clients) -> &kube::Client| {
+        let current = current.clone();
+        kube::Client::new(tower::service_fn(move |request| current.borrow().clone().send(choose, request)), &namespace)
+    };
+    Clients { for_requests: client(|it| &it.for_requests), for_informers: client(|it| &it.for_informers) }
 }
 
 struct Current {
@@ -52,8 +63,12 @@ impl Current {
         Arc::new(Self { login, refused: Notify::new() })
     }
 
-    async fn send(self: Arc<Self>, request: Request<Body>) -> kube::Result<Response<Body>> {
-        let (is_refused, answer) = match self.login.client.send(request).await {
+    async fn send(
+        self: Arc<Self>,
+        choose: fn(&Clients) -> &kube::Client,
+        request: Request<Body>,
+    ) -> kube::Result<Response<Body>> {
+        let (is_refused, answer) = match choose(&self.login.clients).send(request).await {
             // Where a plug-in fails at the wrong moment, kube silently goes on without a certificate.
             Ok(response) if response.status() == StatusCode::FORBIDDEN => {
                 let (head, body) = response.into_parts();

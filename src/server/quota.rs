@@ -10,11 +10,13 @@ use crate::error::{Error, Result};
 /// The user's name, or without authentication the caller's IP address.
 pub type Caller = Arc<str>;
 
+/// A limit's key, and the caller. `None` stands for all callers.
+type Counter = (&'static str, Option<Caller>);
+
 #[derive(Clone)]
 pub struct Quotas {
     limits: Arc<Limits>,
-    /// By the limit's key, and the caller. `None` stands for all callers.
-    used: Arc<Mutex<HashMap<(&'static str, Option<Caller>), usize>>>,
+    used: Arc<Mutex<HashMap<Counter, usize>>>,
 }
 
 /// Counts until it is dropped.
