@@ -51,7 +51,7 @@ impl<'a> Reconnection<'a> {
     }
 }
 
-/// Whether the call failed for want of a replica that can serve it, and not because of how the drain went.
+/// Whether the call failed because no replica can serve it, and not because of how the drain went.
 pub fn is_break(status: &Status) -> bool {
     status.code() == Code::Unavailable || is_from_transport(status)
 }
