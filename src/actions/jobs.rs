@@ -7,7 +7,7 @@ use tokio::time::timeout;
 use super::kill::{MARK_ATTEMPTS, has_moved_on};
 use crate::{
     api::TaskState,
-    cluster::{Api, ApiError},
+    cluster::{Api, ApiError, Requester},
     error::{Error, Result},
     feed::Query,
     herd::{CACHE_LAG, EndError, PodWriter, View},
@@ -72,7 +72,7 @@ impl Jobs {
 
         // On a task of its own, so that a caller who hangs up leaves no mark without a deletion.
         let (jobs, target, mark) = (self.clone(), job.clone(), Mark::Kill { note: note.into() });
-        let deletion = tokio::spawn(async move { jobs.delete(&target, &mark).await });
+        let deletion = tokio::spawn(Requester::inherit(async move { jobs.delete(&target, &mark).await }));
         deletion.await.map_err(|_| Error::shutting_down())??;
 
         let latest = || self.view.get(Kind::Job, &job.uid);

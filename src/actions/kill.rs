@@ -7,7 +7,7 @@ use tokio::time::timeout;
 use super::Lookup;
 use crate::{
     api::TaskState,
-    cluster::{Api, ApiError},
+    cluster::{Api, ApiError, Requester},
     error::{Error, Result},
     feed::Query,
     herd::{CACHE_LAG, EndError, PodWriter, View},
@@ -43,7 +43,8 @@ impl Killer {
         let killer = self.clone();
         let target = task.clone();
         let mark = Mark::Kill { note: note.into() };
-        let deletion = tokio::spawn(async move { killer.delete(&target, grace_period, &mark).await });
+        let deletion =
+            tokio::spawn(Requester::inherit(async move { killer.delete(&target, grace_period, &mark).await }));
         deletion.await.map_err(|_| Error::shutting_down())??;
 
         let is_ending = |task: &Arc<Snapshot>| TaskState::Running.comes_before(task.state);

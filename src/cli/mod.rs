@@ -146,6 +146,12 @@ fn describe(error: &anyhow::Error) -> String {
         Some(status) if status.code() == tonic::Code::Unimplemented && status.message().is_empty() => {
             "the server lacks this call; is it an older podherd, or no podherd at all? (Unimplemented)".into()
         }
+        Some(status) if status.code() == tonic::Code::Unauthenticated => {
+            format!(
+                "{} (Unauthenticated); a token from --token-file or PODHERD_TOKEN_FILE wins over a context's",
+                status.message()
+            )
+        }
         Some(status) => format!("{} ({:?})", status.message(), status.code()),
         None => format!("{error:#}"),
     }

@@ -72,10 +72,16 @@ pub async fn run(mut args: Args) -> anyhow::Result<()> {
             Err(status) => return Err(status.into()),
         };
         eprintln!("podherd: {}; reconnecting", printable(&broken));
+        let mut reported = String::new();
         stream = loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
             match client.watch_task_states(request.clone()).await {
-                Err(status) if is_passing(&status) => {}
+                Err(status) if is_passing(&status) => {
+                    if reported != status.message() {
+                        eprintln!("podherd: {}; still reconnecting", printable(status.message()));
+                        reported = status.message().into();
+                    }
+                }
                 other => break other?.into_inner(),
             }
         };

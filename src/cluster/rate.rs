@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -28,6 +29,14 @@ impl Requester {
     /// Runs `work`, and counts its requests as this caller's. Those of tasks that it spawns are podherd's own.
     pub async fn run<T>(self, work: impl Future<Output = T>) -> T {
         REQUESTER.scope(self, work).await
+    }
+
+    /// For `work` that is about to be spawned: its requests go on counting as the present caller's.
+    pub fn inherit<T>(work: impl Future<Output = T>) -> impl Future<Output = T> {
+        match REQUESTER.try_get() {
+            Ok(requester) => REQUESTER.scope(requester, work).left_future(),
+            Err(_) => work.right_future(),
+        }
     }
 }
 

@@ -39,6 +39,8 @@ pub struct Watch {
     /// The pods that the last read found unschedulable.
     unschedulable: HashSet<Uid>,
     is_outdated: bool,
+    /// Whether the watches were current before the last read, which may be from before a list that makes them so.
+    watches_before_read: super::Result<()>,
     next_read: Instant,
     /// A recorded ending that passed by, which the cache may no longer show.
     ending: Option<Ending>,
@@ -58,6 +60,7 @@ impl Watch {
             siblings_matter: false,
             unschedulable: HashSet::new(),
             is_outdated: false,
+            watches_before_read: Ok(()),
             next_read: Instant::now(),
             ending: None,
             deleted_pods: Vec::new(),
@@ -69,6 +72,7 @@ impl Watch {
         let began = Instant::now();
         self.catch_up();
         self.is_outdated = false;
+        self.watches_before_read = require_current(&self.health.borrow());
         let view = self.read_cache();
         if let Ok(view) = &view {
             self.namespaces = view.pods.iter().map(|it| it.pod.meta.namespace.clone()).collect();
@@ -86,7 +90,7 @@ impl Watch {
 
     /// Why nothing may be done for now, on any replica.
     pub fn pause(&self, view: &NodeView) -> Option<Pause> {
-        if let Err(stale) = require_current(&self.health.borrow()) {
+        if let Err(stale) = self.watches_before_read.clone().and(require_current(&self.health.borrow())) {
             return Some(Pause::CacheStale(stale.to_string()));
         }
         let limit = self.drains.config.max_concurrent;
@@ -116,6 +120,7 @@ impl Watch {
         if Instant::now() < self.next_read {
             tokio::time::sleep_until(self.next_read).await;
         }
+        self.drains.view.until_readable().await;
     }
 
     fn read_cache(&self) -> Result<NodeView, Ending> {

@@ -54,6 +54,8 @@ pub(super) struct Runner {
     /// Effects are carried out under this lock, which keeps them in order. Take it before the feed's or `health`.
     /// It is recursive, so that a second read never waits behind a writer that waits for the first.
     engine: RecursiveRwLock<Engine>,
+    /// Notified whenever the engine has been changed, and can be read again.
+    engine_readable: Notify,
     next_alarm: watch::Sender<Timestamp>,
     /// Its reader takes each request at once, and bounds the work.
     tail_requests: mpsc::UnboundedSender<TailRequest>,
@@ -76,6 +78,7 @@ impl Runner {
             started_at: options.clock.now(),
             last_forgotten_end: AtomicI64::new(0),
             engine: RecursiveRwLock::new(engine),
+            engine_readable: Notify::new(),
             next_alarm: watch::Sender::new(Timestamp::MAX),
             options,
             rules,
@@ -93,6 +96,16 @@ impl Runner {
         self.engine.try_read().unwrap_or_else(|| wait_for_lock(|| self.engine.read()))
     }
 
+    pub async fn until_readable(&self) {
+        loop {
+            let readable = self.engine_readable.notified();
+            if self.engine.try_read().is_some() {
+                return;
+            }
+            readable.await;
+        }
+    }
+
     /// Calls `input` with the engine and the time, and carries out the effects that it returns.
     pub fn step(&self, input: impl FnOnce(&mut Engine, Timestamp) -> Vec<Effect>) {
         let mut engine = self.engine.try_write().unwrap_or_else(|| wait_for_lock(|| self.engine.write()));
@@ -104,6 +117,7 @@ impl Runner {
         }
         // Whoever has borrowed the health may be waiting to read the engine.
         let engine = RecursiveRwLockWriteGuard::downgrade(engine);
+        self.engine_readable.notify_waiters();
         if has_health_changed {
             self.health.send_replace(engine.health().clone());
         }
@@ -113,7 +127,9 @@ impl Runner {
     }
 
     pub fn take_batch(&self) -> Option<Batch> {
-        self.engine.write().take_batch(self.options.clock.now())
+        let batch = self.engine.write().take_batch(self.options.clock.now());
+        self.engine_readable.notify_waiters();
+        batch
     }
 
     /// Ticks the engine whenever an alarm is due.

@@ -74,6 +74,11 @@ impl View {
         RecursiveRwLockReadGuard::map(self.0.engine(), Engine::cache)
     }
 
+    /// Waits while the cache is being changed. Loops do so before each read, since waiting in `cache` takes a thread.
+    pub async fn until_readable(&self) {
+        self.0.until_readable().await;
+    }
+
     pub fn health(&self) -> watch::Receiver<Health> {
         self.0.health.subscribe()
     }
@@ -98,6 +103,7 @@ impl View {
     pub async fn wait_for<T>(&self, mut check: impl FnMut() -> Option<T>) -> T {
         let mut changes = self.changes();
         loop {
+            self.until_readable().await;
             if let Some(found) = check() {
                 return found;
             }

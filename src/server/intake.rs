@@ -1,7 +1,7 @@
 //! What happens to a call before its message is decoded: the caller is authenticated, and the message is read
 //! within the caller's share of memory.
 
-use std::{pin::pin, sync::Arc, task::Poll};
+use std::{pin::pin, sync::Arc, task::Poll, time::Duration};
 
 use axum::{
     body::Body,
@@ -11,7 +11,8 @@ use axum::{
 };
 use http_body_util::BodyExt;
 use parking_lot::Mutex;
-use tonic::Status;
+use tokio::time::timeout;
+use tonic::{Code, Status};
 
 use super::{
     access::{Call, Credentials, call_named},
@@ -33,6 +34,7 @@ const BYTES_FOR_A_BYTE: usize = 2;
 const BYTES_FOR_A_FIELD: usize = 64;
 /// How far into a stranger's message the name of its cluster is looked for. Clients send it first.
 const CLUSTER_WITHIN_BYTES: usize = 16 << 10;
+const STRANGER_PATIENCE: Duration = Duration::from_secs(10);
 /// No real request to cancel is longer.
 const URGENT_BYTES: usize = 1 << 10;
 
@@ -109,8 +111,13 @@ impl Service {
         let credentials = Credentials::of(head)?;
         // A token goes only to the cluster that it is meant for.
         if self.clusters.len() > 1 {
-            let _memory = self.quotas.memory(address, CLUSTER_WITHIN_BYTES * BYTES_FOR_A_BYTE)?;
-            message.read_at_least(CLUSTER_WITHIN_BYTES).await?;
+            let wanted = message.read_length().await?.min(CLUSTER_WITHIN_BYTES);
+            // Most messages come in one piece, and so need no room that strangers could take.
+            if !message.has(wanted) {
+                let _permit = self.quotas.unauthenticated_call(address)?;
+                let late = |_| Error::new(Code::DeadlineExceeded, "REQUEST_BROKEN", "the request has stalled halfway");
+                timeout(STRANGER_PATIENCE, message.read(wanted)).await.map_err(late)??;
+            }
             guard = self.cluster(message.cluster()).ok().and_then(|cluster| cluster.guard.as_ref()).unwrap_or(guard);
         }
         Ok(Some(guard.authenticate(&credentials, head.remote_addr()).await?.name.as_str().into()))

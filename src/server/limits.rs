@@ -33,6 +33,9 @@ pub struct Limits {
     /// The memory for the requests of open calls and streams, and for answers that have yet to be read.
     pub call_bytes: NonZeroUsize,
     pub call_bytes_per_caller: NonZeroUsize,
+    /// With several clusters: calls whose cluster's name is awaited, so that their caller can be authenticated.
+    pub unauthenticated_calls: NonZeroUsize,
+    pub unauthenticated_calls_per_caller: NonZeroUsize,
     pub api_requests_per_second: NonZeroU32,
     /// The size of each cluster's log of changes, and so how far a subscriber can fall behind.
     pub log_bytes: NonZeroUsize,
@@ -68,6 +71,8 @@ impl Default for Limits {
             concurrent_mutations_per_caller: None,
             call_bytes: size(256 << 20),
             call_bytes_per_caller: size(64 << 20),
+            unauthenticated_calls: size(4096),
+            unauthenticated_calls_per_caller: size(1024),
             api_requests_per_second: NonZeroU32::MIN.saturating_add(500 - 1),
             log_bytes: size(8 << 20),
         }

@@ -70,6 +70,11 @@ impl Quotas {
         self.take(caller, 1, Limit { key: "concurrent_mutations", what: "changes at once", of_all, of_caller })
     }
 
+    pub fn unauthenticated_call(&self, address: &Caller) -> Result<Permit> {
+        let Limits { unauthenticated_calls: of_all, unauthenticated_calls_per_caller: of_caller, .. } = *self.limits;
+        self.take(address, 1, Limit { key: "unauthenticated_calls", what: "half-sent requests", of_all, of_caller })
+    }
+
     pub fn memory(&self, caller: &Caller, bytes: usize) -> Result<Permit> {
         let Limits { call_bytes, call_bytes_per_caller, request_bytes, .. } = *self.limits;
         // A request of the largest size has to fit.

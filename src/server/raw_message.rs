@@ -24,8 +24,17 @@ impl RawMessage {
         Self { body, bytes: Vec::new(), has_ended: false }
     }
 
-    /// Reads until it has `count` bytes, or the request ends.
-    pub async fn read_at_least(&mut self, count: usize) -> Result<()> {
+    /// Whether this many of the message's bytes have been read.
+    pub fn has(&self, count: usize) -> bool {
+        self.bytes.len() >= HEADER_BYTES + count
+    }
+
+    /// Reads until it `has` this many, or the request ends.
+    pub async fn read(&mut self, count: usize) -> Result<()> {
+        self.read_at_least(HEADER_BYTES + count).await
+    }
+
+    async fn read_at_least(&mut self, count: usize) -> Result<()> {
         while self.bytes.len() < count && !self.has_ended {
             let frame = self.body.frame().await.transpose();
             match frame.map_err(|_| Error::new(Code::Cancelled, "REQUEST_BROKEN", "the request broke off"))? {

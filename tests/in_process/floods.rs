@@ -148,6 +148,26 @@ async fn a_flood_of_lookups_leaves_the_others_their_requests_to_the_api_server()
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_flood_of_kills_leaves_room_for_anothers() {
+    let server = ApiServer::new();
+    for name in (0..100).map(|number| format!("own-{number}")).chain(["other".into()]) {
+        server.put(task_pod(&name));
+    }
+    let replica = Replica::start_with(&server, server.link(), "limits: {api_requests_per_second: 20}").await;
+    let kill = async |host, pod_name: String| {
+        let request = KillTaskRequest { namespace: NAMESPACE.into(), pod_name, ..Default::default() };
+        replica.client().kill_task(from(host, request)).await
+    };
+    let flood = futures::future::join_all((0..100).map(|number| kill(GREEDY, format!("own-{number}"))));
+    let (flood, bystander) = tokio::join!(flood, async {
+        tokio::time::sleep(Duration::from_millis(1)).await;
+        kill(BYSTANDER, "other".into()).await
+    });
+    assert_over_limit(flood.iter().find_map(|it| it.as_ref().err()).unwrap(), "limits.api_requests_per_second");
+    bystander.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
 async fn streams_with_many_long_keys_stay_within_their_callers_memory() {
     let server = node_with([task_pod("task")]);
     let replica = Replica::start(&server).await;

@@ -207,6 +207,22 @@ async fn with_require_resume_neither_a_deletion_nor_an_uncordon_nor_a_restart_en
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_turn_stays_open_when_the_node_that_notes_it_is_deleted() {
+    let server = pool_with([]);
+    let replica = start(&server).await;
+    call(&replica, DrainNodesRequest { require_resume: Some(true), ..whole_pool() }).await.unwrap();
+    assert_eq!(cordoned(&server).await, "a");
+    server.remove(Kind::Node, "a");
+    for holder in ["d", "c"] {
+        assert_eq!(nodes_where(&server, |node| node.to_string().contains("unresumed")).await, holder);
+        server.remove(Kind::Node, holder);
+    }
+    assert_eq!(cordoned(&server).await, "");
+    resume(&replica, "a").await;
+    assert_eq!(cordoned(&server).await, "b");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_pause_for_capacity_outlasts_the_node_and_the_replica_and_the_end_names_what_has_no_place() {
     let server = pool_with([on("a", service_pod("web-1")), on("b", service_pod("web-2"))]);
     let unplaced = |name| {

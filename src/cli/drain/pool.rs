@@ -1,8 +1,11 @@
 //! Rolling through a pool of nodes.
 
-use std::{collections::BTreeMap, pin::pin};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    pin::pin,
+};
 
-use anyhow::{anyhow, bail, ensure};
+use anyhow::{anyhow, bail};
 use futures::{
     FutureExt, Stream, StreamExt,
     stream::{self, FuturesUnordered},
@@ -32,6 +35,8 @@ struct Pool {
     total: i32,
     drained: i32,
     nodes: BTreeMap<String, Stage>,
+    /// The nodes whose command has yet to end.
+    at_work: BTreeSet<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -93,6 +98,7 @@ pub async fn roll(
                 match exec {
                     Some(exec) if has_become_empty => {
                         let work = work_on(step.node.clone(), exec, client.clone(), reconnection.clone(), &progress, &stopping);
+                        pool.at_work.insert(step.node.clone());
                         commands.push(work.map(|result| (step.node, result)));
                     }
                     Some(_) => {}
@@ -118,7 +124,14 @@ pub async fn roll(
         failures.extend(pool.note_work(node, result));
     }
     progress.finish_and_clear();
-    ensure!(commands.is_empty(), "interrupted while commands still run; their nodes stay cordoned");
+    if !commands.is_empty() {
+        let nodes = Vec::from_iter(pool.at_work).join(", ");
+        bail!(
+            "interrupted before the command ended for {nodes}; finish that by hand. Unless `podherd drains` shows the roll \
+             {} as ROLLING, the same command line would begin a new roll, of all nodes",
+            pool.roll_id
+        );
+    }
     pool.conclude(ending, &failures)
 }
 
@@ -213,6 +226,7 @@ impl Pool {
     }
 
     fn note_work(&mut self, node: String, result: anyhow::Result<bool>) -> Option<Failure> {
+        self.at_work.remove(&node);
         if matches!(result, Ok(true)) {
             self.advance(&node, Stage::Resumed);
         }

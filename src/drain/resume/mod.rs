@@ -159,6 +159,7 @@ impl Resumption {
         let health = self.drains.view.health();
         async_stream::try_stream! {
             loop {
+                self.drains.view.until_readable().await;
                 let mut changes = self.drains.view.node_changes();
                 let staleness = health.borrow().require::<Node>().err().map(|stale| stale.message);
                 if staleness.is_none() {

@@ -121,12 +121,16 @@ impl Reconciler {
     }
 
     async fn pass(&mut self, role: Role) -> Option<Ending> {
+        self.drains.view.until_readable().await;
         let began = Instant::now();
+        // Also asked before the read, which may be from before the list that makes a watch current.
+        let watches = require_current(&self.drains.view.health().borrow());
         let (view, ending) = self.watch.read();
+        let watches = watches.and(require_current(&self.drains.view.health().borrow()));
         if ending.is_some() {
             return ending;
         }
-        let action = self.report(&view, role);
+        let action = self.report(&view, watches, role);
         let spacing = (began.elapsed() * SPACING_FACTOR).max(MIN_SPACING);
 
         if let Some(action) = action.filter(|_| role == Role::Leader && self.next_write <= Instant::now()) {
@@ -146,11 +150,10 @@ impl Reconciler {
     }
 
     /// Plans, tells callers, and returns what the leader is to do.
-    fn report<'a>(&mut self, view: &'a PoolView, role: Role) -> Option<Action<'a>> {
+    fn report<'a>(&mut self, view: &'a PoolView, watches: Result<()>, role: Role) -> Option<Action<'a>> {
         if !supervisor::has_begun(&view.members) {
             return None;
         }
-        let watches = require_current(&self.drains.view.health().borrow());
         if let Err(stale) = watches {
             let hold = Hold::on_roll(WaitReason::CacheStale, format!("nothing is done for now: {stale}"));
             self.progress.publish(view, &[hold], &self.watch);
@@ -189,9 +192,10 @@ impl Reconciler {
         }
         match action {
             Action::Advance(advances) => writes::advance(drains, advances).await?,
+            Action::NoteUnresumed => unresumed::note(drains, &view.members, &[], &view.unnoted).await?,
             Action::BeginTurns(members) => {
                 if members.iter().any(|member| member.membership.settings.require_resume) {
-                    unresumed::note(drains, &view.members, &members).await?;
+                    unresumed::note(drains, &view.members, &members, &view.unnoted).await?;
                 }
                 for member in members {
                     let (key, reader) = writes::begin_turn(drains, member).await?;

@@ -61,7 +61,8 @@ impl Drains {
         } else {
             if changes.require_resume == Some(true) {
                 let is_out = |member: &&Member| matches!(member.state(now), NodeState::Draining | NodeState::Drained);
-                unresumed::note(self, &members, &Vec::from_iter(members.iter().filter(is_out))).await?;
+                unresumed::note(self, &members, &Vec::from_iter(members.iter().filter(is_out)), &Default::default())
+                    .await?;
             }
             self.change_settings(members, changes).await?;
             let message = format!(

@@ -1,21 +1,30 @@
 //! `require_resume`: the note that keeps a node's turn open until it is resumed, even if it is deleted.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::watch;
 use crate::{
     drain::{
         Drains, Result,
         nodes::Edit,
-        plan::roll::{Member, membership::Membership, order},
+        plan::roll::{
+            Member,
+            membership::{Group, Membership},
+            order,
+        },
     },
     model::{Node, Text},
 };
 
-/// Notes the `turns` on the node that will go last. Where no other node waits, there is nothing to hold back.
-pub async fn note(drains: &Drains, members: &[Member], turns: &[&Member]) -> Result<()> {
+/// Notes the `turns`, the notes that their nodes hold, and `more`, on the node that will go last.
+/// Where no other node waits, there is nothing to hold back.
+pub async fn note(drains: &Drains, members: &[Member], turns: &[&Member], more: &BTreeMap<Text, Group>) -> Result<()> {
     let Some(holder) = order::last_waiting(members, turns, &|node| watch::cost_of(drains, node)) else { return Ok(()) };
-    let entries = turns.iter().map(|turn| (turn.node.meta.name.clone(), turn.membership.group.clone()));
+    let mut entries = more.clone();
+    for Member { node, membership, .. } in turns {
+        entries.extend(membership.unresumed.clone());
+        entries.insert(node.meta.name.clone(), membership.group.clone());
+    }
     edit(drains, holder, |membership| membership.unresumed.extend(entries.clone())).await
 }
 

@@ -17,7 +17,7 @@ use crate::{
             readiness,
             roll::{
                 Hold, Member, PoolView,
-                membership::{self, Ending, Membership, Outcome},
+                membership::{self, Ending, Group, Membership, Outcome},
                 order::Cost,
                 replacements::{self, PodsByOwner, Workload},
             },
@@ -39,6 +39,7 @@ pub struct Watch {
     /// The members as last read, by their UIDs.
     members: HashMap<Uid, Member>,
     deleted: Vec<Member>,
+    unnoted: BTreeMap<Text, Group>,
     /// The names of the members that were deleted.
     deleted_names: BTreeSet<Text>,
     /// Where the awaited replacements are.
@@ -57,6 +58,7 @@ impl Watch {
             began: Instant::now(),
             members: HashMap::new(),
             deleted: Vec::new(),
+            unnoted: BTreeMap::new(),
             deleted_names: BTreeSet::new(),
             namespaces: BTreeSet::new(),
             ending: None,
@@ -81,6 +83,8 @@ impl Watch {
         let by_uid = members.iter().map(|member| (member.node.meta.uid.clone(), member.clone())).collect();
         let gone = std::mem::replace(&mut self.members, by_uid);
         let were_all_deleted = self.note_gone(gone.into_values().collect());
+        let is_noted = |name: &Text| members.iter().any(|member| member.membership.unresumed.contains_key(name));
+        self.unnoted.retain(|name, _| members.iter().any(Member::is_waiting) && !is_noted(name));
 
         let with_turn = members.iter().filter(|member| member.has_turn()).chain(&self.deleted);
         let workloads =
@@ -88,7 +92,8 @@ impl Watch {
         self.namespaces = workloads.iter().map(|workload| workload.namespace.clone()).collect();
         let pods = pods_of(&self.drains, &workloads);
         let max_heartbeat_age = self.drains.config.max_heartbeat_age.0;
-        let mut view = PoolView { members, deleted: Vec::new(), pods, max_heartbeat_age, now };
+        let mut view =
+            PoolView { members, deleted: Vec::new(), unnoted: self.unnoted.clone(), pods, max_heartbeat_age, now };
         self.deleted.retain(|member| !replacements::holds(member, &view).is_empty());
         view.deleted.clone_from(&self.deleted);
 
@@ -146,6 +151,7 @@ impl Watch {
         let now = self.drains.view.now();
         let mut were_all_deleted = None;
         for mut member in gone {
+            self.unnoted.append(&mut member.membership.unresumed);
             member.is_deleted = self.drains.view.cache().nodes.get(&member.node.meta.uid).is_none();
             *were_all_deleted.get_or_insert(true) &= member.is_deleted;
             if member.is_deleted {

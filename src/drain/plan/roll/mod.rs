@@ -31,6 +31,8 @@ pub struct PoolView {
     pub members: Vec<Member>,
     /// Members that were deleted in their turn, and whose pods' replacements are still awaited.
     pub deleted: Vec<Member>,
+    /// The `unresumed` nodes that were noted on a member that has gone, and on no other yet.
+    pub unnoted: BTreeMap<Text, Group>,
     pub pods: PodsByOwner,
     pub max_heartbeat_age: Duration,
     pub now: Timestamp,
@@ -77,6 +79,8 @@ pub enum Action<'a> {
     End(Ending),
     /// Store that these members have got to a later stage.
     Advance(Vec<(&'a Member, Stage)>),
+    /// Store the view's `unnoted` nodes on another member.
+    NoteUnresumed,
     /// Cordon and drain these.
     BeginTurns(Vec<&'a Member>),
 }
@@ -203,6 +207,9 @@ pub fn plan<'a>(view: &'a PoolView, cost_of: &dyn Fn(&Node) -> Cost) -> RollPlan
         Hold { node: name.clone(), ..Hold::on_roll(WaitReason::AwaitingResume, message) }
     }));
 
+    if !view.unnoted.is_empty() {
+        return RollPlan { holds, action: Some(Action::NoteUnresumed) };
+    }
     if !advances.is_empty() {
         return RollPlan { holds, action: Some(Action::Advance(advances)) };
     }
