@@ -59,9 +59,14 @@ def test_a_roll_is_listed_cancelled_and_done_again_with_a_policy(client, space):
     steps = client.drain_nodes([space.node], max_unavailable=2)
     roll_id = next(step.roll_id for step in steps if step.reason == "RunningTask")
     assert {roll.id: roll.request.max_unavailable for roll in client.list_rolls()}[roll_id] == "2"
-    assert client.cancel_roll(roll_id).state == v1.ROLL_STATE_CANCELLED
+    client.cancel_drain(roll_id=roll_id)
+    assert {roll.id: roll.state for roll in client.list_rolls()}[roll_id] == v1.ROLL_STATE_CANCELLED
     evict = v1.WorkPolicy(label_selector="kind=batch", wait_at_most={})
     assert "Evict" in [step.reason for step in client.drain_nodes([space.node], policies=[evict], dry_run=True)]
+
+
+def test_a_diagnosis_lists_podherds_permissions(client, space):
+    assert any("pods" in it.permission and it.allowed for it in client.diagnose(space.name).server_permissions)
 
 
 def test_wait_for_gives_the_newest_pod_of_a_key(client, space):

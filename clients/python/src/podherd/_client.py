@@ -241,18 +241,14 @@ class Client:
         """Each roll, and what holds it."""
         return list((self._ask(self._stub().ListDrains, v1.ListDrainsRequest(cluster=self._cluster))).rolls)
 
-    def cancel_roll(self, roll_id: str) -> v1.Roll:
-        """Stops a roll. Nodes that are cordoned stay so."""
-        request = v1.CancelDrainRequest(cluster=self._cluster, roll_id=roll_id)
-        return (self._ask(self._stub().CancelDrain, request)).roll
-
     def list_drains(self) -> list[v1.Drain]:
         """Each drain, and what holds it."""
         return list(self._ask(self._stub().ListDrains, v1.ListDrainsRequest(cluster=self._cluster)).drains)
 
-    def cancel_drain(self, node: str) -> v1.Drain:
-        """Stops a drain. The node stays cordoned."""
-        return self._ask(self._stub().CancelDrain, v1.CancelDrainRequest(cluster=self._cluster, node=node)).drain
+    def cancel_drain(self, node: str = "", *, roll_id: str = "") -> v1.Drain:
+        """Stops a drain or a roll. Cordoned nodes stay so. Gives the node's drain, which is blank if there is none."""
+        request = v1.CancelDrainRequest(cluster=self._cluster, node=node, roll_id=roll_id)
+        return self._ask(self._stub().CancelDrain, request).drain
 
     def resume_nodes(
         self, nodes: Iterable[str] = (), **options: Unpack[ResumeOptions]
@@ -261,6 +257,11 @@ class Client:
         request = build(v1.ResumeNodesRequest, options, cluster=self._cluster, nodes=nodes)
         self._channels.require_open()
         return self._follow("ResumeNodes", request)
+
+    def diagnose(self, namespace: str = "") -> v1.DiagnoseResponse:
+        """What `podherd doctor` checks: permissions, the store, and sidecars that could not be stopped."""
+        request = v1.DiagnoseRequest(cluster=self._cluster, namespace=namespace)
+        return self._ask(self._stub().Diagnose, request)
 
     def get_server_info(self) -> v1.GetServerInfoResponse:
         """The server's version, clusters, profiles and limits."""

@@ -247,18 +247,13 @@ class Client:
         """Each roll, and what holds it."""
         return list((await self._ask(self._stub().ListDrains, v1.ListDrainsRequest(cluster=self._cluster))).rolls)
 
-    async def cancel_roll(self, roll_id: str) -> v1.Roll:
-        """Stops a roll. Nodes that are cordoned stay so."""
-        request = v1.CancelDrainRequest(cluster=self._cluster, roll_id=roll_id)
-        return (await self._ask(self._stub().CancelDrain, request)).roll
-
     async def list_drains(self) -> list[v1.Drain]:
         """Each drain, and what holds it."""
         return list((await self._ask(self._stub().ListDrains, v1.ListDrainsRequest(cluster=self._cluster))).drains)
 
-    async def cancel_drain(self, node: str) -> v1.Drain:
-        """Stops a drain. The node stays cordoned."""
-        request = v1.CancelDrainRequest(cluster=self._cluster, node=node)
+    async def cancel_drain(self, node: str = "", *, roll_id: str = "") -> v1.Drain:
+        """Stops a drain or a roll. Cordoned nodes stay so. Gives the node's drain, which is blank if there is none."""
+        request = v1.CancelDrainRequest(cluster=self._cluster, node=node, roll_id=roll_id)
         return (await self._ask(self._stub().CancelDrain, request)).drain
 
     def resume_nodes(
@@ -267,6 +262,11 @@ class Client:
         """Lifts podherd's cordons, and waits for the nodes to be healthy."""
         request = build(v1.ResumeNodesRequest, options, cluster=self._cluster, nodes=nodes)
         return self._follow(self._stub().ResumeNodes, request)
+
+    async def diagnose(self, namespace: str = "") -> v1.DiagnoseResponse:
+        """What `podherd doctor` checks: permissions, the store, and sidecars that could not be stopped."""
+        request = v1.DiagnoseRequest(cluster=self._cluster, namespace=namespace)
+        return await self._ask(self._stub().Diagnose, request)
 
     async def get_server_info(self) -> v1.GetServerInfoResponse:
         """The server's version, clusters, profiles and limits."""
