@@ -12,8 +12,12 @@ use super::{
 };
 use crate::model::Pod;
 
-/// Where the runtime has removed a container, the kubelet answers 200, with this and the container's ID as the log.
-const REMOVED_CONTAINER: &[u8] = b"unable to retrieve container logs for ";
+/// Where a container or its log file has been removed, the kubelet answers 200, with an error that begins so as the log.
+const REMOVED_CONTAINER: [&[u8]; 3] = [
+    b"unable to retrieve container logs for ",
+    b"failed to try resolving symlinks in path ",
+    b"failed to open log file ",
+];
 
 pub struct LogOptions<'a> {
     pub container: &'a str,
@@ -52,7 +56,7 @@ impl LogStream {
         let Some(chunk) = self.api.next_chunk(&mut self.body, self.silence).await? else { return Ok(None) };
         let is_first = !std::mem::replace(&mut self.has_begun, true);
         // A container's own line would have an end.
-        if is_first && chunk.starts_with(REMOVED_CONTAINER) && !chunk.contains(&b'\n') {
+        if is_first && REMOVED_CONTAINER.iter().any(|start| chunk.starts_with(start)) && !chunk.contains(&b'\n') {
             let message = "the kubelet has removed the container, and its log with it".into();
             return Err(Refusal { code: 400, message, ..Refusal::default() }.into());
         }

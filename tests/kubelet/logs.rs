@@ -122,7 +122,8 @@ async fn the_tail_is_of_the_run_that_crashed_and_of_the_container_that_was_inter
         eventually("the live log", async || Some(logs(&server, &["two"]).await).filter(|it| it.1 == "up\n")).await;
     assert!(messages.contains("container worker"), "{messages}");
     let restarted = watcher.any_task("the Job's pod", |task| task.job_name == "restarts" && task.pod_deleted).await;
-    assert!(logs(&server, &[&restarted.pod_name]).await.1.starts_with("starting\nno such table\n"));
+    let (_, output, messages) = logs(&server, &[&restarted.pod_name]).await;
+    assert!(output.starts_with("starting\nno such table\n"), "{output}{messages}");
     cluster.evict(&two).await;
     watcher.task("two", |task| task.pod_deleted).await;
     assert_eq!(logs(&server, &["two"]).await.1, "up\nlast words\n");

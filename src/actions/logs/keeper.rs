@@ -143,10 +143,10 @@ impl TailKeeper {
         if task.is_some_and(|task| task.state().is_terminal() && !task.state().is_failure(task.fault())) {
             return;
         }
-        // Another read may have got further.
-        if !is_whole
-            && self.view.kept_tail(&request.uid).await.is_ok_and(|kept| kept.is_some_and(|it| !it.data.is_empty()))
-        {
+        // Another read may have got further. One that came too late for the previous run has only this one's end.
+        let is_better =
+            |kept: Tail| !kept.data.is_empty() && (kept.data == tail.data || !tail.data.ends_with(&kept.data));
+        if !is_whole && self.view.kept_tail(&request.uid).await.is_ok_and(|kept| kept.is_some_and(is_better)) {
             return;
         }
         let is_unreadable = !is_whole && tail.data.is_empty();
