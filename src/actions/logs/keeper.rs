@@ -143,10 +143,13 @@ impl TailKeeper {
         if task.is_some_and(|task| task.state().is_terminal() && !task.state().is_failure(task.fault())) {
             return;
         }
-        // Another read may have got further. One that came too late for the previous run has only this one's end.
-        let is_better =
-            |kept: Tail| !kept.data.is_empty() && (kept.data == tail.data || !tail.data.ends_with(&kept.data));
-        if !is_whole && self.view.kept_tail(&request.uid).await.is_ok_and(|kept| kept.is_some_and(is_better)) {
+        // An earlier read can have the previous run too, which the kubelet forgets once this one has ended.
+        // And where this read broke off, another may have got further.
+        let is_better = |kept: Tail| {
+            let has_all_of_it = kept.container == tail.container && kept.data.ends_with(&tail.data);
+            !kept.data.is_empty() && (has_all_of_it || !is_whole && !tail.data.ends_with(&kept.data))
+        };
+        if self.view.kept_tail(&request.uid).await.is_ok_and(|kept| kept.is_some_and(is_better)) {
             return;
         }
         let is_unreadable = !is_whole && tail.data.is_empty();
