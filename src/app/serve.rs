@@ -3,6 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddr};
 
 use anyhow::{Context, ensure};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
@@ -15,7 +16,7 @@ use crate::{
     herd::Stats,
     lifecycle::Lifecycle,
     metrics,
-    server::{self, Tls},
+    server::{self, Connections, Tls},
 };
 
 const DEFAULT_ADMIN_PORT: u16 = 50052;
@@ -27,6 +28,7 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
     let tls = config.tls.as_ref().map(Tls::load).transpose()?;
     let lifecycle = Lifecycle::default();
     stop_on_signals(&lifecycle)?;
+    allow_all_open_files();
     let grpc = bind(config.listen()).await?;
     let admin = bind_admin(&config).await?;
 
@@ -35,7 +37,7 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
     metrics::register_collector(drain::Gauges(app.drains.clone()));
 
     tracing::info!(grpc = %grpc.local_addr()?, admin = %admin.local_addr()?, version = env!("CARGO_PKG_VERSION"), "listening");
-    let admin = axum::serve(admin, app.admin());
+    let admin = axum::serve(Connections::new(admin, &config.limits), app.admin());
     lifecycle.spawn(async move { drop(admin.await) });
     server::listen(grpc, tls, app.grpc(), &config.limits, &lifecycle);
     app.stopped().await
@@ -52,6 +54,14 @@ fn stop_on_signals(lifecycle: &Lifecycle) -> std::io::Result<()> {
         });
     }
     Ok(())
+}
+
+/// Each connection is an open file, and the soft limit on those is often only 1,024.
+fn allow_all_open_files() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        tracing::debug!(error = error.to_string(), "cannot raise the limit on open files");
+    }
 }
 
 async fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {

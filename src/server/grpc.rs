@@ -1,18 +1,14 @@
 //! The gRPC services, and serving them on a socket.
 
-use std::{sync::Arc, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
-use futures::FutureExt;
+use futures::{FutureExt, StreamExt};
 use tokio::net::TcpListener;
-use tonic::{
-    server::NamedService,
-    service::Routes,
-    transport::{Server, server::TcpIncoming},
-};
+use tonic::{server::NamedService, service::Routes, transport::Server};
 use tonic_health::{ServingStatus, server::HealthReporter};
 
 use super::{
-    Cluster, Config, Limits, PodLifecycleServiceServer, Readiness, Tls, admission, intake, quota::Quotas,
+    Cluster, Config, Connections, Limits, PodLifecycleServiceServer, Readiness, Tls, admission, intake, quota::Quotas,
     service::Service,
 };
 use crate::{api::DESCRIPTORS, error, lifecycle::Lifecycle};
@@ -56,10 +52,11 @@ pub fn listen(listener: TcpListener, tls: Option<Tls>, routes: Routes, limits: &
         // Past the limit on streams, a call should be refused with a reason, not queued by HTTP/2.
         .max_concurrent_streams(u32::try_from(limits.streams.get().saturating_add(1000)).ok())
         .add_routes(routes);
-    let connections = TcpIncoming::from(listener).with_nodelay(Some(true));
+    let connections = Connections::new(listener, limits).into_stream();
+    let stopping = lifecycle.stopping();
     let server = match tls {
-        Some(tls) => server.serve_with_incoming_shutdown(tls.secure(connections), lifecycle.stopping()).boxed(),
-        None => server.serve_with_incoming_shutdown(connections, lifecycle.stopping()).boxed(),
+        Some(tls) => server.serve_with_incoming_shutdown(tls.secure(connections).map(io::Result::Ok), stopping).boxed(),
+        None => server.serve_with_incoming_shutdown(connections.map(io::Result::Ok), stopping).boxed(),
     };
     let stopper = lifecycle.clone();
     lifecycle.spawn_graceful(async move {

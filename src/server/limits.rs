@@ -12,6 +12,9 @@ pub struct Limits {
     pub selector_bytes: NonZeroUsize,
     /// Items in each of a request's lists, such as `expected_keys`.
     pub list_items: NonZeroUsize,
+    /// Open connections to each port. Nobody is authenticated yet, so a caller is an IP address here.
+    pub connections: NonZeroUsize,
+    pub connections_per_caller: NonZeroUsize,
     pub streams: NonZeroUsize,
     pub streams_per_caller: NonZeroUsize,
     /// Open `GetTaskLogs` streams, each of which can hold a connection to the API server.
@@ -57,6 +60,8 @@ impl Default for Limits {
             request_bytes: size(8 << 20),
             selector_bytes: size(8 << 10),
             list_items: size(50_000),
+            connections: size(20_000),
+            connections_per_caller: size(5_000),
             streams: size(10_000),
             streams_per_caller: size(2_000),
             log_streams: size(500),

@@ -4,6 +4,7 @@ mod access;
 mod admin;
 mod admission;
 mod config;
+mod connections;
 mod diagnosis;
 mod drains;
 mod grpc;
@@ -39,6 +40,7 @@ pub use self::{
 pub(crate) use self::{
     access::Guard,
     admin::{Readiness, router as admin_router},
+    connections::Connections,
     diagnosis::{Doctor, Setup},
     grpc::{listen, routes},
     service::Cluster,

@@ -40,6 +40,11 @@ impl Quotas {
         Self { limits: Arc::new(limits.clone()), used: Arc::default() }
     }
 
+    pub fn connection(&self, address: &Caller) -> Result<Permit> {
+        let Limits { connections: of_all, connections_per_caller: of_caller, .. } = *self.limits;
+        self.take(address, 1, Limit { key: "connections", what: "connections", of_all, of_caller })
+    }
+
     pub fn stream(&self, caller: &Caller) -> Result<Permit> {
         let Limits { streams: of_all, streams_per_caller: of_caller, .. } = *self.limits;
         self.take(caller, 1, Limit { key: "streams", what: "open streams", of_all, of_caller })

@@ -1,7 +1,6 @@
 //! TLS, with certificates that are read again as they rotate.
 
 use std::{
-    io,
     path::PathBuf,
     sync::Arc,
     time::{Duration, Instant},
@@ -15,14 +14,13 @@ use rustls::{
     server::WebPkiClientVerifier,
 };
 use serde::Deserialize;
-use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
 
+use super::connections::Connection;
 use crate::input;
 
 const RELOAD_SPACING: Duration = Duration::from_secs(1);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
-const MAX_HANDSHAKES: usize = 4096;
 
 /// The `tls` section of the configuration.
 #[derive(Clone, Debug, Deserialize)]
@@ -63,27 +61,17 @@ impl Tls {
     }
 
     /// The connections whose handshake succeeds. A slow one holds up no other.
-    pub fn secure(
-        mut self,
-        connections: impl Stream<Item = io::Result<TcpStream>>,
-    ) -> impl Stream<Item = io::Result<TlsStream<TcpStream>>> {
+    pub fn secure(mut self, connections: impl Stream<Item = Connection>) -> impl Stream<Item = TlsStream<Connection>> {
         let handshakes = connections.map(move |connection| {
             self.reload();
             let acceptor = self.acceptor.clone();
             async move {
-                let handshake = match connection {
-                    Ok(connection) => {
-                        tokio::time::timeout(HANDSHAKE_TIMEOUT, acceptor.accept(connection)).await.ok()?
-                    }
-                    Err(error) => return Some(Err(error)),
-                };
-                handshake
-                    .inspect_err(|error| tracing::debug!(error = error.to_string(), "a TLS handshake failed"))
-                    .ok()
-                    .map(Ok)
+                let handshake = tokio::time::timeout(HANDSHAKE_TIMEOUT, acceptor.accept(connection)).await.ok()?;
+                handshake.inspect_err(|error| tracing::debug!(error = error.to_string(), "a TLS handshake failed")).ok()
             }
         });
-        handshakes.buffer_unordered(MAX_HANDSHAKES).filter_map(std::future::ready)
+        // `limits.connections` bounds them, with a share for each address.
+        handshakes.buffer_unordered(usize::MAX).filter_map(std::future::ready)
     }
 
     /// Files that are half rotated leave the old certificate in use.

@@ -5,7 +5,7 @@ use std::{process::Stdio, time::Duration};
 use tempfile::TempDir;
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Lines},
-    net::TcpStream,
+    net::{TcpSocket, TcpStream},
     process::{Child, ChildStderr, Command},
     time::{sleep, timeout},
 };
@@ -18,12 +18,17 @@ const PATIENCE: Duration = Duration::from_secs(30);
 struct Process {
     child: Child,
     log: Lines<BufReader<ChildStderr>>,
+    grpc: String,
     admin: String,
     _files: TempDir,
 }
 
 impl Process {
     async fn start(server: &ApiServer) -> Self {
+        Self::start_with(server, "{}").await
+    }
+
+    async fn start_with(server: &ApiServer, config: &str) -> Self {
         let address = server.link().listen().await;
         let kubeconfig = json!({
             "current-context": "test",
@@ -33,8 +38,11 @@ impl Process {
         });
         let files = tempfile::tempdir().unwrap();
         std::fs::write(files.path().join("kubeconfig"), kubeconfig.to_string()).unwrap();
-        let mut child = Command::new(env!("CARGO_BIN_EXE_podherd"))
-            .args(["serve", "--kubeconfig", "kubeconfig", "--log-format", "json"])
+        std::fs::write(files.path().join("config"), config).unwrap();
+        // The shell gives it a low soft limit on open files, as many container runtimes do.
+        let mut child = Command::new("/bin/sh")
+            .args(["-c", r#"ulimit -Sn 64 && exec "$@""#, "sh", env!("CARGO_BIN_EXE_podherd")])
+            .args(["serve", "--config", "config", "--kubeconfig", "kubeconfig", "--log-format", "json"])
             .args(["--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"])
             .current_dir(files.path())
             .env_clear()
@@ -44,7 +52,8 @@ impl Process {
             .unwrap();
         let mut log = BufReader::new(child.stderr.take().unwrap()).lines();
         let listening: serde_json::Value = serde_json::from_str(&log.next_line().await.unwrap().unwrap()).unwrap();
-        Self { child, log, admin: listening["admin"].as_str().unwrap().into(), _files: files }
+        let [grpc, admin] = ["grpc", "admin"].map(|port| listening[port].as_str().unwrap().into());
+        Self { child, log, grpc, admin, _files: files }
     }
 
     /// The whole response to a GET on the admin port.
@@ -117,6 +126,36 @@ async fn a_log_that_is_read_has_every_line_up_to_the_last() {
     let mut rest = String::new();
     podherd.log.into_inner().read_to_string(&mut rest).await.unwrap();
     assert!(rest.contains("shutting down"), "{rest}");
+}
+
+/// A connection from 127.0.0.`host`, unless podherd closes it instead of sending its HTTP/2 settings.
+async fn connect_from(host: u8, address: &str) -> Option<TcpStream> {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.bind(([127, 0, 0, host], 0).into()).unwrap();
+    let mut stream = socket.connect(address.parse().unwrap()).await.unwrap();
+    timeout(PATIENCE, stream.read_u8()).await.expect("neither served nor closed").ok().map(|_| stream)
+}
+
+#[tokio::test]
+async fn an_address_that_holds_all_its_connections_leaves_room_for_others_and_for_probes() {
+    let config = "limits: {connections: 101, connections_per_caller: 100}";
+    let mut podherd = Process::start_with(&ApiServer::new(), config).await;
+    let mut held = Vec::new();
+    for _ in 0..100 {
+        held.push(connect_from(2, &podherd.grpc).await.unwrap());
+    }
+    assert!(connect_from(2, &podherd.grpc).await.is_none());
+    let _bystander = connect_from(3, &podherd.grpc).await.unwrap();
+    assert!(connect_from(4, &podherd.grpc).await.is_none());
+    assert!(podherd.http("/live").await.contains("200 OK"));
+
+    held.clear();
+    let retrying = async { while connect_from(2, &podherd.grpc).await.is_none() {} };
+    timeout(PATIENCE, retrying).await.expect("closed connections still count");
+    podherd.terminate().await;
+    let mut log = String::new();
+    podherd.log.into_inner().read_to_string(&mut log).await.unwrap();
+    assert!(log.contains("limits.connections_per_caller"), "{log}");
 }
 
 #[tokio::test]
