@@ -7,12 +7,12 @@ use tonic::{Code, Status};
 
 use super::{
     ExitWith,
-    connection::{Client, Connection},
+    connection::{Client, Connection, breaks::cause_of_break},
     job_view,
     output::{Output, printable},
     target::{Named, Target, get_task_or_history},
     task_view,
-    watch::{cause_of_break, is_passing},
+    watch::is_passing,
 };
 use crate::{
     api::{watch_job_states_response::Event as JobEvent, watch_task_states_response::Event as TaskEvent, *},

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tonic::Code;
 
 use super::{
-    connection::Connection,
+    connection::{Connection, breaks::cause_of_break},
     output::{self, Output, printable},
     task_view,
 };
@@ -91,11 +91,6 @@ pub async fn run(mut args: Args) -> anyhow::Result<()> {
 /// A connection that breaks shows as any of these.
 pub fn is_passing(status: &tonic::Status) -> bool {
     matches!(status.code(), Code::Unavailable | Code::Unknown | Code::Internal | Code::Cancelled)
-}
-
-/// The server's words, where it ended the stream itself. HTTP/2's would only mislead.
-pub fn cause_of_break(status: &tonic::Status) -> &str {
-    if std::error::Error::source(status).is_some() { "the connection broke" } else { status.message() }
 }
 
 #[derive(Default)]

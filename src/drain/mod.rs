@@ -61,6 +61,9 @@ use crate::{
     sidecar::Sidecars,
 };
 
+/// How many nodes a roll or a resume reads or writes at once.
+const PARALLEL_REQUESTS: usize = 16;
+
 type Result<T, E = DrainError> = std::result::Result<T, E>;
 
 /// One cluster's drains. The node names that its methods take must have been validated.

@@ -13,7 +13,7 @@ use tokio::{
 use tonic::transport::{Channel, Endpoint};
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
-use super::{install::with_needed_rights, tls::Tls};
+use super::{breaks::is_from_transport, install::with_needed_rights, tls::Tls};
 use crate::cluster::{ContextError, KubeContext};
 
 pub const NOT_GRPC: &str = "it does not answer as a gRPC server; is that podherd's gRPC port, by default 50051?";
@@ -122,7 +122,7 @@ impl Peer {
         let greeting = async {
             let channel = self.channel(stream, tls).await?;
             match HealthClient::new(channel.clone()).check(HealthCheckRequest::default()).await {
-                Err(status) if std::error::Error::source(&status).is_some() => Err(status.into()),
+                Err(status) if is_from_transport(&status) => Err(status.into()),
                 // A proxy in between may well not pass the health service on.
                 _ => Ok(channel),
             }

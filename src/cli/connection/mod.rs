@@ -3,6 +3,7 @@
 //! `route` decides which. `install` finds the replicas of a podherd that `trust` allows, `dial` connects to one with
 //! `tls`, and `transport` carries each call with the user's `credentials`.
 
+pub mod breaks;
 mod credentials;
 mod dial;
 mod install;

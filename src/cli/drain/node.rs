@@ -6,11 +6,14 @@ use tonic::Status;
 
 use super::{
     lines::{pod, spinner, step_line, step_name},
-    reconnect::{Reconnection, is_from_transport, out_of_reach},
+    reconnect::{Reconnection, out_of_reach},
 };
 use crate::{
     api::{DrainNodeRequest, DrainNodeResponse, GetServerInfoRequest},
-    cli::{connection::Client, output::Output},
+    cli::{
+        connection::{Client, breaks::is_from_transport},
+        output::Output,
+    },
 };
 
 pub async fn drain(

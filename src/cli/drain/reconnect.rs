@@ -6,7 +6,10 @@ use tokio::time::{Instant, sleep};
 use tonic::{Code, Status};
 
 use crate::cli::{
-    connection::{Client, Connection},
+    connection::{
+        Client, Connection,
+        breaks::{cause_of_break, is_from_transport},
+    },
     describe,
     output::printable,
 };
@@ -35,8 +38,7 @@ impl<'a> Reconnection<'a> {
             return Err(status.into());
         }
         if self.broken_since.is_none() && !self.timeout.is_zero() {
-            let cause = if is_from_transport(&status) { "the connection broke" } else { status.message() };
-            eprintln!("podherd: {}; reconnecting", printable(cause));
+            eprintln!("podherd: {}; reconnecting", printable(cause_of_break(&status)));
         }
         let broken_since = *self.broken_since.get_or_insert_with(Instant::now);
         let mut cause = status.message().to_owned();
@@ -54,10 +56,6 @@ impl<'a> Reconnection<'a> {
 /// Whether the call failed because no replica can serve it, and not because of how the drain went.
 pub fn is_break(status: &Status) -> bool {
     status.code() == Code::Unavailable || is_from_transport(status)
-}
-
-pub fn is_from_transport(status: &Status) -> bool {
-    std::error::Error::source(status).is_some()
 }
 
 pub fn out_of_reach(what: &str, cause: &str) -> Status {

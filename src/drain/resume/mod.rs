@@ -17,7 +17,7 @@ use tokio::time::Instant;
 
 pub use self::events::{ResumeEvent, ResumeProgress};
 use super::{
-    DrainError, Drains, Result,
+    DrainError, Drains, PARALLEL_REQUESTS, Result,
     nodes::{Edit, stored_record},
     plan::{
         readiness::{self, Unfit},
@@ -31,7 +31,6 @@ use crate::{
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
-const PARALLEL_REQUESTS: usize = 16;
 /// How often a node's Lease is read. They are not watched, since every kubelet writes its own every ten seconds.
 const HEARTBEAT_POLL: Duration = Duration::from_secs(2);
 /// Folds a burst of changes into one look at all the nodes.

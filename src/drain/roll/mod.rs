@@ -24,7 +24,7 @@ pub use self::{
     supervisor::supervise,
 };
 use super::{
-    Drains, Result,
+    Drains, PARALLEL_REQUESTS, Result,
     plan::roll::{
         Member,
         membership::{self, Ending},
@@ -34,8 +34,6 @@ use crate::{
     cluster::Freshness,
     model::{Node, Selector, Text},
 };
-
-const PARALLEL_REQUESTS: usize = 16;
 
 /// The nodes that a call is about. Names and ids must have been validated.
 #[derive(Clone, Debug)]
