@@ -5,9 +5,10 @@ use std::{
     backtrace::{Backtrace, BacktraceStatus},
     io::{self, IsTerminal, Write},
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicUsize, Ordering},
     },
+    thread::{self, Thread},
     time::Duration,
 };
 
@@ -27,8 +28,10 @@ const MAX_LINES: usize = 12 << 10;
 const MAX_BYTES: usize = 12 << 20;
 /// The most that is gathered for one system call.
 const BATCH_BYTES: usize = 64 << 10;
-/// The writer's pause after it has emptied the queue, in which a burst's next lines gather.
-const PAUSE: Duration = Duration::from_millis(2);
+/// The writer's pause after it has emptied the queue, in which the next lines gather.
+const PAUSE: Duration = Duration::from_millis(50);
+/// This much in the queue ends the pause early.
+const WAKE_BYTES: usize = 256 << 10;
 
 /// The running log. Dropping it writes out what is queued, and waits a second for that at most.
 pub struct Log {
@@ -64,7 +67,7 @@ pub fn start(format: LogFormat, levels: Targets) -> anyhow::Result<Log> {
 
 impl Log {
     fn new(output: impl Write + Send + 'static, dropped: Counter) -> Self {
-        let usage = Arc::new(Usage { queued_bytes: AtomicUsize::new(0), dropped });
+        let usage = Arc::new(Usage { queued_bytes: AtomicUsize::new(0), dropped, writer: OnceLock::new() });
         let writer = BatchWriter { output, batch: Vec::new(), batch_lines: 0, usage: usage.clone() };
         // The spare slot is for the guard's message to stop. Where that does not fit, the guard prints to
         // standard output, which may be the same blocked pipe.
@@ -79,10 +82,12 @@ impl Log {
     }
 }
 
-/// What both ends of the queue count.
+/// What both ends of the queue share.
 struct Usage {
     queued_bytes: AtomicUsize,
     dropped: Counter,
+    /// Set at its first pause.
+    writer: OnceLock<Thread>,
 }
 
 /// What a line counts against `MAX_BYTES`. Short ones count for more, so that one bound also keeps to `MAX_LINES`.
@@ -101,13 +106,19 @@ impl Queue {
     /// Queues the line, or drops and counts it if the queue is full.
     fn push(&self, line: &[u8]) {
         let weight = weight(line);
-        if self.usage.queued_bytes.fetch_add(weight, Ordering::AcqRel) + weight > MAX_BYTES {
+        let queued = self.usage.queued_bytes.fetch_add(weight, Ordering::AcqRel) + weight;
+        if queued > MAX_BYTES {
             self.usage.queued_bytes.fetch_sub(weight, Ordering::AcqRel);
             self.usage.dropped.inc();
             return;
         }
         // A lossy sender reports no error.
         let _ = self.sender.clone().write(line);
+        if queued >= WAKE_BYTES
+            && let Some(writer) = self.usage.writer.get()
+        {
+            writer.unpark();
+        }
     }
 }
 
@@ -155,7 +166,8 @@ impl<W: Write> Write for BatchWriter<W> {
     fn flush(&mut self) -> io::Result<()> {
         if !self.batch.is_empty() {
             self.write_batch();
-            std::thread::sleep(PAUSE);
+            self.usage.writer.get_or_init(thread::current);
+            thread::park_timeout(PAUSE);
         }
         Ok(())
     }
@@ -185,7 +197,7 @@ mod tests {
 
     /// Ends the log, and returns its remaining writes.
     fn finish(log: Log, writes: mpsc::Receiver<Vec<u8>>) -> Vec<Vec<u8>> {
-        let reader = std::thread::spawn(move || writes.iter().collect());
+        let reader = thread::spawn(move || writes.iter().collect());
         drop(log);
         reader.join().unwrap()
     }
