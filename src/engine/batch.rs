@@ -23,6 +23,8 @@ pub struct Batch {
     /// Of the watches on pods, and of those on Jobs.
     pub positions: Positions,
     pub job_positions: Positions,
+    /// How many verdicts wait for this batch.
+    pub new_verdicts: u32,
 }
 
 impl Batch {

@@ -220,6 +220,7 @@ impl Journal {
                     continue;
                 }
                 verdict.stage = Stage::Writing;
+                batch.new_verdicts += 1;
             }
             if expired.contains(&uid) {
                 batch.expired.push(row);

@@ -17,8 +17,10 @@ use crate::{
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(2);
 /// The same for a shared store, which is also how soon another replica's verdict is seen.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
-/// Under a stream of verdicts, this spacing lets each commit carry several, however fast the store is.
+/// The time from one commit to the next, for each verdict that the first carried. A lone verdict so hardly delays
+/// another, and in a burst each commit carries many, however fast the store is.
 const COMMIT_SPACING: Duration = Duration::from_millis(5);
+const MAX_COMMIT_SPACING: Duration = Duration::from_millis(40);
 const PRUNE_INTERVAL: Duration = Duration::from_secs(60);
 /// This is for their age. Tails are pruned for their size as they are written.
 const TAIL_PRUNE_INTERVAL: Duration = Duration::from_secs(600);
@@ -48,8 +50,10 @@ impl Committer {
         loop {
             let is_last = lifecycle.is_stopping();
             let began = Instant::now();
+            let mut spacing = COMMIT_SPACING;
             match self.round().await {
-                Ok(()) => {
+                Ok(verdicts) => {
+                    spacing = COMMIT_SPACING.saturating_mul(verdicts).clamp(COMMIT_SPACING, MAX_COMMIT_SPACING);
                     self.runner.step(Engine::store_works);
                     self.runner.last_store_round.send_replace(Some(began));
                     delays = STORE_BACKOFF.build();
@@ -66,8 +70,8 @@ impl Committer {
             if is_last {
                 return self.report_unstored_verdicts();
             }
-            if began.elapsed() < COMMIT_SPACING {
-                tokio::time::sleep_until(began + COMMIT_SPACING).await;
+            if began.elapsed() < spacing {
+                tokio::time::sleep_until(began + spacing).await;
             }
         }
     }
@@ -84,12 +88,13 @@ impl Committer {
         }
     }
 
-    /// Writes what has changed, and reads all that others have committed.
-    async fn round(&mut self) -> Result<(), Error> {
+    /// Writes what has changed, and reads all that others have committed. Returns how many verdicts it wrote.
+    async fn round(&mut self) -> Result<u32, Error> {
         if self.batch.is_some() {
             self.write().await?;
         }
         self.batch = self.runner.take_batch().map(Arc::new);
+        let verdicts = self.batch.as_ref().map_or(0, |batch| batch.new_verdicts);
         self.write().await?;
         loop {
             let news = self.store.read_news().await?;
@@ -97,7 +102,7 @@ impl Committer {
                 self.runner.step(|engine, now| engine.adopt(news.tasks, now));
             }
             if !news.has_more {
-                return Ok(());
+                return Ok(verdicts);
             }
         }
     }
