@@ -109,15 +109,32 @@ impl<K: Grouped> Table<K> {
     }
 
     fn insert(&mut self, mut object: Arc<K>, deltas: &mut Vec<Delta<K>>) {
-        let old = self.remove(&object.meta().uid);
-        if let Some(old) = &old {
-            share_unchanged(old.meta(), Arc::make_mut(&mut object).meta_mut());
-        }
-        let delta: Option<fn(Arc<K>) -> Delta<K>> = match old {
-            None => Some(Delta::Added),
-            Some(old) if same_but_for_version(&*old, Arc::make_mut(&mut object)) => None,
-            Some(_) => Some(Delta::Changed),
+        let Some(old) = self.by_uid.get_mut(&object.meta().uid) else {
+            self.index(object.clone(), deltas);
+            return deltas.push(Delta::Added(object));
         };
+        share_unchanged(old.meta(), Arc::make_mut(&mut object).meta_mut());
+        let has_changed = !same_but_for_version(&**old, Arc::make_mut(&mut object));
+        let meta = object.meta();
+        let named = self.by_name.get_mut(&meta.namespace).and_then(|names| names.get_mut(&meta.name));
+        match named {
+            // Nearly every new version belongs where the old one is.
+            Some(named) if Arc::ptr_eq(named, old) && old.group() == object.group() => {
+                *named = object.clone();
+                *old = object.clone();
+            }
+            _ => {
+                self.remove(&meta.uid);
+                self.index(object.clone(), deltas);
+            }
+        }
+        if has_changed {
+            deltas.push(Delta::Changed(object));
+        }
+    }
+
+    /// Adds an object to every index, in place of any other that has its name.
+    fn index(&mut self, object: Arc<K>, deltas: &mut Vec<Delta<K>>) {
         let meta = object.meta();
         if let Some(predecessor) = self.named(&meta.namespace, &meta.name).map(|old| old.meta().uid.clone()) {
             deltas.extend(self.remove(&predecessor).map(Delta::Vanished));
@@ -133,7 +150,6 @@ impl<K: Grouped> Table<K> {
                 self.remove(&surplus.meta().uid.clone());
             }
         }
-        deltas.extend(delta.map(|delta| delta(object)));
     }
 
     fn remove(&mut self, uid: &str) -> Option<Arc<K>> {

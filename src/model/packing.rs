@@ -16,9 +16,19 @@ pub fn start_field(tag: u32, length: usize, buffer: &mut impl BufMut) {
 }
 
 /// Takes a field that is known to have `tag` off the front of `input`, and returns what it holds.
-#[inline]
+/// Looking up one label takes dozens of these, nearly all with a length of one byte.
+#[inline(always)]
 pub(super) fn take_field<'a>(tag: u32, input: &mut &'a [u8]) -> Option<&'a [u8]> {
-    input.split_off(..key_len(tag))?;
-    let length = decode_varint(input).ok()?;
-    input.split_off(..length.try_into().ok()?)
+    let (length, rest) = match input.get(key_len(tag)..)? {
+        [length @ ..0x80, rest @ ..] => (usize::from(*length), rest),
+        field => long_length(field)?,
+    };
+    let (content, rest) = rest.split_at_checked(length)?;
+    *input = rest;
+    Some(content)
+}
+
+#[cold]
+fn long_length(mut input: &[u8]) -> Option<(usize, &[u8])> {
+    Some((decode_varint(&mut input).ok()?.try_into().ok()?, input))
 }

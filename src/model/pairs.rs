@@ -19,7 +19,7 @@ impl Pairs {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.entries().map(|(key, value)| (text(key), text(value)))
+        self.entries().map(|(key, rest)| (text(key), value_in(rest)))
     }
 
     pub fn len(&self) -> usize {
@@ -31,7 +31,7 @@ impl Pairs {
     }
 
     pub fn get(&self, key: &str) -> Option<&str> {
-        self.entries().find(|(candidate, _)| *candidate == key.as_bytes()).map(|(_, value)| text(value))
+        self.entries().find(|(candidate, _)| *candidate == key.as_bytes()).map(|(_, rest)| value_in(rest))
     }
 
     /// The items of a comma-separated value.
@@ -44,11 +44,12 @@ impl Pairs {
         &self.0
     }
 
+    /// Each key, and the rest of its entry.
     fn entries(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
         let mut rest = self.encoded();
         std::iter::from_fn(move || {
             let mut entry = take_field(ENTRY_TAG, &mut rest)?;
-            Some((take_field(KEY_TAG, &mut entry)?, take_field(VALUE_TAG, &mut entry)?))
+            Some((take_field(KEY_TAG, &mut entry)?, entry))
         })
     }
 }
@@ -76,6 +77,10 @@ impl fmt::Debug for Pairs {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_map().entries(self.iter()).finish()
     }
+}
+
+fn value_in(mut rest_of_entry: &[u8]) -> &str {
+    text(take_field(VALUE_TAG, &mut rest_of_entry).unwrap_or_default())
 }
 
 /// These bytes were packed from strings.
