@@ -221,8 +221,7 @@ func (r *stallRow) manyEvents(version string) {
 	r.seed(4, initialized)
 	events := make(feed)
 	proxy, address := r.startProxy(func(request *http.Request) http.HandlerFunc {
-		query := request.URL.Query()
-		if request.URL.Path == "/api/v1/events" && query.Has("watch") && strings.Contains(query.Get("fieldSelector"), "kind=Pod") {
+		if request.URL.Path == "/api/v1/events" && request.URL.Query().Has("watch") {
 			return events.serve
 		}
 		return nil

@@ -7,7 +7,7 @@ use std::{cmp::Reverse, sync::Arc};
 use foldhash::HashMap;
 
 pub use self::table::{Delta, Grouped, Table};
-use crate::model::{Budget, Event, Job, JobEvent, Node, Pod, SPARK_APP_LABEL, Service};
+use crate::model::{Budget, Event, Job, Node, Pod, SPARK_APP_LABEL, Service};
 
 /// How many Events are kept about one pod or one Job. A kubelet folds a pod's into a dozen or two.
 pub const MAX_EVENTS: usize = 200;
@@ -20,7 +20,6 @@ pub struct Cache {
     pub events: Table<Event>,
     pub services: Table<Service>,
     pub jobs: Table<Job>,
-    pub job_events: Table<JobEvent>,
 }
 
 impl Cache {
@@ -34,7 +33,7 @@ impl Cache {
 
     /// The Events about a pod. Those of other namespaces never count: anyone can put any UID in an Event.
     pub fn events_of(&self, namespace: &str, pod_uid: &str) -> impl Iterator<Item = &Arc<Event>> + use<'_> {
-        self.events.group(namespace, pod_uid)
+        self.events.group(namespace, pod_uid).filter(|event| !event.pod_uid.is_empty())
     }
 
     /// The warning Events about a pod, oldest first.
@@ -49,8 +48,8 @@ impl Cache {
     }
 
     /// The latest report that a Job could not create a pod.
-    pub fn create_failure_of(&self, job: &Job) -> Option<&Arc<JobEvent>> {
-        let events = self.job_events.group(&job.meta.namespace, &job.meta.uid);
+    pub fn create_failure_of(&self, job: &Job) -> Option<&Arc<Event>> {
+        let events = self.events.group(&job.meta.namespace, &job.meta.uid).filter(|event| !event.job_uid.is_empty());
         events.max_by_key(|event| (event.last_time, &event.meta.name))
     }
 
@@ -73,7 +72,7 @@ impl Grouped for Pod {
 
 impl Grouped for Event {
     fn group(&self) -> (&str, &str) {
-        (&self.meta.namespace, &self.pod_uid)
+        (&self.meta.namespace, if self.pod_uid.is_empty() { &self.job_uid } else { &self.pod_uid })
     }
 
     /// The oldest of those with the commonest reason, so that a flood of one kind does not push out an eviction.
@@ -99,19 +98,6 @@ impl Grouped for Service {
 impl Grouped for Job {
     fn group(&self) -> (&str, &str) {
         (&self.meta.namespace, &self.cron_job)
-    }
-}
-
-impl Grouped for JobEvent {
-    fn group(&self) -> (&str, &str) {
-        (&self.meta.namespace, &self.job_uid)
-    }
-
-    fn surplus<'a>(events: impl ExactSizeIterator<Item = &'a Self>) -> Option<&'a Self> {
-        if events.len() <= MAX_EVENTS {
-            return None;
-        }
-        events.min_by_key(|event| (event.last_time, &event.meta.name))
     }
 }
 

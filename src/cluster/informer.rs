@@ -156,7 +156,7 @@ impl<K: Kind> Informer<K> {
         replay_from: &mut Option<Version>,
         sink: &mut impl FnMut(Vec<Update<K>>),
     ) -> Result<State, ApiError> {
-        let listing = self.api.list::<K>(self.namespace.as_deref(), K::FILTER, freshness, |_| true).await?;
+        let listing = self.api.list::<K>(self.namespace.as_deref(), K::FILTER, freshness, K::is_wanted).await?;
         if let Some(position) = replay_from
             && !has_gone_backward::<K>(position, &listing.version)
         {

@@ -18,7 +18,7 @@ const BUFFER_BYTES: usize = 128 << 10;
 /// This much with no lull is a list or a burst of events. A trickle of events never reaches it, and is not delayed.
 const FLOOD_BYTES: usize = 256 << 10;
 const LULL: Duration = Duration::from_millis(4);
-const REST: Duration = Duration::from_millis(1);
+const REST: Duration = Duration::from_millis(4);
 
 pub struct Socket<S>(BufReader<Paced<S>>);
 
@@ -47,6 +47,8 @@ impl<S: AsyncRead + Unpin> AsyncRead for Paced<S> {
         if let Some(rest) = &mut self.rest {
             ready!(rest.as_mut().poll(cx));
             self.rest = None;
+            // Its own rest is no lull.
+            self.last_read += REST;
         }
         let room = buffer.remaining();
         ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
@@ -132,7 +134,7 @@ mod tests {
         assert_eq!(pass(300 * POD, &mut server, &mut socket).await, Duration::ZERO, "a backlog");
         assert_eq!(pass(POD, &mut server, &mut socket).await, REST, "the flood goes on");
 
-        sleep(LULL * 2).await;
+        sleep(REST + LULL * 2).await;
         for _ in 0..2 {
             assert_eq!(pass(POD, &mut server, &mut socket).await, Duration::ZERO, "the flood is over");
         }

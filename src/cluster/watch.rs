@@ -1,8 +1,15 @@
 //! One watch request, read to its end.
 
-use std::{marker::PhantomData, time::Duration};
+use std::{
+    marker::PhantomData,
+    pin::{Pin, pin},
+    time::Duration,
+};
 
 use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream::Peekable};
+use http_body_util::{BodyDataStream, BodyExt};
+use kube::client::Body;
 use tokio::time::Instant;
 
 use super::{
@@ -18,6 +25,10 @@ const SILENCE_MARGIN: Duration = Duration::from_secs(3);
 const REFUSAL_WINDOW: Duration = Duration::from_millis(200);
 /// The API server times a watch by its own clock.
 const CLOCK_SLACK: Duration = Duration::from_millis(50);
+/// A chunk is about one event.
+const MAX_BATCH_CHUNKS: usize = 256;
+
+type Chunks<'a> = Pin<&'a mut Peekable<BodyDataStream<Body>>>;
 
 pub(super) struct Watch<'a, K> {
     pub api: &'a Api,
@@ -62,44 +73,71 @@ impl<K: Kind> Watch<'_, K> {
         let response = self.api.open::<K>(self.namespace, query, self.patience + SILENCE_MARGIN).await?;
         let dead_at = Instant::now() + timeout + SILENCE_MARGIN;
         let mut reader = WatchReader::new(Format::of_reply(response.headers()));
-        let mut body = response.into_body();
+        let mut chunks = pin!(response.into_body().into_data_stream().peekable());
 
-        let first = tokio::time::timeout(REFUSAL_WINDOW, self.api.next_chunk(&mut body, SILENCE_MARGIN)).await;
+        let first = tokio::time::timeout(REFUSAL_WINDOW, self.next_chunk(chunks.as_mut(), SILENCE_MARGIN)).await;
         let mut chunk = first.unwrap_or(Ok(Some(Bytes::new())))?;
         while let Some(bytes) = chunk {
-            self.read_chunk(&mut reader, &bytes, position, sink)?;
+            self.read_batch(&mut reader, &bytes, chunks.as_mut(), position, sink).await?;
             if self.until.is_some_and(|until| position.is_at_least(until)) {
                 return Ok(WatchEnd::ReachedUntil);
             }
             // However slowly a backlog comes, a watch that still sends is not dead.
             let silence = dead_at.saturating_duration_since(Instant::now()).max(SILENCE_MARGIN);
-            chunk = self.api.next_chunk(&mut body, silence).await?;
+            chunk = self.next_chunk(chunks.as_mut(), silence).await?;
         }
         let has_timed_out = began.elapsed() + CLOCK_SLACK >= timeout;
         Ok(if has_timed_out { WatchEnd::TimedOut } else { WatchEnd::ClosedEarly })
     }
 
-    /// Passes on the chunk's events as one batch, up to the first error.
-    fn read_chunk(
+    async fn next_chunk(&self, mut chunks: Chunks<'_>, timeout: Duration) -> Result<Option<Bytes>, ApiError> {
+        self.api.within(timeout, chunks.try_next()).await
+    }
+
+    /// Passes on the events of `first`, and of the chunks that have arrived with it, up to the first error.
+    /// A burst so shares each step of the engine, and each write to a subscriber.
+    async fn read_batch(
         &self,
         reader: &mut WatchReader,
-        bytes: &[u8],
+        first: &[u8],
+        mut chunks: Chunks<'_>,
         position: &mut Version,
         sink: &mut impl FnMut(Vec<Update<K>>),
     ) -> Result<(), ApiError> {
-        let mut updates = Vec::new();
-        let mut accepted = Ok(());
-        let framed = reader.push(bytes, |event| {
-            if accepted.is_ok() {
-                accepted = self.accept(event, position, &mut updates);
-            }
-        });
-        let result = accepted.and(framed.map_err(ApiError::from));
+        let (mut reached, mut updates) = (position.clone(), Vec::new());
+        let mut result = self.read_chunk(reader, first, &mut reached, &mut updates);
+        let mut count = 1;
+        while result.is_ok()
+            && count < MAX_BATCH_CHUNKS
+            && let Some(bytes) = arrived_chunk(chunks.as_mut()).await
+        {
+            result = self.read_chunk(reader, &bytes, &mut reached, &mut updates);
+            count += 1;
+        }
+        // The position moves only now, so that dropping this future loses no event.
+        *position = reached;
         if result.is_ok() || !updates.is_empty() {
             updates.push(Update::Reached(position.clone()));
             sink(updates);
         }
         result
+    }
+
+    /// Appends the chunk's events, up to the first error.
+    fn read_chunk(
+        &self,
+        reader: &mut WatchReader,
+        bytes: &[u8],
+        position: &mut Version,
+        updates: &mut Vec<Update<K>>,
+    ) -> Result<(), ApiError> {
+        let mut accepted = Ok(());
+        let framed = reader.push(bytes, |event| {
+            if accepted.is_ok() {
+                accepted = self.accept(event, position, updates);
+            }
+        });
+        accepted.and(framed.map_err(ApiError::from))
     }
 
     fn accept(
@@ -131,6 +169,7 @@ impl<K: Kind> Watch<'_, K> {
             WatchEvent::Applied(encoded) | WatchEvent::Deleted(encoded) => encoded,
         };
         match self.api.decoder().decode::<K>(&encoded) {
+            Ok(object) if !is_deletion && !object.is_wanted() => Ok((None, object.meta().version.clone())),
             Ok(object) => {
                 let version = object.meta().version.clone();
                 let update = if is_deletion { Update::Deleted(object) } else { Update::Applied(object) };
@@ -142,5 +181,14 @@ impl<K: Kind> Watch<'_, K> {
                 Ok((update, encoded.identity().unwrap_or_default().1))
             }
         }
+    }
+}
+
+/// The next chunk, if the connection's task has it after one turn. An error or the end stays in the stream.
+async fn arrived_chunk(chunks: Chunks<'_>) -> Option<Bytes> {
+    tokio::select! {
+        biased;
+        chunk = chunks.next_if(Result::is_ok) => chunk?.ok(),
+        () = tokio::task::yield_now() => None,
     }
 }

@@ -57,7 +57,7 @@ impl Health {
             // Only a drain reads budgets, and a namespace-scoped podherd does not drain.
             sources.push(Source { resource: Resource::Budgets, namespace: None });
         }
-        for resource in [Resource::Pods, Resource::Events, Resource::Services, Resource::Jobs, Resource::JobEvents] {
+        for resource in [Resource::Pods, Resource::Events, Resource::Services, Resource::Jobs] {
             sources.extend(scopes.iter().map(|namespace| Source { resource, namespace: namespace.clone() }));
         }
         let watch =
@@ -136,8 +136,7 @@ impl Health {
             watch.problem().map(|problem| format!("{}: {problem}", source.resource.plural()))
         };
         let of_store = self.store_outage.as_ref().map(|outage| outage.problem.clone());
-        let watches = self.wanted_watches().filter(|(source, _)| source.resource != Resource::JobEvents);
-        watches.filter_map(describe).chain(of_store)
+        self.wanted_watches().filter_map(describe).chain(of_store)
     }
 
     /// Each kind's plural, and whether all its watches are current.
@@ -145,7 +144,7 @@ impl Health {
         let mut kinds = BTreeMap::new();
         for (source, watch) in self.wanted_watches() {
             // Jobs are optional. Without them, nothing reads as down that did not before podherd knew them.
-            if source.resource == Resource::JobEvents || source.resource == Resource::Jobs && !watch.has_listed {
+            if source.resource == Resource::Jobs && !watch.has_listed {
                 continue;
             }
             *kinds.entry(source.resource.plural()).or_insert(true) &= watch.is_current();

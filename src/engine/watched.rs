@@ -6,7 +6,7 @@ use super::Effect;
 use crate::{
     cache::{Cache, Delta, Grouped, Table},
     job::{JobTracker, Surroundings},
-    model::{Budget, Event, Job, JobEvent, Node, Pod, Service, Uid},
+    model::{Budget, Event, Job, Node, Pod, Service, Uid},
     task::Tracker,
 };
 
@@ -83,6 +83,10 @@ impl Watched for Event {
     fn track(tracker: &mut Tracker, cache: &Cache, delta: &Delta<Self>, now: Timestamp) {
         tracker.on_event(cache, delta, now);
     }
+
+    fn track_jobs(jobs: &mut JobTracker, delta: &Delta<Self>, around: Surroundings<'_>) {
+        jobs.on_event(delta, around);
+    }
 }
 
 impl Watched for Service {
@@ -111,15 +115,5 @@ impl Watched for Job {
         around: Surroundings<'_>,
     ) {
         jobs.vanish_unlisted(namespace, unreadable, around);
-    }
-}
-
-impl Watched for JobEvent {
-    fn table(cache: &mut Cache) -> &mut Table<Self> {
-        &mut cache.job_events
-    }
-
-    fn track_jobs(jobs: &mut JobTracker, delta: &Delta<Self>, around: Surroundings<'_>) {
-        jobs.on_event(delta, around);
     }
 }

@@ -26,7 +26,7 @@ pub struct Explanation {
     pub jobs: Vec<api::Job>,
     /// The pods that no profile matches.
     pub other_pods: Vec<Arc<Pod>>,
-    /// The Events that are about none of the pods, or about one of another namespace.
+    /// The Events that are about none of the pods and Jobs, or about one of another namespace.
     pub other_events: Vec<Arc<Event>>,
 }
 
@@ -116,7 +116,10 @@ pub fn explain(rules: Arc<Rules>, mut items: Vec<Item>) -> Explanation {
     let mut other_pods: Vec<_> =
         cache.pods.iter().filter(|pod| tracker.get(&pod.meta.uid).is_none()).cloned().collect();
     other_pods.sort_by_key(|pod| (pod.meta.namespace.clone(), pod.meta.name.clone()));
-    let is_unrelated = |event: &&Arc<Event>| namespaces.get(&event.pod_uid) != Some(&event.meta.namespace);
+    let is_unrelated = |event: &&Arc<Event>| {
+        let of_job = cache.jobs.get(&event.job_uid).map(|job| &job.meta.namespace);
+        namespaces.get(&event.pod_uid).or(of_job) != Some(&event.meta.namespace)
+    };
     let mut other_events = Vec::from_iter(cache.events.iter().filter(is_unrelated).cloned());
     other_events.sort_by_key(|event| (event.meta.namespace.clone(), event.meta.name.clone()));
     Explanation { tasks: tasks.collect(), jobs, other_pods, other_events }

@@ -14,7 +14,7 @@ use crate::{
     cluster::{Api, ApiError, Informer, wire::Kind},
     engine::{Engine, Health, Positions, Watched},
     lifecycle::Lifecycle,
-    model::{Budget, Event, Job, JobEvent, Node, Pod, Service, Update},
+    model::{Budget, Event, Job, Node, Pod, Service, Update},
     store::{self, Backend, Owner, Tails},
 };
 
@@ -40,7 +40,6 @@ impl Startup {
         self.inform::<Node>();
         self.inform::<Budget>();
         self.inform::<Service>();
-        self.inform::<JobEvent>();
         self.runner.health.subscribe().wait_for(Health::is_ready_for_jobs).await?;
 
         let (pod_positions, job_positions) = match &self.runner.options.store {

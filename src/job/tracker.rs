@@ -14,7 +14,7 @@ use super::{
 use crate::{
     api::{self, TaskState},
     cache::{Cache, Delta},
-    model::{Job, JobEvent, Pairs, Uid},
+    model::{Event, Job, Pairs, Uid},
     task::{Change, CurrentWatches, Entries, Evidence, JobEvidence, OwnerEnding, Rules, Snapshot, Timers, Tracker},
 };
 
@@ -119,8 +119,11 @@ impl JobTracker {
         self.observe(&object.meta.uid, occasion, around);
     }
 
-    pub fn on_event(&mut self, delta: &Delta<JobEvent>, around: Surroundings<'_>) {
-        self.observe(&delta.object().job_uid, Occasion::Other, around);
+    pub fn on_event(&mut self, delta: &Delta<Event>, around: Surroundings<'_>) {
+        let job_uid = &delta.object().job_uid;
+        if !job_uid.is_empty() {
+            self.observe(job_uid, Occasion::Other, around);
+        }
     }
 
     /// Takes the changes of tasks, in order.

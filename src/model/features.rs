@@ -71,7 +71,7 @@ impl Features {
             Resource::Nodes if !self.placement && !self.drain => Err(SwitchedOff("placement")),
             Resource::Services if !self.spark_ui => Err(SwitchedOff("spark_ui")),
             Resource::Budgets => self.require(Feature::Drain),
-            Resource::Jobs | Resource::JobEvents => self.require(Feature::Jobs),
+            Resource::Jobs => self.require(Feature::Jobs),
             Resource::Nodes | Resource::Services | Resource::Pods | Resource::Events => Ok(()),
         }
     }

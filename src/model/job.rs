@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Condition, Meta, Text, Uid};
+use super::{Condition, Meta, Text};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Job {
@@ -77,14 +77,4 @@ impl Job {
         };
         !self.is_suspended && self.active < self.parallelism.min(left)
     }
-}
-
-/// A `FailedCreate` Event: the Job's controller could not create a pod.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct JobEvent {
-    pub meta: Meta,
-    /// Whoever wrote the Event chose this, so it counts only within the Event's own namespace.
-    pub job_uid: Uid,
-    pub message: Text,
-    pub last_time: Option<Timestamp>,
 }

@@ -82,14 +82,13 @@ pub enum Resource {
     Pods,
     Services,
     Jobs,
-    JobEvents,
 }
 
 impl Resource {
     /// Its name in the API server's paths and in RBAC.
     pub const fn plural(self) -> &'static str {
         match self {
-            Self::Events | Self::JobEvents => "events",
+            Self::Events => "events",
             Self::Jobs => "jobs",
             Self::Nodes => "nodes",
             Self::Budgets => "poddisruptionbudgets",
@@ -122,7 +121,7 @@ macro_rules! impl_object {
     )*};
 }
 impl_object!(Pod => Pods, Node => Nodes, Budget => Budgets, Event => Events, Service => Services);
-impl_object!(Job => Jobs, JobEvent => JobEvents);
+impl_object!(Job => Jobs);
 
 /// Cuts `text` to about `max_bytes`, and marks the cut.
 pub fn shorten(text: &str, max_bytes: usize) -> Cow<'_, str> {

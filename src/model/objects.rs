@@ -69,12 +69,14 @@ impl Budget {
     }
 }
 
-/// An Event about a pod.
+/// An Event about a pod or a Job.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Event {
     pub meta: Meta,
-    /// Whoever wrote the Event chose this, so it counts only within the Event's own namespace.
+    /// Whoever wrote the Event chose this, so it counts only within the Event's own namespace. Empty for other kinds.
     pub pod_uid: Uid,
+    /// The same for a `FailedCreate` Event, by which a Job's controller says that it could not create a pod.
+    pub job_uid: Uid,
     /// The container that it is about, if it names one.
     pub container: Text,
     pub is_warning: bool,
@@ -105,11 +107,14 @@ impl Service {
 }
 
 impl Event {
-    /// Verdicts read warnings and some Normal Events, such as `Killing`. A field selector has no "or", so this
-    /// leaves out the Events of an ordinary start instead, which are most of them. That needs only one watch.
-    pub const WATCHED: &str = "involvedObject.kind=Pod,reason!=Scheduled,reason!=Pulling,reason!=Pulled,\
-        reason!=Created,reason!=Started,reason!=SuccessfulAttachVolume,reason!=AddedInterface,reason!=Nominated,\
-        reason!=TriggeredScaleUp";
+    /// Verdicts read warnings and some Normal Events, such as `Killing`, and Jobs read `FailedCreate`. A field selector
+    /// has no "or", and the API server decodes every Event once for each watch. So there is one watch, which leaves
+    /// out the commonest other kinds and the Events of an ordinary start.
+    pub const WATCHED: &str = "reason!=Scheduled,reason!=Pulling,reason!=Pulled,reason!=Created,reason!=Started,\
+        reason!=SuccessfulAttachVolume,reason!=AddedInterface,reason!=Nominated,reason!=TriggeredScaleUp,\
+        reason!=SuccessfulCreate,involvedObject.kind!=Node,involvedObject.kind!=CronJob,\
+        involvedObject.kind!=Deployment,involvedObject.kind!=ReplicaSet,involvedObject.kind!=HorizontalPodAutoscaler,\
+        involvedObject.kind!=PersistentVolumeClaim,involvedObject.kind!=Workflow,involvedObject.kind!=SparkApplication";
 
     pub fn is_watched(reason: &str) -> bool {
         !Self::WATCHED.split(',').any(|term| term.strip_prefix("reason!=") == Some(reason))

@@ -272,3 +272,24 @@ async fn only_the_configured_namespaces_and_only_warnings_are_shown() {
     let events = replica.get_task("p").await.unwrap().events;
     assert_eq!(Vec::from_iter(events.iter().map(|event| &event.reason)), ["FailedMount"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_event_about_another_kind_never_counts_for_a_pod() {
+    let server = one_task();
+    let pod = server.get(Kind::Pod, "p").unwrap();
+    let about = |kind: &str, reason| {
+        event(&pod, "Warning", reason, server.now()).with(json!({"involvedObject": {"kind": kind}}))
+    };
+    server.put(about("Certificate", "Evicted"));
+    let replica = Replica::start(&server).await;
+    server.put(about("Job", "FailedCreate"));
+    server.put(about("Job", "Preempting"));
+    server.put(about("Pod", "FailedMount"));
+    pass(3).await;
+
+    let events = replica.get_task("p").await.unwrap().events;
+    assert_eq!(Vec::from_iter(events.iter().map(|event| &event.reason)), ["FailedMount"]);
+    server.patch(Kind::Pod, "p", succeeded(server.now()));
+    pass(30).await;
+    assert_eq!(replica.status("p").await, "SUCCEEDED (Completed)");
+}

@@ -106,14 +106,3 @@ impl SuccessRule<'_> {
         Ok(model::SuccessRule { ranges, count: self.succeeded_count })
     }
 }
-
-impl Kind for model::JobEvent {
-    const API: &'static str = "/api/v1";
-    const FILTER: Option<(&'static str, &'static str)> =
-        Some(("fieldSelector", "involvedObject.kind=Job,reason=FailedCreate"));
-
-    fn decode(encoded: &Encoded<'_>, decoder: &Decoder) -> Result<Self, DecodeError> {
-        let model::Event { meta, pod_uid, message, last_time, .. } = decoder.decode(encoded)?;
-        Ok(Self { meta, job_uid: pod_uid, message, last_time })
-    }
-}

@@ -106,6 +106,11 @@ pub trait Kind: Object {
 
     fn decode(encoded: &Encoded<'_>, decoder: &Decoder) -> Result<Self, DecodeError>;
 
+    /// False for an object that `FILTER` lets through, and that podherd has no use for.
+    fn is_wanted(&self) -> bool {
+        true
+    }
+
     /// The collection's path, in one namespace or in all.
     fn path(namespace: Option<&str>) -> String {
         match namespace {

@@ -7,7 +7,7 @@ use super::{
     field::{Map, Str, Time, messages},
     meta::{LabelSelector, ObjectMeta, equality_selector, message, text},
 };
-use crate::model;
+use crate::model::{self, Uid};
 
 messages! {
     Node {
@@ -81,6 +81,7 @@ messages! {
         11 => series: EventSeries<'a>,
     }
     ObjectReference {
+        1 => kind: Str<'a>,
         4 => uid: Str<'a>,
         7 => field_path: Str<'a>,
     }
@@ -164,9 +165,17 @@ impl Kind for model::Event {
         // The scheduler writes the newer `events.k8s.io` fields, the kubelet the older ones.
         let first_time =
             event.first_timestamp.get().or(event.event_time.get()).or(event.metadata.creation_timestamp.get());
+        let uid = || Uid::from(&*event.involved_object.uid);
+        let (pod_uid, job_uid) = match (&*event.involved_object.kind, &*event.reason) {
+            // An Event that was trimmed by hand may name no kind.
+            ("Pod" | "", _) => (uid(), Uid::default()),
+            ("Job", "FailedCreate") => (Uid::default(), uid()),
+            _ => Default::default(),
+        };
         Ok(Self {
             meta: event.metadata.reduce(|_| false),
-            pod_uid: (*event.involved_object.uid).into(),
+            pod_uid,
+            job_uid,
             container: container_in(&event.involved_object.field_path).unwrap_or_default().into(),
             is_warning: &*event.r#type != "Normal",
             reason: text(&event.reason),
@@ -175,6 +184,10 @@ impl Kind for model::Event {
             first_time,
             last_time: event.series.last_observed_time.get().or(event.last_timestamp.get()).or(first_time),
         })
+    }
+
+    fn is_wanted(&self) -> bool {
+        !self.pod_uid.is_empty() || !self.job_uid.is_empty()
     }
 }
 
