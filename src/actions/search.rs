@@ -45,7 +45,7 @@ impl Searcher {
         let abandoned = CancellationToken::new();
         let _on_hang_up = abandoned.clone().drop_guard();
         let work = work(self.view.search(criteria, abandoned).await?);
-        // A search keeps its turn until it has really ended, which a query in PostgreSQL only does by itself.
+        // A search keeps its turn until it has really ended, so that hanging up starts no more of them at once.
         let (result, _turn) = tokio::spawn(async { (work.await, turn) }).await.map_err(|_| Error::shutting_down())?;
         result.map_err(|error| Error::unavailable("STORE_UNAVAILABLE", error))
     }

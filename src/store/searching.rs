@@ -31,7 +31,7 @@ impl Search {
     pub async fn page(self, page: Page) -> Result<Vec<Arc<Snapshot>>, Error> {
         let embedded = match self.store.as_ref().map(|store| &store.0) {
             // A shared store has every verdict that any replica has shown, so each gives the same answer.
-            Some(Kind::Postgres(postgres)) => return postgres.page(&self.criteria, &page).await,
+            Some(Kind::Postgres(postgres)) => return postgres.page(&self.criteria, &page, &self.abandoned).await,
             Some(Kind::Embedded(embedded)) => Some(embedded.clone()),
             None => None,
         };
@@ -50,7 +50,9 @@ impl Search {
 
     pub async fn summarize(self, dimensions: Vec<Dimension>) -> Result<Result<Summary, TooManyGroups>, Error> {
         let embedded = match self.store.as_ref().map(|store| &store.0) {
-            Some(Kind::Postgres(postgres)) => return postgres.summarize(&self.criteria, &dimensions).await.map(Ok),
+            Some(Kind::Postgres(postgres)) => {
+                return postgres.summarize(&self.criteria, &dimensions, &self.abandoned).await.map(Ok);
+            }
             Some(Kind::Embedded(embedded)) => Some(embedded.clone()),
             None => None,
         };

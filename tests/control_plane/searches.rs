@@ -304,3 +304,34 @@ async fn a_report_points_at_a_bad_node_and_bad_requests_name_their_field() {
     // The series exists before the first loss, or `increase` would miss that one.
     assert!(server.http("/metrics").await.1.contains("profile=\"generic\",state=\"LOST\"} 0"));
 }
+
+#[tokio::test]
+async fn a_query_is_cancelled_when_its_caller_hangs_up() {
+    let (cluster, database) = (Cluster::shared().await, Postgres::start().await);
+    let args = ["--store", &database.url(), "-n", &cluster.new_namespace().await];
+    let server = Podherd::spawn(&cluster.kubeconfig, CONFIG, &args).await.ready().await;
+    let until_running = async |query: &str, count: &str| {
+        let sql = format!("SELECT count(*) FROM pg_stat_activity WHERE state = 'active' AND query LIKE '{query}%'");
+        eventually(query, async || (database.sql(&sql).await.trim() == count).then_some(())).await;
+    };
+    let request =
+        SummarizeTasksRequest { ended_after: Some(api::timestamp(Timestamp::UNIX_EPOCH)), ..Default::default() };
+    let summarize = async || server.client().await.summarize_tasks(request.clone()).await;
+    let hang_up = async {
+        until_running("BEGIN; LOCK", "1").await;
+        tokio::select! {
+            answer = summarize() => panic!("the lock did not hold it up: {answer:?}"),
+            () = until_running("SELECT count(*) OVER", "1") => {}
+        }
+        until_running("SELECT count(*) OVER", "0").await;
+    };
+    tokio::select! {
+        _ = database.sql("BEGIN; LOCK podherd_tasks; SELECT pg_sleep(600)") => panic!("the lock has ended"),
+        () = hang_up => {}
+    }
+
+    let log = database.log();
+    assert!(log.contains("due to user request") && !log.contains("due to statement timeout"), "{log}");
+    database.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE query LIKE 'BEGIN; LOCK%'").await;
+    summarize().await.unwrap();
+}

@@ -67,6 +67,10 @@ impl Postgres {
         run(self.command("psql").args(flags).arg(self.url())).await
     }
 
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.path("log")).unwrap()
+    }
+
     pub async fn pooler(&self) -> Pooler {
         let port = free_port();
         fs::write(self.path("users"), format!(r#""podherd" "{DATABASE_PASSWORD}""#)).unwrap();

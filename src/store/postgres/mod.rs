@@ -6,15 +6,13 @@ mod prune;
 mod read;
 mod schema;
 mod search;
+mod searching;
 mod tails;
 mod url;
 mod write;
 
 use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering},
-    },
+    sync::{Arc, atomic::AtomicUsize},
     time::Duration,
 };
 
@@ -30,14 +28,11 @@ use self::{
 use super::{Contents, Error, HistoryLimits, News, Options, Owner};
 use crate::{
     engine::{Batch, Positions, Row, StoredTask},
-    search::{Criteria, Dimension, Page, Summary},
     task::{Kind, Retention, Snapshot},
 };
 
 /// A database that takes longer for a small transaction counts as down.
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// A little longer than the database gives a search.
-const SEARCH_TIMEOUT: Duration = Duration::from_secs(65);
 /// For the transactions whose work grows with the database.
 const LONG_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -151,30 +146,6 @@ impl Postgres {
             Ok(found.map(|(task, _)| task))
         };
         self.check(within(TIMEOUT, find).await)
-    }
-
-    pub async fn page(&self, criteria: &Criteria, page: &Page) -> Result<Vec<Arc<Snapshot>>, Error> {
-        let search = async {
-            let mut transaction = self.connection_for_search().begin_read().await?;
-            let found = search::page(&mut transaction.connection, self.cluster(), criteria, page).await?;
-            transaction.commit().await?;
-            Ok(found.into_iter().map(|(task, _)| task).collect())
-        };
-        self.check(within(SEARCH_TIMEOUT, search).await)
-    }
-
-    pub async fn summarize(&self, criteria: &Criteria, dimensions: &[Dimension]) -> Result<Summary, Error> {
-        let search = async {
-            let mut transaction = self.connection_for_search().begin_read().await?;
-            let summary = search::summarize(&mut transaction.connection, self.cluster(), criteria, dimensions).await?;
-            transaction.commit().await?;
-            Ok(summary)
-        };
-        self.check(within(SEARCH_TIMEOUT, search).await)
-    }
-
-    fn connection_for_search(&self) -> &Connection {
-        &self.searches[self.searches_begun.fetch_add(1, Ordering::Relaxed) % self.searches.len()]
     }
 
     pub async fn prune(&self, now: Timestamp) -> Result<(), Error> {

@@ -14,8 +14,6 @@ use crate::{
     search::{Counts, Criteria, Dimension, MAX_GROUPS, Order, Page, Summary},
 };
 
-/// A statement that its caller has given up on must not run on. Compiling one takes longer than it saves.
-const SETTINGS: &str = "SET LOCAL statement_timeout = '60s'; SET LOCAL jit = off";
 /// 6 is SUCCEEDED, and 4 is the fault NONE. The first test is also the condition of a partial index.
 const IS_UNSUCCESSFUL: &str = "state <> 6";
 const IS_FAILURE: &str = "state <> 6 AND fault <> 4";
@@ -88,7 +86,6 @@ pub async fn summarize(
 }
 
 async fn fetch(connection: &mut PgConnection, mut sql: Statement) -> Result<Vec<PgRow>, Failure> {
-    sqlx::raw_sql(SETTINGS).execute(&mut *connection).await?;
     Ok(sql.build().persistent(false).fetch_all(connection).await?)
 }
 
