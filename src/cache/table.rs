@@ -224,6 +224,21 @@ mod tests {
     }
 
     #[test]
+    fn every_index_follows_a_change() {
+        let mut table = Table::default();
+        let mut pod = Pod { node: Text::default(), ..pod("a", "p", "1") };
+        table.apply(None, Update::Applied(pod.clone()));
+        let changes: [fn(&mut Pod); 3] =
+            [|pod| pod.node = "n1".into(), |pod| pod.ready = true, |pod| pod.meta.name = "q".into()];
+        for change in changes {
+            change(&mut pod);
+            assert_eq!(table.apply(None, Update::Applied(pod.clone())), [Delta::Changed(pod.clone().into())]);
+            assert!(table.group("", "n1").chain(table.in_namespace("a")).map(Arc::as_ref).eq([&pod, &pod]));
+            assert_eq!(**table.named("a", &pod.meta.name).unwrap(), pod);
+        }
+    }
+
+    #[test]
     fn a_new_version_alone_is_stored_but_is_no_change() {
         let mut table = Table::default();
         let mut pod = pod("a", "p", "1");

@@ -43,8 +43,10 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
             }
         }
     }
+    // A Job that can't create a pod has none, and is explained only in text.
+    let has_job = items.iter().any(|item| matches!(item.object, Object::Job(_))) && !args.output.is_json();
     ensure!(
-        items.iter().any(|item| matches!(item.object, Object::Pod(_))),
+        has_job || items.iter().any(|item| matches!(item.object, Object::Pod(_))),
         "the input has no pod that can be read; try: kubectl get pod NAME -o yaml | podherd explain -"
     );
 
@@ -68,7 +70,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
             explanation.other_events.iter().map(|event| format!("{}/{}", event.meta.namespace, event.meta.name));
         let names = Vec::from_iter(names).join(", ");
         eprintln!(
-            "skipped these Events, whose namespace has no pod with their UID in the input: {}",
+            "skipped these Events, which are about no pod of the input and of their own namespace: {}",
             printable(&names)
         );
     }

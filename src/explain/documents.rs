@@ -141,12 +141,15 @@ impl Reader<'_> {
         })
     }
 
-    /// An Event that was trimmed by hand may lack its namespace, or its pod's UID.
+    /// An Event that was trimmed by hand may lack its namespace, or its pod's kind or UID.
     fn read_event(&self, value: &Value) -> anyhow::Result<Event> {
         let mut event: Event = self.decode(value)?;
         let subject = value.get("involvedObject").unwrap_or(&value["regarding"]);
         if event.meta.namespace.is_empty() {
             event.meta.namespace = subject["namespace"].as_str().unwrap_or_default().into();
+        }
+        if subject["kind"].is_null() {
+            event.pod_uid = subject["uid"].as_str().unwrap_or_default().into();
         }
         if event.pod_uid.is_empty() && subject["kind"] == "Pod" {
             let name = subject["name"].as_str().unwrap_or_default();

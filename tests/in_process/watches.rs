@@ -284,6 +284,7 @@ async fn an_event_about_another_kind_never_counts_for_a_pod() {
     let replica = Replica::start(&server).await;
     server.put(about("Job", "FailedCreate"));
     server.put(about("Job", "Preempting"));
+    server.put(about("", "Killing"));
     server.put(about("Pod", "FailedMount"));
     pass(3).await;
 

@@ -192,3 +192,21 @@ fn a_listed_pod_of_the_python_client_is_read_and_an_exit_without_a_code_is_not()
     let misspelt = worker("Failed", json!({"terminated": {"exitcode": 1}}));
     assert!(explain(misspelt.to_string(), &[]).unwrap_err().contains("has no exitCode"));
 }
+
+#[test]
+fn a_job_that_cannot_create_a_pod_is_explained_without_one() {
+    let (began, refused) = ("2026-01-01T00:00:00Z", "2026-01-01T00:00:01Z");
+    let job = json!({
+        "apiVersion": "batch/v1", "kind": "Job",
+        "metadata": {"namespace": "t", "name": "nightly", "uid": "j", "creationTimestamp": began},
+        "spec": {"parallelism": 1, "completions": 1}, "status": {"startTime": began},
+    });
+    let event = json!({
+        "kind": "Event", "metadata": {"namespace": "t", "name": "e"}, "involvedObject": {"kind": "Job", "uid": "j"},
+        "type": "Warning", "reason": "FailedCreate", "message": "exceeded quota", "lastTimestamp": refused,
+    });
+    let output = run(format!("{job}\n{event}"), &[]);
+    let text = String::from_utf8(output.stdout).unwrap();
+    assert!(text.contains("FailedCreate") && text.contains("exceeded quota"), "{text}");
+    assert_eq!(String::from_utf8(output.stderr).unwrap(), "");
+}

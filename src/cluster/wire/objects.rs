@@ -167,8 +167,7 @@ impl Kind for model::Event {
             event.first_timestamp.get().or(event.event_time.get()).or(event.metadata.creation_timestamp.get());
         let uid = || Uid::from(&*event.involved_object.uid);
         let (pod_uid, job_uid) = match (&*event.involved_object.kind, &*event.reason) {
-            // An Event that was trimmed by hand may name no kind.
-            ("Pod" | "", _) => (uid(), Uid::default()),
+            ("Pod", _) => (uid(), Uid::default()),
             ("Job", "FailedCreate") => (Uid::default(), uid()),
             _ => Default::default(),
         };
