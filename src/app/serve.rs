@@ -16,7 +16,7 @@ use crate::{
     herd::Stats,
     lifecycle::Lifecycle,
     metrics,
-    server::{self, Connections, Tls},
+    server::{self, Connections, Port, Tls},
 };
 
 const DEFAULT_ADMIN_PORT: u16 = 50052;
@@ -37,7 +37,7 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
     metrics::register_collector(drain::Gauges(app.drains.clone()));
 
     tracing::info!(grpc = %grpc.local_addr()?, admin = %admin.local_addr()?, version = env!("CARGO_PKG_VERSION"), "listening");
-    let admin = axum::serve(Connections::new(admin, &config.limits), app.admin());
+    let admin = axum::serve(Connections::new(admin, Port::Admin, &config.limits), app.admin());
     lifecycle.spawn(async move { drop(admin.await) });
     server::listen(grpc, tls, app.grpc(), &config.limits, &lifecycle);
     app.stopped().await

@@ -8,8 +8,8 @@ use tonic::{server::NamedService, service::Routes, transport::Server};
 use tonic_health::{ServingStatus, server::HealthReporter};
 
 use super::{
-    Cluster, Config, Connections, Limits, PodLifecycleServiceServer, Readiness, Tls, admission, intake, quota::Quotas,
-    service::Service,
+    Cluster, Config, Connections, Limits, PodLifecycleServiceServer, Port, Readiness, Tls, admission, intake,
+    quota::Quotas, service::Service,
 };
 use crate::{api::DESCRIPTORS, error, lifecycle::Lifecycle};
 
@@ -52,7 +52,7 @@ pub fn listen(listener: TcpListener, tls: Option<Tls>, routes: Routes, limits: &
         // Past the limit on streams, a call should be refused with a reason, not queued by HTTP/2.
         .max_concurrent_streams(u32::try_from(limits.streams.get().saturating_add(1000)).ok())
         .add_routes(routes);
-    let connections = Connections::new(listener, limits).into_stream();
+    let connections = Connections::new(listener, Port::Grpc, limits).into_stream();
     let stopping = lifecycle.stopping();
     let server = match tls {
         Some(tls) => server.serve_with_incoming_shutdown(tls.secure(connections).map(io::Result::Ok), stopping).boxed(),

@@ -40,7 +40,7 @@ pub use self::{
 pub(crate) use self::{
     access::Guard,
     admin::{Readiness, router as admin_router},
-    connections::Connections,
+    connections::{Connections, Port},
     diagnosis::{Doctor, Setup},
     grpc::{listen, routes},
     service::Cluster,

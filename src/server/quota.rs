@@ -7,6 +7,8 @@ use parking_lot::Mutex;
 use super::Limits;
 use crate::error::{Error, Result};
 
+const FEW_CONNECTIONS: usize = 4;
+
 /// The user's name, or without authentication the caller's IP address.
 pub type Caller = Arc<str>;
 
@@ -40,9 +42,16 @@ impl Quotas {
         Self { limits: Arc::new(limits.clone()), used: Arc::default() }
     }
 
+    /// The last quarter is kept for addresses that have few, so that several that have many can't shut out a probe.
     pub fn connection(&self, address: &Caller) -> Result<Permit> {
-        let Limits { connections: of_all, connections_per_caller: of_caller, .. } = *self.limits;
-        self.take(address, 1, Limit { key: "connections", what: "connections", of_all, of_caller })
+        const KEY: &str = "connections";
+        let Limits { connections: mut of_all, connections_per_caller: of_caller, .. } = *self.limits;
+        let mut what = "connections";
+        if self.used.lock().get(&(KEY, Some(address.clone()))).is_some_and(|held| *held >= FEW_CONNECTIONS) {
+            of_all = NonZeroUsize::new(of_all.get() - of_all.get() / 4).unwrap_or(of_all);
+            what = "connections before it keeps the rest for addresses that have few";
+        }
+        self.take(address, 1, Limit { key: KEY, what, of_all, of_caller })
     }
 
     pub fn stream(&self, caller: &Caller) -> Result<Permit> {

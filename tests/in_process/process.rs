@@ -39,9 +39,9 @@ impl Process {
         let files = tempfile::tempdir().unwrap();
         std::fs::write(files.path().join("kubeconfig"), kubeconfig.to_string()).unwrap();
         std::fs::write(files.path().join("config"), config).unwrap();
-        // The shell gives it a low soft limit on open files, as many container runtimes do.
+        // The shell gives it a low limit on open files, and a lower soft one, as many container runtimes do.
         let mut child = Command::new("/bin/sh")
-            .args(["-c", r#"ulimit -Sn 64 && exec "$@""#, "sh", env!("CARGO_BIN_EXE_podherd")])
+            .args(["-c", r#"ulimit -Sn 64 && ulimit -Hn 320 && exec "$@""#, "sh", env!("CARGO_BIN_EXE_podherd")])
             .args(["serve", "--config", "config", "--kubeconfig", "kubeconfig", "--log-format", "json"])
             .args(["--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"])
             .current_dir(files.path())
@@ -136,18 +136,25 @@ async fn connect_from(host: u8, address: &str) -> Option<TcpStream> {
     timeout(PATIENCE, stream.read_u8()).await.expect("neither served nor closed").ok().map(|_| stream)
 }
 
-#[tokio::test]
-async fn an_address_that_holds_all_its_connections_leaves_room_for_others_and_for_probes() {
-    let config = "limits: {connections: 101, connections_per_caller: 100}";
-    let mut podherd = Process::start_with(&ApiServer::new(), config).await;
+/// As many connections from one address as podherd allows.
+async fn flood_from(host: u8, address: &str) -> Vec<TcpStream> {
     let mut held = Vec::new();
-    for _ in 0..100 {
-        held.push(connect_from(2, &podherd.grpc).await.unwrap());
+    while let Some(stream) = connect_from(host, address).await {
+        held.push(stream);
     }
-    assert!(connect_from(2, &podherd.grpc).await.is_none());
-    let _bystander = connect_from(3, &podherd.grpc).await.unwrap();
-    assert!(connect_from(4, &podherd.grpc).await.is_none());
-    assert!(podherd.http("/live").await.contains("200 OK"));
+    held
+}
+
+#[tokio::test]
+async fn addresses_that_hold_all_they_can_leave_connections_for_others_and_for_probes() {
+    let mut podherd = Process::start_with(&ApiServer::new(), "limits: {connections_per_caller: 100}").await;
+    let mut held = Vec::new();
+    for host in 2..6 {
+        held.push(flood_from(host, &podherd.grpc).await);
+    }
+    // The port has three quarters of the 320 open files, and keeps a quarter of that for addresses with few.
+    assert_eq!(Vec::from_iter(held.iter().map(Vec::len)), [100, 80, 4, 4]);
+    assert_eq!(podherd.metric(r#"podherd_refused_connections_total{port="grpc"}"#).await, Some(4.0));
 
     held.clear();
     let retrying = async { while connect_from(2, &podherd.grpc).await.is_none() {} };
