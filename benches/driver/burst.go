@@ -36,7 +36,7 @@ func burst(c *cluster) {
 		f.mustSeeEndings(name, lives)
 		rate := events / time.Since(began).Seconds()
 		perEvent := (f.settledCPU() - before) / events
-		log.Printf("burst  %-20s %6.0f events a second %7.1f µs an event", name, rate, perEvent)
+		log.Printf("burst  %-20s %6.0f events a second %7.1f µs an event %6.1f MiB", name, rate, perEvent, f.peakMiB())
 		cpu.add(name, perEvent)
 		f.stop()
 		check(replayer.Close())
