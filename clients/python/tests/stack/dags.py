@@ -17,6 +17,8 @@ trap 'echo stopped early; exit $CODE' TERM
 touch {SHARED}/$TASK.ready
 sleep 600 & wait
 """
+# Seconds. Airflow fails a task that resumes before the worker that deferred it has reported its exit.
+DEFERRED_FOR = 3
 
 
 def note_failure(context):
@@ -25,6 +27,8 @@ def note_failure(context):
 
 
 def pod(name, script=WORK, template="plain", **others):
+    if others.get("deferrable"):
+        script = f"sleep {DEFERRED_FOR}\n{script}"
     return KubernetesPodOperator(
         task_id=name,
         executor="LocalExecutor",

@@ -146,7 +146,8 @@ class Stack:
         host = urllib.parse.urlsplit(self._url).hostname
         configuration["api"] = {"host": host, "base_url": self._url, "workers": 1, "secret_key": "throwaway"}
         configuration["api_auth"] = {"jwt_secret": "throwaway" * 8}
-        configuration["workers"] = {"execution_api_timeout": 60}
+        # A worker can take one heartbeat interval to report its exit. See DEFERRED_FOR in stack/dags.py.
+        configuration["workers"] = {"execution_api_timeout": 60, "min_heartbeat_interval": 1}
         configuration["dag_processor"] = {"min_file_process_interval": 3600, "dag_file_processor_timeout": PATIENCE}
         configuration["kubernetes_executor"] = {
             "in_cluster": False,
