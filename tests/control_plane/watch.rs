@@ -175,9 +175,8 @@ async fn a_hundred_subscribers_cause_no_more_watches_than_one() {
     let without_podherd = watches().await;
     let server = Podherd::start(&cluster, "watch: {upstream_timeout: 10m}").await;
     let mut watchers = vec![Watcher::synced(&server, in_namespace("default")).await];
-    // Events have two, since a field selector takes one kind of object: pods or Jobs.
     let with_one = eventually("a watch for each kind", async || {
-        Some(watches().await).filter(|count| *count >= without_podherd + 6)
+        Some(watches().await).filter(|count| *count >= without_podherd + 5)
     })
     .await;
 
@@ -191,7 +190,7 @@ async fn a_hundred_subscribers_cause_no_more_watches_than_one() {
     }
 
     assert_eq!(server.metric("podherd_subscribers").await, 100.0);
-    assert_eq!((with_one, watches().await), (without_podherd + 6, without_podherd + 6));
+    assert_eq!((with_one, watches().await), (without_podherd + 5, without_podherd + 5));
 }
 
 #[tokio::test]

@@ -146,6 +146,18 @@ async fn flood_from(host: u8, address: &str) -> Vec<TcpStream> {
 }
 
 #[tokio::test]
+async fn the_command_line_names_the_limit_that_refused_its_connection() {
+    let podherd = Process::start_with(&ApiServer::new(), "limits: {connections_per_caller: 2}").await;
+    let _held = flood_from(1, &podherd.grpc).await;
+    for server in [podherd.grpc.clone(), format!("https://{}", podherd.grpc)] {
+        let mut watch = Command::new(env!("CARGO_BIN_EXE_podherd"));
+        let output = watch.args(["watch", "--server", &server]).env_clear().output().await.unwrap();
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(said.contains("limits.connections_per_caller"), "{server}: {said}");
+    }
+}
+
+#[tokio::test]
 async fn addresses_that_hold_all_they_can_leave_connections_for_others_and_for_probes() {
     let mut podherd = Process::start_with(&ApiServer::new(), "limits: {connections_per_caller: 100}").await;
     let mut held = Vec::new();

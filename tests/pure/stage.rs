@@ -298,7 +298,8 @@ pub fn node(ready: &str) -> Value {
 pub fn event(reason: &str, message: &str, second: i64) -> Value {
     json!({
         "kind": "Event", "metadata": {"namespace": "batch", "name": reason, "uid": reason},
-        "involvedObject": {"uid": "uid-1"}, "reason": reason, "message": message, "firstTimestamp": at(second), "lastTimestamp": at(second),
+        "involvedObject": {"kind": "Pod", "uid": "uid-1"}, "reason": reason, "message": message,
+        "firstTimestamp": at(second), "lastTimestamp": at(second),
     })
 }
 

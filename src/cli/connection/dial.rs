@@ -6,7 +6,7 @@ use anyhow::{Context, anyhow};
 use http::{Uri, uri::Scheme};
 use hyper_util::rt::TokioIo;
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite},
     net::TcpStream,
     time::timeout,
 };
@@ -17,6 +17,9 @@ use super::{breaks::is_from_transport, install::with_needed_rights, tls::Tls};
 use crate::cluster::{ContextError, KubeContext};
 
 pub const NOT_GRPC: &str = "it does not answer as a gRPC server; is that podherd's gRPC port, by default 50051?";
+const CLOSES_AT_ONCE: &str = "it closes new connections at once, as podherd does at limits.connections \
+    or limits.connections_per_caller, and a proxy does that has no server";
+const REFUSAL_TIMEOUT: Duration = Duration::from_millis(500);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const KEEPALIVE: Duration = Duration::from_secs(30);
@@ -76,6 +79,12 @@ impl Address {
         tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
         Ok(tower::ServiceExt::oneshot(tcp, self.uri.clone()).await?.into_inner())
     }
+
+    /// Whether the server hangs up before anything has been sent to it.
+    async fn closes_at_once(&self) -> bool {
+        let Ok(mut stream) = self.connect().await else { return false };
+        matches!(timeout(REFUSAL_TIMEOUT, stream.read_u8()).await, Ok(Err(_)))
+    }
 }
 
 impl fmt::Display for Address {
@@ -103,7 +112,7 @@ impl Peer {
         };
         let mut advice = tls.and_then(|tls| tls.advice(&error));
         if advice.is_none() && !error.is::<NoAnswer>() {
-            advice = timeout(HANDSHAKE_TIMEOUT, self.mismatch(tls.is_some())).await.ok().flatten().map(String::from);
+            advice = timeout(HANDSHAKE_TIMEOUT, self.find_cause(tls.is_some())).await.ok().flatten().map(String::from);
         }
         Err(self.unreachable(advice.map_or(error, anyhow::Error::msg)))
     }
@@ -147,8 +156,13 @@ impl Peer {
         Ok(endpoint.connect_with_connector(connector).await?)
     }
 
-    /// Tries the other way, with or without TLS, and says what to change if that is what the server speaks.
-    async fn mismatch(&self, tried_tls: bool) -> Option<&'static str> {
+    /// Finds out whether the server takes no connection, or speaks the other way, with or without TLS.
+    async fn find_cause(&self, tried_tls: bool) -> Option<&'static str> {
+        if let Self::Address(address) = self
+            && address.closes_at_once().await
+        {
+            return Some(CLOSES_AT_ONCE);
+        }
         let stream = self.stream().await.ok()?;
         if tried_tls {
             let advice = "it does not use TLS; leave out https://, --ca-file, --cert-file and --tls-server-name, \
