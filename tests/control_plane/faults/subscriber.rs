@@ -122,7 +122,12 @@ impl<'a> Subscriber<'a> {
                     is_synced = true;
                 }
                 Event::Heartbeat(beat) if fails_over && !beat.live => return None,
-                Event::Heartbeat(_) if is_synced && self.has_seen_all() => return Some(()),
+                Event::Heartbeat(_) if is_synced => {
+                    timeout(patience, self.look_up_lacking(&mut client)).await.ok()??;
+                    if self.has_seen_all() {
+                        return Some(());
+                    }
+                }
                 _ => {}
             }
         }
@@ -150,6 +155,8 @@ impl<'a> Subscriber<'a> {
             let found = match client.get_task(request).await {
                 Ok(found) => found.into_inner().task,
                 Err(status) if status.code() == Code::NotFound => None,
+                // As while the store is down. The stream goes on, and its next heartbeat brings another try.
+                Err(status) if status.code() == Code::Unavailable => return Some(()),
                 Err(_) => return None,
             };
             if found.as_ref().is_some_and(|task| !task.state().is_terminal() && self.selects(task)) {
