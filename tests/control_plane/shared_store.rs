@@ -61,7 +61,8 @@ impl Site {
         let mut server = Podherd::launch(&cluster.kubeconfig, "", &["--store", url, "--log-level", "trace"]);
         assert_eq!(server.exit_status().await.code(), Some(1));
         let log = server.log();
-        assert!(log.lines().last().unwrap().contains(complaint), "{:?}", log.lines().last());
+        let error = log.lines().find(|line| line.starts_with("podherd: "));
+        assert!(error.is_some_and(|line| line.contains(complaint)), "{error:?}");
         assert!(!log.contains(DATABASE_PASSWORD));
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    path::{Path, PathBuf},
+    path::Path,
     process::{ExitStatus, Output},
 };
 
@@ -18,6 +18,8 @@ use tonic::transport::Channel;
 use super::{Cluster, eventually, within};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_podherd");
+/// Several times the 50 ms for which podherd gathers log lines.
+const LOG_DELAY: std::time::Duration = std::time::Duration::from_millis(250);
 
 pub type Client = podherd::api::Client<Channel>;
 
@@ -101,19 +103,26 @@ impl Podherd {
             .sum()
     }
 
+    /// All that it has logged so far. While it runs, this first waits for the lines in its queue.
     pub fn log(&self) -> String {
-        fs::read_to_string(self.log_path()).unwrap()
+        if self.child.id().is_some() {
+            std::thread::sleep(LOG_DELAY);
+        }
+        self.written_log()
     }
 
     pub fn log_lines(&self) -> Vec<Value> {
-        self.log().lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
+        json_lines(&self.log())
     }
 
     /// Waits for a log line.
     pub async fn logged(&mut self, is_it: impl Fn(&Value) -> bool) -> Value {
         eventually("a log line", async || {
             let has_exited = self.child.try_wait().unwrap().is_some();
-            self.log_lines().into_iter().find(&is_it).or_else(|| has_exited.then(|| panic!("podherd has exited")))
+            json_lines(&self.written_log())
+                .into_iter()
+                .find(&is_it)
+                .or_else(|| has_exited.then(|| panic!("podherd has exited")))
         })
         .await
     }
@@ -136,9 +145,13 @@ impl Podherd {
         within("podherd to exit", self.child.wait()).await.unwrap()
     }
 
-    fn log_path(&self) -> PathBuf {
-        self.directory.path().join("log")
+    fn written_log(&self) -> String {
+        fs::read_to_string(self.directory.path().join("log")).unwrap()
     }
+}
+
+fn json_lines(log: &str) -> Vec<Value> {
+    log.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
 }
 
 impl Drop for Podherd {
