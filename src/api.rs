@@ -6,9 +6,6 @@ use jiff::Timestamp;
 
 pub use generated::{pod_lifecycle_service_client::PodLifecycleServiceClient as Client, *};
 
-#[doc(hidden)]
-pub use crate::server::{PodLifecycleService, PodLifecycleServiceServer, from_duration};
-
 #[allow(clippy::all)]
 mod generated {
     include!(concat!(env!("OUT_DIR"), "/podherd.v1.rs"));

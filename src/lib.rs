@@ -3,7 +3,6 @@
 //! [`api`] is the Rust interface to build on: the messages and the client of `podherd.v1`. The other modules are
 //! public for podherd's own tests and benchmarks.
 
-pub mod actions;
 pub mod api;
 pub mod app;
 pub mod cache;
@@ -15,18 +14,18 @@ pub mod engine;
 pub mod error;
 pub mod explain;
 pub mod feed;
-pub mod herd;
 pub mod input;
 pub mod job;
+pub mod kill;
 pub mod lifecycle;
+pub mod logs;
+pub mod lookup;
 pub mod metrics;
 pub mod model;
 pub mod progress;
+pub mod runner;
 pub mod search;
 pub mod server;
 pub mod sidecar;
 pub mod store;
 pub mod task;
-
-#[doc(hidden)]
-pub use self::app::{config, log};

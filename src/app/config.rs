@@ -11,13 +11,12 @@ use anyhow::{Context, anyhow, bail, ensure};
 use serde::Deserialize;
 
 pub use super::store::StoreConfig;
-#[doc(hidden)]
-pub use crate::model::{Interval, Namespace};
 use crate::{
-    actions::LogsConfig,
     cluster::wire::{Decoder, Format},
     drain, input,
+    logs::LogsConfig,
     model::{Features, check_label_value, time::Period},
+    model::{Interval, Namespace},
     server::{self, AuthConfig, Limits, TlsConfig},
     sidecar,
     task::{FaultRule, ProfileConfig, Rules, TaskConfig},

@@ -3,7 +3,7 @@
 use super::Config;
 use crate::{
     cluster::Api,
-    herd::View,
+    runner::View,
     server::{Doctor, Setup},
 };
 

@@ -13,9 +13,9 @@ use super::{App, Config, start::Upstream};
 use crate::{
     clock::Clock,
     drain,
-    herd::Stats,
     lifecycle::Lifecycle,
     metrics,
+    runner::Stats,
     server::{self, Connections, Port, Tls},
 };
 

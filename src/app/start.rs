@@ -7,12 +7,14 @@ use tonic::service::Routes;
 
 use super::config::{self, ClusterConfig, Config};
 use crate::{
-    actions::{Cleanup, Jobs, Killer, LogReader, Lookup, MissingKeys, PendingTails, Searcher, TailKeeper},
     clock::Clock,
     cluster::{self, Api, Clients, Leases},
     drain::Drains,
-    herd::{Herd, Ingestion, Options, Stats, View},
+    kill::{Cleanup, Jobs, Killer},
     lifecycle::Lifecycle,
+    logs::{LogReader, PendingTails, TailKeeper},
+    lookup::{Lookup, MissingKeys, Searcher},
+    runner::{Handles, Ingestion, Options, Stats, View},
     server::{self, Cluster, Guard, Readiness},
     sidecar::{Catalog, Sidecars},
     task::Rules,
@@ -144,24 +146,25 @@ impl Shared<'_> {
             features: config.features,
             clock: self.clock,
         };
-        let herd = Herd::start(options, ingestion, api.clone(), leases, self.rules.clone(), self.lifecycle.clone());
-        Ok(self.start_features(herd, api, guard))
+        let handles =
+            Handles::start(options, ingestion, api.clone(), leases, self.rules.clone(), self.lifecycle.clone());
+        Ok(self.start_features(handles, api, guard))
     }
 
-    fn start_features(&self, mut herd: Herd, api: Api, guard: Option<Guard>) -> Cluster {
+    fn start_features(&self, mut handles: Handles, api: Api, guard: Option<Guard>) -> Cluster {
         let config = self.config;
         let sidecars = Sidecars::spawn(
-            herd.view(),
-            herd.leader(),
+            handles.view(),
+            handles.leader(),
             api.clone(),
             self.lifecycle.clone(),
             self.catalog.clone(),
             &config.sidecars,
         );
         let drains = Drains::spawn(
-            herd.view(),
-            herd.leader(),
-            herd.pod_writer(),
+            handles.view(),
+            handles.leader(),
+            handles.pod_writer(),
             api.clone(),
             self.lifecycle.clone(),
             sidecars.clone(),
@@ -170,25 +173,25 @@ impl Shared<'_> {
         if self.rules.deletes_pods() && !config.features.kill {
             tracing::warn!("features.kill is off, so the profiles' cleanup and fail_stuck_start delete no pod");
         } else if self.rules.deletes_pods() && !config.read_only {
-            let cleanup = Cleanup::new(herd.view(), api.clone(), herd.pod_writer());
-            self.lifecycle.spawn_graceful(cleanup.run(herd.leader(), self.lifecycle.clone()));
+            let cleanup = Cleanup::new(handles.view(), api.clone(), handles.pod_writer());
+            self.lifecycle.spawn_graceful(cleanup.run(handles.leader(), self.lifecycle.clone()));
         }
         // Callers decide how many of these requests there are, so they must not starve a drain or a kill.
         let api_of_its_own = || api.with_own_rate(config.limits.api_requests_per_second.get());
         let pending_tails = PendingTails::default();
-        if let Some(requests) = herd.take_tail_requests().filter(|_| config.keeps_tails()) {
-            let keeper = TailKeeper::new(herd.view(), api_of_its_own(), &config.logs, pending_tails.clone());
+        if let Some(requests) = handles.take_tail_requests().filter(|_| config.keeps_tails()) {
+            let keeper = TailKeeper::new(handles.view(), api_of_its_own(), &config.logs, pending_tails.clone());
             self.lifecycle.spawn(keeper.run(requests, self.lifecycle.clone()));
         }
         Cluster {
-            jobs: Jobs::new(herd.view(), api_of_its_own(), herd.pod_writer()),
-            logs: LogReader::new(herd.view(), api_of_its_own(), pending_tails),
-            doctor: super::doctor::doctor(config, &herd.view(), api_of_its_own()),
-            searcher: Searcher::new(herd.view()),
-            view: herd.view(),
-            lookup: Lookup::new(herd.view(), api.clone()),
-            killer: Killer::new(herd.view(), api.clone(), herd.pod_writer()),
-            missing_keys: MissingKeys::start(herd.view(), api, self.lifecycle),
+            jobs: Jobs::new(handles.view(), api_of_its_own(), handles.pod_writer()),
+            logs: LogReader::new(handles.view(), api_of_its_own(), pending_tails),
+            doctor: super::doctor::doctor(config, &handles.view(), api_of_its_own()),
+            searcher: Searcher::new(handles.view()),
+            view: handles.view(),
+            lookup: Lookup::new(handles.view(), api.clone()),
+            killer: Killer::new(handles.view(), api.clone(), handles.pod_writer()),
+            missing_keys: MissingKeys::start(handles.view(), api, self.lifecycle),
             sidecars,
             drains,
             guard,

@@ -23,8 +23,6 @@ mod tunnel;
 mod watch;
 pub mod wire;
 
-#[doc(hidden)]
-pub use self::lease::LeaseGuard as Tenure;
 pub use self::{
     api::Api,
     connect::{ConnectError, connect, connect_both},
@@ -39,5 +37,3 @@ pub use self::{
     review::{Right, User},
 };
 pub use crate::model::{ApiError, Refusal};
-#[doc(hidden)]
-pub use crate::model::{Launch, Listing, Manifest, Obstacle, Reply, Update};

@@ -23,8 +23,8 @@ use super::{
 };
 use crate::{
     cluster::Severity,
-    herd::CACHE_LAG,
     model::{Node, Text},
+    runner::CACHE_LAG,
 };
 
 /// A drain or a roll that a caller follows.

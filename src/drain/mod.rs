@@ -55,9 +55,9 @@ pub use self::{
 use self::{logs::Logs, plan::record::Record, queue::Queue};
 use crate::{
     cluster::Api,
-    herd::{Health, Leader, PodWriter, View},
     lifecycle::Lifecycle,
     model::{Budget, Node, Pod, Text, Uid},
+    runner::{Health, Leader, PodWriter, View},
     sidecar::Sidecars,
 };
 

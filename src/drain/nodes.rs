@@ -12,8 +12,8 @@ use super::{
 };
 use crate::{
     cluster::{ApiError, Severity, Subject},
-    herd::CACHE_LAG,
     model::{Node, Pod},
+    runner::CACHE_LAG,
 };
 
 /// How often a write to a node is tried. It loses against any other, such as a kubelet's status update.

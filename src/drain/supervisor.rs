@@ -12,8 +12,8 @@ use super::{
 };
 use crate::{
     cluster::Severity,
-    herd::Changed,
     model::{Node, Text},
+    runner::Changed,
 };
 
 pub async fn run(drains: Arc<Drains>) {

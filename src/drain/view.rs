@@ -15,8 +15,8 @@ use super::{
 };
 use crate::{
     api::ContainerRole,
-    herd::TaskStatus,
     model::{Container, Feature, Node, Pod},
+    runner::TaskStatus,
 };
 
 /// Takes the cache's lock, which the caller must not hold.

@@ -17,8 +17,8 @@ use super::{
     require_current, view,
 };
 use crate::{
-    herd::{Changed, Changes, Health},
     model::{Node, Pod, Text, Uid, time},
+    runner::{Changed, Changes, Health},
 };
 
 /// Reads are spaced by a multiple of the time that one took, which folds a burst of changes into a few.

@@ -182,7 +182,7 @@ impl Engine {
         }
         // The store has the rest already.
         let evidence = self.entries(kind).evidence(&uid).cloned().map(Box::new);
-        if let Some(journal) = self.journal.as_mut().filter(|_| snapshot.pod_deleted && !theirs.pod_deleted) {
+        if let Some(journal) = self.journal.as_mut().filter(|_| snapshot.is_deleted && !theirs.is_deleted) {
             journal.write((snapshot.clone(), evidence));
         }
         self.effects.push(Effect::Publish(Change::Task { snapshot, ended: !is_shown }));

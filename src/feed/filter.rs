@@ -58,7 +58,7 @@ pub struct Query {
 
 impl Query {
     pub fn matches(&self, task: &Snapshot) -> bool {
-        let actual = [&*task.namespace, &*task.profile, &*task.uid, &*task.key, &*task.pod_name];
+        let actual = [&*task.namespace, &*task.profile, &*task.uid, &*task.key, &*task.name];
         self.parts().iter().zip(actual).all(|((_, wanted), actual)| wanted.is_empty() || *wanted == actual)
     }
 

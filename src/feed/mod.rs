@@ -25,8 +25,6 @@ use self::{
     routes::Subscribers,
     tasks::Tasks,
 };
-#[doc(hidden)]
-pub use crate::store::{Batch, Contents, Store, StoreError};
 use crate::{api::TaskState, model::Uid, task::Snapshot};
 
 /// How many ordinary tasks are looked at in one go, which bounds how long a lock or a thread is held.

@@ -180,7 +180,7 @@ fn removed(task: &Snapshot) -> Event {
     Event::Removed(Removed {
         uid: task.uid.to_string(),
         namespace: task.namespace.to_string(),
-        pod_name: task.pod_name.to_string(),
+        pod_name: task.name.to_string(),
         // A `RemovedJob` has only the other three.
         key: if task.kind == Kind::Task { task.key.to_string() } else { String::new() },
     })

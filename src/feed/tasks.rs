@@ -84,7 +84,7 @@ impl Tasks {
             uids.into_iter().filter_map(|uid| self.get(uid)).filter(|task| query.matches(task)).cloned().collect();
         // Creation times have whole seconds. Within one, a successor is the one that is still there, or came later.
         found.sort_by_key(|task| {
-            (task.created, !task.pod_deleted, !task.state.is_terminal(), self.by_uid.get(&task.uid).map(|it| it.first))
+            (task.created, !task.is_deleted, !task.state.is_terminal(), self.by_uid.get(&task.uid).map(|it| it.first))
         });
         found
     }
@@ -123,7 +123,7 @@ impl Tasks {
 
     fn aliases(&self, task: &Snapshot) -> [(u64, Uid); 3] {
         let aliases =
-            [Alias::KeyOrPodName(&task.key), Alias::KeyOrPodName(&task.pod_name), Alias::Namespace(&task.namespace)];
+            [Alias::KeyOrPodName(&task.key), Alias::KeyOrPodName(&task.name), Alias::Namespace(&task.namespace)];
         aliases.map(|alias| (self.hasher.hash_one(alias), task.uid.clone()))
     }
 

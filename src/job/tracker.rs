@@ -161,7 +161,7 @@ impl JobTracker {
     /// After a list of `namespace`, or of all, ends the restored Jobs that it lacked.
     pub fn vanish_unlisted(&mut self, namespace: Option<&str>, unreadable: &[Uid], around: Surroundings<'_>) {
         let is_unlisted = |job: &&Arc<Snapshot>| {
-            let is_in_scope = !job.pod_deleted && namespace.is_none_or(|namespace| job.namespace == namespace);
+            let is_in_scope = !job.is_deleted && namespace.is_none_or(|namespace| job.namespace == namespace);
             is_in_scope && around.cache.jobs.get(&job.uid).is_none() && !unreadable.contains(&job.uid)
         };
         for uid in Vec::from_iter(self.entries.iter().filter(is_unlisted).map(|job| job.uid.clone())) {

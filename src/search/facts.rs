@@ -49,7 +49,7 @@ impl<'a> Facts<'a> {
         Self {
             uid: &task.uid,
             namespace: &task.namespace,
-            pod_name: &task.pod_name,
+            pod_name: &task.name,
             profile: &task.profile,
             key: &task.key,
             node: &task.node,

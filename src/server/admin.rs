@@ -3,7 +3,7 @@
 use axum::{Router, response::IntoResponse, routing::get};
 use http::{StatusCode, header};
 
-use crate::{herd::View, lifecycle::Lifecycle, metrics};
+use crate::{lifecycle::Lifecycle, metrics, runner::View};
 
 #[derive(Clone)]
 pub struct Readiness {

@@ -3,7 +3,7 @@
 use super::Config;
 use crate::{
     api::{self, ClusterInfo, GetServerInfoResponse, ProfileInfo},
-    herd::View,
+    runner::View,
     task::Profile,
 };
 

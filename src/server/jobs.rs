@@ -2,12 +2,12 @@
 
 use super::{Cluster, Limits, paging, requests};
 use crate::{
-    actions::JobQuery,
     api::*,
     error::{Error, Result},
     feed::Filter,
-    herd::View,
+    kill::JobQuery,
     model::check_dns_subdomain,
+    runner::View,
     search::Order,
     task::Kind,
 };

@@ -46,5 +46,3 @@ pub(crate) use self::{
     service::Cluster,
     tls::Tls,
 };
-#[doc(hidden)]
-pub use crate::app::serve;

@@ -6,8 +6,8 @@ use super::Limits;
 use crate::{
     error::{Error, Result},
     feed::{Filter, Query},
-    herd::View,
     model::{Selector, Text, check_dns_label, check_dns_subdomain},
+    runner::View,
 };
 
 const MAX_REASON_BYTES: usize = 1024;

@@ -10,7 +10,7 @@ use crate::{
     api::{self, *},
     error::{Error, Result},
     feed::Filter,
-    herd::View,
+    runner::View,
     search::{Counts, Criteria, Dimension, Order},
     task::Kind,
 };

@@ -15,14 +15,16 @@ use super::{
     watch::Watch,
 };
 use crate::{
-    actions::{Jobs, Killer, LogReader, Lookup, MissingKeys, Searcher},
     api::*,
     cluster::Right,
     drain::{Drains, Forcing},
     error::{Error, Result},
     feed::Frame,
-    herd::View,
+    kill::{Jobs, Killer},
     lifecycle::Lifecycle,
+    logs::LogReader,
+    lookup::{Lookup, MissingKeys, Searcher},
+    runner::View,
     sidecar::{Exec, Sidecars},
 };
 

@@ -4,10 +4,10 @@ use futures::{StreamExt, TryStreamExt};
 
 use super::{Cluster, requests};
 use crate::{
-    actions::{LogPiece, LogRequest},
     api::*,
     error::{Error, Result, Steps},
     feed::Query,
+    logs::{LogPiece, LogRequest},
     task::Kind,
 };
 

@@ -11,12 +11,12 @@ use super::{
     requests::{self, FilterFields},
 };
 use crate::{
-    actions::MissingKeys,
     api::{self, Heartbeat, Missing, WatchJobStatesRequest, WatchTaskStatesRequest, watch_task_states_response::Event},
     error::{Error, Result, Steps},
     feed::{Filter, Frame, Token},
-    herd::{Health, View},
+    lookup::MissingKeys,
     model::Job,
+    runner::{Health, View},
     task::Kind,
 };
 

@@ -12,8 +12,8 @@ use super::{
 };
 use crate::{
     cluster::{Severity, Subject},
-    herd::{Changed, View},
     model::{Pod, Uid},
+    runner::{Changed, View},
 };
 
 /// Set to `false`, it keeps automatic mode off a pod.

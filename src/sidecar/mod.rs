@@ -36,14 +36,11 @@ pub use self::{
 };
 use crate::{
     cluster::Api,
-    herd::{Leader, View},
     lifecycle::Lifecycle,
     model::{Feature, Pod},
+    runner::{Leader, View},
     task,
 };
-
-#[doc(hidden)]
-pub const SIDECAR_RESTARTS: &str = Reason::SidecarRestarts.as_str();
 
 /// A shutdown's steps. An error ends the stream.
 pub type Steps = BoxStream<'static, Result<Step, ShutdownError>>;

@@ -20,8 +20,8 @@ use super::{
 };
 use crate::{
     api::{ContainerState, SidecarStep},
-    herd::{TaskStatus, View},
     model::{Container, Feature, Pod, Reply},
+    runner::{TaskStatus, View},
 };
 
 /// How long the watch may take to show what the API server has, and a verdict to follow.

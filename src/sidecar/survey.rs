@@ -8,8 +8,8 @@ use super::{
 };
 use crate::{
     cluster::{Api, ApiError, Right},
-    herd::TaskStatus,
     model::{Feature, Features, Manifest, Pod},
+    runner::TaskStatus,
 };
 
 /// Each takes a request to the API server.

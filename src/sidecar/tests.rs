@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 use super::plan::{Decision, Input, Plan, attempts::Attempts, methods::Method, steps};
 use crate::{
     api::ContainerRole,
+    app::config::{Config, decoder},
     cluster::wire::Encoded,
-    config::{Config, decoder},
     error::{Error, Result},
     model::{Pod, Reply},
 };

@@ -121,7 +121,7 @@ impl Entries {
         match self.get(&theirs.uid) {
             None => their_evidence.gone_at.is_none_or(|gone_at| now < time::after(gone_at, self.retention.age)),
             // Of an object that it sees or saw go, this replica knows as much.
-            Some(ours) if exists || ours.pod_deleted => !ours.has_verdict_of(theirs),
+            Some(ours) if exists || ours.is_deleted => !ours.has_verdict_of(theirs),
             Some(_) => true,
         }
     }

@@ -104,7 +104,7 @@ pub struct SeenExit {
 impl Evidence {
     /// The unfinished task from which a restart would come to the same guess, where the pod is gone and can't show it.
     pub fn before_guess(&self, guessed: &Snapshot) -> Option<(Snapshot, Self)> {
-        let provisional = self.provisional.clone().filter(|_| guessed.pod_deleted)?;
+        let provisional = self.provisional.clone().filter(|_| guessed.is_deleted)?;
         Some((guessed.before_verdict(), Self { provisional: Some(provisional), ..Self::default() }))
     }
 

@@ -36,8 +36,6 @@ mod tracker;
 mod verdict;
 mod waiting;
 
-#[doc(hidden)]
-pub use self::advance::DueDeletion as Chore;
 pub use self::{
     advance::DueDeletion,
     entries::{Change, Entries},

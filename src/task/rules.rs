@@ -131,7 +131,7 @@ impl Rules {
 
     /// Does the same for a task whose pod is gone, of which only the labels are left to match.
     pub fn in_current_profile(&self, task: Arc<Snapshot>) -> Arc<Snapshot> {
-        if !task.pod_deleted || self.profile_named(&task.profile).is_some() {
+        if !task.is_deleted || self.profile_named(&task.profile).is_some() {
             return task;
         }
         match self.profiles.iter().find(|profile| profile.selects(&task.labels)) {

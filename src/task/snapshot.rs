@@ -25,7 +25,7 @@ pub struct Snapshot {
     pub kind: Kind,
     pub uid: Uid,
     pub namespace: Text,
-    pub pod_name: Text,
+    pub name: Text,
     pub key: Text,
     pub profile: Text,
     pub node: Text,
@@ -35,7 +35,7 @@ pub struct Snapshot {
     pub state: TaskState,
     pub is_stuck: bool,
     pub created: Timestamp,
-    pub pod_deleted: bool,
+    pub is_deleted: bool,
     /// The labels are as large as all the rest, so they stay in `labels`, which the pod and other versions share.
     encoded_without_labels: Box<[u8]>,
 }
@@ -47,7 +47,7 @@ impl Snapshot {
             kind: Kind::Task,
             uid,
             namespace: task.namespace.as_str().into(),
-            pod_name: task.pod_name.as_str().into(),
+            name: task.pod_name.as_str().into(),
             key: task.key.as_str().into(),
             profile: task.profile.as_str().into(),
             node: task.node.as_ref().map(|node| node.name.as_str().into()).unwrap_or_default(),
@@ -56,7 +56,7 @@ impl Snapshot {
             state: task.state(),
             is_stuck: task.stuck,
             created: task.history.first().and_then(|first| api::from_timestamp(first.time?)).unwrap_or_default(),
-            pod_deleted: task.pod_deleted,
+            is_deleted: task.pod_deleted,
             encoded_without_labels: task.encode_to_vec().into(),
         }
     }
@@ -72,7 +72,7 @@ impl Snapshot {
             kind: Kind::Job,
             uid: job.uid.as_str().into(),
             namespace: job.namespace.as_str().into(),
-            pod_name: job.name.as_str().into(),
+            name: job.name.as_str().into(),
             key: job.name.as_str().into(),
             profile: Text::default(),
             node: Text::default(),
@@ -81,7 +81,7 @@ impl Snapshot {
             state: job.state(),
             is_stuck: job.stuck,
             created: job.history.first().and_then(|first| api::from_timestamp(first.time?)).unwrap_or_default(),
-            pod_deleted: job.job_deleted,
+            is_deleted: job.job_deleted,
             encoded_without_labels: job.encode_to_vec().into(),
         }
     }

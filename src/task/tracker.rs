@@ -50,13 +50,6 @@ impl Tracker {
         }
     }
 
-    #[doc(hidden)]
-    pub fn offline(rules: Arc<Rules>) -> Self {
-        let mut tracker = Self::new("", rules);
-        tracker.set_current(false);
-        tracker
-    }
-
     /// Says whether the watch on pods is current. While it is not, no timer ends a task.
     pub fn set_current(&mut self, is_current: bool) {
         self.current.pods = is_current;
@@ -108,11 +101,6 @@ impl Tracker {
     /// The deletions that profiles ask for, and that have not happened yet.
     pub fn due_deletions(&self) -> &HashMap<Uid, DueDeletion> {
         &self.due_deletions
-    }
-
-    #[doc(hidden)]
-    pub fn chores(&self) -> &HashMap<Uid, DueDeletion> {
-        self.due_deletions()
     }
 
     /// The changes since the last call, in order.
@@ -228,7 +216,7 @@ impl Tracker {
     /// After a list of `namespace`, or of all, ends the restored tasks whose pods it lacked.
     pub fn vanish_unlisted(&mut self, cache: &Cache, namespace: Option<&str>, unreadable: &[Uid], now: Timestamp) {
         let is_unlisted = |task: &&Arc<Snapshot>| {
-            let is_in_scope = !task.pod_deleted && namespace.is_none_or(|namespace| task.namespace == namespace);
+            let is_in_scope = !task.is_deleted && namespace.is_none_or(|namespace| task.namespace == namespace);
             let is_accounted_for = cache.pods.get(&task.uid).is_some()
                 || self.gone_pods.contains_key(&task.uid)
                 || unreadable.contains(&task.uid);

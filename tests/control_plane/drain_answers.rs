@@ -2,10 +2,10 @@
 
 use podherd::{
     cluster::{
-        Api, Obstacle,
+        Api,
         wire::{Decoder, Format},
     },
-    model::Meta,
+    model::{Meta, Obstacle},
 };
 use serde_json::{Value, json};
 

@@ -4,10 +4,10 @@ use std::{fmt::Debug, sync::Arc, time::Duration};
 
 use podherd::{
     cluster::{
-        Api, Freshness, Informer, Update, connect,
+        Api, Freshness, Informer, connect,
         wire::{Decoder, Format, Kind},
     },
-    model::{Budget, Event, Job, Node, Pod, Service},
+    model::{Budget, Event, Job, Node, Pod, Service, Update},
 };
 use serde_json::{Value, json};
 

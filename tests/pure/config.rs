@@ -1,6 +1,6 @@
 //! The configuration file.
 
-use podherd::config::Config;
+use podherd::app::config::Config;
 
 fn error(text: &str) -> String {
     format!("{:#}", Config::parse(text).unwrap_err())

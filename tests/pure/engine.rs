@@ -203,7 +203,7 @@ fn past_a_limit_of_retention_the_namespace_that_has_most_loses_its_oldest() {
                 if number < 2 { numbered(padded(0), "quiet", number) } else { numbered(padded(bytes), "loud", number) };
             stage.delete(pod).advance_to(number as i64 + 1);
         }
-        let mut kept = Vec::from_iter(stage.engine.tracker().tasks().map(|task| task.pod_name.as_str()));
+        let mut kept = Vec::from_iter(stage.engine.tracker().tasks().map(|task| task.name.as_str()));
         kept.sort_unstable();
         assert_eq!(kept, ["p0", "p1", "p6", "p7"], "{config}");
     }

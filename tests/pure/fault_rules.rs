@@ -5,7 +5,7 @@ use podherd::{
         Fault::{self, Infrastructure, Unknown, User},
         TaskState::{Failed, Killed, Starting, Succeeded},
     },
-    config::Config,
+    app::config::Config,
 };
 use serde_json::{Value, json};
 

@@ -7,9 +7,8 @@ use std::{
 
 use podherd::{
     api::{Task, TaskState},
-    cluster::{Listing, Update},
     explain::{Item, Object},
-    model::Version,
+    model::{Listing, Update, Version},
     task::{Change, Rules},
 };
 use proptest::prelude::*;

@@ -5,8 +5,8 @@ use std::{path::PathBuf, sync::Arc};
 use jiff::Timestamp;
 use podherd::{
     api::{Fault, Task, TaskState},
+    app::config::{self, Config},
     cluster::wire::{Decoder, Encoded, Kind},
-    config::{self, Config},
     engine::{Effect, Engine, Watched},
     explain::{Item, Object},
     model::{self, Listing, Update},

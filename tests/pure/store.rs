@@ -8,9 +8,8 @@ use podherd::{
         TaskState::{self, *},
     },
     engine::Sharing,
-    feed::{Batch, Contents, Store},
     model::{Listing, Pod, Update},
-    store::History,
+    store::{Batch, Contents, History, Store},
     task::{Evidence, Snapshot},
 };
 use serde_json::Value;
@@ -37,7 +36,7 @@ fn a_file_of_format_1_opens_with_its_verdicts_and_its_evidence() {
     assert_eq!(Vec::from_iter(contents.positions.iter().map(|(scope, at)| (&**scope, &*at.0))), [("", "222")]);
 
     let by_name: BTreeMap<_, _> =
-        contents.tasks.iter().map(|(task, evidence)| (&*task.pod_name, (task.task(), evidence))).collect();
+        contents.tasks.iter().map(|(task, evidence)| (&*task.name, (task.task(), evidence))).collect();
     let failed = &by_name["failed"].0;
     assert_eq!((failed.exit_code, failed.pod_deleted, failed.history.len()), (Some(3), true, 5));
     assert_eq!((&*failed.message, &*failed.labels["team"]), ("container worker exited with code 3", "ads"));

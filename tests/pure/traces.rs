@@ -9,7 +9,7 @@ use std::{
 
 use podherd::{
     api::{Task, TaskState},
-    config,
+    app::config,
     explain::{self, Item, Object},
     model::{State, Uid},
     task::Rules,

@@ -6,8 +6,8 @@ use std::sync::{Arc, LazyLock};
 
 use podherd::{
     api::{Task, TaskState},
+    app::config::{self, Config},
     cluster::wire::{Decoder, Encoded, Format, ListReader, WatchEvent, WatchReader},
-    config::{self, Config},
     explain::{self, Item, Object, Replay},
     feed::Token,
     model::{Budget, Pod, Selector},

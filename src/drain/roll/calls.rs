@@ -9,8 +9,8 @@ use crate::{
         DrainError, Drains, NodeState, Outcome, Result, RollStep, Settings, StepKind,
         plan::roll::{Member, membership::Membership},
     },
-    herd::CACHE_LAG,
     model::Text,
+    runner::CACHE_LAG,
 };
 
 /// Where a roll stands.

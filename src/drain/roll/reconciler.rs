@@ -25,8 +25,8 @@ use crate::{
         },
         require_current,
     },
-    herd::CACHE_LAG,
     model::Text,
+    runner::CACHE_LAG,
 };
 
 /// The longest time between two plans, which stands in for an alarm for each thing that runs out.

@@ -17,8 +17,8 @@ use crate::{
         },
         supervisor::delete_lease,
     },
-    herd::{Changed, Changes},
     model::{Node, Text, time},
+    runner::{Changed, Changes},
 };
 
 /// How often nodes with a roll are looked at, for the things that run out.

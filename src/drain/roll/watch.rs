@@ -24,8 +24,8 @@ use crate::{
             rules,
         },
     },
-    herd::{CACHE_LAG, Changed, Changes, TaskStatus},
     model::{Node, Pod, Text, Uid},
+    runner::{CACHE_LAG, Changed, Changes, TaskStatus},
 };
 
 /// How often a returning node's Lease is read.

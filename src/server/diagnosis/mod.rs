@@ -11,8 +11,8 @@ use crate::{
     api::{DiagnoseRequest, DiagnoseResponse, PermissionCheck, SidecarSurvey, UnstoppablePod},
     cluster::{Api, Right},
     error::{Error, Result},
-    herd::View,
     model::{check_dns_label, shorten},
+    runner::View,
     sidecar::Finding,
 };
 

@@ -6,8 +6,8 @@ use crate::{
     api::{self, *},
     drain::{self, OptionChanges, Pool, Resume, SettingChanges, Thresholds},
     error::{Error, Result},
-    herd::View,
     model::{DrainPolicy, Feature, Selector, check_dns_label, check_dns_subdomain, check_label_key, time::Period},
+    runner::View,
     server::requests::{check_profile, from_duration},
 };
 

@@ -81,7 +81,7 @@ impl Postgres {
                 tracing::warn!(
                     cluster = self.owner.name,
                     namespace = &*ours.namespace,
-                    pod = &*ours.pod_name,
+                    pod = &*ours.name,
                     uid = &*ours.uid,
                     in_file = ours.state.label(),
                     in_database = winner.state.label(),

@@ -14,10 +14,10 @@ use tokio::sync::{Semaphore, watch};
 use super::{LogsConfig, last_lines::LastLines};
 use crate::{
     cluster::{Api, ApiError, LogOptions},
-    herd::{TailReceipt, TailRequests, View},
     lifecycle::Lifecycle,
     metrics,
     model::{Text, Uid},
+    runner::{TailReceipt, TailRequests, View},
     store::Tail,
     task::{TailRequest, TailTiming},
 };

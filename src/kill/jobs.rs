@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use tokio::time::timeout;
 
-use super::kill::{MARK_ATTEMPTS, has_moved_on};
+use super::{MARK_ATTEMPTS, has_moved_on};
 use crate::{
     api::TaskState,
     cluster::{Api, ApiError, Requester},
     error::{Error, Result},
     feed::Query,
-    herd::{CACHE_LAG, EndError, PodWriter, View},
     model::{Job, Uid},
+    runner::{CACHE_LAG, EndError, PodWriter, View},
     task::{Kind, Mark, Snapshot},
 };
 
@@ -99,7 +99,7 @@ impl Jobs {
     async fn delete(&self, target: &Snapshot, mark: &Mark) -> Result<(), ApiError> {
         let mut attempts = 0;
         loop {
-            let Some(job) = self.api.get::<Job>(&target.namespace, &target.pod_name).await? else { return Ok(()) };
+            let Some(job) = self.api.get::<Job>(&target.namespace, &target.name).await? else { return Ok(()) };
             // Something else is ending it, and keeps the credit.
             if job.meta.uid != target.uid || job.has_result() || job.deleted_at.is_some() {
                 return Ok(());

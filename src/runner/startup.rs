@@ -8,7 +8,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::{
     commit::{self, Committer, STORE_BACKOFF},
     resume::Resume,
-    runner::Runner,
+    step::Runner,
 };
 use crate::{
     cluster::{Api, ApiError, Informer, wire::Kind},

@@ -7,9 +7,9 @@ use tokio::time::Instant;
 
 use crate::{
     cluster::{Api, ApiError},
-    herd::{Leader, PodWriter, TaskStatus, View},
     lifecycle::Lifecycle,
     model::Uid,
+    runner::{Leader, PodWriter, TaskStatus, View},
     task::DueDeletion,
 };
 

@@ -7,7 +7,7 @@ use parking_lot::{MappedRecursiveRwLockReadGuard, RecursiveRwLockReadGuard};
 use tokio::{sync::watch, time::Instant};
 use tokio_util::sync::CancellationToken;
 
-use super::{Changes, runner::Runner};
+use super::{Changes, step::Runner};
 use crate::{
     api::StoreKind,
     cache::Cache,

@@ -10,17 +10,15 @@ mod health;
 mod leader;
 mod pod_writer;
 mod resume;
-mod runner;
 mod startup;
 mod stats;
+mod step;
 mod tail_requests;
 mod view;
 
 use std::{sync::Arc, time::Duration};
 
-use self::runner::Runner;
-#[doc(hidden)]
-pub use self::view::TaskStatus as Standing;
+use self::step::Runner;
 pub use self::{
     changes::{Changed, Changes},
     leader::Leader,
@@ -72,14 +70,14 @@ pub struct Ingestion {
     pub lifecycle: Lifecycle,
 }
 
-pub struct Herd {
+pub struct Handles {
     view: View,
     leader: Leader,
     pod_writer: PodWriter,
     tail_requests: Option<TailRequests>,
 }
 
-impl Herd {
+impl Handles {
     /// Starts watching in the background.
     pub fn start(
         options: Options,

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use backon::{BackoffBuilder, ExponentialBuilder};
 use tokio::time::{Instant, sleep};
 
-use super::{runner::Runner, stats};
+use super::{stats, step::Runner};
 use crate::{
     engine::{Batch, Engine, Sharing},
     lifecycle::Lifecycle,

@@ -10,8 +10,8 @@ use crate::{
     api::{Container, ContainerRole, ContainerState, LogSource, Task},
     cluster::{Api, ApiError, LogOptions, LogStream},
     error::{Error, Result, Steps},
-    herd::View,
     model::Pod,
+    runner::View,
     store::Tail,
     task::Snapshot,
 };

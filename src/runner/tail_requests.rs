@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::mpsc;
 
-use super::runner::Runner;
+use super::step::Runner;
 use crate::{
     store::{self, Tail},
     task::TailRequest,

@@ -1,13 +1,17 @@
 //! Finding the task that a caller names.
 
+mod missing;
+mod searcher;
+
 use std::sync::Arc;
 
+pub use self::{missing::MissingKeys, searcher::Searcher};
 use crate::{
     cluster::Api,
     error::{Error, Result},
     feed::Query,
-    herd::{CACHE_LAG, View},
     model::{Pod, Uid},
+    runner::{CACHE_LAG, View},
     task::{Kind, Snapshot},
 };
 
@@ -73,7 +77,7 @@ impl Lookup {
 
     /// The UID of the named task's pod as of now.
     /// Fails where an absence can't be trusted. Only a named pod can be checked with the API server.
-    pub(super) async fn upstream_uid(&self, query: &Query) -> Result<Option<Uid>> {
+    pub async fn upstream_uid(&self, query: &Query) -> Result<Option<Uid>> {
         self.view.health().borrow().require::<Pod>()?;
         if query.namespace.is_empty() || query.pod_name.is_empty() {
             return Ok(None);

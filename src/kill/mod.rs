@@ -1,17 +1,24 @@
 //! `KillTask`.
 
+mod cleanup;
+mod jobs;
+
 use std::{sync::Arc, time::Duration};
 
 use tokio::time::timeout;
 
-use super::Lookup;
+pub use self::{
+    cleanup::Cleanup,
+    jobs::{JobQuery, Jobs},
+};
 use crate::{
     api::TaskState,
     cluster::{Api, ApiError, Requester},
     error::{Error, Result},
     feed::Query,
-    herd::{CACHE_LAG, EndError, PodWriter, View},
+    lookup::Lookup,
     model::Pod,
+    runner::{CACHE_LAG, EndError, PodWriter, View},
     task::{Kind, Mark, Snapshot},
 };
 
@@ -82,7 +89,7 @@ impl Killer {
     async fn delete(&self, task: &Snapshot, grace_period: Option<Duration>, mark: &Mark) -> Result<(), ApiError> {
         let mut attempts = 0;
         let deletion = loop {
-            let Some(pod) = self.api.get::<Pod>(&task.namespace, &task.pod_name).await? else { return Ok(()) };
+            let Some(pod) = self.api.get::<Pod>(&task.namespace, &task.name).await? else { return Ok(()) };
             if pod.meta.uid != task.uid || pod.phase.is_terminal() {
                 return Ok(());
             }
@@ -115,7 +122,7 @@ fn choose_target(query: &Query, found: Vec<Arc<Snapshot>>) -> Result<Arc<Snapsho
         [.., other, newest] => {
             let message = format!(
                 "several unfinished pods have {query}, among them {} and {}; kill each by its uid",
-                other.pod_name, newest.pod_name
+                other.name, newest.name
             );
             Err(Error::precondition("SEVERAL_UNFINISHED_PODS", message))
         }

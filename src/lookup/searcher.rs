@@ -7,7 +7,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     error::{Error, Result},
-    herd::View,
+    runner::View,
     search::{Criteria, Dimension, Page, Summary},
     store::{self, Search},
     task::Snapshot,

@@ -13,9 +13,9 @@ use tokio::{
 use crate::{
     cluster::{Api, ApiError, Freshness, wire::Encoded},
     feed::{Filter, Query},
-    herd::View,
     lifecycle::Lifecycle,
     model::{Pod, RestartPolicy, Version},
+    runner::View,
     task::{Kind, Snapshot},
 };
 
