@@ -75,13 +75,13 @@ impl From<SwitchedOff> for Error {
 
 impl From<ApiError> for Error {
     fn from(error: ApiError) -> Self {
-        match (&error, error.code()) {
-            (ApiError::RateLimited { .. }, _) => Self::over_limit(error),
-            (ApiError::SwitchedOff(off), _) => (*off).into(),
-            (_, Some(403)) => Self::new(Code::PermissionDenied, "API_SERVER_FORBADE", error),
-            (_, Some(404)) => Self::not_found("OBJECT_NOT_FOUND", error),
-            (_, Some(409)) => Self::new(Code::Aborted, "API_SERVER_CONFLICT", error),
-            (_, Some(400 | 422)) => Self::precondition("API_SERVER_REFUSED", error),
+        match &error {
+            ApiError::RateLimited { .. } => Self::over_limit(error),
+            ApiError::SwitchedOff(off) => (*off).into(),
+            _ if error.is_forbidden() => Self::new(Code::PermissionDenied, "API_SERVER_FORBADE", error),
+            _ if error.is_not_found() => Self::not_found("OBJECT_NOT_FOUND", error),
+            _ if error.is_conflict() => Self::new(Code::Aborted, "API_SERVER_CONFLICT", error),
+            _ if error.is_invalid() => Self::precondition("API_SERVER_REFUSED", error),
             _ => Self::unavailable("API_SERVER_UNAVAILABLE", error),
         }
     }

@@ -197,7 +197,7 @@ fn json_request(method: Method, path: &str, body: Option<&impl Serialize>) -> Bu
 /// Turns 404 into `None`.
 pub(super) fn unless_absent<T>(result: Result<T, ApiError>) -> Result<Option<T>, ApiError> {
     match result {
-        Err(error) if error.code() == Some(404) => Ok(None),
+        Err(error) if error.is_not_found() => Ok(None),
         other => other.map(Some),
     }
 }

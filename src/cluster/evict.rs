@@ -1,35 +1,9 @@
-//! The Eviction API, and what each of its answers means.
+//! The Eviction API.
 
 use kube::core::{params::PostParams, subresource::EvictParams};
 
 use super::{Api, ApiError, api::collection, pods::only_this};
-use crate::model::{Meta, Obstacle, Pod};
-
-impl Obstacle {
-    pub fn of(error: &ApiError) -> Self {
-        let refusal = match error {
-            ApiError::Refused(refusal) => refusal,
-            ApiError::RateLimited { .. } => return Self::Throttled,
-            ApiError::Unreachable { .. } | ApiError::Malformed(_) | ApiError::SwitchedOff(_) => return Self::Failed,
-        };
-        let says = |text: &str| refusal.message.contains(text);
-        let has_cause = |cause: &str| refusal.causes.iter().any(|(reason, _)| reason == cause);
-        match refusal.code {
-            // A webhook chooses its own code and causes, and some imitate a budget.
-            _ if says("admission webhook") && says("denied the request") => Self::Denied,
-            _ if says("ValidatingAdmissionPolicy") && says("denied request") => Self::Denied,
-            429 if has_cause("DisruptionBudget") => Self::Budget,
-            429 => Self::Throttled,
-            403 if has_cause("NamespaceTerminating") => Self::NamespaceTerminating,
-            401 | 403 => Self::Forbidden,
-            404 => Self::Gone,
-            409 if says("UID in") => Self::Replaced,
-            409 => Self::Conflict,
-            500 if says("more than one PodDisruptionBudget") => Self::SeveralBudgets,
-            _ => Self::Failed,
-        }
-    }
-}
+use crate::model::{Meta, Pod};
 
 impl Api {
     /// Begins the pod's deletion if its budget allows. Safe to repeat, since it names the UID.

@@ -268,7 +268,7 @@ fn has_gone_backward<K: Kind>(position: &Version, present: &Version) -> bool {
 fn needs_relist(error: &ApiError) -> bool {
     match error {
         ApiError::Refused(refusal) => {
-            refusal.code == 410 || refusal.causes.iter().any(|(reason, _)| reason == "ResourceVersionTooLarge")
+            error.is_expired() || refusal.causes.iter().any(|(reason, _)| reason == "ResourceVersionTooLarge")
         }
         ApiError::Malformed(_) => true,
         ApiError::Unreachable { .. } | ApiError::RateLimited { .. } | ApiError::SwitchedOff(_) => false,
@@ -284,10 +284,12 @@ fn oldest_available(error: &ApiError) -> Option<Version> {
 }
 
 fn retry_delay(error: &ApiError, backoff: Duration) -> Duration {
-    match error.code() {
+    if error.is_expired() {
         // The API server works, and its history is getting shorter. Watches that keep expiring still back off.
-        Some(410) => backoff / 10,
-        Some(403) => backoff * FORBIDDEN_BACKOFF_FACTOR,
-        _ => error.retry_after().unwrap_or_default().min(MAX_RETRY_AFTER).max(backoff),
+        backoff / 10
+    } else if error.is_forbidden() {
+        backoff * FORBIDDEN_BACKOFF_FACTOR
+    } else {
+        error.retry_after().unwrap_or_default().min(MAX_RETRY_AFTER).max(backoff)
     }
 }

@@ -59,11 +59,6 @@ impl Observed {
     }
 }
 
-/// Whether the API server would refuse the same request again.
-fn is_lasting(error: &ApiError) -> bool {
-    matches!(error.code(), Some(400 | 403 | 404 | 422))
-}
-
 impl Leases {
     pub fn new(api: &Api, namespace: &str, duration: Duration) -> Self {
         let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "podherd".into());
@@ -106,7 +101,7 @@ impl Leases {
         loop {
             match self.try_delete(name, &mut observed).await {
                 Ok(true) => return Ok(()),
-                Err(error) if is_lasting(&error) => return Err(error),
+                Err(error) if error.is_lasting() => return Err(error),
                 Ok(false) | Err(_) => sleep(self.duration / 10).await,
             }
         }
@@ -132,7 +127,7 @@ impl Leases {
         loop {
             match self.try_acquire(&new, &mut observed).await {
                 Ok(Some(guard)) => return Ok(guard),
-                Err(error) if is_lasting(&error) => return Err(error),
+                Err(error) if error.is_lasting() => return Err(error),
                 Ok(None) | Err(_) => sleep(self.duration / 10).await,
             }
         }
@@ -235,7 +230,7 @@ impl LeaseGuard {
                     renewals.send_replace(renewed.clone());
                     self = renewed;
                 }
-                Ok(Err(error)) if error.code() != Some(409) => {}
+                Ok(Err(error)) if !error.is_conflict() => {}
                 _ => return,
             }
         }

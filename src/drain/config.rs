@@ -23,12 +23,12 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             label: Some(Label { key: "lifecycle-status".into(), value: "draining".into() }),
-            max_concurrent: NonZeroUsize::MIN.saturating_add(50 - 1),
-            parallel_evictions: NonZeroUsize::MIN.saturating_add(32 - 1),
+            max_concurrent: const { NonZeroUsize::new(50).unwrap() },
+            parallel_evictions: const { NonZeroUsize::new(32).unwrap() },
             retry_interval: Interval(Duration::from_secs(30)),
             termination_headroom: Period::secs(30),
             max_heartbeat_age: Interval(Duration::from_secs(40)),
-            max_roll_nodes: NonZeroUsize::MIN.saturating_add(1000 - 1),
+            max_roll_nodes: const { NonZeroUsize::new(1000).unwrap() },
             roll_retention: Period::secs(600),
         }
     }

@@ -65,7 +65,7 @@ impl DrainError {
     pub(super) fn is_node_missing(&self) -> bool {
         match self {
             Self::NodeNotFound(_) => true,
-            Self::Api(error) => error.code() == Some(404),
+            Self::Api(error) => error.is_not_found(),
             _ => false,
         }
     }
@@ -79,7 +79,7 @@ impl From<DrainError> for Error {
             DrainError::NotWatching(error) => error,
             DrainError::CacheBehind(_) => Self::unavailable("CACHE_STALE", message),
             DrainError::Api(error) => error.into(),
-            DrainError::NoLease(cause) if cause.code() == Some(404) => {
+            DrainError::NoLease(cause) if cause.is_not_found() => {
                 Self::precondition("LEASE_NAMESPACE_MISSING", message)
             }
             DrainError::NoLease(cause) => {

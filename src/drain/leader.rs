@@ -286,7 +286,7 @@ impl LeaderState {
     }
 
     fn note_failed_write(&mut self, error: &ApiError) {
-        if error.code() == Some(409) {
+        if error.is_conflict() {
             self.delay_write(RETRY_AFTER_CONFLICT);
         } else {
             self.node_wait =

@@ -67,7 +67,7 @@ impl Drains {
             let Some(patch) = patch else { return Ok((node, outcome)) };
             attempts += 1;
             match self.api.patch("", &node.meta.name, &patch).await {
-                Err(error) if matches!(error.code(), Some(404 | 409)) && attempts < EDIT_ATTEMPTS => {
+                Err(error) if error.is_gone_or_changed() && attempts < EDIT_ATTEMPTS => {
                     node = self.read_node(&node.meta.name).await?;
                 }
                 written => return Ok((written?, outcome)),

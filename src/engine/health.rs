@@ -108,7 +108,7 @@ impl Health {
 
     /// The API server's refusal, where podherd may not watch Jobs or the cluster has none.
     pub fn refusal_of_jobs(&self) -> Option<&ApiError> {
-        self.watches_of::<Job>().filter_map(Watch::problem).find(|problem| matches!(problem.code(), Some(403 | 404)))
+        self.watches_of::<Job>().filter_map(Watch::problem).find(|problem| problem.is_forbidden_or_not_found())
     }
 
     /// Since when callers' states may be out of date, because the pods are not current or verdicts can't be stored.
@@ -179,7 +179,7 @@ impl Health {
     /// The watches that timers may rely on.
     pub(super) fn current_watches(&self) -> CurrentWatches {
         // A podherd that may not read nodes has nothing to wait for.
-        let is_forbidden = |watch: &Watch| !watch.has_listed && watch.problem().and_then(ApiError::code) == Some(403);
+        let is_forbidden = |watch: &Watch| !watch.has_listed && watch.problem().is_some_and(ApiError::is_forbidden);
         let jobs = if !self.has_listed::<Job>() || self.refusal_of_jobs().is_some() {
             JobWatch::Absent
         } else if self.is_up::<Job>() {

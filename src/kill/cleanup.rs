@@ -53,7 +53,7 @@ impl Cleanup {
             while let Some((result, uid)) = attempts.next().await {
                 let Err(error) = result else { continue };
                 // The pod has moved on, which the engine is about to see.
-                if matches!(error.code(), Some(404 | 409)) {
+                if error.is_gone_or_changed() {
                     continue;
                 }
                 tracing::warn!(

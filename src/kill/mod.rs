@@ -131,5 +131,5 @@ fn choose_target(query: &Query, found: Vec<Arc<Snapshot>>) -> Result<Arc<Snapsho
 
 /// Whether the request failed because the pod is gone or has changed.
 pub(super) fn has_moved_on(error: &ApiError) -> bool {
-    matches!(error.code(), Some(404 | 409))
+    error.is_gone_or_changed()
 }

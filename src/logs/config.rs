@@ -26,12 +26,12 @@ impl Default for LogsConfig {
     fn default() -> Self {
         Self {
             keep_tail: false,
-            tail_lines: NonZeroU16::MIN.saturating_add(200 - 1),
-            tail_bytes: NonZeroUsize::MIN.saturating_add((16 << 10) - 1),
+            tail_lines: const { NonZeroU16::new(200).unwrap() },
+            tail_bytes: const { NonZeroUsize::new(16 << 10).unwrap() },
             max_bytes: 64 << 20,
             max_age: Period::secs(7 * 24 * 3600),
             max_delay: Period::secs(1),
-            concurrency: NonZeroU16::MIN.saturating_add(32 - 1),
+            concurrency: const { NonZeroU16::new(32).unwrap() },
         }
     }
 }

@@ -209,10 +209,10 @@ impl TailKeeper {
     async fn read_into(&self, lines: &mut LastLines, request: &TailRequest, previous: bool) -> Result<(), String> {
         static FORBIDDEN: Once = Once::new();
         let describe = |error: ApiError| {
-            if error.code() == Some(403) {
+            if error.is_forbidden() {
                 FORBIDDEN.call_once(|| tracing::warn!(error = error.to_string(), "logs.keep_tail needs get pods/log"));
             }
-            if error.code() == Some(404) { "the pod or its node was gone".into() } else { error.to_string() }
+            if error.is_not_found() { "the pod or its node was gone".into() } else { error.to_string() }
         };
 
         // Logs go by the pod's name, which another may have taken.

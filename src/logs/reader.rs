@@ -109,9 +109,7 @@ impl LogReader {
             Ok(log.next().await?.map_or(Live::Empty, |first| Live::Open(log.into(), first)))
         };
         match opening.await {
-            Err(ApiError::Refused(refusal)) if matches!(refusal.code, 400 | 404) => {
-                Ok(Live::Absent(refusal.message.into()))
-            }
+            Err(ApiError::Refused(refusal)) if refusal.means_no_log() => Ok(Live::Absent(refusal.message.into())),
             other => other,
         }
     }

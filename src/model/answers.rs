@@ -2,6 +2,8 @@
 
 use http::StatusCode;
 
+use super::ApiError;
+
 /// Why a request to end a pod did not succeed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Obstacle {
@@ -24,6 +26,31 @@ pub enum Obstacle {
 }
 
 impl Obstacle {
+    /// What a failed eviction or deletion means.
+    pub fn of(error: &ApiError) -> Self {
+        let refusal = match error {
+            ApiError::Refused(refusal) => refusal,
+            ApiError::RateLimited { .. } => return Self::Throttled,
+            ApiError::Unreachable { .. } | ApiError::Malformed(_) | ApiError::SwitchedOff(_) => return Self::Failed,
+        };
+        let says = |text: &str| refusal.message.contains(text);
+        let has_cause = |cause: &str| refusal.causes.iter().any(|(reason, _)| reason == cause);
+        match refusal.code {
+            // A webhook chooses its own code and causes, and some imitate a budget.
+            _ if says("admission webhook") && says("denied the request") => Self::Denied,
+            _ if says("ValidatingAdmissionPolicy") && says("denied request") => Self::Denied,
+            429 if has_cause("DisruptionBudget") => Self::Budget,
+            429 => Self::Throttled,
+            403 if has_cause("NamespaceTerminating") => Self::NamespaceTerminating,
+            401 | 403 => Self::Forbidden,
+            404 => Self::Gone,
+            409 if says("UID in") => Self::Replaced,
+            409 => Self::Conflict,
+            500 if says("more than one PodDisruptionBudget") => Self::SeveralBudgets,
+            _ => Self::Failed,
+        }
+    }
+
     /// Only these are ever grounds to force.
     pub fn is_budget(self) -> bool {
         matches!(self, Self::Budget | Self::SeveralBudgets)

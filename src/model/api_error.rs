@@ -44,12 +44,67 @@ impl ApiError {
         }
     }
 
+    /// podherd lacks the right, or the feature is switched off.
+    pub fn is_forbidden(&self) -> bool {
+        self.code() == Some(403)
+    }
+
+    pub fn is_not_found(&self) -> bool {
+        self.code() == Some(404)
+    }
+
+    /// Another write came first, or another object has taken the name.
+    pub fn is_conflict(&self) -> bool {
+        self.code() == Some(409)
+    }
+
+    /// The API server no longer has the version that a watch or a list asked for.
+    pub fn is_expired(&self) -> bool {
+        self.code() == Some(410)
+    }
+
+    /// The request makes no sense as it is, or an admission check has denied it.
+    pub fn is_invalid(&self) -> bool {
+        matches!(self.code(), Some(400 | 422))
+    }
+
+    /// The object is no longer as it was read.
+    pub fn is_gone_or_changed(&self) -> bool {
+        self.is_not_found() || self.is_conflict()
+    }
+
+    /// For a list or a watch: podherd may not read this kind, or the API server does not serve it.
+    pub fn is_forbidden_or_not_found(&self) -> bool {
+        self.is_forbidden() || self.is_not_found()
+    }
+
+    /// Whether the API server would refuse the same request again, even with the object's newest version.
+    pub fn is_lasting(&self) -> bool {
+        self.is_invalid() || self.is_forbidden_or_not_found()
+    }
+
+    /// Whether a write that failed in this way may have taken effect all the same.
+    pub fn may_have_landed(&self) -> bool {
+        match self {
+            Self::Unreachable { .. } | Self::Malformed(_) => true,
+            Self::Refused(refusal) => refusal.code >= 500 || refusal.code == 408,
+            Self::RateLimited { .. } | Self::SwitchedOff(_) => false,
+        }
+    }
+
     /// How long the API server asked podherd to wait before it tries again.
     pub fn retry_after(&self) -> Option<Duration> {
         match self {
             Self::Refused(refusal) => refusal.retry_after,
             _ => None,
         }
+    }
+}
+
+impl Refusal {
+    /// For a request for a log: the pod is gone, or its container has not started or has been removed.
+    pub fn means_no_log(&self) -> bool {
+        matches!(self.code, 400 | 404)
     }
 }
 

@@ -41,7 +41,7 @@ impl Health {
         self.require_synced()?;
         let cause = match self.stale_state::<K>() {
             None | Some(WatchState::Current) => return Ok(()),
-            Some(WatchState::Failed(problem)) if problem.code() == Some(403) => return Err(problem.clone().into()),
+            Some(WatchState::Failed(problem)) if problem.is_forbidden() => return Err(problem.clone().into()),
             Some(WatchState::Failed(problem)) => problem.to_string(),
             Some(WatchState::Starting) => "it is starting".into(),
             Some(WatchState::CatchingUp) => "it is catching up".into(),

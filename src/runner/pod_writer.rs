@@ -127,7 +127,7 @@ impl PodWriter {
                 };
                 EndError::Ending(error)
             }
-            Err(error) if may_have_landed(&error) => EndError::Mark(error),
+            Err(error) if error.may_have_landed() => EndError::Mark(error),
             Err(error) => {
                 state.pending.pop();
                 return Err(EndError::Mark(error));
@@ -197,7 +197,7 @@ impl PodWriter {
         let mut result = Ok(());
         for _ in 0..ERASE_ATTEMPTS {
             result = self.try_erase::<K>(pod, &mut state.pending).await;
-            let has_lost_a_race = result.as_ref().is_err_and(|error| error.code() == Some(409));
+            let has_lost_a_race = result.as_ref().is_err_and(ApiError::is_conflict);
             if !has_lost_a_race {
                 break;
             }
@@ -234,14 +234,5 @@ impl PodWriter {
             pending.retain(|it| it.unanswered_on.as_ref() == Some(&current.meta().version));
         }
         Ok(())
-    }
-}
-
-/// Whether a write that failed with `error` may have taken effect all the same.
-fn may_have_landed(error: &ApiError) -> bool {
-    match error {
-        ApiError::Unreachable { .. } | ApiError::Malformed(_) => true,
-        ApiError::Refused(refusal) => refusal.code >= 500 || refusal.code == 408,
-        ApiError::RateLimited { .. } | ApiError::SwitchedOff(_) => false,
     }
 }

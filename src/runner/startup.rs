@@ -138,5 +138,5 @@ impl Startup {
 }
 
 fn is_transient(error: &ApiError) -> bool {
-    !matches!(error.code(), Some(403 | 404))
+    !error.is_forbidden_or_not_found()
 }

@@ -216,9 +216,11 @@ fn log_failure(cluster: &str, source: &Source, problem: &ApiError) {
     let kind = source.resource.plural();
     let error = problem.to_string();
     let is_essential = matches!(source.resource, Resource::Pods | Resource::Events);
-    match problem.code() {
-        Some(410) => tracing::info!(cluster, kind, "the watch has expired; listing again"),
-        Some(403 | 404) if !is_essential => tracing::warn!(cluster, kind, error, "going on without this kind"),
-        _ => tracing::error!(cluster, error, "cannot watch the cluster; retrying"),
+    if problem.is_expired() {
+        tracing::info!(cluster, kind, "the watch has expired; listing again");
+    } else if problem.is_forbidden_or_not_found() && !is_essential {
+        tracing::warn!(cluster, kind, error, "going on without this kind");
+    } else {
+        tracing::error!(cluster, error, "cannot watch the cluster; retrying");
     }
 }

@@ -45,7 +45,7 @@ pub struct Limits {
 }
 
 const fn size(value: usize) -> NonZeroUsize {
-    NonZeroUsize::MIN.saturating_add(value - 1)
+    NonZeroUsize::new(value).expect("a default limit is above zero")
 }
 
 impl Limits {
@@ -78,7 +78,7 @@ impl Default for Limits {
             call_bytes_per_caller: size(64 << 20),
             unauthenticated_calls: size(4096),
             unauthenticated_calls_per_caller: size(1024),
-            api_requests_per_second: NonZeroU32::MIN.saturating_add(500 - 1),
+            api_requests_per_second: const { NonZeroU32::new(500).unwrap() },
             log_bytes: size(8 << 20),
         }
     }

@@ -92,7 +92,7 @@ impl Quotas {
     pub fn memory(&self, caller: &Caller, bytes: usize) -> Result<Permit> {
         let Limits { call_bytes, call_bytes_per_caller, request_bytes, .. } = *self.limits;
         // A request of the largest size has to fit.
-        let least = request_bytes.saturating_mul(NonZeroUsize::MIN.saturating_add(3));
+        let least = request_bytes.saturating_mul(const { NonZeroUsize::new(4).unwrap() });
         let (of_all, of_caller) = (call_bytes.max(least), call_bytes_per_caller.max(least));
         self.take(caller, bytes, Limit { key: "call_bytes", what: "bytes of memory for open calls", of_all, of_caller })
     }

@@ -32,7 +32,7 @@ impl ShutdownError {
     /// Whether the API server may well answer the same request the next time.
     pub(super) fn is_transient(&self) -> bool {
         match self {
-            Self::Api(error) => !matches!(error.code(), Some(400 | 403 | 404 | 409 | 422)),
+            Self::Api(error) => !error.is_lasting() && !error.is_conflict(),
             Self::Failed(_) | Self::NotWatching(_) | Self::SwitchedOff(_) => false,
         }
     }

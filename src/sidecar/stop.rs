@@ -203,9 +203,12 @@ impl Shutdown {
             Method::Exec { command, .. } => api.exec_in_pod(&self.pod.meta, name, command, limit).await,
         };
         // Only a 403 is told apart. A kubelet's 404, for one, does not mean that the pod is gone.
-        reply.map_err(|error| match error.code() {
-            Some(403) => RequestError::Forbidden(error.to_string()),
-            _ => RequestError::Other(error.to_string()),
+        reply.map_err(|error| {
+            if error.is_forbidden() {
+                RequestError::Forbidden(error.to_string())
+            } else {
+                RequestError::Other(error.to_string())
+            }
         })
     }
 

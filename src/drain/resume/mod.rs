@@ -289,7 +289,7 @@ impl Selected {
     /// Fails only for a missing permission. After any other failure the Lease counts as absent until the next read.
     async fn read_lease(&mut self, node: &str, drains: &Drains) -> Result<()> {
         self.lease_renewed = match drains.api.node_heartbeat(node).await {
-            Err(error) if error.code() == Some(403) => return Err(error.into()),
+            Err(error) if error.is_forbidden() => return Err(error.into()),
             renewed => renewed.unwrap_or_default(),
         };
         self.lease_read = Some(Instant::now());

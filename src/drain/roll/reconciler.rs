@@ -223,7 +223,7 @@ impl Reconciler {
         match result {
             Ok(()) => {}
             // The node has changed or gone, which the cache is about to show.
-            Err(DrainError::Api(error)) if matches!(error.code(), Some(404 | 409)) => {
+            Err(DrainError::Api(error)) if error.is_gone_or_changed() => {
                 self.next_write = Instant::now() + RETRY_AFTER_CONFLICT;
             }
             Err(error) => {

@@ -116,7 +116,7 @@ async fn erase_leftovers(drains: &Drains, nodes: &[Arc<Node>]) -> Result<()> {
     let erase = |node: Arc<Node>| async move {
         match drains.api.patch::<Node>("", &node.meta.name, &membership::erasure(&node)).await {
             // The node has changed or gone, and is looked at again if need be.
-            Err(error) if !matches!(error.code(), Some(404 | 409)) => Err(error.into()),
+            Err(error) if !error.is_gone_or_changed() => Err(error.into()),
             _ => Ok(()),
         }
     };
