@@ -10,7 +10,7 @@ use crate::{
     clock::Clock,
     cluster::{self, Api, Clients, Leases},
     drain::Drains,
-    kill::{Cleanup, Jobs, Killer},
+    kill::{Cleanup, Killer},
     lifecycle::Lifecycle,
     logs::{LogReader, PendingTails, TailKeeper},
     lookup::{Lookup, MissingKeys, Searcher},
@@ -183,15 +183,15 @@ impl Shared<'_> {
             let keeper = TailKeeper::new(handles.view(), api_of_its_own(), &config.logs, pending_tails.clone());
             self.lifecycle.spawn(keeper.run(requests, self.lifecycle.clone()));
         }
+        let lookup = Lookup::new(handles.view(), api_of_its_own());
         Cluster {
-            jobs: Jobs::new(handles.view(), api_of_its_own(), handles.pod_writer()),
             logs: LogReader::new(handles.view(), api_of_its_own(), pending_tails),
             doctor: super::doctor::doctor(config, &handles.view(), api_of_its_own()),
             searcher: Searcher::new(handles.view()),
             view: handles.view(),
-            lookup: Lookup::new(handles.view(), api.clone()),
-            killer: Killer::new(handles.view(), api.clone(), handles.pod_writer()),
-            missing_keys: MissingKeys::start(handles.view(), api, self.lifecycle),
+            killer: Killer::new(handles.view(), api.clone(), handles.pod_writer(), Lookup::new(handles.view(), api)),
+            missing_keys: MissingKeys::start(lookup.clone(), self.lifecycle),
+            lookup,
             sidecars,
             drains,
             guard,

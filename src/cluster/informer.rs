@@ -110,6 +110,22 @@ impl<K: Kind> Informer<K> {
         }
     }
 
+    /// The version that a watch at `position` has to reach before it has shown all that has happened by now.
+    /// Where nothing has happened, finding that out can take a second.
+    pub async fn latest_change_after(&self, mut position: Version) -> Result<Version, ApiError> {
+        self.api.admit().await?;
+        let present = self.api.current_version::<K>(self.namespace.as_deref()).await?;
+        while present.is_after(&position) {
+            let began = Instant::now();
+            self.read_backlog(&mut position, &present, None, &mut |_| {}).await?;
+            // A watch that ends late was stalled, so its silence shows nothing.
+            if began.elapsed() < QUIET_PERIOD * 3 / 2 {
+                break;
+            }
+        }
+        Ok(position)
+    }
+
     /// Does what `state` calls for, and returns the next. Progress is kept in `state`, so that a failure loses none.
     async fn step(&self, state: &mut State, sink: &mut impl FnMut(Vec<Update<K>>)) -> Result<State, ApiError> {
         match state {

@@ -46,14 +46,14 @@ fn passes(allowed: &BTreeSet<Text>, value: &str) -> bool {
     allowed.is_empty() || allowed.contains(value)
 }
 
-/// Names tasks by UID, key or pod name. Every part that is not empty must match.
+/// Names tasks or Jobs by UID, key or name. Every part that is not empty must match.
 #[derive(Clone, Debug, Default)]
 pub struct Query {
     pub namespace: String,
     pub profile: String,
     pub uid: String,
     pub key: String,
-    pub pod_name: String,
+    pub name: String,
 }
 
 impl Query {
@@ -68,7 +68,7 @@ impl Query {
             ("profile", &self.profile),
             ("uid", &self.uid),
             ("key", &self.key),
-            ("pod name", &self.pod_name),
+            ("name", &self.name),
         ]
     }
 }

@@ -77,7 +77,7 @@ impl Tasks {
     }
 
     pub fn find(&self, query: &Query) -> Vec<Arc<Snapshot>> {
-        let alias = Alias::KeyOrPodName(if query.key.is_empty() { &query.pod_name } else { &query.key });
+        let alias = Alias::KeyOrPodName(if query.key.is_empty() { &query.name } else { &query.key });
         let uids: Vec<&str> =
             if query.uid.is_empty() { self.aliased(&alias).map(|uid| &**uid).collect() } else { vec![&query.uid] };
         let mut found: Vec<_> =

@@ -10,19 +10,19 @@ use tokio::{
     time::{Instant, sleep},
 };
 
+use super::{CatchUp, Lookup};
 use crate::{
     cluster::{Api, ApiError, Freshness, wire::Encoded},
     feed::{Filter, Query},
     lifecycle::Lifecycle,
-    model::{Pod, RestartPolicy, Version},
+    model::{Pod, RestartPolicy},
     runner::View,
     task::{Kind, Snapshot},
 };
 
 /// The least time from the start of one list to the next.
 const SCAN_SPACING: Duration = Duration::from_secs(5);
-/// A watch that is current and brings nothing for this long has no backlog.
-const QUIET_PERIOD: Duration = Duration::from_secs(1);
+const STORE_RETRY: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct MissingKeys {
@@ -44,10 +44,11 @@ struct UnseenTask {
 }
 
 impl MissingKeys {
-    pub fn start(view: View, api: Api, lifecycle: &Lifecycle) -> Self {
+    pub fn start(lookup: Lookup, lifecycle: &Lifecycle) -> Self {
+        let Lookup { view, api, catch_up } = lookup;
         let scan_wanted = Arc::new(Notify::new());
         let (scans, last_scan) = watch::channel(None);
-        lifecycle.spawn(Scanner { view: view.clone(), api }.run(scan_wanted.clone(), scans));
+        lifecycle.spawn(Scanner { view: view.clone(), api, catch_up }.run(scan_wanted.clone(), scans));
         Self { view, scan_wanted, last_scan }
     }
 
@@ -75,7 +76,7 @@ impl MissingKeys {
         }
         // Another replica may have seen a pod that this one missed.
         while self.view.catch_up_with_store().await.is_err() {
-            sleep(QUIET_PERIOD).await;
+            sleep(STORE_RETRY).await;
         }
         // The scan left out what had reached the feed by then.
         self.view.until_live().await;
@@ -88,7 +89,7 @@ impl MissingKeys {
         }
         let is_covered = |task: &Snapshot| filter.covers(&task.namespace, &task.profile);
         // In this order, a task that is published meanwhile is seen in one of the two.
-        for task in self.view.unpublished_tasks().iter().filter(|task| is_covered(task)) {
+        for task in self.view.unpublished(Kind::Task).iter().filter(|task| is_covered(task)) {
             keys.remove(&*task.key);
         }
         let mut unknown = BTreeSet::new();
@@ -106,6 +107,7 @@ impl MissingKeys {
 struct Scanner {
     view: View,
     api: Api,
+    catch_up: CatchUp,
 }
 
 impl Scanner {
@@ -136,14 +138,14 @@ impl Scanner {
                 Ok(pod) => unseen.extend(self.unseen_task(&pod)),
                 Err(error) => illegible = Some(error),
             };
-            let version = self.api.list_encoded::<Pod>(namespace, None, Freshness::Current, note).await?;
+            self.api.list_encoded::<Pod>(namespace, None, Freshness::Current, note).await?;
             // Any of the keys could be that pod's.
             if let Some(error) = illegible {
                 return Err(error);
             }
-            // A pod that came and went before the list is only in the watch.
-            self.until_watch_reaches(namespace, &version).await;
         }
+        // A pod that came and went before the list is only in the watch.
+        self.catch_up.with_present(Kind::Task, None).await?;
         Ok(unseen)
     }
 
@@ -166,20 +168,5 @@ impl Scanner {
             profile: profile.name.clone(),
             key: profile.key(self.view.name(), pod),
         })
-    }
-
-    /// A list's version counts every kind's changes, so the watch may never reach it. A quiet watch then will do.
-    async fn until_watch_reaches(&self, namespace: Option<&str>, version: &Version) {
-        loop {
-            self.view.until_live().await;
-            let before = self.view.pod_position(namespace);
-            if before.is_at_least(version) {
-                return;
-            }
-            sleep(QUIET_PERIOD).await;
-            if self.view.pod_position(namespace) == before && self.view.health().borrow().is_live() {
-                return;
-            }
-        }
     }
 }

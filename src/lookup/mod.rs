@@ -1,16 +1,24 @@
-//! Finding the task that a caller names.
+//! Finding the task or the Job that a caller names, for every call that takes one.
+//!
+//! A UID names one object for ever, so whatever podherd has under it is the answer. Names and keys are reused, and
+//! the watch may not have shown the latest object yet. So an answer by name or key, like "there is none", also needs
+//! the API server's word: either it has that very object now, or the watch has caught up with the present.
 
+mod catch_up;
 mod missing;
 mod searcher;
 
 use std::sync::Arc;
 
+use tokio::time::timeout;
+
+use self::catch_up::CatchUp;
 pub use self::{missing::MissingKeys, searcher::Searcher};
 use crate::{
     cluster::Api,
     error::{Error, Result},
     feed::Query,
-    model::{Pod, Uid},
+    model::{Job, Pod, Uid},
     runner::{CACHE_LAG, View},
     task::{Kind, Snapshot},
 };
@@ -19,75 +27,190 @@ use crate::{
 pub struct Lookup {
     view: View,
     api: Api,
+    catch_up: CatchUp,
+}
+
+/// What the API server has under a name.
+enum Upstream {
+    /// The object that the caller means.
+    Match(Uid),
+    /// A pod that no profile takes for a task.
+    NotATask(Uid),
+    /// Nothing that the caller means, or there was no name to ask for.
+    NoMatch,
 }
 
 impl Lookup {
     pub fn new(view: View, api: Api) -> Self {
-        Self { view, api }
+        Self { catch_up: CatchUp::new(view.clone(), api.clone()), view, api }
     }
 
-    /// The tasks that `query` names, oldest first: at least one, all of one namespace and profile.
-    pub async fn find(&self, query: &Query) -> Result<Vec<Arc<Snapshot>>> {
-        self.view.health().borrow().require_synced()?;
-        let mut found = self.view.find(Kind::Task, query);
+    /// The newest task or Job that `query` names.
+    pub async fn newest(&self, kind: Kind, query: &Query) -> Result<Arc<Snapshot>> {
+        self.all(kind, query).await?.pop().ok_or_else(|| not_found(kind, query))
+    }
+
+    /// The tasks or Jobs that `query` names, oldest first: at least one, all of one namespace and profile.
+    pub async fn all(&self, kind: Kind, query: &Query) -> Result<Vec<Arc<Snapshot>>> {
+        match kind {
+            Kind::Task => self.view.health().borrow().require_synced()?,
+            Kind::Job => self.view.health().borrow().require_jobs()?,
+        }
+        let known = self.published(kind, query)?;
+        if !query.uid.is_empty() && !known.is_empty() {
+            return Ok(known);
+        }
+        let upstream = self.ask_api_server(kind, query, known.last()).await;
+        match upstream {
+            Ok(Upstream::Match(uid)) => return self.with_newest(kind, query, &uid).await,
+            // A task whose pod has lost its labels is still a task.
+            Ok(Upstream::NotATask(uid)) if known.iter().any(|task| task.uid == uid) => return Ok(known),
+            Ok(Upstream::NotATask(_)) => {
+                let message = format!("the pod with {query} is not a task: no profile matches it");
+                return Err(Error::not_found("TASK_NOT_FOUND", message));
+            }
+            Ok(Upstream::NoMatch) | Err(_) => {}
+        }
+        if !query.uid.is_empty() {
+            let stored = self.stored(kind, query).await?;
+            if !stored.is_empty() {
+                return Ok(stored);
+            }
+        }
+        upstream?;
+        self.among_the_gone(kind, query).await
+    }
+
+    /// Asks for the object by its name. For a key, that is the name of the newest task that has it.
+    async fn ask_api_server(&self, kind: Kind, query: &Query, newest: Option<&Arc<Snapshot>>) -> Result<Upstream> {
+        let (namespace, name) = match newest {
+            Some(newest) => (&*newest.namespace, &*newest.name),
+            None => (&*query.namespace, &*query.name),
+        };
+        if namespace.is_empty() || name.is_empty() {
+            return Ok(Upstream::NoMatch);
+        }
+        let fits = |wanted: &str, actual: &str| wanted.is_empty() || wanted == actual;
+        if kind == Kind::Job {
+            let job = self.api.get::<Job>(namespace, name).await?.filter(|job| fits(&query.uid, &job.meta.uid));
+            return Ok(job.map_or(Upstream::NoMatch, |job| Upstream::Match(job.meta.uid)));
+        }
+
+        let pod = self.api.get::<Pod>(namespace, name).await?.filter(|pod| fits(&query.uid, &pod.meta.uid));
+        let Some(pod) = pod else { return Ok(Upstream::NoMatch) };
+        // The next try of a task that has ended may have the same key and another name.
+        let has_ended = pod.phase.is_terminal() || newest.is_some_and(|task| task.state.is_terminal());
+        if query.name.is_empty() && has_ended {
+            return Ok(Upstream::NoMatch);
+        }
+        let is_by_name_alone = query.key.is_empty() && query.profile.is_empty();
+        Ok(match self.view.rules().profile_for(&pod) {
+            Some(profile)
+                if fits(&query.profile, &profile.name) && fits(&query.key, &profile.key(self.view.name(), &pod)) =>
+            {
+                Upstream::Match(pod.meta.uid)
+            }
+            None if is_by_name_alone && query.uid.is_empty() => Upstream::NotATask(pod.meta.uid),
+            _ => Upstream::NoMatch,
+        })
+    }
+
+    /// Waits for the watch to show the object that the API server has, and puts it last.
+    async fn with_newest(&self, kind: Kind, query: &Query, uid: &Uid) -> Result<Vec<Arc<Snapshot>>> {
+        if self.view.get(kind, uid).is_none() {
+            if !self.view.has_unpublished(kind, |it| it.uid == *uid) {
+                self.require_watch(kind)?;
+            }
+            self.until_published(kind, query, || self.view.get(kind, uid).is_some()).await?;
+        }
+        let mut found = self.published(kind, query)?;
+        found.sort_by_key(|it| it.uid == *uid);
+        at_least_one(found, kind, query)
+    }
+
+    /// What another replica has stored under the query's UID, or what has left memory.
+    async fn stored(&self, kind: Kind, query: &Query) -> Result<Vec<Arc<Snapshot>>> {
+        self.view.catch_up_with_store().await?;
+        let in_history = match kind {
+            Kind::Task => self.view.task_in_history(&query.uid).await?,
+            Kind::Job => None,
+        };
+        let found = self.view.get(kind, &query.uid).or(in_history);
+        Ok(Vec::from_iter(found.filter(|it| query.matches(it))))
+    }
+
+    /// Answers where the API server had nothing to show. Only the watch tells of an object that came and went.
+    async fn among_the_gone(&self, kind: Kind, query: &Query) -> Result<Vec<Arc<Snapshot>>> {
+        self.require_watch(kind)?;
+        let namespace = Some(query.namespace.as_str()).filter(|namespace| !namespace.is_empty());
+        let caught_up = timeout(CACHE_LAG, self.catch_up.with_present(kind, namespace)).await;
+        caught_up.map_err(|_| behind(kind, query))??;
+
+        // Another replica may have seen what this one missed.
+        let store = self.view.catch_up_with_store().await;
+        let is_on_its_way = || {
+            let waiting = self.view.unpublished(kind);
+            waiting.iter().any(|it| query.matches(it) && self.view.get(kind, &it.uid).is_none())
+        };
+        self.until_published(kind, query, || !is_on_its_way()).await?;
+        let found = self.published(kind, query)?;
         if found.is_empty() {
-            found = self.find_elsewhere(query).await?;
+            store?;
         }
-        if found.iter().any(|task| task.namespace != found[0].namespace) {
-            return Err(Error::invalid("namespace", format!("several namespaces have a task with {query}; name one")));
+        at_least_one(found, kind, query)
+    }
+
+    fn published(&self, kind: Kind, query: &Query) -> Result<Vec<Arc<Snapshot>>> {
+        let found = self.view.find(kind, query);
+        let noun = noun(kind);
+        if found.iter().any(|it| it.namespace != found[0].namespace) {
+            return Err(Error::invalid(
+                "namespace",
+                format!("several namespaces have a {noun} with {query}; name one"),
+            ));
         }
-        if !query.key.is_empty() && found.iter().any(|task| task.profile != found[0].profile) {
-            return Err(Error::invalid("profile", format!("several profiles have a task with {query}; name one")));
+        if !query.key.is_empty() && found.iter().any(|it| it.profile != found[0].profile) {
+            return Err(Error::invalid("profile", format!("several profiles have a {noun} with {query}; name one")));
         }
         Ok(found)
     }
 
-    /// Looks for a task that is not published here: it may be on its way, another replica's, or history.
-    async fn find_elsewhere(&self, query: &Query) -> Result<Vec<Arc<Snapshot>>> {
-        let is_unpublished = || self.view.has_unpublished(Kind::Task, |task| query.matches(task));
-        let exists = if is_unpublished() { Ok(true) } else { self.upstream_uid(query).await.map(|uid| uid.is_some()) };
-        if exists == Ok(true) {
-            return self.wait_for_task(query).await;
-        }
-        self.view.catch_up_with_store().await?;
-        if !query.uid.is_empty()
-            && let Some(task) = self.view.task_in_history(&query.uid).await?
-            && query.matches(&task)
-        {
-            return Ok(vec![self.view.task(&task.uid).unwrap_or(task)]);
-        }
-        // In this order, a task that is published meanwhile is seen in one of the two.
-        if is_unpublished() || !self.view.find(Kind::Task, query).is_empty() {
-            return self.wait_for_task(query).await;
-        }
-        // Without the API server's word, an absence can't be trusted.
-        exists?;
-        Err(Error::not_found("TASK_NOT_FOUND", format!("there is no task with {query}")))
-    }
-
-    async fn wait_for_task(&self, query: &Query) -> Result<Vec<Arc<Snapshot>>> {
-        let arrival = self.view.wait_for(|| Some(self.view.find(Kind::Task, query)).filter(|found| !found.is_empty()));
-        if let Ok(found) = tokio::time::timeout(CACHE_LAG, arrival).await {
-            return Ok(found);
+    async fn until_published(&self, kind: Kind, query: &Query, is_published: impl Fn() -> bool) -> Result<()> {
+        if timeout(CACHE_LAG, self.view.wait_for(|| is_published().then_some(()))).await.is_ok() {
+            return Ok(());
         }
         self.view.health().borrow().require_store()?;
-        let message = format!("the pod with {query} exists, but podherd's watch has not shown it yet");
-        Err(Error::unavailable("CACHE_STALE", message))
+        Err(behind(kind, query))
     }
 
-    /// The UID of the named task's pod as of now.
-    /// Fails where an absence can't be trusted. Only a named pod can be checked with the API server.
-    pub async fn upstream_uid(&self, query: &Query) -> Result<Option<Uid>> {
-        self.view.health().borrow().require::<Pod>()?;
-        if query.namespace.is_empty() || query.pod_name.is_empty() {
-            return Ok(None);
+    fn require_watch(&self, kind: Kind) -> Result<()> {
+        match kind {
+            Kind::Task => self.view.health().borrow().require::<Pod>(),
+            Kind::Job => self.view.health().borrow().require::<Job>(),
         }
-        let Some(pod) = self.api.get::<Pod>(&query.namespace, &query.pod_name).await? else { return Ok(None) };
-        let Some(profile) = self.view.rules().profile_for(&pod) else { return Ok(None) };
-        let fits = |wanted: &str, actual: &str| wanted.is_empty() || wanted == actual;
-        let is_it = fits(&query.uid, &pod.meta.uid)
-            && fits(&query.profile, &profile.name)
-            && fits(&query.key, &profile.key(self.view.name(), &pod));
-        Ok(is_it.then_some(pod.meta.uid))
     }
+}
+
+fn noun(kind: Kind) -> &'static str {
+    match kind {
+        Kind::Task => "task",
+        Kind::Job => "Job",
+    }
+}
+
+fn at_least_one(found: Vec<Arc<Snapshot>>, kind: Kind, query: &Query) -> Result<Vec<Arc<Snapshot>>> {
+    if found.is_empty() { Err(not_found(kind, query)) } else { Ok(found) }
+}
+
+pub fn not_found(kind: Kind, query: &Query) -> Error {
+    let reason = match kind {
+        Kind::Task => "TASK_NOT_FOUND",
+        Kind::Job => "JOB_NOT_FOUND",
+    };
+    Error::not_found(reason, format!("there is no {} with {query}", noun(kind)))
+}
+
+fn behind(kind: Kind, query: &Query) -> Error {
+    let message = format!("podherd's watch is behind, and may not have shown the {} with {query} yet", noun(kind));
+    Error::unavailable("CACHE_STALE", message)
 }

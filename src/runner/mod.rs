@@ -22,7 +22,7 @@ use self::step::Runner;
 pub use self::{
     changes::{Changed, Changes},
     leader::Leader,
-    pod_writer::{EndError, PodWriter},
+    pod_writer::{EndError, Markable, PodWriter},
     stats::Stats,
     tail_requests::{TailReceipt, TailRequests},
     view::{TaskStatus, View},

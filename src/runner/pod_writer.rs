@@ -40,7 +40,7 @@ pub struct PodWriter {
 }
 
 /// A kind that podherd marks and ends.
-trait Markable: Kind {
+pub trait Markable: Kind {
     fn is_being_deleted(&self) -> bool;
 }
 
@@ -103,12 +103,8 @@ impl PodWriter {
         self.mark_and_end_any::<Pod, F>(pod, mark, end).await
     }
 
-    /// Does the same for a Job, which it deletes with its pods.
-    pub async fn mark_and_delete_job(&self, job: &Meta, mark: &Mark) -> Result<(), EndError> {
-        self.mark_and_end_any::<Job, _>(job, mark, |marked| async move { self.api.delete_job(&marked).await }).await
-    }
-
-    async fn mark_and_end_any<K: Markable, F: Future<Output = Result<(), ApiError>>>(
+    /// The same for a pod or a Job.
+    pub async fn mark_and_end_any<K: Markable, F: Future<Output = Result<(), ApiError>>>(
         &self,
         pod: &Meta,
         mark: &Mark,

@@ -55,7 +55,7 @@ pub(super) struct Runner {
     /// It is recursive, so that a second read never waits behind a writer that waits for the first.
     engine: RecursiveRwLock<Engine>,
     /// Notified whenever the engine has been changed, and can be read again.
-    engine_readable: Notify,
+    pub stepped: Notify,
     next_alarm: watch::Sender<Timestamp>,
     /// Its reader takes each request at once, and bounds the work.
     tail_requests: mpsc::UnboundedSender<TailRequest>,
@@ -78,7 +78,7 @@ impl Runner {
             started_at: options.clock.now(),
             last_forgotten_end: AtomicI64::new(0),
             engine: RecursiveRwLock::new(engine),
-            engine_readable: Notify::new(),
+            stepped: Notify::new(),
             next_alarm: watch::Sender::new(Timestamp::MAX),
             options,
             rules,
@@ -98,7 +98,7 @@ impl Runner {
 
     pub async fn until_readable(&self) {
         loop {
-            let readable = self.engine_readable.notified();
+            let readable = self.stepped.notified();
             if self.engine.try_read().is_some() {
                 return;
             }
@@ -117,7 +117,7 @@ impl Runner {
         }
         // Whoever has borrowed the health may be waiting to read the engine.
         let engine = RecursiveRwLockWriteGuard::downgrade(engine);
-        self.engine_readable.notify_waiters();
+        self.stepped.notify_waiters();
         if has_health_changed {
             self.health.send_replace(engine.health().clone());
         }
@@ -128,7 +128,7 @@ impl Runner {
 
     pub fn take_batch(&self) -> Option<Batch> {
         let batch = self.engine.write().take_batch(self.options.clock.now());
-        self.engine_readable.notify_waiters();
+        self.stepped.notify_waiters();
         batch
     }
 

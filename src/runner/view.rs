@@ -14,7 +14,7 @@ use crate::{
     engine::{Engine, Health, Sharing, Source},
     error::{Error, Result},
     feed::{Feed, Filter, Query, Subscription, Token},
-    model::{Features, Pod, Resource, Uid, Version, time},
+    model::{Features, Pod, Uid, Version, time},
     search::Criteria,
     store::{Search, Tail},
     task::{DueDeletion, Kind, Profile, Roles, Rules, Snapshot},
@@ -83,10 +83,9 @@ impl View {
         self.0.health.subscribe()
     }
 
-    /// The version up to which the pods of this namespace's watch, or of the one on all, have been applied.
-    pub fn pod_position(&self, namespace: Option<&str>) -> Version {
-        let source = Source { resource: Resource::Pods, namespace: namespace.map(String::from) };
-        self.0.engine().health().position(&source).cloned().unwrap_or_default()
+    /// The version up to which this watch's changes have been applied.
+    pub fn position(&self, source: &Source) -> Version {
+        self.0.engine().health().position(source).cloned().unwrap_or_default()
     }
 
     /// Subscribes to hints of changes. Do so before reading the cache, so that no change falls in between.
@@ -99,15 +98,15 @@ impl View {
         self.0.hints.subscribe_to_nodes()
     }
 
-    /// Waits until `check` gives something, trying it now and after each change.
+    /// Waits until `check` gives something, trying it now and after each step of the engine.
     pub async fn wait_for<T>(&self, mut check: impl FnMut() -> Option<T>) -> T {
-        let mut changes = self.changes();
         loop {
+            let stepped = self.0.stepped.notified();
             self.until_readable().await;
             if let Some(found) = check() {
                 return found;
             }
-            changes.next().await;
+            stepped.await;
         }
     }
 
@@ -156,9 +155,9 @@ impl View {
         self.0.engine().unpublished(kind).any(|task| is_it(task))
     }
 
-    /// The tasks whose verdict is waiting for the store.
-    pub fn unpublished_tasks(&self) -> Vec<Arc<Snapshot>> {
-        self.0.engine().unpublished(Kind::Task).cloned().collect()
+    /// The tasks or Jobs whose verdict is waiting for the store.
+    pub fn unpublished(&self, kind: Kind) -> Vec<Arc<Snapshot>> {
+        self.0.engine().unpublished(kind).cloned().collect()
     }
 
     /// Sets a search up, within the watched namespaces. Only one with a time filter reads the store.

@@ -4,8 +4,7 @@ use super::{Cluster, Limits, paging, requests};
 use crate::{
     api::*,
     error::{Error, Result},
-    feed::Filter,
-    kill::JobQuery,
+    feed::{Filter, Query},
     model::check_dns_subdomain,
     runner::View,
     search::Order,
@@ -14,7 +13,8 @@ use crate::{
 
 pub async fn get(cluster: &Cluster, request: GetJobRequest) -> Result<GetJobResponse> {
     let GetJobRequest { namespace, name, uid, .. } = request;
-    let job = cluster.jobs.find(&checked(JobQuery { namespace, name, uid }, &cluster.view)?).await?;
+    let query = requests::query(Kind::Job, Query { namespace, name, uid, ..Query::default() }, &cluster.view)?;
+    let job = cluster.lookup.newest(Kind::Job, &query).await?;
     Ok(GetJobResponse { job: Some(job.job()) })
 }
 
@@ -34,8 +34,8 @@ pub async fn list(view: &View, request: &ListJobsRequest, limits: &Limits) -> Re
 
 pub async fn kill(cluster: &Cluster, request: KillJobRequest) -> Result<KillJobResponse> {
     let KillJobRequest { namespace, name, uid, reason, .. } = request;
-    let query = checked(JobQuery { namespace, name, uid }, &cluster.view)?;
-    let job = cluster.jobs.kill(&query, requests::kill_reason(reason)?).await?;
+    let query = requests::query(Kind::Job, Query { namespace, name, uid, ..Query::default() }, &cluster.view)?;
+    let job = cluster.killer.kill(Kind::Job, &query, None, requests::kill_reason(reason)?).await?;
     Ok(KillJobResponse { job: Some(job.job()) })
 }
 
@@ -47,17 +47,4 @@ pub fn filter(namespaces: &[String], selector: &str, names: &[String], view: &Vi
         check_dns_subdomain(name).map_err(|problem| Error::invalid("names", problem))?;
     }
     Ok(Filter { keys: names, ..requests::filter(&fields, view, limits)? })
-}
-
-fn checked(query: JobQuery, view: &View) -> Result<JobQuery> {
-    if query.name.is_empty() && query.uid.is_empty() {
-        return Err(Error::invalid("name", "name the Job by name or uid"));
-    }
-    if !query.name.is_empty() {
-        check_dns_subdomain(&query.name).map_err(|problem| Error::invalid("name", problem))?;
-    }
-    if !query.namespace.is_empty() {
-        requests::check_namespace("namespace", &query.namespace, view)?;
-    }
-    Ok(query)
 }

@@ -8,6 +8,7 @@ use crate::{
     feed::{Filter, Query},
     model::{Selector, Text, check_dns_label, check_dns_subdomain},
     runner::View,
+    task::Kind,
 };
 
 const MAX_REASON_BYTES: usize = 1024;
@@ -54,12 +55,16 @@ pub fn set(field: &'static str, items: &[String], limits: &Limits) -> Result<BTr
     Ok(items.iter().map(Text::new).collect())
 }
 
-pub fn checked_query(query: Query, view: &View) -> Result<Query> {
-    if query.uid.is_empty() && query.key.is_empty() && query.pod_name.is_empty() {
-        return Err(Error::invalid("uid", "name the task by uid, key or pod_name"));
+pub fn query(kind: Kind, query: Query, view: &View) -> Result<Query> {
+    if query.uid.is_empty() && query.key.is_empty() && query.name.is_empty() {
+        return Err(match kind {
+            Kind::Task => Error::invalid("uid", "name the task by uid, key or pod_name"),
+            Kind::Job => Error::invalid("name", "name the Job by name or uid"),
+        });
     }
-    if !query.pod_name.is_empty() {
-        check_dns_subdomain(&query.pod_name).map_err(|problem| Error::invalid("pod_name", problem))?;
+    if !query.name.is_empty() {
+        let field = if kind == Kind::Job { "name" } else { "pod_name" };
+        check_dns_subdomain(&query.name).map_err(|problem| Error::invalid(field, problem))?;
     }
     if !query.namespace.is_empty() {
         check_namespace("namespace", &query.namespace, view)?;

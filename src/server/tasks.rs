@@ -13,21 +13,19 @@ use crate::{
 
 pub async fn get(cluster: &Cluster, request: GetTaskRequest) -> Result<GetTaskResponse> {
     let GetTaskRequest { namespace, profile, uid, key, pod_name, .. } = request;
-    let query = requests::checked_query(Query { namespace, profile, uid, key, pod_name }, &cluster.view)?;
-    let task = cluster.lookup.find(&query).await?.pop();
-    let events = match &task {
-        Some(task) => cluster.view.cache().warnings_of(&task.namespace, &task.uid),
-        None => Vec::new(),
-    };
+    let query = requests::query(Kind::Task, Query { namespace, profile, uid, key, name: pod_name }, &cluster.view)?;
+    let task = cluster.lookup.newest(Kind::Task, &query).await?;
+    let events = cluster.view.cache().warnings_of(&task.namespace, &task.uid);
     let events = events.iter().map(|event| event.as_ref().into());
-    Ok(GetTaskResponse { task: task.map(|task| task.task()), events: events.collect() })
+    Ok(GetTaskResponse { task: Some(task.task()), events: events.collect() })
 }
 
 pub async fn kill(cluster: &Cluster, request: KillTaskRequest) -> Result<KillTaskResponse> {
     let KillTaskRequest { namespace, profile, uid, key, pod_name, grace_period, reason, .. } = request;
-    let query = requests::checked_query(Query { namespace, profile, uid, key, pod_name }, &cluster.view)?;
+    let query = requests::query(Kind::Task, Query { namespace, profile, uid, key, name: pod_name }, &cluster.view)?;
     let reason = requests::kill_reason(reason)?;
-    let task = cluster.killer.kill(query, requests::from_duration("grace_period", grace_period)?, reason).await?.task();
+    let grace_period = requests::from_duration("grace_period", grace_period)?;
+    let task = cluster.killer.kill(Kind::Task, &query, grace_period, reason).await?.task();
 
     let job = cluster.view.get(Kind::Job, &task.job_uid).filter(|job| job.namespace == task.namespace);
     let job_goes_on = !task.job_uid.is_empty() && job.is_none_or(|job| !TaskState::Running.comes_before(job.state));
@@ -45,14 +43,12 @@ pub async fn kill(cluster: &Cluster, request: KillTaskRequest) -> Result<KillTas
 
 pub async fn logs(cluster: &Cluster, request: GetTaskLogsRequest) -> Result<Steps<GetTaskLogsResponse>> {
     let GetTaskLogsRequest { namespace, profile, uid, key, pod_name, container, tail_lines, follow, .. } = request;
-    let query = requests::checked_query(Query { namespace, profile, uid, key, pod_name }, &cluster.view)?;
+    let query = requests::query(Kind::Task, Query { namespace, profile, uid, key, name: pod_name }, &cluster.view)?;
     let tail_lines = usize::try_from(tail_lines).map_err(|_| Error::invalid("tail_lines", "it can't be negative"))?;
-    let found = cluster.lookup.find(&query).await?;
-    let task =
-        found.last().ok_or_else(|| Error::not_found("TASK_NOT_FOUND", format!("there is no task with {query}")))?;
+    let task = cluster.lookup.newest(Kind::Task, &query).await?;
 
     let request = LogRequest { container, tail_lines: (tail_lines > 0).then_some(tail_lines), follow };
-    let pieces = cluster.logs.open(task, request).await?;
+    let pieces = cluster.logs.open(&task, request).await?;
     let respond = |LogPiece { data, source, container, note }| GetTaskLogsResponse {
         data: data.into(),
         source: source.into(),

@@ -10,6 +10,7 @@ mod drains;
 mod floods;
 mod kills;
 mod leases;
+mod lookups;
 mod metrics;
 mod missing;
 mod process;

@@ -69,7 +69,9 @@ impl Replica {
 
     /// The task's state and reason, such as `KILLED (Deleted)`, or `RUNNING` where it has no reason.
     pub async fn status(&self, pod_name: &str) -> String {
-        let task = self.get_task(pod_name).await.unwrap().task.unwrap();
+        // A list, since that answers from memory also while the API server is out of reach.
+        let request = ListTasksRequest { pod_names: vec![pod_name.into()], newest_first: true, ..Default::default() };
+        let task = self.client().list_tasks(request).await.unwrap().into_inner().tasks.remove(0);
         match task.reason.as_str() {
             "" => task.state().label().into(),
             reason => format!("{} ({reason})", task.state().label()),
