@@ -195,8 +195,8 @@ impl Config {
         bail!("refusing to listen on {listen} without {lacks}; configure `auth` and `tls`, or pass --insecure")
     }
 
-    pub fn server(&self) -> server::Config {
-        server::Config {
+    pub fn server(&self) -> server::ServerOptions {
+        server::ServerOptions {
             limits: self.limits.clone(),
             auth: self.auth.clone(),
             read_only: self.read_only,

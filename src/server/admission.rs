@@ -16,9 +16,8 @@ use tonic::{Code, Request, Response, Status};
 
 use super::{
     access::{Call, Credentials, Effect, Guard},
-    intake::Account,
-    quota::{Caller, Permit},
-    service::{Cluster, Service},
+    limits::{Account, Caller, Permit},
+    state::{Cluster, Service},
 };
 use crate::{
     cluster::{Requester, Right, User},

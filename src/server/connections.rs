@@ -23,7 +23,7 @@ use tonic::transport::server::{Connected, TcpConnectInfo};
 
 use super::{
     Limits,
-    quota::{Permit, Quotas},
+    limits::{Permit, Quotas},
 };
 use crate::metrics;
 

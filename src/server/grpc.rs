@@ -8,8 +8,8 @@ use tonic::{server::NamedService, service::Routes, transport::Server};
 use tonic_health::{ServingStatus, server::HealthReporter};
 
 use super::{
-    Cluster, Config, Connections, Limits, PodLifecycleServiceServer, Port, Readiness, Tls, admission, intake,
-    quota::Quotas, service::Service,
+    Cluster, Connections, Limits, PodLifecycleServiceServer, Port, Readiness, ServerOptions, Tls, admission, intake,
+    limits::Quotas, state::Service,
 };
 use crate::{api::DESCRIPTORS, error, lifecycle::Lifecycle};
 
@@ -19,7 +19,7 @@ const PUBLIC_REQUEST_BYTES: usize = 4 << 10;
 const FORGET_CALLERS_AFTER: Duration = Duration::from_secs(600);
 
 /// podherd's service for `clusters`, of which the first is the default one, with health and reflection.
-pub async fn routes(clusters: Vec<Cluster>, config: Config, readiness: Readiness) -> anyhow::Result<Routes> {
+pub async fn routes(clusters: Vec<Cluster>, config: ServerOptions, readiness: Readiness) -> anyhow::Result<Routes> {
     admission::declare_metrics();
     error::declare_metrics();
     let lifecycle = readiness.lifecycle.clone();

@@ -1,6 +1,6 @@
 //! `GetServerInfo`.
 
-use super::Config;
+use super::ServerOptions;
 use crate::{
     api::{self, ClusterInfo, GetServerInfoResponse, ProfileInfo},
     runner::View,
@@ -8,7 +8,7 @@ use crate::{
 };
 
 /// Describes the server with `views`, each given with whether it is the default one.
-pub fn describe(views: &[(&View, bool)], config: &Config) -> GetServerInfoResponse {
+pub fn describe(views: &[(&View, bool)], config: &ServerOptions) -> GetServerInfoResponse {
     let profiles = views.first().into_iter().flat_map(|(view, _)| &view.rules().profiles);
     GetServerInfoResponse {
         version: env!("CARGO_PKG_VERSION").into(),

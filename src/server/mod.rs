@@ -3,7 +3,6 @@
 mod access;
 mod admin;
 mod admission;
-mod config;
 mod connections;
 mod diagnosis;
 mod drains;
@@ -13,15 +12,14 @@ mod intake;
 mod jobs;
 mod limits;
 mod paging;
-mod quota;
-mod raw_message;
 mod requests;
 mod searches;
 mod service;
 mod sidecars;
+mod state;
+mod state_stream;
 mod tasks;
 mod tls;
-mod watch;
 
 /// The generated service trait. It sends the feed's frames, whose tasks are already encoded.
 #[allow(clippy::all)]
@@ -31,9 +29,9 @@ mod stub {
 
 pub use self::{
     access::AuthConfig,
-    config::Config,
     limits::Limits,
     requests::from_duration,
+    state::ServerOptions,
     stub::pod_lifecycle_service_server::{PodLifecycleService, PodLifecycleServiceServer},
     tls::TlsConfig,
 };
@@ -43,6 +41,6 @@ pub(crate) use self::{
     connections::{Connections, Port},
     diagnosis::{Doctor, Setup},
     grpc::{listen, routes},
-    service::Cluster,
+    state::Cluster,
     tls::Tls,
 };

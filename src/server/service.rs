@@ -1,69 +1,16 @@
 //! The RPCs: each is admitted, and then handed to the module that does its work.
 
-use std::sync::Arc;
-
 use futures::{FutureExt, StreamExt, stream::BoxStream};
 use tonic::{Request, Response, Status};
 
 use super::{
-    Config, PodLifecycleService,
-    access::Guard,
-    admission::Pass,
-    drains, info, jobs,
-    quota::{Caller, Quotas},
-    requests, searches, sidecars, tasks,
-    watch::Watch,
+    PodLifecycleService, admission::Pass, drains, info, jobs, requests, searches, sidecars, state::Service,
+    state_stream::StateStream, tasks,
 };
-use crate::{
-    api::*,
-    cluster::Right,
-    drain::{Drains, Forcing},
-    error::{Error, Result},
-    feed::Frame,
-    kill::Killer,
-    lifecycle::Lifecycle,
-    logs::LogReader,
-    lookup::{Lookup, MissingKeys, Searcher},
-    runner::View,
-    sidecar::{Exec, Sidecars},
-};
-
-pub struct Cluster {
-    pub view: View,
-    pub lookup: Lookup,
-    pub killer: Killer,
-    pub logs: LogReader,
-    pub searcher: Searcher,
-    pub missing_keys: MissingKeys,
-    pub sidecars: Arc<Sidecars>,
-    pub drains: Arc<Drains>,
-    pub doctor: super::Doctor,
-    /// Only with authentication.
-    pub guard: Option<Guard>,
-}
-
-pub struct Service {
-    /// At least one. The first is the default one.
-    pub clusters: Vec<Cluster>,
-    pub config: Config,
-    pub quotas: Quotas,
-    /// Each caller's calls take turns at running.
-    pub turns: moka::future::Cache<Caller, Arc<tokio::sync::Mutex<()>>>,
-    pub lifecycle: Lifecycle,
-}
+use crate::{api::*, cluster::Right, drain::Forcing, error::Result, feed::Frame, sidecar::Exec};
 
 type Reply<T> = Result<Response<T>, Status>;
 type Stream<T> = BoxStream<'static, Result<T, Status>>;
-
-impl Service {
-    pub(super) fn cluster(&self, name: &str) -> Result<&Cluster> {
-        self.clusters.iter().find(|cluster| name.is_empty() || cluster.view.name() == name).ok_or_else(|| {
-            let known: Vec<&str> = self.clusters.iter().map(|cluster| cluster.view.name()).collect();
-            // Not NOT_FOUND, which clients read as "the task is gone".
-            Error::invalid("cluster", format!("there is no cluster {name:?}; there are {}", known.join(", ")))
-        })
-    }
-}
 
 /// Asked of every caller, since the drain that one joins may have `override_budgets` already.
 async fn forcing(pass: &Pass<'_>) -> Result<Forcing> {
@@ -82,7 +29,7 @@ impl PodLifecycleService for Service {
 
     async fn watch_task_states(&self, request: Request<WatchTaskStatesRequest>) -> Reply<Stream<Frame>> {
         let (pass, request) = self.admit(request).await?;
-        let watch = Watch::of_tasks(pass.cluster, &request, &self.config)?;
+        let watch = StateStream::of_tasks(pass.cluster, &request, &self.config)?;
         Ok(self.stream(pass, async { Ok(watch.into_stream()) }).await?.into())
     }
 
@@ -121,7 +68,7 @@ impl PodLifecycleService for Service {
 
     async fn watch_job_states(&self, request: Request<WatchJobStatesRequest>) -> Reply<Stream<Frame>> {
         let (pass, request) = self.admit(request).await?;
-        let watch = Watch::of_jobs(pass.cluster, &request, &self.config)?;
+        let watch = StateStream::of_jobs(pass.cluster, &request, &self.config)?;
         Ok(self.stream(pass, async { Ok(watch.into_stream()) }).await?.into())
     }
 

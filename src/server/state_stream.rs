@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, pin::pin, sync::Arc, time::Duration};
 use futures::{FutureExt, StreamExt};
 
 use super::{
-    Cluster, Config,
+    Cluster, ServerOptions,
     admission::every,
     jobs,
     requests::{self, FilterFields},
@@ -20,7 +20,7 @@ use crate::{
     task::Kind,
 };
 
-pub struct Watch {
+pub struct StateStream {
     kind: Kind,
     view: View,
     missing_keys: MissingKeys,
@@ -31,8 +31,8 @@ pub struct Watch {
     missing_after: Duration,
 }
 
-impl Watch {
-    pub fn of_tasks(cluster: &Cluster, request: &WatchTaskStatesRequest, config: &Config) -> Result<Self> {
+impl StateStream {
+    pub fn of_tasks(cluster: &Cluster, request: &WatchTaskStatesRequest, config: &ServerOptions) -> Result<Self> {
         let limits = &config.limits;
         let WatchTaskStatesRequest { namespaces, label_selector, profiles, keys, expected_keys, resume_token, .. } =
             request;
@@ -43,14 +43,14 @@ impl Watch {
         Ok(Self { expected_keys, ..Self::new(Kind::Task, cluster, filter, resume_token, config)? })
     }
 
-    pub fn of_jobs(cluster: &Cluster, request: &WatchJobStatesRequest, config: &Config) -> Result<Self> {
+    pub fn of_jobs(cluster: &Cluster, request: &WatchJobStatesRequest, config: &ServerOptions) -> Result<Self> {
         let WatchJobStatesRequest { namespaces, label_selector, names, resume_token, .. } = request;
         let filter = jobs::filter(namespaces, label_selector, names, &cluster.view, &config.limits)?;
         cluster.view.health().borrow().require_right_to_jobs()?;
         Self::new(Kind::Job, cluster, filter, resume_token, config)
     }
 
-    fn new(kind: Kind, cluster: &Cluster, filter: Filter, resume_token: &str, config: &Config) -> Result<Self> {
+    fn new(kind: Kind, cluster: &Cluster, filter: Filter, resume_token: &str, config: &ServerOptions) -> Result<Self> {
         let resume = if resume_token.is_empty() { Ok(None) } else { resume_token.parse().map(Some) };
         Ok(Self {
             kind,

@@ -1,0 +1,64 @@
+//! What every call can reach: the server's options, and each cluster's features.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{
+    access::{AuthConfig, Guard},
+    diagnosis::Doctor,
+    limits::{Caller, Limits, Quotas},
+};
+use crate::{
+    drain::Drains,
+    error::{Error, Result},
+    kill::Killer,
+    lifecycle::Lifecycle,
+    logs::LogReader,
+    lookup::{Lookup, MissingKeys, Searcher},
+    runner::View,
+    sidecar::Sidecars,
+};
+
+#[derive(Clone, Debug)]
+pub struct ServerOptions {
+    pub limits: Limits,
+    pub auth: AuthConfig,
+    /// Calls that would change a cluster are refused.
+    pub read_only: bool,
+    pub heartbeat_interval: Duration,
+    /// How long a watch waits before it reports expected keys as missing.
+    pub missing_after: Duration,
+}
+
+pub struct Cluster {
+    pub view: View,
+    pub lookup: Lookup,
+    pub killer: Killer,
+    pub logs: LogReader,
+    pub searcher: Searcher,
+    pub missing_keys: MissingKeys,
+    pub sidecars: Arc<Sidecars>,
+    pub drains: Arc<Drains>,
+    pub doctor: Doctor,
+    /// Only with authentication.
+    pub guard: Option<Guard>,
+}
+
+pub struct Service {
+    /// At least one. The first is the default one.
+    pub clusters: Vec<Cluster>,
+    pub config: ServerOptions,
+    pub quotas: Quotas,
+    /// Each caller's calls take turns at running.
+    pub turns: moka::future::Cache<Caller, Arc<tokio::sync::Mutex<()>>>,
+    pub lifecycle: Lifecycle,
+}
+
+impl Service {
+    pub(super) fn cluster(&self, name: &str) -> Result<&Cluster> {
+        self.clusters.iter().find(|cluster| name.is_empty() || cluster.view.name() == name).ok_or_else(|| {
+            let known: Vec<&str> = self.clusters.iter().map(|cluster| cluster.view.name()).collect();
+            // Not NOT_FOUND, which clients read as "the task is gone".
+            Error::invalid("cluster", format!("there is no cluster {name:?}; there are {}", known.join(", ")))
+        })
+    }
+}
