@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 
 use crate::{
     model::{LabelMatcher, Pairs, Text},
-    task::Snapshot,
+    task::{Kind, Snapshot},
 };
 
 /// Which tasks or Jobs a watch or a list covers. An empty part passes all.
@@ -57,25 +57,20 @@ pub struct Query {
 }
 
 impl Query {
-    pub fn matches(&self, task: &Snapshot) -> bool {
-        let actual = [&*task.namespace, &*task.profile, &*task.uid, &*task.key, &*task.name];
-        self.parts().iter().zip(actual).all(|((_, wanted), actual)| wanted.is_empty() || *wanted == actual)
+    pub fn matches(&self, snapshot: &Snapshot) -> bool {
+        let actual = [&*snapshot.namespace, &*snapshot.profile, &*snapshot.uid, &*snapshot.key, &*snapshot.name];
+        self.parts().into_iter().zip(actual).all(|(wanted, actual)| wanted.is_empty() || wanted == actual)
     }
 
-    fn parts(&self) -> [(&'static str, &str); 5] {
-        [
-            ("namespace", &self.namespace),
-            ("profile", &self.profile),
-            ("uid", &self.uid),
-            ("key", &self.key),
-            ("name", &self.name),
-        ]
+    /// Such as `namespace "etl", pod name "export"`.
+    pub fn describe(&self, kind: Kind) -> String {
+        let name = if kind == Kind::Task { "pod name" } else { "name" };
+        let parts = ["namespace", "profile", "uid", "key", name].into_iter().zip(self.parts());
+        let set = parts.filter(|(_, value)| !value.is_empty());
+        Vec::from_iter(set.map(|(part, value)| format!("{part} {value:?}"))).join(", ")
     }
-}
 
-impl std::fmt::Display for Query {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let set = self.parts().into_iter().filter(|(_, value)| !value.is_empty());
-        f.write_str(&set.map(|(name, value)| format!("{name} {value:?}")).collect::<Vec<_>>().join(", "))
+    fn parts(&self) -> [&str; 5] {
+        [&self.namespace, &self.profile, &self.uid, &self.key, &self.name]
     }
 }

@@ -126,8 +126,10 @@ fn choose_target(kind: Kind, query: &Query, mut found: Vec<Arc<Snapshot>>) -> Re
         [only] => Ok(Arc::clone(only)),
         [.., other, newest] => {
             let message = format!(
-                "several unfinished pods have {query}, among them {} and {}; kill each by its uid",
-                other.name, newest.name
+                "several unfinished pods have {}, among them {} and {}; kill each by its uid",
+                query.describe(kind),
+                other.name,
+                newest.name
             );
             Err(Error::precondition("SEVERAL_UNFINISHED_PODS", message))
         }

@@ -66,7 +66,7 @@ impl Lookup {
             // A task whose pod has lost its labels is still a task.
             Ok(Upstream::NotATask(uid)) if known.iter().any(|task| task.uid == uid) => return Ok(known),
             Ok(Upstream::NotATask(_)) => {
-                let message = format!("the pod with {query} is not a task: no profile matches it");
+                let message = format!("the pod with {} is not a task: no profile matches it", query.describe(kind));
                 return Err(Error::not_found("TASK_NOT_FOUND", message));
             }
             Ok(Upstream::NoMatch) | Err(_) => {}
@@ -162,15 +162,12 @@ impl Lookup {
 
     fn published(&self, kind: Kind, query: &Query) -> Result<Vec<Arc<Snapshot>>> {
         let found = self.view.find(kind, query);
-        let noun = noun(kind);
+        let in_several = |what| format!("several {what} have a {}; name one", describe(kind, query));
         if found.iter().any(|it| it.namespace != found[0].namespace) {
-            return Err(Error::invalid(
-                "namespace",
-                format!("several namespaces have a {noun} with {query}; name one"),
-            ));
+            return Err(Error::invalid("namespace", in_several("namespaces")));
         }
         if !query.key.is_empty() && found.iter().any(|it| it.profile != found[0].profile) {
-            return Err(Error::invalid("profile", format!("several profiles have a {noun} with {query}; name one")));
+            return Err(Error::invalid("profile", in_several("profiles")));
         }
         Ok(found)
     }
@@ -191,10 +188,10 @@ impl Lookup {
     }
 }
 
-fn noun(kind: Kind) -> &'static str {
+fn describe(kind: Kind, query: &Query) -> String {
     match kind {
-        Kind::Task => "task",
-        Kind::Job => "Job",
+        Kind::Task => format!("task with {}", query.describe(kind)),
+        Kind::Job => format!("Job with {}", query.describe(kind)),
     }
 }
 
@@ -207,10 +204,10 @@ pub fn not_found(kind: Kind, query: &Query) -> Error {
         Kind::Task => "TASK_NOT_FOUND",
         Kind::Job => "JOB_NOT_FOUND",
     };
-    Error::not_found(reason, format!("there is no {} with {query}", noun(kind)))
+    Error::not_found(reason, format!("there is no {}", describe(kind, query)))
 }
 
 fn behind(kind: Kind, query: &Query) -> Error {
-    let message = format!("podherd's watch is behind, and may not have shown the {} with {query} yet", noun(kind));
+    let message = format!("podherd's watch is behind, and may not have shown the {} yet", describe(kind, query));
     Error::unavailable("CACHE_STALE", message)
 }
