@@ -48,31 +48,23 @@ func put(key string, value []byte) operation {
 	return text(putTag, slices.Concat(text(keyTag, key), text(valueTag, value)))
 }
 
-// deleteRange deletes only the first key if end is empty.
-func deleteRange(first, end string) operation {
-	const deleteTag, keyTag, endTag = 3, 1, 2
-	request := text(keyTag, first)
-	if end != "" {
-		request = append(request, text(endTag, end)...)
-	}
-	return text(deleteTag, request)
-}
-
-func etcdKey(resource, name string) string {
-	return "/registry/" + resource + "/" + namespace + "/" + name
-}
-
 func putPod(number int, pod []byte) operation {
-	return put(etcdKey("pods", podName(number)), envelope("Pod", pod))
+	return put("/registry/pods/"+namespace+"/"+podName(number), envelope("Pod", pod))
 }
 
-func deletePod(number int) operation { return deleteRange(etcdKey("pods", podName(number)), "") }
-
-func putEvent(event *corev1.Event) operation {
-	return put(etcdKey("events", event.Name), envelope("Event", must(event.Marshal())))
+func text[T ~string | ~[]byte](tag protowire.Number, value T) []byte {
+	return protowire.AppendBytes(protowire.AppendTag(nil, tag, protowire.BytesType), []byte(value))
 }
 
-func deleteEvents() operation { return deleteRange(etcdKey("events", ""), etcdKey("events", "\xff")) }
+// fieldsOf has one body for each time that a field occurs.
+func fieldsOf(message []byte, wanted protowire.Number) (bodies [][]byte) {
+	eachField(message, func(tag protowire.Number, body []byte, _ uint64) {
+		if tag == wanted {
+			bodies = append(bodies, body)
+		}
+	})
+	return bodies
+}
 
 // envelope wraps an object as Kubernetes stores and sends it.
 func envelope(kind string, encoded []byte) []byte {

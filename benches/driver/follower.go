@@ -94,7 +94,7 @@ func (s *server) follow(tasks, deletions int) follower {
 			}
 		}
 	})
-	return follower{s.process, s.stop, 0, func() map[string]int32 { return receive(done, s.version+" to show the last deletion") }}
+	return follower{s.process, s.stop, 0, func() map[string]int32 { return receive(done, "podherd to show the last deletion") }}
 }
 
 func followPeer(c *cluster, name, program string, arguments []string) follower {

@@ -80,7 +80,7 @@ func replicas(c *cluster) {
 				// The pods have the same UIDs in every round, so a used database would have their verdicts.
 				store := database.create(fmt.Sprint("round", round))
 				for replica := range count {
-					s := setup{version: podherd, kubeconfig: c.kubeconfig, store: store, replica: replica}.start()
+					s := setup{kubeconfig: c.kubeconfig, store: store, replica: replica}.start()
 					clock.subscribe(s, name, latencySubscribers/count)
 					s.calm()
 					stops = append(stops, s.stop)

@@ -14,12 +14,11 @@ import (
 )
 
 var (
-	work        = flag.String("work", "", "the directory with the peers' programs, also used for data and logs")
-	podherdBin  = flag.String("podherd", "", "the podherd binary")
-	repeats     = flag.Int("repeats", 5, "runs of each contender")
-	podCount    = flag.Int("pods", 10_000, "pods in the footprint and burst rows, and the scale of some others")
-	releasedBin = flag.String("released", "", "the binary of the released podherd")
-	patience    = flag.Duration("patience", 5*time.Minute, "bounds every wait, so that a contender that misses something fails the run")
+	work       = flag.String("work", "", "the directory with the peers' programs, also used for data and logs")
+	podherdBin = flag.String("podherd", "", "the podherd binary")
+	repeats    = flag.Int("repeats", 5, "runs of each contender")
+	podCount   = flag.Int("pods", 10_000, "pods in the footprint and burst rows, and the scale of some others")
+	patience   = flag.Duration("patience", 5*time.Minute, "bounds every wait, so that a contender that misses something fails the run")
 
 	ctx = context.Background()
 )
@@ -36,10 +35,8 @@ func main() {
 		"latency":         latency,
 		"load":            load,
 		"growth":          growth,
-		"stall":           stall,
 		"fanout":          fanout,
 		"replicas":        replicas,
-		"upstream":        upstream,
 		"drain-simulated": drainSimulated,
 		"drain-kubelet":   drainKubelet,
 	}[flag.Arg(0)]

@@ -3,47 +3,27 @@ package main
 import (
 	"context"
 	"fmt"
-	"io"
 	"log"
 	"net"
-	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"time"
 
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/protobuf/encoding/protowire"
 )
 
-const (
-	podherd  = "podherd"
-	released = "the released podherd"
-)
-
-// versions yields both podherds once a round, and changes which goes first.
-func versions(yield func(name string) bool) {
-	for round := range *repeats {
-		for turn := range 2 {
-			if !yield([]string{podherd, released}[(round+turn)%2]) {
-				return
-			}
-		}
-	}
-}
+const podherd = "podherd"
 
 // setup is how a podherd differs from the default one.
 type setup struct {
-	// version is podherd or released.
-	version    string
 	kubeconfig string
-	// config is the text of its configuration file.
-	config string
 	// store is a database's URL, which takes the place of the data directory.
 	store string
 	// replica keeps the logs of those that run at once apart.
 	replica int
-	// secure switches on TLS, with the API server's certificate, and authentication.
-	secure bool
 }
 
 // server is podherd as users run it: with a store, and its default log, which goes to a file.
@@ -58,7 +38,7 @@ type server struct {
 }
 
 func startPodherd(kubeconfig string) *server {
-	return setup{version: podherd, kubeconfig: kubeconfig}.start()
+	return setup{kubeconfig: kubeconfig}.start()
 }
 
 func (with setup) start() *server {
@@ -66,26 +46,20 @@ func (with setup) start() *server {
 	s := &server{setup: with, address: addresses[0], admin: addresses[1], directory: must(os.MkdirTemp(*work, "data"))}
 	s.ctx, s.cancel = context.WithCancel(ctx)
 
-	config, configFile := with.config+"\n", filepath.Join(s.directory, "config.yaml")
+	config := fmt.Sprintf("data_dir: %q\n", filepath.Join(s.directory, "data"))
 	if with.store != "" {
-		config += fmt.Sprintf("store: {url: %q}\n", with.store)
-	} else {
-		config += fmt.Sprintf("data_dir: %q\n", filepath.Join(s.directory, "data"))
+		config = fmt.Sprintf("store: {url: %q}\n", with.store)
 	}
-	if with.secure {
-		config += fmt.Sprintf("tls: {cert_file: %q, key_file: %q}\n", clusterFile("apiserver.crt"), clusterFile("apiserver.key"))
-		config += "auth: {enabled: true, cache_for: 1s}\n"
-	}
+	configFile := filepath.Join(s.directory, "config.yaml")
 	check(os.WriteFile(configFile, []byte(config), 0o600))
 
-	binary := map[string]string{podherd: *podherdBin, released: *releasedBin}[with.version]
-	command := exec.Command(binary, "serve", "--config", configFile, "--kubeconfig", with.kubeconfig,
+	command := exec.Command(*podherdBin, "serve", "--config", configFile, "--kubeconfig", with.kubeconfig,
 		"--listen", s.address, "--admin-listen", s.admin)
 	logFile := must(os.Create(filepath.Join(*work, fmt.Sprintf("podherd-%d.log", with.replica))))
 	defer logFile.Close()
 	command.Stderr = logFile
 	s.process = start(command)
-	poll(with.version+" to listen; see "+logFile.Name(), time.Millisecond, func() bool {
+	poll("podherd to listen; see "+logFile.Name(), time.Millisecond, func() bool {
 		connection, err := net.Dial("tcp", s.address)
 		return err == nil && connection.Close() == nil
 	})
@@ -101,21 +75,6 @@ func freeAddresses(count int) (addresses []string) {
 	return addresses
 }
 
-// askAdmin is whether a path of the admin port answers with 200.
-func (s *server) askAdmin(path string) bool {
-	response, err := (&http.Client{Timeout: *patience}).Get("http://" + s.admin + path)
-	if err != nil {
-		return false
-	}
-	defer response.Body.Close()
-	_, err = io.Copy(io.Discard, response.Body)
-	return err == nil && response.StatusCode == http.StatusOK
-}
-
-func (s *server) awaitReady() {
-	poll(s.version+" to be ready", 20*time.Millisecond, func() bool { return s.askAdmin("/ready") })
-}
-
 func (s *server) stop() {
 	s.cancel()
 	s.process.stop()
@@ -125,7 +84,6 @@ func (s *server) stop() {
 // task is what the benchmark reads of a podherd.v1.Task.
 type task struct {
 	name     string
-	key      string
 	state    uint64
 	exitCode int32
 	gone     bool
@@ -140,10 +98,9 @@ const (
 
 // Fields of podherd.v1.WatchTaskStatesResponse.
 const (
-	taskTag      = 2
-	syncedTag    = 5
-	resetTag     = 6
-	heartbeatTag = 7
+	taskTag   = 2
+	syncedTag = 5
+	resetTag  = 6
 )
 
 // ending is the exit code, if the task has the verdict that goes with it.
@@ -151,10 +108,22 @@ func (t task) ending() (code int32, ok bool) {
 	return t.exitCode, t.state == stateSucceeded && t.exitCode == 0 || t.state == stateFailed && t.exitCode != 0
 }
 
+// openWatch calls WatchTaskStates on a new connection, which lasts until the server is stopped.
+func (s *server) openWatch() grpc.ClientStream {
+	connection := must(grpc.NewClient(s.address, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy(),
+		// With a window that adapts, grpc-go answers nearly every message with a ping.
+		grpc.WithStaticStreamWindowSize(1<<20), grpc.WithStaticConnWindowSize(1<<20)))
+	context.AfterFunc(s.ctx, func() { connection.Close() })
+	stream := must(connection.NewStream(s.ctx, &grpc.StreamDesc{ServerStreams: true},
+		"/podherd.v1.PodLifecycleService/WatchTaskStates", grpc.ForceCodec(rawCodec{})))
+	check(stream.SendMsg(new([]byte)))
+	return stream
+}
+
 // subscribe watches all tasks, on a connection of its own. It returns the size of the snapshot once it
 // has synced, and passes each later change to handle.
 func (s *server) subscribe(handle func(task)) int {
-	stream := must(s.dial(ordinaryHost).open("WatchTaskStates", nil))
+	stream := s.openWatch()
 	synced := make(chan int, 1)
 	go func() {
 		snapshot, isLive := 0, false
@@ -193,8 +162,6 @@ func (s *server) mustSubscribe(tasks int, handle func(task)) {
 func readTask(message []byte) (t task) {
 	eachField(message, func(tag protowire.Number, body []byte, number uint64) {
 		switch tag {
-		case 5:
-			t.key = string(body)
 		case 4:
 			t.name = string(body)
 		case 7:

@@ -53,7 +53,7 @@ func (p process) settledCPU() float64 {
 	return used
 }
 
-// calm waits until it uses less than a fifth of a core, which leaves room for answering probes.
+// calm waits until it uses less than a fifth of a core.
 func (p process) calm() {
 	const window = 250 * time.Millisecond
 	poll("a contender to calm down", 0, func() bool {

@@ -9,7 +9,6 @@ import (
 	"net/http/httputil"
 	"net/url"
 	"strconv"
-	"time"
 
 	"google.golang.org/protobuf/encoding/protowire"
 	corev1 "k8s.io/api/core/v1"
@@ -17,64 +16,20 @@ import (
 	"k8s.io/client-go/rest"
 )
 
-// startReplayer makes up the list of pods, and their watch if one is given.
+// startReplayer makes up the list of pods, and their watch if one is given. All else goes to the real API server.
 func (c *cluster) startReplayer(count int, watch http.HandlerFunc) (server *http.Server, address string) {
-	return c.startProxy(c.replayPods(func() int { return count }, watch))
-}
-
-// route picks the handler of a request, or nil to leave it to the real API server.
-type route func(*http.Request) http.HandlerFunc
-
-func (c *cluster) replayPods(count func() int, watch http.HandlerFunc) route {
-	return func(r *http.Request) http.HandlerFunc {
-		switch {
-		case r.URL.Path != "/api/v1/pods":
-			return nil
-		case r.URL.Query().Has("watch"):
-			return watch
-		}
-		return func(w http.ResponseWriter, r *http.Request) {
-			w.Header().Set("Content-Type", runtime.ContentTypeProtobuf)
-			c.writePodList(w, count(), r.URL.Query())
-		}
-	}
-}
-
-// feed answers watches with the frames that are sent to it, and ends each at the time that it asks for.
-type feed chan []byte
-
-func (f feed) serve(w http.ResponseWriter, r *http.Request) {
-	w.Header().Set("Content-Type", runtime.ContentTypeProtobuf+";stream=watch")
-	timeout := time.After(time.Duration(must(strconv.Atoi(r.URL.Query().Get("timeoutSeconds")))) * time.Second)
-	for {
-		w.(http.Flusher).Flush()
-		select {
-		case frames := <-f:
-			w.Write(frames)
-		case <-timeout:
-			return
-		case <-r.Context().Done():
-			return
-		}
-	}
-}
-
-func (f feed) send(frames []byte) {
-	select {
-	case f <- frames:
-	case <-time.After(*patience):
-		log.Fatal("waited in vain for a watch to feed")
-	}
-}
-
-func (c *cluster) startProxy(pick route) (server *http.Server, address string) {
 	quiet := log.New(io.Discard, "", 0)
 	real := httputil.NewSingleHostReverseProxy(must(url.Parse(c.config.Host)))
 	real.Transport, real.FlushInterval, real.ErrorLog = must(rest.TransportFor(c.config)), -1, quiet
 	server = &http.Server{ErrorLog: quiet, Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if handle := pick(r); handle != nil {
-			handle(w, r)
-		} else {
+		isForPods, isWatch := r.URL.Path == "/api/v1/pods", r.URL.Query().Has("watch")
+		switch {
+		case isForPods && !isWatch:
+			w.Header().Set("Content-Type", runtime.ContentTypeProtobuf)
+			c.writePodList(w, count, r.URL.Query())
+		case isForPods && watch != nil:
+			watch(w, r)
+		default:
 			real.ServeHTTP(w, r)
 		}
 	})}

@@ -10,7 +10,6 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
 	"podherd.dev/benches/pods"
@@ -115,26 +114,4 @@ func (t trace) manifest(number int, at stage) *corev1.Pod {
 	pod.UID, pod.ManagedFields = "", nil
 	pod.DeletionTimestamp, pod.DeletionGracePeriodSeconds = nil, nil
 	return pod
-}
-
-// podEvent is an Event as a kubelet writes it. The serial number tells those of one pod apart.
-func podEvent(number, serial int, kind, reason, container, message string) *corev1.Event {
-	name, now := fmt.Sprintf("%s.%016x", podName(number), serial), metav1.Now()
-	subject := corev1.ObjectReference{APIVersion: "v1", Kind: "Pod", Namespace: namespace, Name: podName(number), UID: uid(number)}
-	if container != "" {
-		subject.FieldPath = "spec.containers{" + container + "}"
-	}
-	const written = `{"f:count":{},"f:firstTimestamp":{},"f:involvedObject":{},"f:lastTimestamp":{},"f:message":{},"f:reason":{},` +
-		`"f:reportingComponent":{},"f:reportingInstance":{},"f:source":{"f:component":{},"f:host":{}},"f:type":{}}`
-	return &corev1.Event{
-		ObjectMeta: metav1.ObjectMeta{
-			Namespace: namespace, Name: name, UID: uid(name), CreationTimestamp: now,
-			ManagedFields: []metav1.ManagedFieldsEntry{{
-				Manager: "kubelet", Operation: metav1.ManagedFieldsOperationUpdate, APIVersion: "v1", Time: &now,
-				FieldsType: "FieldsV1", FieldsV1: &metav1.FieldsV1{Raw: []byte(written)},
-			}},
-		},
-		InvolvedObject: subject, Type: kind, Reason: reason, Message: message, Count: 1, FirstTimestamp: now, LastTimestamp: now,
-		Source: corev1.EventSource{Component: "kubelet", Host: nodeName(number)}, ReportingController: "kubelet", ReportingInstance: nodeName(number),
-	}
 }
