@@ -20,7 +20,7 @@ from compare_watchers import compare
 from podherd.airflow import _errands, _fallback, _ledger, _watcher
 from support.airflow import new_task, update, workers_job
 from support.cluster import Namespace, container, exited, running, statuses, waiting
-from support.waiting import eventually
+from support.waiting import eventually, until_next_second
 
 REPOSITORY = Path(__file__).parents[3]
 SUCCESS = ("success", None)
@@ -220,8 +220,7 @@ def test_a_new_scheduler_adopts_what_runs_and_frees_what_finished_meanwhile(airf
 def test_adoption_takes_a_keys_newest_pod_and_frees_the_old_schedulers_slot(airflow, space):
     old = airflow.start_scheduler()
     ti, first = old.launch()
-    # Creation times have whole seconds.
-    time.sleep(1)
+    until_next_second()
     space.report(first, "Failed", {}, reason="OutOfcpu")
     second = old.next_pod([first])
     update(ti, state="running")

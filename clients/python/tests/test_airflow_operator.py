@@ -1,6 +1,5 @@
 """The real operator and trigger, podherd and API server. The tests play the kubelet."""
 
-import time
 from datetime import timedelta
 from unittest.mock import Mock
 
@@ -9,12 +8,15 @@ from airflow.exceptions import AirflowConfigException
 from airflow.providers.cncf.kubernetes.operators.job import KubernetesJobOperator
 from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator
 from airflow.providers.cncf.kubernetes.operators.spark_kubernetes import SparkKubernetesOperator
+from airflow.providers.cncf.kubernetes.utils.pod_manager import PodManager
 from airflow.providers.common.compat.sdk import DAG, AirflowException, AirflowFailException, AirflowSkipException
 from kubernetes import client
 
 from podherd import v1
 from podherd.airflow import PodFailed, PodherdKubernetesPodOperator, PodherdPodMixin, _follower, _operator, task_policy
 from podherd.airflow._cause import describe
+from podherd.airflow._follower import Follower
+from podherd.airflow._watched_pod import WatchedPod
 from support.cluster import as_json, exited, running, waiting
 from support.operators import Try, arguments
 from support.waiting import eventually
@@ -38,6 +40,23 @@ def configure(monkeypatch):
     return lambda key, value: monkeypatch.setenv(f"AIRFLOW__PODHERD__{key.upper()}", str(value))
 
 
+@pytest.fixture
+def spy(monkeypatch):
+    """Notes the calls of a method, and gives a function that waits for one whose arguments pass a test."""
+
+    def spy(owner, name):
+        calls, method = [], getattr(owner, name)
+
+        def noting(*args, **options):
+            calls.append(args)
+            return method(*args, **options)
+
+        monkeypatch.setattr(owner, name, noting)
+        return lambda is_it=lambda *_: True: eventually(f"a call of {name}", lambda: any(is_it(*c) for c in calls))
+
+    return spy
+
+
 def by_policy(**options):
     task_policy(task := KubernetesPodOperator(**options))
     return task
@@ -59,10 +78,11 @@ def test_a_success_is_one_and_its_pod_is_deleted(start, space):
 
 @pytest.mark.parametrize("kind", [PodherdKubernetesPodOperator, by_policy])
 @pytest.mark.parametrize("goes", [False, True])
-def test_a_preempted_pod_that_exits_0_fails_with_the_cause(start, space, kind, goes):
+def test_a_preempted_pod_that_exits_0_fails_with_the_cause(start, space, spy, kind, goes):
+    until_told = spy(Follower, "_note")
     attempt = start(kind, skip_on_exit_code=[0])
     pod = attempt.next_pod("base")
-    time.sleep(1)
+    until_told(lambda _, task: task.pod_name == pod and task.state == v1.TASK_STATE_RUNNING)
     space.preempt(pod)
     if goes and space.pod(pod):
         space.delete(pod)
@@ -88,14 +108,15 @@ def test_retries_are_for_the_infrastructure_and_counted_over_the_tasks_tries(sta
     assert (verdict.reason, verdict.exit_code, verdict.fault) == ("Error", 3, v1.FAULT_USER)
 
 
-def test_a_pod_that_its_node_refuses_is_retried_and_a_fixed_name_waits_to_be_free(start, space, configure):
+def test_a_pod_that_its_node_refuses_is_retried_and_a_fixed_name_waits_to_be_free(start, space, configure, spy):
+    until_waiting_for_the_name = spy(WatchedPod, "wait_until_gone")
     configure("infrastructure_retries", 2)
     attempt = start(name="fixed", random_name_suffix=False)
     space.report(attempt.next_pod(), "Failed", {}, reason="OutOfcpu")
     pod = attempt.next_pod("base")
     as_json(space.api.patch_namespaced_pod, pod, space.name, {"metadata": {"finalizers": ["example.com/hold"]}})
     space.preempt(pod)
-    time.sleep(3)
+    until_waiting_for_the_name(lambda watched: watched.uid == space.pod(pod)["metadata"]["uid"])
     assert not attempt.is_done()
     as_json(space.api.patch_namespaced_pod, pod, space.name, {"metadata": {"finalizers": None}})
     space.delete(pod)
@@ -120,7 +141,8 @@ def test_a_sidecar_is_stopped_and_its_exit_does_not_count(start, space, server):
     assert attempt.result() is None
 
 
-def test_an_unknown_container_is_given_up_on_except_under_the_policy(start, space, configure):
+def test_an_unknown_container_is_given_up_on_except_under_the_policy(start, space, configure, spy):
+    until_provider_waits = spy(PodManager, "await_pod_completion")
     configure("sidecar_timeout", 1)
     switched = start(by_policy, sidecars=["uploader"])
     waited_for = switched.next_pod("base", "uploader")
@@ -128,19 +150,20 @@ def test_an_unknown_container_is_given_up_on_except_under_the_policy(start, spac
     for pod in (waited_for, attempt.next_pod("base", "uploader")):
         space.report(pod, "Running", {"base": exited(0), "uploader": running()})
     assert attempt.result() is None
-    time.sleep(1)
+    until_provider_waits(lambda _, pod, *__: pod.metadata.name == waited_for)
     assert not space.is_deleted(waited_for)
     space.report(waited_for, "Failed", {"base": exited(0), "uploader": exited(1)})
     with pytest.raises(AirflowException, match="returned a failure"):
         switched.result()
 
 
-def test_under_the_policy_a_pod_that_goes_while_another_container_works_is_no_success(start, space, configure):
+def test_under_the_policy_a_pod_that_goes_while_another_container_works_is_no_success(start, space, configure, spy):
+    until_provider_waits = spy(PodManager, "await_pod_completion")
     configure("sidecar_timeout", 1)
     attempt = start(by_policy, sidecars=["uploader"])
     pod = attempt.next_pod("base", "uploader")
     space.report(pod, "Running", {"base": exited(0), "uploader": running()})
-    time.sleep(3)
+    until_provider_waits()
     space.delete(pod)
     with pytest.raises(AirflowException, match="uploader had not succeeded"):
         attempt.result()
@@ -155,13 +178,14 @@ def test_under_the_policy_only_a_sidecar_that_podherd_stopped_may_exit_with_an_e
     )
 
 
-def test_an_earlier_tries_pod_that_is_being_deleted_is_not_attached_to(start, space):
+def test_an_earlier_tries_pod_that_is_being_deleted_is_not_attached_to(start, space, spy):
+    until_watching = spy(PodherdPodMixin, "_watch")
     first = start()
     pod = first.next_pod("base")
     as_json(space.api.patch_namespaced_pod, pod, space.name, {"metadata": {"finalizers": ["example.com/hold"]}})
     space.delete(pod, grace=30)
-    second = start(ti={"run_id": first.run_id, "try_number": 2})
-    time.sleep(2)
+    second = start(name="second", ti={"run_id": first.run_id, "try_number": 2})
+    until_watching(lambda operator, found: operator.name == "second" and found.metadata.name == pod)
     space.finish(pod, 143)
     space.finish(second.next_pod("base"))
     assert (second.result(), verdict_of(first).reason) == (None, "Deleted")
@@ -237,13 +261,14 @@ def test_a_deferred_task_keeps_its_execution_timeout(space, server, configure):
     assert space.is_deleted(pod)
 
 
-def test_a_short_outage_loses_no_verdict(start, space, server):
+def test_a_short_outage_loses_no_verdict(start, space, server, spy):
+    until_health = spy(Follower, "_note_health")
     attempt = start()
     pod = attempt.next_pod("base")
     server.kill()
     as_json(space.api.patch_namespaced_pod, pod, space.name, {"metadata": {"finalizers": ["example.com/hold"]}})
     space.preempt(pod)
-    time.sleep(2)
+    until_health(lambda follower, problem, _: follower.name == pod and problem)
     server.start()
     assert verdict_of(attempt).reason == "Preempted"
 
@@ -309,7 +334,12 @@ def test_the_mixin_has_a_preempted_spark_application_submitted_again(space, serv
     definitions = client.ApiextensionsV1Api(space.api.api_client)
     metadata = {"name": f"{plural}.{group}", "annotations": {"api-approved.kubernetes.io": "unapproved"}}
     as_json(definitions.create_custom_resource_definition, {"metadata": metadata, "spec": spec})
-    time.sleep(2)
+
+    def is_established():
+        conditions = as_json(definitions.read_custom_resource_definition, metadata["name"])["status"]["conditions"]
+        return any(each["type"] == "Established" and each["status"] == "True" for each in conditions or [])
+
+    eventually("the new kind", is_established)
     objects, where = client.CustomObjectsApi(space.api.api_client), (group, "v1beta2", space.name, plural)
     seen = set()
 

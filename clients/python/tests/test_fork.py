@@ -10,7 +10,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from contextlib import aclosing, suppress
 
 import grpc
@@ -19,8 +18,8 @@ import pytest
 import podherd
 from podherd import Health, Synced, v1
 from podherd.v1.service_pb2_grpc import PodLifecycleServiceStub
-from support.clients import Recorder
-from support.waiting import PATIENCE, eventually
+from support.clients import Recorder, until_heartbeat
+from support.waiting import PATIENCE, eventually, until_sent_to
 
 
 def run(scenario, *args):
@@ -135,8 +134,7 @@ def test_children_use_grpc_while_the_parents_watch_reconnects(server, serve):
 def parent_of_a_silent_server(address, pid):
     watch = Recorder(podherd.Client(address).watch(namespaces=["empty"]))
     watch.until(Synced)
-    # Until a heartbeat has told their interval, the watch is patient for much longer.
-    time.sleep(1)
+    until_heartbeat()
     os.kill(int(pid), signal.SIGSTOP)
     eventually("the silence to show", lambda: in_child(os._exit, 0) or watch.of(Health))
     os.kill(int(pid), signal.SIGCONT)
@@ -176,8 +174,8 @@ def parent_that_stops_a_sidecar(address, pid):
     client = podherd.Client(address)
     client.get_server_info()
     os.kill(int(pid), signal.SIGSTOP)
-    steps = Recorder(client.shutdown_sidecar("empty", "absent"))
-    time.sleep(0.2)
+    with until_sent_to(address):
+        steps = Recorder(client.shutdown_sidecar("empty", "absent"))
 
     def wake_and_use():
         os.kill(int(pid), signal.SIGCONT)

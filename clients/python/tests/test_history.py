@@ -1,27 +1,27 @@
 """Both clients' filters and counts, against a real podherd and API server."""
 
-import time
 from datetime import datetime, timedelta, timezone
 
 import pytest
 
 import podherd
 from podherd import v1
-from support.waiting import eventually
+from support.waiting import eventually, until_next_second
 
 
 @pytest.fixture
 def night(client, space):
-    """Three tasks that end a second apart, and one that runs on. Gives the ended ones by name."""
+    """Three tasks that end in different seconds, and one that runs on. Gives the ended ones by name."""
     for name, team in {"good": "ads", "bad": "ads", "preempted": "search", "busy": "search"}.items():
         space.start(name, labels={"team": team})
-    space.finish("good")
-    time.sleep(1.1)
-    space.finish("bad", 2)
-    time.sleep(1.1)
-    space.preempt("preempted")
     eventually("the four tasks", lambda: len(list(client.list_tasks(namespaces=[space.name]))) == 4)
-    return {name: client.wait_for(name, namespace=space.name, timeout=90) for name in ("good", "bad", "preempted")}
+    endings = {"good": space.finish, "bad": lambda name: space.finish(name, 2), "preempted": space.preempt}
+    ended = {}
+    for name, end in endings.items():
+        until_next_second()
+        end(name)
+        ended[name] = client.wait_for(name, namespace=space.name, timeout=90)
+    return ended
 
 
 def test_tasks_are_filtered_and_ordered(client, space, night):

@@ -1,11 +1,10 @@
 """Both watches on Jobs through faults of a real podherd."""
 
 import signal
-import time
 
 import podherd
 from podherd import Health, JobAmended, JobEnded, JobRemoved, JobUpdated, Synced, v1
-from support.clients import Recorder
+from support.clients import Recorder, until_heartbeat
 from support.waiting import eventually
 
 MINE = {"owner": "me"}
@@ -60,8 +59,7 @@ def test_a_silent_server_is_noticed_and_the_watch_resumes_from_its_token(client,
     watch = Recorder(client.watch_jobs(namespaces=[space.name]))
     watch.until_job(JobUpdated, "untouched", lambda job: job.state == v1.TASK_STATE_RUNNING and job.pods.active)
     watch.until(Synced)
-    # Until a heartbeat has told their interval, the watch is patient for much longer.
-    time.sleep(1)
+    until_heartbeat()
     seen = len(watch.events)
 
     server.process.send_signal(signal.SIGSTOP)

@@ -8,7 +8,7 @@ import pytest
 
 import podherd
 from podherd import keys, v1
-from support.waiting import eventually
+from support.waiting import eventually, until_sent_to
 
 
 def warnings(caplog):
@@ -74,8 +74,8 @@ def test_a_reused_name_means_the_newest_job_and_a_uid_means_its_own(client, serv
     jobs.delete("nightly")
     new = jobs.create("nightly")
     with ThreadPoolExecutor() as pool:
-        waiting = pool.submit(client.wait_for_job, "nightly", namespace=space.name, timeout=90)
-        time.sleep(0.2)
+        with until_sent_to(server.address):
+            waiting = pool.submit(client.wait_for_job, "nightly", namespace=space.name, timeout=90)
         server.process.send_signal(signal.SIGCONT)
         assert client.wait_for_job("nightly", namespace=space.name, uid=old).state == v1.TASK_STATE_FAILED
         jobs.finish("nightly")
@@ -89,8 +89,8 @@ def test_a_job_that_podherd_has_yet_to_see_is_waited_for(client, server, space, 
     uid = jobs.create("new")
     name = {"uid": uid} if named_by == "uid" else {"name": "new", "namespace": space.name}
     with ThreadPoolExecutor() as pool:
-        waiting = pool.submit(client.wait_for_job, **name, timeout=90)
-        time.sleep(0.2)
+        with until_sent_to(server.address):
+            waiting = pool.submit(client.wait_for_job, **name, timeout=90)
         server.process.send_signal(signal.SIGCONT)
         jobs.finish("new")
         assert waiting.result().uid == uid

@@ -6,13 +6,12 @@ import signal
 import sqlite3
 import subprocess
 import sys
-import time
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 import podherd
 from podherd import Amended, Ended, Health, Removed, Synced, Updated, v1
-from support.clients import BlockingAio, Recorder
+from support.clients import BlockingAio, Recorder, until_heartbeat
 from support.waiting import PATIENCE, eventually
 
 MINE = {"owner": "me"}
@@ -65,8 +64,7 @@ def test_a_silent_server_is_noticed_and_the_watch_resumes_from_its_token(client,
     watch.until_task(Updated, "ends", lambda task: task.state == v1.TASK_STATE_RUNNING)
     watch.until(Synced)
     seen = len(watch.events)
-    # Until a heartbeat has told their interval, the watch is patient for much longer.
-    time.sleep(1)
+    until_heartbeat()
 
     server.process.send_signal(signal.SIGSTOP)
     eventually("the silence to show", lambda: any("heartbeats stopped" in e.problem for e in watch.of(Health)))
@@ -138,8 +136,7 @@ def test_one_connection_is_replaced_after_silence_and_its_watches_end_with_the_c
     for watch in watches:
         watch.until(Synced)
     [silent] = connections_to(server)
-    # Until a heartbeat has told their interval, a watch is patient for much longer.
-    time.sleep(1)
+    until_heartbeat(len(watches))
 
     server.process.send_signal(signal.SIGSTOP)
     for watch in watches:

@@ -3,8 +3,10 @@
 import asyncio
 import inspect
 import threading
+from unittest.mock import patch
 
 import podherd
+from podherd._tracker import Tracker
 from support.waiting import eventually
 
 
@@ -32,6 +34,20 @@ class BlockingAio:
 
         while (item := self._run(step())) is not None:
             yield item
+
+
+def until_heartbeat(watches=1):
+    """Waits until that many watches have had a heartbeat. Before one tells the interval, a watch waits much longer."""
+    heard, received = set(), Tracker.received
+
+    def spy(tracker, message):
+        events = received(tracker, message)
+        if message.HasField("heartbeat"):
+            heard.add(id(tracker))
+        return events
+
+    with patch.object(Tracker, "received", spy):
+        eventually("a heartbeat", lambda: len(heard) >= watches)
 
 
 class Recorder:
