@@ -3,7 +3,7 @@
 use std::{fs::File, io::Read, path::Path};
 
 use anyhow::{Context, anyhow, ensure};
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
+use encoding_rs::{Encoding, UTF_8};
 
 /// Deeper than any Kubernetes object, and far from the stack's limit.
 const MAX_YAML_DEPTH: usize = 64;
@@ -20,15 +20,17 @@ pub fn read_text(path: &Path, max_mib: u64) -> anyhow::Result<String> {
     decode(&bytes)
 }
 
+/// Reads a token, a key or a certificate. An error names the file.
+pub fn read_credential(path: &Path) -> anyhow::Result<String> {
+    read_text(path, 1).with_context(|| path.display().to_string())
+}
+
 fn decode(bytes: &[u8]) -> anyhow::Result<String> {
-    // JSON and YAML begin with an ASCII character, whose zero byte gives UTF-16 away.
-    let (encoding, mark_length) = Encoding::for_bom(bytes).unwrap_or(match bytes {
-        [0, 1..=255, ..] => (UTF_16BE, 0),
-        [1..=255, 0, ..] => (UTF_16LE, 0),
-        _ => (UTF_8, 0),
-    });
+    let (encoding, mark_length) = Encoding::for_bom(bytes).unwrap_or((UTF_8, 0));
     let bytes = &bytes[mark_length..];
     let (text, is_damaged) = encoding.decode_without_bom_handling(bytes);
+    // No text has a zero byte, but UTF-16 that is read as UTF-8 has many.
+    ensure!(!text.contains('\0'), "it has a zero byte, as UTF-16 with no byte-order mark does; save the file as UTF-8");
     if is_damaged {
         let line = text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default().matches('\n').count() + 1;
         return Err(anyhow!("line {line} is not valid {}; save the file as UTF-8", encoding.name()));

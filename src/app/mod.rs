@@ -1,8 +1,7 @@
 //! The composition root: reads the whole configuration, and gives each module its part.
 
 pub mod config;
-mod doctor;
-pub mod log;
+pub mod logging;
 mod serve;
 mod start;
 mod store;

@@ -15,7 +15,7 @@ use crate::{
     logs::{LogReader, PendingTails, TailKeeper},
     lookup::{Lookup, MissingKeys, Searcher},
     runner::{Handles, Ingestion, Options, Stats, View},
-    server::{self, Cluster, Guard, Readiness},
+    server::{self, Cluster, Doctor, Guard, Readiness, Setup},
     sidecar::{Catalog, Sidecars},
     task::Rules,
 };
@@ -186,7 +186,7 @@ impl Shared<'_> {
         let lookup = Lookup::new(handles.view(), api_of_its_own());
         Cluster {
             logs: LogReader::new(handles.view(), api_of_its_own(), pending_tails),
-            doctor: super::doctor::doctor(config, &handles.view(), api_of_its_own()),
+            doctor: doctor(config, &handles.view(), api_of_its_own()),
             searcher: Searcher::new(handles.view()),
             view: handles.view(),
             killer: Killer::new(handles.view(), api.clone(), handles.pod_writer(), Lookup::new(handles.view(), api)),
@@ -202,7 +202,7 @@ impl Shared<'_> {
         let (clients, address, lifecycle) = match self.upstream {
             Upstream::Configured => {
                 let (clients, address) =
-                    cluster::connect_both(cluster.kubeconfig.as_deref(), cluster.context.as_deref()).await?;
+                    cluster::connect(cluster.kubeconfig.as_deref(), cluster.context.as_deref()).await?;
                 (clients, address, self.lifecycle.with_own_thread("ingestion".into()).context("cannot start a thread")?)
             }
             // All of it runs on the caller's runtime, whose clock may be a simulated one.
@@ -224,4 +224,18 @@ impl Shared<'_> {
         };
         Ok((api(clients.for_requests), Ingestion { api: api(clients.for_informers), lifecycle }))
     }
+}
+
+/// Notes what the configuration switches on, for `Diagnose` to check.
+fn doctor(config: &Config, view: &View, api: Api) -> Doctor {
+    let setup = Setup {
+        namespaces: view.namespaces().into(),
+        lease_namespace: config.leases.namespace.as_ref().map_or(api.default_namespace(), |it| &it.0).into(),
+        auth: config.auth.enabled,
+        read_only: config.read_only,
+        features: config.features,
+        cleanup: view.rules().deletes_pods(),
+        auto_sidecars: config.sidecars.is_auto(),
+    };
+    Doctor { api, setup }
 }

@@ -5,20 +5,19 @@ use std::{path::PathBuf, sync::Arc};
 use anyhow::{Context, ensure};
 
 use super::{
-    job_view,
     output::{Output, printable},
-    task_view,
+    views,
 };
 use crate::{
     app::config::{self, Config},
-    explain::{self, Object},
+    explain::{self, InputObject},
     input,
 };
 
 const MAX_FILE_MIB: u64 = 256;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ExplainArgs {
     /// Pods, lists or recorded watches, with their Events and Jobs, as JSON or YAML; - is standard input
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
@@ -29,7 +28,7 @@ pub struct Args {
     output: Output,
 }
 
-pub fn run(args: &Args) -> anyhow::Result<()> {
+pub fn run(args: &ExplainArgs) -> anyhow::Result<()> {
     let rules = Arc::new(Config::load(args.config.as_deref())?.rules()?);
     let decoder = config::decoder(&rules);
     let mut items = Vec::new();
@@ -38,15 +37,15 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         let text = input::read_text(path, MAX_FILE_MIB).with_context(|| name.clone())?;
         for item in explain::parse(&text, &decoder).with_context(|| name.clone())? {
             match &item.object {
-                Object::Skipped(note) => eprintln!("{}", printable(&format!("skipped in {name}, {note}"))),
+                InputObject::Skipped(note) => eprintln!("{}", printable(&format!("skipped in {name}, {note}"))),
                 _ => items.push(item),
             }
         }
     }
     // A Job that can't create a pod has none, and is explained only in text.
-    let has_job = items.iter().any(|item| matches!(item.object, Object::Job(_))) && !args.output.is_json();
+    let has_job = items.iter().any(|item| matches!(item.object, InputObject::Job(_))) && !args.output.is_json();
     ensure!(
-        has_job || items.iter().any(|item| matches!(item.object, Object::Pod(_))),
+        has_job || items.iter().any(|item| matches!(item.object, InputObject::Pod(_))),
         "the input has no pod that can be read; try: kubectl get pod NAME -o yaml | podherd explain -"
     );
 
@@ -54,12 +53,12 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     for (index, explained) in explanation.tasks.iter().enumerate() {
         if let Some(task) = &explained.task {
             let gap = if index == 0 { "" } else { "\n" };
-            args.output.print(task, || format!("{gap}{}", task_view::details(task, &explained.events)))?;
+            args.output.print(task, || format!("{gap}{}", views::task_details(task, &explained.events)))?;
         }
     }
     // Scripts read each line of JSON as a task.
     for job in explanation.jobs.iter().filter(|_| !args.output.is_json()) {
-        args.output.print(job, || format!("\n{}", job_view::details(job, &[])))?;
+        args.output.print(job, || format!("\n{}", views::job_details(job, &[])))?;
     }
     for pod in &explanation.other_pods {
         let name = format!("{}/{}", pod.meta.namespace, pod.meta.name);

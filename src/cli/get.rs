@@ -7,10 +7,9 @@ use tonic::Code;
 use super::{
     connection::{Client, Connection},
     filters::{Filters, warn_if_incomplete},
-    job_view,
     output::{self, Output, WideOutput, table},
-    target::{Named, Target, get_task_or_history},
-    task_view,
+    target::{Named, TargetArgs, get_task_or_history},
+    views,
 };
 use crate::api::{self, *};
 
@@ -25,9 +24,9 @@ const TASKS_OF_A_JOB: i32 = 20;
   podherd get -n etl cronjob/nightly    lists its runs
   podherd get node/node-7               lists the tasks on it
   podherd get job/                      lists all Jobs")]
-pub struct Args {
+pub struct GetArgs {
     #[command(flatten)]
-    target: Target,
+    target: TargetArgs,
     /// List only the newest N tasks
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     limit: Option<u32>,
@@ -39,7 +38,7 @@ pub struct Args {
     connection: Connection,
 }
 
-pub async fn run(mut args: Args) -> anyhow::Result<()> {
+pub async fn run(mut args: GetArgs) -> anyhow::Result<()> {
     let has_named_namespace = args.target.namespace.is_some();
     args.target.default_namespace(&args.connection)?;
     let named = args.target.read(&args.connection.cluster)?;
@@ -77,7 +76,7 @@ async fn show_task(client: &mut Client, request: GetTaskRequest, output: Output)
         Code::NotFound => tonic::Status::not_found(format!("{}{hint}", status.message())),
         _ => status,
     })?;
-    output.print(&found, || found.task.iter().map(|task| task_view::details(task, &found.events)).collect())
+    output.print(&found, || found.task.iter().map(|task| views::task_details(task, &found.events)).collect())
 }
 
 async fn show_job(client: &mut Client, request: GetJobRequest, output: Output) -> anyhow::Result<()> {
@@ -85,7 +84,7 @@ async fn show_job(client: &mut Client, request: GetJobRequest, output: Output) -
     let Some(job) = found.job.as_ref().filter(|_| !output.is_json()) else { return output.print(&found, String::new) };
     // They are an extra, so a caller who may not list them still gets the Job.
     let tasks = newest_tasks_of(client, job, TASKS_OF_A_JOB).await.unwrap_or_default();
-    output::print(&job_view::details(job, &tasks))
+    output::print(&views::job_details(job, &tasks))
 }
 
 pub async fn newest_tasks_of(client: &mut Client, job: &Job, count: i32) -> Result<Vec<Task>, tonic::Status> {
@@ -103,8 +102,8 @@ pub async fn newest_tasks_of(client: &mut Client, job: &Job, count: i32) -> Resu
 }
 
 /// Returns how many there were.
-async fn list_tasks(client: &mut Client, args: &Args) -> anyhow::Result<usize> {
-    let Args { target, filters, output, connection, limit } = args;
+async fn list_tasks(client: &mut Client, args: &GetArgs) -> anyhow::Result<usize> {
+    let GetArgs { target, filters, output, connection, limit } = args;
     let mut request = filters.request(&connection.cluster, target.namespace.as_ref(), target.profile.as_ref());
     request.newest_first = filters.has_period() || limit.is_some();
     let mut left = limit.map_or(usize::MAX, |limit| limit as usize);
@@ -115,7 +114,7 @@ async fn list_tasks(client: &mut Client, args: &Args) -> anyhow::Result<usize> {
         for task in page.tasks.iter().take(left) {
             output.plain().print(task, String::new)?;
             if !output.plain().is_json() {
-                rows.push(task_view::row(task, Timestamp::now()));
+                rows.push(views::task_row(task, Timestamp::now()));
             }
         }
         warn_if_incomplete(page.complete_since.filter(|_| page.next_page_token.is_empty()));
@@ -129,13 +128,13 @@ async fn list_tasks(client: &mut Client, args: &Args) -> anyhow::Result<usize> {
     if !request.newest_first {
         rows.sort();
     }
-    print_table(task_view::COLUMNS, task_view::NARROW_COLUMNS, rows, *output)?;
+    print_table(views::TASK_COLUMNS, views::TASK_NARROW_COLUMNS, rows, *output)?;
     Ok(listed)
 }
 
 /// The server has few filters for Jobs, which are few and all in its memory. The others are applied here.
-async fn list_jobs(client: &mut Client, cron_job: String, args: &Args) -> anyhow::Result<usize> {
-    let Args { target, filters, output, connection, limit } = args;
+async fn list_jobs(client: &mut Client, cron_job: String, args: &GetArgs) -> anyhow::Result<usize> {
+    let GetArgs { target, filters, output, connection, limit } = args;
     ensure!(filters.nodes.is_empty(), "--node is for tasks, since a Job's pods can be on many");
     let mut request = ListJobsRequest {
         cluster: connection.cluster.clone(),
@@ -159,8 +158,8 @@ async fn list_jobs(client: &mut Client, cron_job: String, args: &Args) -> anyhow
     for job in &jobs {
         output.plain().print(job, String::new)?;
     }
-    let rows = jobs.iter().map(|job| job_view::row(job, Timestamp::now())).collect();
-    print_table(job_view::COLUMNS, job_view::NARROW_COLUMNS, rows, *output)?;
+    let rows = jobs.iter().map(|job| views::job_row(job, Timestamp::now())).collect();
+    print_table(views::JOB_COLUMNS, views::JOB_NARROW_COLUMNS, rows, *output)?;
     Ok(jobs.len())
 }
 

@@ -7,14 +7,14 @@ use super::{
 use crate::api::{ClusterInfo, GetServerInfoRequest, GetServerInfoResponse};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct InfoArgs {
     #[command(flatten)]
     connection: Connection,
     #[command(flatten)]
     output: Output,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<()> {
+pub async fn run(args: InfoArgs) -> anyhow::Result<()> {
     let request = GetServerInfoRequest { cluster: args.connection.cluster.clone() };
     let info = args.connection.open().await?.get_server_info(request).await?.into_inner();
     args.output.print(&info, || describe(&info))

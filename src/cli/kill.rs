@@ -7,10 +7,9 @@ use clap::ArgGroup;
 
 use super::{
     connection::Connection,
-    job_view,
     output::{Output, printable},
-    target::{Named, Target},
-    task_view,
+    target::{Named, TargetArgs},
+    views,
 };
 use crate::{
     api::{self, *},
@@ -19,9 +18,9 @@ use crate::{
 
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("task").args(["pod_name", "uid", "key"]).required(true).multiple(true)))]
-pub struct Args {
+pub struct KillArgs {
     #[command(flatten)]
-    target: Target,
+    target: TargetArgs,
     /// The time from SIGTERM to SIGKILL, such as 10s [default: the pod's own]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     grace_period: Option<Duration>,
@@ -34,9 +33,9 @@ pub struct Args {
     output: Output,
 }
 
-pub async fn run(mut args: Args) -> anyhow::Result<()> {
+pub async fn run(mut args: KillArgs) -> anyhow::Result<()> {
     args.target.default_namespace(&args.connection)?;
-    let Args { target, grace_period, reason, connection, output } = args;
+    let KillArgs { target, grace_period, reason, connection, output } = args;
     match target.read(&connection.cluster)? {
         Named::Task(GetTaskRequest { cluster, namespace, uid, key, pod_name, profile }) => {
             let grace_period = grace_period.map(api::duration);
@@ -45,13 +44,13 @@ pub async fn run(mut args: Args) -> anyhow::Result<()> {
             if !killed.warning.is_empty() {
                 eprintln!("podherd: {}", printable(&killed.warning));
             }
-            output.print(&killed, || killed.task.iter().map(|task| task_view::details(task, &[])).collect())
+            output.print(&killed, || killed.task.iter().map(|task| views::task_details(task, &[])).collect())
         }
         Named::Job(GetJobRequest { cluster, namespace, name, uid }) => {
             ensure!(grace_period.is_none(), "--grace-period is for a pod; the pods of a Job each get their own");
             let request = KillJobRequest { cluster, namespace, name, uid, reason };
             let killed = connection.open().await?.kill_job(request).await?.into_inner();
-            output.print(&killed, || killed.job.iter().map(|job| job_view::details(job, &[])).collect())
+            output.print(&killed, || killed.job.iter().map(|job| views::job_details(job, &[])).collect())
         }
         other => Err(other.not_one()),
     }

@@ -9,15 +9,15 @@ use super::{
     connection::{Client, Connection},
     get::newest_tasks_of,
     output::{self, printable},
-    target::{Named, Target, get_task_or_history},
+    target::{Named, TargetArgs, get_task_or_history},
 };
 use crate::api::*;
 
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("task").args(["pod_name", "uid", "key"]).required(true).multiple(true)))]
-pub struct Args {
+pub struct LogsArgs {
     #[command(flatten)]
-    target: Target,
+    target: TargetArgs,
     /// The container [default: the one that decided, or else the main one]
     #[arg(short, long, value_name = "NAME", default_value = "", hide_default_value = true)]
     container: String,
@@ -34,7 +34,7 @@ pub struct Args {
     connection: Connection,
 }
 
-pub async fn run(mut args: Args) -> anyhow::Result<()> {
+pub async fn run(mut args: LogsArgs) -> anyhow::Result<()> {
     args.target.default_namespace(&args.connection)?;
     anyhow::ensure!(
         !args.raw || !std::io::stdout().is_terminal(),

@@ -1,25 +1,22 @@
 //! The command line.
 
-mod completion;
 mod connection;
 mod doctor;
 mod drain;
+mod exit;
 mod explain;
 mod filters;
 mod get;
 mod info;
-mod job_view;
 mod kill;
 mod logs;
-mod outliers;
 mod output;
-mod plugin;
-mod redact;
 mod report;
 mod serve;
+mod shell;
 mod sidecar;
 mod target;
-mod task_view;
+mod views;
 mod wait;
 mod watch;
 
@@ -27,30 +24,31 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
 use tokio::runtime::{self, Runtime};
-use tonic_types::StatusExt;
+
+use self::exit::{ExitWith, describe, error_reason, failure_line};
 
 /// Pod-lifecycle handling for batch schedulers on Kubernetes, behind gRPC.
 #[derive(Parser)]
 #[command(version)]
 enum Command {
     /// Run the server
-    Serve(Box<serve::Args>),
+    Serve(Box<serve::ServeArgs>),
     /// Say what happened to the pods in files, with no cluster or server
-    Explain(explain::Args),
+    Explain(explain::ExplainArgs),
     /// Follow task states
-    Watch(watch::Args),
+    Watch(watch::WatchArgs),
     /// Show one task or Job, or list them
-    Get(Box<get::Args>),
+    Get(Box<get::GetArgs>),
     /// Wait for the verdict of a task or a Job, and exit 0 only on success
-    Wait(wait::Args),
+    Wait(wait::WaitArgs),
     /// Print a task's log, also after its pod is gone
-    Logs(logs::Args),
+    Logs(logs::LogsArgs),
     /// Count failures, by reason, node, label and more
-    Report(Box<report::Args>),
+    Report(Box<report::ReportArgs>),
     /// Cancel a task or a Job
-    Kill(kill::Args),
+    Kill(kill::KillArgs),
     /// Stop the sidecars that keep a finished pod alive
-    ShutdownSidecar(sidecar::Args),
+    ShutdownSidecar(sidecar::SidecarArgs),
     /// Cordon a node and empty it, or join its drain
     Drain(drain::DrainArgs),
     /// List drains, and what holds each
@@ -58,11 +56,11 @@ enum Command {
     /// Lift podherd's cordons, and wait for the nodes to be healthy
     Resume(drain::ResumeArgs),
     /// Describe a server
-    Info(info::Args),
+    Info(info::InfoArgs),
     /// Check the connection, permissions, the store and running tasks' sidecars
-    Doctor(doctor::Args),
+    Doctor(doctor::DoctorArgs),
     /// Print a shell's completion script
-    Completion(completion::Args),
+    Completion(shell::CompletionArgs),
 }
 
 impl Command {
@@ -82,19 +80,19 @@ impl Command {
             Self::Resume(args) => drain::resume(args).await,
             Self::Info(args) => info::run(args).await,
             Self::Doctor(args) => doctor::run(args).await,
-            Self::Completion(args) => completion::run(&args, Self::command()),
+            Self::Completion(args) => shell::print_completion(&args, Self::command()),
         }
     }
 
     fn from_arguments() -> Result<Self, clap::Error> {
-        let mut command = if plugin::is_plugin() { plugin::rename(Self::command()) } else { Self::command() };
+        let mut command = if shell::is_plugin() { shell::rename_as_plugin(Self::command()) } else { Self::command() };
         let mut matches = command.try_get_matches_from_mut(std::env::args_os())?;
         Self::from_arg_matches_mut(&mut matches).map_err(|error| error.format(&mut command))
     }
 }
 
 pub fn main() -> ExitCode {
-    let command = Command::from_arguments().unwrap_or_else(|error| redact::in_usage_error(error).exit());
+    let command = Command::from_arguments().unwrap_or_else(|error| exit::hide_passwords_in_usage(error).exit());
     let runtime = match command {
         Command::Serve(_) => {
             // One caller can keep one thread busy, so there are at least two. Each takes memory of its own.
@@ -130,34 +128,4 @@ pub fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
-}
-
-/// A failure whose line the command has written itself, and its exit status.
-#[derive(Debug, thiserror::Error)]
-#[error("the command failed")]
-struct ExitWith(u8);
-
-fn failure_line(error: &anyhow::Error) -> String {
-    format!("podherd: {}", output::printable(&redact::passwords(&describe(error))))
-}
-
-fn describe(error: &anyhow::Error) -> String {
-    match error.downcast_ref::<tonic::Status>() {
-        Some(status) if status.code() == tonic::Code::Unimplemented && status.message().is_empty() => {
-            "the server lacks this call; is it an older podherd, or no podherd at all? (Unimplemented)".into()
-        }
-        Some(status) if status.code() == tonic::Code::Unauthenticated => {
-            format!(
-                "{} (Unauthenticated); a token from --token-file or PODHERD_TOKEN_FILE wins over a context's",
-                status.message()
-            )
-        }
-        Some(status) => format!("{} ({:?})", status.message(), status.code()),
-        None => format!("{error:#}"),
-    }
-}
-
-/// The stable reason of the server's error.
-fn error_reason(status: &tonic::Status) -> String {
-    status.get_details_error_info().map(|info| info.reason).unwrap_or_default()
 }

@@ -15,7 +15,7 @@ use tabwriter::TabWriter;
 use crate::api;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-enum Format {
+enum OutputFormat {
     Text,
     /// proto3 JSON, one message a line
     Json,
@@ -25,12 +25,12 @@ enum Format {
 pub struct Output {
     /// How to print
     #[arg(short = 'o', long = "output", value_name = "FORMAT", default_value = "text", help_heading = None)]
-    format: Format,
+    format: OutputFormat,
 }
 
 impl Output {
     pub fn is_json(self) -> bool {
-        self.format == Format::Json
+        self.format == OutputFormat::Json
     }
 
     /// Prints `message` as a line of JSON, or else what `text` gives.
@@ -62,7 +62,7 @@ impl WideOutput {
     }
 
     pub fn plain(self) -> Output {
-        Output { format: if self.format == TableFormat::Json { Format::Json } else { Format::Text } }
+        Output { format: if self.format == TableFormat::Json { OutputFormat::Json } else { OutputFormat::Text } }
     }
 }
 

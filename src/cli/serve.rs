@@ -5,18 +5,18 @@ use std::{net::SocketAddr, path::PathBuf};
 use anyhow::ensure;
 use tracing_subscriber::filter::Targets;
 
-use super::{ExitWith, failure_line};
+use super::exit::{ExitWith, failure_line};
 use crate::{
     app::{
         self,
         config::{ClusterConfig, Config, LogFormat},
-        log,
+        logging,
     },
     model::Namespace,
 };
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ServeArgs {
     /// Where to serve gRPC [default: 127.0.0.1:50051]
     #[arg(long, value_name = "ADDR", value_parser = parse_address)]
     listen: Option<SocketAddr>,
@@ -59,10 +59,10 @@ pub struct Args {
     log_level: Targets,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<()> {
+pub async fn run(args: ServeArgs) -> anyhow::Result<()> {
     let levels = args.log_level.clone();
     let config = args.into_config()?;
-    let log = log::start(config.log_format, levels)?;
+    let log = logging::start(config.log_format, levels)?;
     if let Err(error) = app::serve(config).await {
         // Through the log, so that it is the last line and an unread standard error can't hold up the exit.
         log.write_line(&failure_line(&error));
@@ -71,7 +71,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-impl Args {
+impl ServeArgs {
     fn into_config(self) -> anyhow::Result<Config> {
         let mut config = Config::load(self.config.as_deref())?;
         config.listen = self.listen.or(config.listen);

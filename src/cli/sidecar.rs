@@ -1,14 +1,14 @@
 //! `podherd shutdown-sidecar`.
 
 use super::{
-    ExitWith,
     connection::Connection,
+    exit::ExitWith,
     output::{self, Output, printable},
 };
 use crate::api::{ShutdownSidecarRequest, ShutdownSidecarResponse};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct SidecarArgs {
     /// The pod's name
     #[arg(value_name = "POD")]
     pod_name: String,
@@ -30,8 +30,8 @@ pub struct Args {
     output: Output,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<()> {
-    let Args { pod_name, namespace, uid, containers, dry_run, connection, output } = args;
+pub async fn run(args: SidecarArgs) -> anyhow::Result<()> {
+    let SidecarArgs { pod_name, namespace, uid, containers, dry_run, connection, output } = args;
     let Some(namespace) = connection.namespace(namespace, false)? else {
         eprintln!("podherd: name the pod's namespace with --namespace");
         return Err(ExitWith(2).into());

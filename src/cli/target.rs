@@ -7,7 +7,7 @@ use super::connection::{Client, Connection};
 use crate::api::{GetJobRequest, GetTaskRequest, GetTaskResponse, ListTasksRequest};
 
 #[derive(clap::Args)]
-pub struct Target {
+pub struct TargetArgs {
     /// A pod's name, or job/NAME
     #[arg(value_name = "POD")]
     pub pod_name: Option<String>,
@@ -40,7 +40,7 @@ pub enum Named {
     Nothing,
 }
 
-impl Target {
+impl TargetArgs {
     /// Takes the context's namespace where none is named. A node's tasks are in any.
     pub fn default_namespace(&mut self, connection: &Connection) -> anyhow::Result<()> {
         let is_all = self.all_namespaces || matches!(self.read(""), Ok(Named::Node(_)));

@@ -6,12 +6,11 @@ use clap::ArgGroup;
 use tonic::{Code, Status};
 
 use super::{
-    ExitWith,
-    connection::{Client, Connection, breaks::cause_of_break},
-    job_view,
+    connection::{Client, Connection, cause_of_break},
+    exit::ExitWith,
     output::{Output, printable},
-    target::{Named, Target, get_task_or_history},
-    task_view,
+    target::{Named, TargetArgs, get_task_or_history},
+    views,
     watch::is_passing,
 };
 use crate::{
@@ -23,7 +22,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// So that a very short `--timeout` still gets a verdict that is already there.
 const MIN_LOOKUP_TIME: Duration = Duration::from_secs(2);
 const WRONG_USAGE: u8 = 2;
-/// As `timeout` exits.
+/// The status that the `timeout` command gives.
 const TIMED_OUT: u8 = 124;
 
 #[derive(clap::Args)]
@@ -39,9 +38,9 @@ const TIMED_OUT: u8 = 124;
     6  it was no longer needed
   124  --timeout passed first"
 )]
-pub struct Args {
+pub struct WaitArgs {
     #[command(flatten)]
-    target: Target,
+    target: TargetArgs,
     /// Give up after this long, such as 2h [default: never]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     timeout: Option<Duration>,
@@ -51,7 +50,7 @@ pub struct Args {
     output: Output,
 }
 
-pub async fn run(mut args: Args) -> anyhow::Result<()> {
+pub async fn run(mut args: WaitArgs) -> anyhow::Result<()> {
     args.target.default_namespace(&args.connection)?;
     let named = args.target.read(&args.connection.cluster).and_then(Named::one).map_err(|error| {
         eprintln!("podherd: {}", printable(&error.to_string()));
@@ -76,13 +75,13 @@ pub async fn run(mut args: Args) -> anyhow::Result<()> {
     let has_timed_out = waited.is_err();
     waited.unwrap_or(Ok(()))?;
     let printed = match &waiter.latest {
-        Awaited::Task(task) => args.output.print(&**task, || task_view::details(task, &[])),
-        Awaited::Job(job) => args.output.print(&**job, || job_view::details(job, &[])),
+        Awaited::Task(task) => args.output.print(&**task, || views::task_details(task, &[])),
+        Awaited::Job(job) => args.output.print(&**job, || views::job_details(job, &[])),
     };
     if has_timed_out {
         eprintln!("podherd: there is no verdict after {}", friendly(args.timeout.unwrap_or_default()));
     }
-    // The verdict comes before any trouble with printing, since a closed pipe counts as a success.
+    // A failed verdict has to win over an error in printing, since a closed pipe exits 0.
     match waiter.latest.state_and_fault() {
         _ if has_timed_out => Err(ExitWith(TIMED_OUT).into()),
         (TaskState::Succeeded, _) => printed,
@@ -151,7 +150,7 @@ impl Waiter {
             };
             match watched {
                 Ok(()) => said_broken = false,
-                // A token that expired under the stream may have a successor in its file.
+                // The token may have expired while the stream ran, and its file may hold a new one.
                 Err(status) if is_passing(&status) || status.code() == Code::Unauthenticated && !said_broken => {
                     if !std::mem::replace(&mut said_broken, true) {
                         eprintln!("podherd: {}; reconnecting", printable(cause_of_break(&status)));

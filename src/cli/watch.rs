@@ -5,14 +5,14 @@ use std::time::Duration;
 use tonic::Code;
 
 use super::{
-    connection::{Connection, breaks::cause_of_break},
+    connection::{Connection, cause_of_break},
     output::{self, Output, printable},
-    task_view,
+    views,
 };
 use crate::api::{watch_task_states_response::Event, *};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct WatchArgs {
     /// Only this namespace; may be repeated [default: the context's, or else all]
     #[arg(short, long = "namespace", value_name = "NAME")]
     namespaces: Vec<String>,
@@ -40,7 +40,7 @@ pub struct Args {
     output: Output,
 }
 
-pub async fn run(mut args: Args) -> anyhow::Result<()> {
+pub async fn run(mut args: WatchArgs) -> anyhow::Result<()> {
     if args.namespaces.is_empty() {
         args.namespaces.extend(args.connection.namespace(None, args.all_namespaces)?);
     }
@@ -65,7 +65,7 @@ pub async fn run(mut args: Args) -> anyhow::Result<()> {
                 continue;
             }
             Ok(None) => "the server ended the stream".into(),
-            // A token that expired under the stream may have a successor in its file.
+            // The token may have expired while the stream ran, and its file may hold a new one.
             Err(status) if is_passing(&status) || status.code() == Code::Unauthenticated => {
                 cause_of_break(&status).to_owned()
             }
@@ -110,7 +110,7 @@ impl WatchView {
     fn line(&mut self, event: &Event) -> String {
         let line = match event {
             Event::Task(task) => {
-                let [namespace, pod, state, reason, exit_code, ..] = task_view::row(task, jiff::Timestamp::now());
+                let [namespace, pod, state, reason, exit_code, ..] = views::task_row(task, jiff::Timestamp::now());
                 let exit_code = if exit_code.is_empty() { exit_code } else { format!(", exit {exit_code}") };
                 let deleted = if task.pod_deleted { ", pod deleted" } else { "" };
                 format!("{state:<12} {namespace}/{pod}  {reason}{exit_code}{deleted}")

@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{
     Api, ApiError, Freshness,
-    watch::{Watch, WatchEnd},
+    watching::{WatchEnd, WatchRequest},
     wire::Kind,
 };
 use crate::model::{Update, Version};
@@ -41,7 +41,7 @@ pub struct Informer<K> {
     kind: PhantomData<K>,
 }
 
-enum State {
+enum InformerState {
     /// Needs a list. The changes after `replay_from` are passed on before it, as far as the API server has them.
     Listing { freshness: Freshness, replay_from: Option<Version> },
     /// Reads the changes that piled up during a break.
@@ -50,8 +50,9 @@ enum State {
     Watching { position: Version, has_stalled: bool },
 }
 
-impl State {
-    /// Only a cold start has nothing that a stale list could turn back or declare lost.
+impl InformerState {
+    /// Lists consistently. A list from the API server's cache can be stale, and would turn known tasks back or
+    /// declare them lost, so only a cold start uses one.
     const COLD_START: Self = Self::Listing { freshness: Freshness::Cached, replay_from: None };
 
     fn relist(replay_from: Option<Version>) -> Self {
@@ -82,20 +83,20 @@ impl<K: Kind> Informer<K> {
     /// before the first list, as far as the API server remembers.
     pub async fn run(self, resume_from: Option<Version>, mut sink: impl FnMut(Vec<Update<K>>)) {
         let mut state = match resume_from {
-            Some(version) if version.0.is_empty() => State::relist(None),
-            Some(version) => State::relist(Some(version)),
-            None => State::COLD_START,
+            Some(version) if version.0.is_empty() => InformerState::relist(None),
+            Some(version) => InformerState::relist(Some(version)),
+            None => InformerState::COLD_START,
         };
         let mut delays = BACKOFF.build();
         loop {
             let began = Instant::now();
-            let was_watching = matches!(state, State::Watching { .. });
+            let was_watching = matches!(state, InformerState::Watching { .. });
             let outcome = self.step(&mut state, &mut sink).await;
             if was_watching && began.elapsed() >= QUIET_PERIOD {
                 delays = BACKOFF.build();
             }
             match outcome {
-                Ok(next @ State::Watching { .. }) => state = next,
+                Ok(next @ InformerState::Watching { .. }) => state = next,
                 Ok(next) => {
                     state = next;
                     sleep(delays.next().unwrap_or_default()).await;
@@ -127,22 +128,26 @@ impl<K: Kind> Informer<K> {
     }
 
     /// Does what `state` calls for, and returns the next. Progress is kept in `state`, so that a failure loses none.
-    async fn step(&self, state: &mut State, sink: &mut impl FnMut(Vec<Update<K>>)) -> Result<State, ApiError> {
+    async fn step(
+        &self,
+        state: &mut InformerState,
+        sink: &mut impl FnMut(Vec<Update<K>>),
+    ) -> Result<InformerState, ApiError> {
         match state {
-            State::Listing { freshness, replay_from } => self.list(*freshness, replay_from, sink).await,
-            State::CatchingUp { position, broke_at } => self.catch_up(position, *broke_at, sink).await,
-            State::Watching { position, has_stalled } => self.follow(position, *has_stalled, sink).await,
+            InformerState::Listing { freshness, replay_from } => self.list(*freshness, replay_from, sink).await,
+            InformerState::CatchingUp { position, broke_at } => self.catch_up(position, *broke_at, sink).await,
+            InformerState::Watching { position, has_stalled } => self.follow(position, *has_stalled, sink).await,
         }
     }
 
-    /// Runs one watch. A watch from a version that has yet to come is accepted and stays silent, so one that follows
-    /// a silent watch has its position checked meanwhile.
+    /// Runs one watch. After a restore of etcd, `position` can be ahead of the API server, which accepts such a watch
+    /// and sends nothing. So if the last watch brought nothing, the two versions are compared while this one runs.
     async fn follow(
         &self,
         position: &mut Version,
         has_stalled: bool,
         sink: &mut impl FnMut(Vec<Update<K>>),
-    ) -> Result<State, ApiError> {
+    ) -> Result<InformerState, ApiError> {
         let (before, watch) = (position.clone(), self.watch(self.watch_timeout, None));
         let is_in_future = async {
             // Where this request fails, the watch says whether the API server is out of reach.
@@ -157,10 +162,10 @@ impl<K: Kind> Informer<K> {
         let position = position.clone();
         let next = match end {
             Some(WatchEnd::TimedOut | WatchEnd::ReachedUntil) => {
-                return Ok(State::Watching { has_stalled: position == before, position });
+                return Ok(InformerState::Watching { has_stalled: position == before, position });
             }
-            Some(WatchEnd::ClosedEarly) => State::CatchingUp { position, broke_at: Instant::now() },
-            None => State::relist(None),
+            Some(WatchEnd::ClosedEarly) => InformerState::CatchingUp { position, broke_at: Instant::now() },
+            None => InformerState::relist(None),
         };
         sink(vec![Update::Interrupted]);
         Ok(next)
@@ -171,7 +176,7 @@ impl<K: Kind> Informer<K> {
         freshness: Freshness,
         replay_from: &mut Option<Version>,
         sink: &mut impl FnMut(Vec<Update<K>>),
-    ) -> Result<State, ApiError> {
+    ) -> Result<InformerState, ApiError> {
         let listing = self.api.list::<K>(self.namespace.as_deref(), K::FILTER, freshness, K::is_wanted).await?;
         if let Some(position) = replay_from
             && !has_gone_backward::<K>(position, &listing.version)
@@ -182,7 +187,7 @@ impl<K: Kind> Informer<K> {
         }
         let position = listing.version.clone();
         sink(vec![Update::Listed(listing), Update::Reached(position.clone())]);
-        Ok(State::watch_from(&position))
+        Ok(InformerState::watch_from(&position))
     }
 
     /// Passes on as much of what happened between `position` and a list as the API server still has.
@@ -219,22 +224,22 @@ impl<K: Kind> Informer<K> {
         position: &mut Version,
         broke_at: Instant,
         sink: &mut impl FnMut(Vec<Update<K>>),
-    ) -> Result<State, ApiError> {
+    ) -> Result<InformerState, ApiError> {
         let present = self.api.current_version::<K>(self.namespace.as_deref()).await?;
         if has_gone_backward::<K>(position, &present) {
-            return Ok(State::relist(None));
+            return Ok(InformerState::relist(None));
         }
         let was_long = broke_at.elapsed() >= self.watch_timeout.saturating_mul(LONG_BREAK_TIMEOUTS);
         self.read_backlog(position, &present, None, sink).await?;
         if was_long {
-            return Ok(State::relist(Some(position.clone())));
+            return Ok(InformerState::relist(Some(position.clone())));
         }
         sink(vec![Update::CaughtUp]);
-        Ok(State::watch_from(position))
+        Ok(InformerState::watch_from(position))
     }
 
-    /// Passes on the changes up to `until`. That version counts every kind's changes, so this kind's may never reach
-    /// it. The backlog then ends with a quiet watch, though not before the change `known_change` has come.
+    /// Passes on the changes up to `until`. All kinds share one sequence of versions, so this kind may have no change
+    /// that late. A watch that brings nothing then ends the backlog, but only once `known_change` has arrived.
     async fn read_backlog(
         &self,
         position: &mut Version,
@@ -260,9 +265,9 @@ impl<K: Kind> Informer<K> {
         }
     }
 
-    fn watch<'a>(&'a self, timeout: Duration, until: Option<&'a Version>) -> Watch<'a, K> {
+    fn watch<'a>(&'a self, timeout: Duration, until: Option<&'a Version>) -> WatchRequest<'a, K> {
         let namespace = self.namespace.as_deref();
-        Watch { api: &self.api, namespace, timeout, patience: self.watch_timeout, until, kind: PhantomData }
+        WatchRequest { api: &self.api, namespace, timeout, patience: self.watch_timeout, until, kind: PhantomData }
     }
 }
 

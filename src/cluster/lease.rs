@@ -18,7 +18,7 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Api, ApiError, api::unless_absent};
+use super::{Api, ApiError, requests::unless_absent};
 
 #[derive(Clone)]
 pub struct Leases {

@@ -1,39 +1,32 @@
 //! All traffic with the API server.
 
-mod api;
 mod connect;
 mod context;
-mod error;
-mod events;
-mod evict;
 mod informer;
-mod install;
-mod jobs;
 mod lease;
-mod list;
-mod logs;
-mod manifest;
-mod nodes;
-mod pods;
+mod listing;
+mod login;
+mod mutations;
 mod rate;
-mod renewal;
+mod reads;
+mod requests;
 mod review;
 mod socket;
 mod tunnel;
-mod watch;
+mod watching;
 pub mod wire;
 
 pub use self::{
-    api::Api,
-    connect::{ConnectError, connect, connect_both},
-    context::{ContextError, KubeContext, Login},
-    events::{Severity, Subject},
+    connect::connect,
+    context::KubeContext,
     informer::Informer,
     lease::{LeaseGuard, Leases},
-    list::Freshness,
-    logs::{LogOptions, LogStream},
-    rate::Requester,
-    renewal::Clients,
+    listing::Freshness,
+    login::{Clients, ContextError, Login},
+    mutations::{Severity, Subject},
+    rate::{Requester, TokenBucket},
+    reads::{LogOptions, LogStream},
+    requests::Api,
     review::{Right, User},
 };
 pub use crate::model::{ApiError, Refusal};

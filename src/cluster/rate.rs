@@ -40,22 +40,47 @@ impl Requester {
     }
 }
 
-/// Spaces requests evenly, after a burst of two seconds' worth.
-pub struct RateLimit {
+/// Allows a burst of two seconds' worth, and then spaces what follows evenly.
+pub struct TokenBucket {
     per_second: u32,
-    horizons: Mutex<Horizons>,
+    /// When all the tokens that were taken will have come back.
+    full_at: Instant,
 }
 
-/// When the requests admitted so far would all have been sent, with no burst.
-struct Horizons {
-    of_all: Instant,
-    by_requester: HashMap<Requester, Instant>,
+impl TokenBucket {
+    pub fn new(per_second: u32) -> Self {
+        Self { per_second: per_second.max(1), full_at: Instant::now() }
+    }
+
+    /// How long it is until there is a token.
+    pub fn delay(&self) -> Duration {
+        (self.full_at_after_one_more() - Instant::now()).saturating_sub(BURST)
+    }
+
+    /// Takes a token, even one that has yet to come.
+    pub fn take(&mut self) {
+        self.full_at = self.full_at_after_one_more();
+    }
+
+    fn is_full(&self) -> bool {
+        self.full_at <= Instant::now()
+    }
+
+    fn full_at_after_one_more(&self) -> Instant {
+        Instant::now().max(self.full_at) + Duration::from_secs(1) / self.per_second
+    }
+}
+
+/// Makes requests wait for their turn, and refuses those that would wait too long.
+pub struct RateLimit {
+    per_second: u32,
+    of_all: Mutex<TokenBucket>,
+    by_requester: Mutex<HashMap<Requester, TokenBucket>>,
 }
 
 impl RateLimit {
     pub fn new(per_second: u32) -> Self {
-        let horizons = Horizons { of_all: Instant::now(), by_requester: HashMap::new() };
-        Self { per_second: per_second.max(1), horizons: Mutex::new(horizons) }
+        Self { per_second, of_all: TokenBucket::new(per_second).into(), by_requester: Mutex::default() }
     }
 
     pub async fn admit(&self) -> Result<(), ApiError> {
@@ -65,31 +90,28 @@ impl RateLimit {
             wait(self.reserve_share(requester)?).await;
         }
         if !requester.is_some_and(|requester| requester.is_urgent) {
-            let delay = reserve(&mut self.horizons.lock().of_all, self.per_second)?;
+            let delay = reserve(&mut self.of_all.lock())?;
             wait(delay).await;
         }
         Ok(())
     }
 
     fn reserve_share(&self, requester: &Requester) -> Result<Duration, ApiError> {
-        let now = Instant::now();
-        let by_requester = &mut self.horizons.lock().by_requester;
-        if by_requester.len() >= MANY_CALLERS {
-            by_requester.retain(|_, horizon| *horizon > now);
+        let mut buckets = self.by_requester.lock();
+        if buckets.len() >= MANY_CALLERS {
+            buckets.retain(|_, bucket| !bucket.is_full());
         }
-        reserve(by_requester.entry(requester.clone()).or_insert(now), self.per_second.div_ceil(2))
+        reserve(buckets.entry(requester.clone()).or_insert_with(|| TokenBucket::new(self.per_second.div_ceil(2))))
     }
 }
 
-/// Takes the next place before `horizon`, and returns how long that is from now.
-fn reserve(horizon: &mut Instant, per_second: u32) -> Result<Duration, ApiError> {
-    let now = Instant::now();
-    let next = now.max(*horizon) + Duration::from_secs(1) / per_second;
-    let delay = (next - now).saturating_sub(BURST);
+/// Takes the next token, and returns how long to wait for it.
+fn reserve(bucket: &mut TokenBucket) -> Result<Duration, ApiError> {
+    let delay = bucket.delay();
     if delay > MAX_WAIT {
-        return Err(ApiError::RateLimited { per_second });
+        return Err(ApiError::RateLimited { per_second: bucket.per_second });
     }
-    *horizon = next;
+    bucket.take();
     Ok(delay)
 }
 

@@ -1,9 +1,8 @@
 //! Reading what kubectl prints: JSON or YAML; objects, lists or watch events; one or many.
 
 use anyhow::{Context, anyhow, bail};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-use super::spelling;
 use crate::{
     cluster::wire::{Decoder, Encoded, Kind},
     input,
@@ -13,7 +12,7 @@ use crate::{
 const WHAT_TO_PASS: &str = "pass what `kubectl get pod,events -o yaml` or `-o json` prints";
 
 #[derive(Clone, Debug)]
-pub enum Object {
+pub enum InputObject {
     Pod(Box<Pod>),
     Event(Event),
     Node(Node),
@@ -24,23 +23,23 @@ pub enum Object {
 }
 
 #[derive(Clone, Debug)]
-pub struct Item {
-    pub object: Object,
+pub struct InputItem {
+    pub object: InputObject,
     pub is_deleted: bool,
-    /// It is a watch event in a file that also has pods, so its place among them means something.
+    /// Whether its order among the pods matters, as it does for a watch event in a file that also has pods.
     pub is_ordered: bool,
 }
 
 /// Every object of the text, in order.
-pub fn parse(text: &str, decoder: &Decoder) -> anyhow::Result<Vec<Item>> {
-    let mut reader = Reader { decoder, items: Vec::new() };
+pub fn parse(text: &str, decoder: &Decoder) -> anyhow::Result<Vec<InputItem>> {
+    let mut reader = DocumentReader { decoder, items: Vec::new() };
     for (index, mut document) in split(text)?.into_iter().enumerate() {
-        spelling::restore_field_names(&mut document);
-        let place = Place { name: format!("document {}", index + 1), list_kind: None, event_type: None };
+        restore_field_names(&mut document);
+        let place = Location { name: format!("document {}", index + 1), list_kind: None, event_type: None };
         reader.read(&document, &place)?;
     }
     let mut items = reader.items;
-    if !items.iter().any(|item| matches!(item.object, Object::Pod(_))) {
+    if !items.iter().any(|item| matches!(item.object, InputObject::Pod(_))) {
         for item in &mut items {
             item.is_ordered = item.is_deleted;
         }
@@ -65,7 +64,7 @@ fn split(text: &str) -> anyhow::Result<Vec<Value>> {
 }
 
 /// Where in the input a value stands.
-struct Place<'a> {
+struct Location<'a> {
     /// Such as "document 2: item 5".
     name: String,
     /// The items of a typed list leave out their kind, which the list then gives.
@@ -74,19 +73,19 @@ struct Place<'a> {
     event_type: Option<&'a str>,
 }
 
-struct Reader<'a> {
+struct DocumentReader<'a> {
     decoder: &'a Decoder,
-    items: Vec<Item>,
+    items: Vec<InputItem>,
 }
 
-impl Reader<'_> {
-    fn read(&mut self, value: &Value, place: &Place<'_>) -> anyhow::Result<()> {
+impl DocumentReader<'_> {
+    fn read(&mut self, value: &Value, place: &Location<'_>) -> anyhow::Result<()> {
         let kind = value["kind"].as_str().filter(|kind| !kind.is_empty()).or(place.list_kind);
         if let Some(values) = value.as_array().or(value["items"].as_array()) {
             let list_kind = kind.and_then(|kind| kind.strip_suffix("List")).filter(|kind| !kind.is_empty());
             for (index, value) in values.iter().enumerate() {
                 let name = format!("{}: item {}", place.name, index + 1);
-                self.read(value, &Place { name, list_kind, event_type: place.event_type })?;
+                self.read(value, &Location { name, list_kind, event_type: place.event_type })?;
             }
             return Ok(());
         }
@@ -96,12 +95,15 @@ impl Reader<'_> {
             (None | Some("WatchEvent"), Some("BOOKMARK")) => return Ok(()),
             (None | Some("WatchEvent"), Some("ERROR")) => {
                 let message = &value["object"]["message"];
-                Object::Skipped(format!("{}: the watch broke here, so versions may be missing: {message}", place.name))
+                InputObject::Skipped(format!(
+                    "{}: the watch broke here, so versions may be missing: {message}",
+                    place.name
+                ))
             }
             (None | Some("WatchEvent"), Some(event_type @ ("ADDED" | "MODIFIED" | "DELETED")))
                 if value["object"].is_object() =>
             {
-                let inner = Place { name: place.name.clone(), list_kind: None, event_type: Some(event_type) };
+                let inner = Location { name: place.name.clone(), list_kind: None, event_type: Some(event_type) };
                 return self.read(&value["object"], &inner);
             }
             (Some(kind), _) => self.read_object(kind, value, place).with_context(|| place.name.clone())?,
@@ -113,13 +115,13 @@ impl Reader<'_> {
             (None, _) => bail!("{}: it is not a Kubernetes object or watch event; {WHAT_TO_PASS}", place.name),
         };
         let is_deleted = place.event_type == Some("DELETED");
-        self.items.push(Item { object, is_deleted, is_ordered: place.event_type.is_some() });
+        self.items.push(InputItem { object, is_deleted, is_ordered: place.event_type.is_some() });
         Ok(())
     }
 
-    fn read_object(&self, kind: &str, value: &Value, place: &Place<'_>) -> anyhow::Result<Object> {
+    fn read_object(&self, kind: &str, value: &Value, place: &Location<'_>) -> anyhow::Result<InputObject> {
         let name = value["metadata"]["name"].as_str().unwrap_or_default();
-        let skipped = |why: &str| Object::Skipped(format!("{}: {kind} {name:?}: {why}", place.name));
+        let skipped = |why: &str| InputObject::Skipped(format!("{}: {kind} {name:?}: {why}", place.name));
         Ok(match kind {
             "Pod" => {
                 let pod: Pod = self.decode(value)?;
@@ -128,14 +130,14 @@ impl Reader<'_> {
                 }
                 match missing_from_pod(&pod, value) {
                     Some(problem) => skipped(&format!("{problem}; {WHAT_TO_PASS}")),
-                    None => Object::Pod(pod.into()),
+                    None => InputObject::Pod(pod.into()),
                 }
             }
-            "Event" => Object::Event(self.read_event(value)?),
-            "Node" => Object::Node(self.decode(value)?),
-            "Service" => Object::Service(self.decode(value)?),
+            "Event" => InputObject::Event(self.read_event(value)?),
+            "Node" => InputObject::Node(self.decode(value)?),
+            "Service" => InputObject::Service(self.decode(value)?),
             "Job" if value["apiVersion"].as_str().is_none_or(|version| version == "batch/v1") => {
-                Object::Job(Box::new(self.decode(value)?))
+                InputObject::Job(Box::new(self.decode(value)?))
             }
             _ => skipped("only the kinds Pod, Event, Node, Service and batch/v1 Job bear on a verdict"),
         })
@@ -161,7 +163,7 @@ impl Reader<'_> {
     fn decode<K: Kind>(&self, value: &Value) -> anyhow::Result<K> {
         let json = serde_json::value::to_raw_value(value)?;
         let mut object: K = self.decoder.decode(&Encoded::json(&json)).map_err(|error| {
-            // The position is one in the copy above, which nobody has seen.
+            // The error's line and column refer to the JSON that was made above, not to the user's file.
             let error = error.to_string();
             let problem = error.rsplit_once(" at line ").map_or(&*error, |(problem, _)| problem);
             anyhow!("{} is not valid among {}: {problem}", value["metadata"]["name"], K::PLURAL)
@@ -191,4 +193,49 @@ fn missing_from_pod(pod: &Pod, value: &Value) -> Option<String> {
         }
     }
     None
+}
+
+/// Fields whose keys are the user's own, or that are not read.
+const OPAQUE: [&str; 8] =
+    ["labels", "annotations", "selector", "limits", "requests", "nodeSelector", "managedFields", "data"];
+
+/// Rewrites `snake_case` and `PascalCase` keys as Kubernetes spells them. Client libraries write those, as the Python
+/// client's `to_dict()` does, and left alone they would read as absent.
+fn restore_field_names(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(restore_field_names),
+        Value::Object(fields) => {
+            let mut restored = Map::new();
+            for (key, mut field) in std::mem::take(fields) {
+                let key = kubernetes_spelling(&key);
+                if !OPAQUE.contains(&key.as_str()) {
+                    restore_field_names(&mut field);
+                }
+                // Of two spellings of one field, the one with a value counts.
+                if !field.is_null() || !restored.contains_key(&key) {
+                    restored.insert(key, field);
+                }
+            }
+            *fields = restored;
+        }
+        _ => {}
+    }
+}
+
+fn kubernetes_spelling(key: &str) -> String {
+    let mut name = String::with_capacity(key.len());
+    for word in key.split('_').filter(|word| !word.is_empty()) {
+        let mut letters = word.chars();
+        let first = letters.next().unwrap_or_default();
+        name.push(if name.is_empty() { first.to_ascii_lowercase() } else { first.to_ascii_uppercase() });
+        name.extend(letters);
+    }
+    match name.as_str() {
+        "podIp" => "podIP".into(),
+        "podIps" => "podIPs".into(),
+        "providerId" => "providerID".into(),
+        "uID" => "uid".into(),
+        "iP" => "ip".into(),
+        _ => name,
+    }
 }

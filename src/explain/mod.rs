@@ -1,7 +1,6 @@
 //! Verdicts for recorded pods, by the same engine that a server runs.
 
 mod documents;
-mod spelling;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -10,7 +9,7 @@ use std::{
 
 use jiff::Timestamp;
 
-pub use self::documents::{Item, Object, parse};
+pub use self::documents::{InputItem, InputObject, parse};
 use crate::{
     api::{self, GetTaskResponse, PodEvent},
     engine::{Effect, Engine, Watched},
@@ -42,18 +41,18 @@ impl Replay {
     }
 
     /// Plays one item, and returns what it changed.
-    pub fn play(&mut self, item: Item) -> Vec<Change> {
+    pub fn play(&mut self, item: InputItem) -> Vec<Change> {
         match item.object {
-            Object::Pod(pod) => {
+            InputObject::Pod(pod) => {
                 self.now = self.now.max(latest_time(&pod));
                 self.apply(*pod, item.is_deleted)
             }
-            // An Event that expired is evidence all the same.
-            Object::Event(event) => self.apply(event, false),
-            Object::Node(node) => self.apply(node, item.is_deleted),
-            Object::Service(service) => self.apply(service, item.is_deleted),
-            Object::Job(job) => self.apply(*job, item.is_deleted),
-            Object::Skipped(_) => Vec::new(),
+            // An Event still counts as evidence after the API server has expired it.
+            InputObject::Event(event) => self.apply(event, false),
+            InputObject::Node(node) => self.apply(node, item.is_deleted),
+            InputObject::Service(service) => self.apply(service, item.is_deleted),
+            InputObject::Job(job) => self.apply(*job, item.is_deleted),
+            InputObject::Skipped(_) => Vec::new(),
         }
     }
 
@@ -72,30 +71,32 @@ fn published(effects: Vec<Effect>) -> Vec<Change> {
     effects.into_iter().filter_map(Effect::into_published).collect()
 }
 
-pub fn explain(rules: Arc<Rules>, mut items: Vec<Item>) -> Explanation {
-    // As at a cold start, whatever has no place in a pod's watch is known before the first verdict. So is an Event
-    // about a stop, which says nothing until its container exits, and which a recording can have too late.
+pub fn explain(rules: Arc<Rules>, mut items: Vec<InputItem>) -> Explanation {
+    // Pods, and the watch events recorded among them, keep their order and are played last. All else is played first,
+    // as a server lists it before its first verdict. That includes Events about a container's stop: a recording can
+    // have them after the exit that they explain, and they do no harm before it.
     items.sort_by_key(|item| match &item.object {
-        Object::Pod(_) => true,
-        Object::Event(event) if task::is_about_a_stop(event) => false,
+        InputObject::Pod(_) => true,
+        InputObject::Event(event) if task::is_about_a_stop(event) => false,
         _ => item.is_ordered,
     });
     let namespaces: HashMap<Uid, Text> = items
         .iter()
         .filter_map(|item| match &item.object {
-            Object::Pod(pod) => Some((pod.meta.uid.clone(), pod.meta.namespace.clone())),
+            InputObject::Pod(pod) => Some((pod.meta.uid.clone(), pod.meta.namespace.clone())),
             _ => None,
         })
         .collect();
     let mut last_versions = HashMap::new();
     for item in &mut items {
-        if let Object::Pod(pod) = &item.object {
+        if let InputObject::Pod(pod) = &item.object {
             last_versions.insert(pod.meta.uid.clone(), item);
         }
     }
     for item in last_versions.into_values().filter(|item| !item.is_ordered) {
-        // Without event types, a removal shows only as a version that nothing holds back any more.
-        item.is_deleted = matches!(&item.object, Object::Pod(pod)
+        // A recording without event types has no DELETED. A pod counts as deleted if its last version has a grace period
+        // of zero and no finalizer.
+        item.is_deleted = matches!(&item.object, InputObject::Pod(pod)
             if pod.finalizers.is_empty() && pod.deletion.is_some_and(|deletion| deletion.grace_period.is_zero()));
     }
 

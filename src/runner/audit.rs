@@ -4,9 +4,12 @@ use compact_str::ToCompactString;
 
 use crate::{
     cache::Delta,
-    model::{Pod, SPARK_APP_LABEL, State},
+    model::{Pod, SPARK_APP_LABEL, State, shorten},
     task::{Kind, Snapshot},
 };
+
+/// The log's queue counts lines, so a pod must not be able to make one long.
+const MAX_FIELD_BYTES: usize = 1024;
 
 pub fn pod_event(cluster: &str, delta: &Delta<Pod>, task: &Snapshot) {
     let pod = delta.object();
@@ -22,9 +25,9 @@ pub fn pod_event(cluster: &str, delta: &Delta<Pod>, task: &Snapshot) {
         namespace = &*task.namespace,
         pod = &*task.name,
         uid = &*task.uid,
-        key = &*task.key,
+        key = &*shorten(&task.key, MAX_FIELD_BYTES),
         phase = pod.phase.as_str(),
-        containers = container_states(pod),
+        containers = &*shorten(&container_states(pod), MAX_FIELD_BYTES),
         application_id = pod.meta.labels.get(SPARK_APP_LABEL),
         state = task.state.label(),
         error = failure(task),
@@ -37,7 +40,11 @@ fn failure(task: &Snapshot) -> Option<String> {
         return None;
     }
     let task = task.task_without_labels();
-    task.state().is_failure(task.fault()).then(|| format!("{}: {}", task.reason, task.message))
+    task.state().is_failure(task.fault()).then(|| cause(&task.reason, &task.message))
+}
+
+fn cause(reason: &str, message: &str) -> String {
+    shorten(&format!("{reason}: {message}"), MAX_FIELD_BYTES).into_owned()
 }
 
 /// A verdict has a line of its own, since it can come between its pod's events or after the last.
@@ -55,7 +62,7 @@ fn task_verdict(cluster: &str, task: &Snapshot) {
         namespace = &*task.namespace,
         pod = &*task.name,
         uid = &*task.uid,
-        key = &*task.key,
+        key = &*shorten(&task.key, MAX_FIELD_BYTES),
         state = task.state.label(),
         error = failure(task),
         "verdict"
@@ -71,7 +78,7 @@ fn job_verdict(cluster: &str, job: &Snapshot) {
         job = job.name,
         uid = job.uid,
         state = job.state().label(),
-        error = job.state().is_failure(job.fault()).then(|| format!("{}: {}", job.reason, job.message)),
+        error = job.state().is_failure(job.fault()).then(|| cause(&job.reason, &job.message)),
         "job"
     );
 }

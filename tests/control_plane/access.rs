@@ -101,6 +101,7 @@ async fn each_call_needs_a_token_and_every_right_that_kubectl_would() {
     let mut server = Podherd::start(&cluster, AUTH).await;
     let client = server.client().await;
 
+    let mut tokens = Vec::new();
     for (what, is_cluster_wide, rights) in [
         ("watch", false, &["watch pods"][..]),
         ("list", false, &["list pods"]),
@@ -141,7 +142,7 @@ async fn each_call_needs_a_token_and_every_right_that_kubectl_would() {
         })
         .await
         .unwrap();
-        assert!(!server.log().contains(&token));
+        tokens.push(token);
     }
 
     // Who joins a drain needs the rights for the options that it has already.
@@ -157,6 +158,8 @@ async fn each_call_needs_a_token_and_every_right_that_kubectl_would() {
 
     let audited = server.logged(|line| line["call"] == "KillTask" && line["refused"].is_null()).await;
     assert!(audited["caller"].as_str().unwrap().starts_with(&format!("system:serviceaccount:{namespace}:")));
+    let log = server.stop_and_read_log().await;
+    assert!(!tokens.iter().any(|token| log.contains(token)));
 }
 
 #[tokio::test]
@@ -347,7 +350,7 @@ async fn tls_names_callers_by_certificate_and_follows_a_rotation() {
     fs::copy(file("stranger.key"), file("server.key")).unwrap();
     eventually("a warning", async || {
         assert_eq!(run("info", &certificate).await, "", "half a rotation changes nothing");
-        server.log().contains("keeping the old TLS certificates").then_some(())
+        server.log_so_far().contains("keeping the old TLS certificates").then_some(())
     })
     .await;
     for name in ["server", "client"] {

@@ -124,10 +124,6 @@ async fn assert_sees_an_ending(cluster: &Cluster, namespace: &str, watcher: &mut
     assert_eq!(watcher.verdict(&name).await.state(), TaskState::Succeeded);
 }
 
-fn has_logged(server: &Podherd, text: &str) -> bool {
-    server.log().contains(text)
-}
-
 /// The cases share one control plane, as starting it takes longest.
 #[tokio::test]
 async fn client_certificates_are_renewed() {
@@ -160,11 +156,13 @@ async fn one_that_is_replaced_in_time_is_never_refused(cluster: &Cluster, author
     let server = it.serve(&namespace).await;
     it.install(&authority.issue(LONG));
     let mut watcher = Watcher::synced(&server, in_namespace(&namespace)).await;
+    // The first certificate runs out.
     sleep(SHORT + Duration::from_secs(3)).await;
 
     assert_sees_an_ending(cluster, &namespace, &mut watcher).await;
-    assert!(has_logged(&server, "renewed the client certificate"), "{:?}", it.source);
-    assert!(!has_logged(&server, "does not accept"), "{:?}", it.source);
+    let log = server.stop_and_read_log().await;
+    assert!(log.contains("renewed the client certificate"), "{:?}", it.source);
+    assert!(!log.contains("does not accept"), "{:?}", it.source);
 }
 
 async fn one_that_has_expired_is_admitted_until_it_is_replaced(
@@ -209,12 +207,12 @@ async fn a_refusal_renews_within_the_first_context(cluster: &Cluster, authority:
 
 async fn a_plugin_that_fails_once_leaves_nobody_anonymous(authority: &Authority, mut it: Credentials) {
     it.install(&authority.issue(LONG));
-    // The second run is the one whose certificate kube uses.
-    let script = r#"echo >>"$0.runs"; [ $(wc -l <"$0.runs") != 2 ] && cat "$0""#;
+    // The third run is the one whose certificate kube uses.
+    let script = r#"echo >>"$0.runs"; [ $(wc -l <"$0.runs") != 3 ] && cat "$0""#;
     it.config["users"][0]["user"] = plugin(script, &it.directory.path().join("answer"));
     it.save();
     let server = it.serve("default").await.ready().await;
-    assert!(has_logged(&server, "system:anonymous"));
+    server.until_logged("system:anonymous").await;
 }
 
 #[tokio::test]
@@ -258,6 +256,7 @@ async fn a_failing_plugins_output_reaches_no_log() {
         let kubeconfig = Cluster::shared().await.edited_kubeconfig(|_, user| *user = plugin(script, Path::new("sh")));
         let mut server = Podherd::launch(kubeconfig.path(), "", &[]);
         assert_eq!(server.exit_status().await.code(), Some(1));
-        assert!(has_logged(&server, "the plug-in") && !has_logged(&server, "s3cret"), "{}", server.log());
+        let log = server.log();
+        assert!(log.contains("the plug-in") && !log.contains("s3cret"), "{log}");
     }
 }

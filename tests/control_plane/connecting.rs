@@ -62,8 +62,8 @@ async fn a_tls_mismatch_names_the_flag() {
     let presenting =
         |name: &str| format!("{} --cert-file {1}.pem --key-file {1}.key", trusting("server"), files.path(name));
     for (address, flags, advice) in [
-        (&server.grpc, String::new(), "it uses TLS; pass --ca-file"),
-        (&plain.grpc, trusting("server"), "it does not use TLS; leave out"),
+        (&server.grpc, String::new(), "If it uses TLS, pass --ca-file"),
+        (&plain.grpc, trusting("server"), "If it does not, leave out"),
         (&plain.admin, String::new(), "is that podherd's gRPC port"),
         (
             &format!("https://{}", server.grpc),
@@ -144,7 +144,7 @@ async fn a_contexts_token_needs_tls_and_a_server_that_a_flag_names() {
     let info = format!("info --kubeconfig {}", files.kubeconfig(&cluster, json!({"token": token}), json!({})));
 
     run(&format!("{info} --server {}", server.grpc)).await.assert_fails("has no TLS, so yours was not sent");
-    assert!(server.log().contains("send a Kubernetes token"));
+    server.until_logged("send a Kubernetes token").await;
     run(&format!("{info} --server {} --insecure", server.grpc)).await.assert_prints("live");
     let with_variable = Ran::from(command(&info).arg("--insecure").env("PODHERD_SERVER", &server.grpc)).await;
     with_variable.assert_fails("found no podherd to use");

@@ -29,10 +29,10 @@ impl Rig {
         Self { server: Podherd::start(&cluster, CONFIG).await, cluster }
     }
 
-    /// Checks how many pods were deleted past a budget, by the metric and by the audit log.
+    /// Checks how many pods were deleted past a budget, by the metric and by the audit log. Stops podherd.
     async fn assert_forced(&self, pods: u8) {
         assert_eq!(self.server.metric("podherd_drain_forced_deletions_total").await, f64::from(pods));
-        let lines = self.server.log_lines();
+        let lines = json_lines(&self.server.stop_and_read_log().await);
         assert_eq!(lines.iter().filter(|line| line["action"] == "force_delete").count(), usize::from(pods));
     }
 }

@@ -125,9 +125,8 @@ async fn a_second_replica_follows_a_drain_and_takes_it_over() {
         drain.done().await;
         assert_eq!(drain.pods(Gone), [pod]);
     }
-    assert!(
-        !follower.log_lines().iter().any(|line| line["message"] == "driving a drain" && line["node"] == site.name())
-    );
+    let lines = json_lines(&follower.stop_and_read_log().await);
+    assert!(!lines.iter().any(|line| line["message"] == "driving a drain" && line["node"] == site.name()));
 }
 
 #[tokio::test]

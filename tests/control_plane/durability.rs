@@ -211,7 +211,6 @@ async fn a_renamed_cluster_keeps_its_verdicts_and_its_history() {
     assert_eq!(found, Some(Task { cluster: "east".into(), ..past }));
 }
 
-/// A limit on file size stands in for the volume's size.
 /// A limit on file size stands in for a disk on which no room can be made.
 #[tokio::test]
 async fn on_a_full_disk_podherd_exits_and_shows_no_verdict_that_it_did_not_store() {
@@ -221,8 +220,9 @@ async fn on_a_full_disk_podherd_exits_and_shows_no_verdict_that_it_did_not_store
     let pod = site.run_task("unstored").await;
     watcher.in_state("unstored", Running).await;
 
+    server.logged(|line| line["pod"] == "unstored" && line["state"] == "RUNNING").await;
     // Enough for the log, and for no page of the data file.
-    let limit = format!("--fsize={}", server.log().len() + 2048);
+    let limit = format!("--fsize={}", server.log_so_far().len() + 2048);
     let limited = tokio::process::Command::new("prlimit").arg(format!("--pid={}", server.pid())).arg(limit).status();
     assert!(limited.await.unwrap().success());
     finish(&site.cluster, &pod, 3).await;

@@ -109,7 +109,8 @@ async fn pods_with_large_labels_fill_the_disk_at_their_own_namespaces_cost() {
             of_loud.push(end_a_task(&cluster, &mut watcher, &loud, label_count).await);
         }
     }
-    assert!(server.log().contains("stored without them") && server.log().contains("are dropped"));
+    server.until_logged("stored without them").await;
+    server.until_logged("are dropped").await;
     server.kill().await;
 
     let (server, _) = disk.serve(&cluster, [&quiet, &loud], "").await;
@@ -152,5 +153,5 @@ async fn podherd_goes_on_when_another_file_fills_the_disk() {
     for _ in 0..30 {
         end_a_task(&cluster, &mut watcher, &loud, 200).await;
     }
-    assert!(server.log().contains("making room"));
+    server.until_logged("making room").await;
 }

@@ -37,12 +37,13 @@ async fn podherd_is_healthy_only_once_it_has_synced_and_says_once_what_it_can_no
         Code::Unavailable,
         "has not synced",
     );
-    assert_eq!(server.log_lines().iter().filter(|line| line["level"] == "ERROR").count(), 1);
 
     proxy.set(Link::Open);
     watcher.until_synced().await;
     eventually("gRPC health", async || (grpc_health(&server).await == ServingStatus::Serving).then_some(())).await;
     assert_eq!((server.http("/ready").await.0, server.metric("podherd_synced").await), (200, 1.0));
+    let lines = json_lines(&server.stop_and_read_log().await);
+    assert_eq!(lines.iter().filter(|line| line["level"] == "ERROR").count(), 1);
 }
 
 #[tokio::test]

@@ -79,18 +79,17 @@ impl Rig {
     }
 }
 
-fn has_noticed(server: &Podherd) -> bool {
-    let is_it = |line: &Value| line["kind"] == "pods" && line["message"].as_str().unwrap().contains("gone backward");
-    server.log_lines().iter().any(is_it)
+fn notices_the_restore(line: &Value) -> bool {
+    line["kind"] == "pods" && line["message"].as_str().unwrap().contains("gone backward")
 }
 
 #[tokio::test]
 async fn a_version_that_went_backward_is_noticed_after_the_break() {
     // With this timeout no break is long, and no watch ends by itself.
-    let (rig, server, mut watcher) = Rig::start("watch: {upstream_timeout: 5m}").await;
+    let (rig, mut server, mut watcher) = Rig::start("watch: {upstream_timeout: 5m}").await;
     rig.restore().await;
     rig.assert_followed(&mut watcher).await;
-    assert!(has_noticed(&server));
+    server.logged(notices_the_restore).await;
 }
 
 #[tokio::test]
@@ -100,7 +99,7 @@ async fn a_stored_position_in_the_future_is_dropped() {
     rig.restore().await;
     let (mut server, mut watcher) = rig.serve("").await;
     rig.assert_followed(&mut watcher).await;
-    assert!(has_noticed(&server));
+    server.logged(notices_the_restore).await;
 
     // The store has the lower position now, so the next start replays again.
     server.kill().await;
@@ -118,13 +117,14 @@ async fn versions_that_have_passed_the_old_position_hide_no_restore() {
     rig.write_other_objects(2 * VERSIONS_LOST).await;
     rig.upstream.set(Link::Open);
     rig.assert_followed(&mut watcher).await;
-    assert!(!has_noticed(&server), "the version should not have looked wrong");
+    let lines = json_lines(&server.stop_and_read_log().await);
+    assert!(!lines.iter().any(notices_the_restore), "the version should not have looked wrong");
 }
 
 /// The API server's own watch cache goes blind too, so each of these changes takes podherd another list.
 #[tokio::test]
 async fn a_restore_beneath_a_running_api_server_is_noticed() {
-    let (rig, server, mut watcher) = Rig::start(CONFIG).await;
+    let (rig, mut server, mut watcher) = Rig::start(CONFIG).await;
     rig.cluster.control("restore").await;
     eventually("etcd to be back", async || {
         rig.cluster.try_request("GET", &path(&rig.survivor), &Value::Null).await.ok()
@@ -132,5 +132,5 @@ async fn a_restore_beneath_a_running_api_server_is_noticed() {
     .await;
     finish(&rig.cluster, &rig.survivor, 0).await;
     rig.assert_followed(&mut watcher).await;
-    assert!(has_noticed(&server));
+    server.logged(notices_the_restore).await;
 }

@@ -100,7 +100,9 @@ async fn replicas_start_together_through_a_pooler_and_a_new_one_serves_what_it_n
         assert_eq!((verdicts[0].0 == Succeeded, verdicts[0].1), (number % 3 == 0, Some(number % 3)));
         assert!(verdicts.iter().all(|verdict| *verdict == verdicts[0]), "{verdicts:#?}");
     }
-    assert!(replicas.iter().all(|(server, _)| !server.log().contains("ERROR")));
+    for (server, _) in &replicas {
+        assert!(!server.stop_and_read_log().await.contains("ERROR"));
+    }
 }
 
 #[tokio::test]
@@ -172,7 +174,7 @@ async fn while_the_database_is_down_verdicts_wait_and_all_else_flows() {
     heartbeat(&mut watcher, |beat| beat.live && beat.store_down_since.is_none()).await;
     assert_eq!(get(&late.ready().await, uid(&ends)).await.unwrap().state(), Failed);
     assert_fails(get(&server, "no\0such-uid").await, Code::NotFound, "there is no task");
-    assert!(!server.log().contains(DATABASE_PASSWORD));
+    assert!(!server.stop_and_read_log().await.contains(DATABASE_PASSWORD));
 }
 
 #[tokio::test]

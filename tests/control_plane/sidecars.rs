@@ -85,7 +85,8 @@ async fn a_read_only_server_allows_the_dry_run_alone() {
 
     let real = server.cli(&command).await;
     assert!(!real.status.success() && String::from_utf8_lossy(&real.stderr).contains("read-only"), "{real:?}");
-    assert!(server.log().contains("stops no sidecars automatically") && !server.log().contains("took the lease"));
+    let log = server.stop_and_read_log().await;
+    assert!(log.contains("stops no sidecars automatically") && !log.contains("took the lease"));
 }
 
 #[tokio::test]
@@ -179,9 +180,9 @@ async fn automatic_mode_keeps_to_its_pods_and_reports_one_that_resists() {
     assert!(shutdown_warning(&stage.cluster, &pod).await.starts_with("istio-proxy did not stop"));
     let resisting = async |count| (server.metric("podherd_sidecar_resisting_pods").await == count).then_some(());
     eventually("the gauge to rise", async || resisting(1.0).await).await;
-    let actions = || server.log_lines().into_iter().filter(|line| line["action"] == "shutdown_sidecars");
+    let actions = || json_lines(&server.log_so_far()).into_iter().filter(|line| line["action"] == "shutdown_sidecars");
     eventually("a second attempt", async || actions().nth(1)).await;
-    assert!(actions().all(|line| line["pod"] == "resists" && line["target"] == "audit"), "{}", server.log());
+    assert!(actions().all(|line| line["pod"] == "resists" && line["target"] == "audit"), "{}", server.log_so_far());
 
     stage.set(&pod, exited(0), exited(0)).await;
     eventually("the gauge to fall", async || resisting(0.0).await).await;

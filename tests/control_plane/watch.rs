@@ -1,7 +1,5 @@
 //! The watch promises.
 
-use std::time::Duration;
-
 use podherd::api::{
     TaskState::{Killed, Lost, Running, Scheduled, Succeeded, Terminating},
     WatchTaskStatesRequest,
@@ -221,8 +219,8 @@ async fn sigterm_ends_streams_with_unavailable_and_exits() {
     let mut server = Podherd::confined(&cluster, &namespace, "watch: {heartbeat_interval: 10m}").await;
     let mut watcher = Watcher::synced(&server, in_namespace(&namespace)).await;
     // One that podherd can't end politely.
-    let _idle = tokio::net::TcpStream::connect(&server.grpc).await.unwrap();
-    tokio::time::sleep(Duration::from_millis(50)).await;
+    let mut idle = tokio::net::TcpStream::connect(&server.grpc).await.unwrap();
+    within("podherd's HTTP/2 settings", tokio::io::AsyncReadExt::read_u8(&mut idle)).await.unwrap();
 
     server.signal("TERM").await;
 

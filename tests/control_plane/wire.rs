@@ -14,7 +14,8 @@ use serde_json::{Value, json};
 use crate::support::{pods::*, *};
 
 async fn api(cluster: &Cluster, format: Format) -> Api {
-    let (client, server) = connect(Some(&cluster.kubeconfig), None).await.unwrap();
+    let (clients, server) = connect(Some(&cluster.kubeconfig), None).await.unwrap();
+    let client = clients.for_requests;
     Api::new(client, server, format, Decoder::new(["dag_id"]), 100)
 }
 

@@ -178,7 +178,8 @@ async fn pods_that_are_no_longer_needed_are_released() {
     let report = String::from_utf8(site.server.cli(&["report"]).await.stdout).unwrap();
     assert!(report.starts_with("0 failures among 6 tasks"), "{report}");
     assert_eq!(site.server.metric("podherd_verdicts_by_fault_total{cluster=\"default\",fault=\"NONE\"").await, 4.0);
-    assert!(site.server.log_lines().iter().all(|line| line["target"] != "audit" || line["error"].is_null()));
+    let lines = json_lines(&site.server.stop_and_read_log().await);
+    assert!(lines.iter().all(|line| line["target"] != "audit" || line["error"].is_null()));
 }
 
 #[tokio::test]

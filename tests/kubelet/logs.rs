@@ -31,7 +31,8 @@ async fn the_error_of_a_cron_jobs_pod_outlasts_the_pod_and_podherd_and_needs_the
     assert_eq!(task.exit_code, Some(2));
     let audited = server.logged(|line| line["message"] == "verdict").await;
     assert_eq!((&audited["uid"], &audited["state"]), (&json!(task.uid), &json!("FAILED")));
-    let everything_else = format!("{:?}{}{}", watcher.events, server.log(), server.http("/metrics").await.1);
+    server.logged(|line| line["event"] == "delete").await;
+    let everything_else = format!("{:?}{}{}", watcher.events, server.log_so_far(), server.http("/metrics").await.1);
     assert!(!everything_else.contains("secret_orders"));
 
     server.kill().await;

@@ -236,7 +236,8 @@ async fn the_sweep_frees_thirty_finished_pods_and_spares_working_ones() {
     for pod in &spared {
         assert_eq!(yard.requests(pod, "istio-proxy").await, 0, "{}", name(pod));
     }
-    let audited = || server.log_lines().iter().filter(|line| line["action"] == "shutdown_sidecars").count();
+    let audited =
+        || json_lines(&server.log_so_far()).iter().filter(|line| line["action"] == "shutdown_sidecars").count();
     eventually("an audit line for each pod", async || (audited() == 31).then_some(())).await;
     assert_eq!(server.metric("podherd_sidecar_resisting_pods").await, 0.0);
     yard.clear().await;

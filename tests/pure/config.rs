@@ -45,11 +45,16 @@ fn a_file_is_read_however_windows_saved_it() {
         format!("\u{feff}{text}").into_bytes(),
         utf16("\u{feff}", u16::to_le_bytes),
         utf16("\u{feff}", u16::to_be_bytes),
-        utf16("", u16::to_le_bytes),
     ] {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, bytes).unwrap();
         assert_eq!(Config::load(Some(file.path())).unwrap().namespaces[0].0, "batch");
+    }
+    for bytes in [utf16("", u16::to_le_bytes), utf16("", u16::to_be_bytes)] {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, bytes).unwrap();
+        let error = Config::load(Some(file.path())).err().unwrap();
+        assert!(format!("{error:#}").contains("UTF-16 with no byte-order mark"), "{error:#}");
     }
     assert!(Config::parse("# only a comment\n").unwrap().namespaces.is_empty());
 }

@@ -7,7 +7,7 @@ use std::{
 
 use podherd::{
     api::{Task, TaskState},
-    explain::{Item, Object},
+    explain::{InputItem, InputObject},
     model::{Listing, Update, Version},
     task::{Change, Rules},
 };
@@ -19,7 +19,8 @@ use crate::{
 };
 
 static RULES: LazyLock<Arc<Rules>> = LazyLock::new(|| rules(""));
-static TRACES: LazyLock<Vec<Vec<Item>>> = LazyLock::new(|| expected().keys().map(|path| items(path, &RULES)).collect());
+static TRACES: LazyLock<Vec<Vec<InputItem>>> =
+    LazyLock::new(|| expected().keys().map(|path| items(path, &RULES)).collect());
 
 #[derive(Clone, Copy, Debug)]
 enum Fate {
@@ -46,13 +47,13 @@ fn fates() -> impl Strategy<Value = Vec<Fate>> {
     prop::collection::vec(fate, 30)
 }
 
-fn deliver(stage: &mut Stage, line: &Item) {
+fn deliver(stage: &mut Stage, line: &InputItem) {
     stage.play(line.clone());
 }
 
-fn relist(stage: &mut Stage, lines: &[Item]) {
+fn relist(stage: &mut Stage, lines: &[InputItem]) {
     let current = lines.iter().rev().find_map(|line| match &line.object {
-        Object::Pod(pod) => Some((!line.is_deleted).then(|| Arc::new((**pod).clone()))),
+        InputObject::Pod(pod) => Some((!line.is_deleted).then(|| Arc::new((**pod).clone()))),
         _ => None,
     });
     stage.update(Update::Listed(Listing {

@@ -8,7 +8,7 @@ use podherd::{
     app::config::{self, Config},
     cluster::wire::{Decoder, Encoded, Kind},
     engine::{Effect, Engine, Watched},
-    explain::{Item, Object},
+    explain::{InputItem, InputObject},
     model::{self, Listing, Update},
     task::{Change, DueDeletion, Rules, TailRequest},
 };
@@ -155,23 +155,23 @@ impl Stage {
 
     fn apply(&mut self, object: &Value, is_deleted: bool) -> &mut Self {
         let object = match object["kind"].as_str().unwrap() {
-            "Pod" => Object::Pod(Box::new(self.decode(object))),
-            "Job" => Object::Job(Box::new(self.decode(object))),
-            "Node" => Object::Node(self.decode(object)),
-            "Event" => Object::Event(self.decode(object)),
-            _ => Object::Service(self.decode(object)),
+            "Pod" => InputObject::Pod(Box::new(self.decode(object))),
+            "Job" => InputObject::Job(Box::new(self.decode(object))),
+            "Node" => InputObject::Node(self.decode(object)),
+            "Event" => InputObject::Event(self.decode(object)),
+            _ => InputObject::Service(self.decode(object)),
         };
-        self.play(Item { object, is_deleted, is_ordered: true })
+        self.play(InputItem { object, is_deleted, is_ordered: true })
     }
 
-    pub fn play(&mut self, item: Item) -> &mut Self {
+    pub fn play(&mut self, item: InputItem) -> &mut Self {
         match item.object {
-            Object::Pod(pod) => self.change(*pod, item.is_deleted),
-            Object::Node(node) => self.change(node, item.is_deleted),
-            Object::Event(event) => self.change(event, item.is_deleted),
-            Object::Service(service) => self.change(service, item.is_deleted),
-            Object::Job(job) => self.change(*job, item.is_deleted),
-            Object::Skipped(note) => panic!("{note}"),
+            InputObject::Pod(pod) => self.change(*pod, item.is_deleted),
+            InputObject::Node(node) => self.change(node, item.is_deleted),
+            InputObject::Event(event) => self.change(event, item.is_deleted),
+            InputObject::Service(service) => self.change(service, item.is_deleted),
+            InputObject::Job(job) => self.change(*job, item.is_deleted),
+            InputObject::Skipped(note) => panic!("{note}"),
         }
     }
 

@@ -10,7 +10,7 @@ use std::{
 use podherd::{
     api::{Task, TaskState},
     app::config,
-    explain::{self, Item, Object},
+    explain::{self, InputItem, InputObject},
     model::{State, Uid},
     task::Rules,
 };
@@ -45,16 +45,16 @@ fn name(path: &Path) -> String {
     path.file_stem().unwrap().to_string_lossy().into()
 }
 
-pub fn items(path: &Path, rules: &Rules) -> Vec<Item> {
+pub fn items(path: &Path, rules: &Rules) -> Vec<InputItem> {
     explain::parse(&std::fs::read_to_string(path).unwrap(), &config::decoder(rules)).unwrap()
 }
 
-fn tasks(rules: &Arc<Rules>, items: Vec<Item>) -> Vec<Task> {
+fn tasks(rules: &Arc<Rules>, items: Vec<InputItem>) -> Vec<Task> {
     explain::explain(rules.clone(), items).tasks.into_iter().filter_map(|explained| explained.task).collect()
 }
 
-fn is_pod(item: &Item) -> bool {
-    matches!(item.object, Object::Pod(_))
+fn is_pod(item: &InputItem) -> bool {
+    matches!(item.object, InputObject::Pod(_))
 }
 
 #[test]
@@ -85,12 +85,12 @@ fn every_recording_gives_its_expected_verdict() {
 }
 
 /// Moves the times that the kubelet writes.
-fn skewed(mut items: Vec<Item>, seconds: i64) -> Vec<Item> {
+fn skewed(mut items: Vec<InputItem>, seconds: i64) -> Vec<InputItem> {
     let shift =
         |time: &mut Option<jiff::Timestamp>| *time = time.map(|time| time + jiff::SignedDuration::from_secs(seconds));
     for item in &mut items {
         match &mut item.object {
-            Object::Pod(pod) => {
+            InputObject::Pod(pod) => {
                 shift(&mut pod.start_time);
                 for container in &mut pod.containers {
                     match &mut container.state {
@@ -100,7 +100,7 @@ fn skewed(mut items: Vec<Item>, seconds: i64) -> Vec<Item> {
                     }
                 }
             }
-            Object::Event(event) => [&mut event.first_time, &mut event.last_time].into_iter().for_each(shift),
+            InputObject::Event(event) => [&mut event.first_time, &mut event.last_time].into_iter().for_each(shift),
             _ => {}
         }
     }
@@ -151,7 +151,7 @@ fn no_single_version_with_its_events_gives_a_false_success() {
         let all = items(path, &rules);
         for (index, pod) in all.iter().enumerate().filter(|(_, item)| is_pod(item)) {
             let events = all[..index].iter().filter(|item| !is_pod(item));
-            let listed = [pod].into_iter().chain(events).map(|item| Item { is_ordered: false, ..item.clone() });
+            let listed = [pod].into_iter().chain(events).map(|item| InputItem { is_ordered: false, ..item.clone() });
             assert_ne!(
                 tasks(&rules, listed.collect())[0].state(),
                 TaskState::Succeeded,

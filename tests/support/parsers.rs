@@ -8,7 +8,7 @@ use podherd::{
     api::{Task, TaskState},
     app::config::{self, Config},
     cluster::wire::{Decoder, Encoded, Format, ListReader, WatchEvent, WatchReader},
-    explain::{self, Item, Object, Replay},
+    explain::{self, InputItem, InputObject, Replay},
     feed::Token,
     model::{Budget, Pod, Selector},
     task::{Change, Rules},
@@ -28,14 +28,18 @@ pub fn object(bytes: &[u8]) -> bool {
         let pod = DECODER.decode::<Pod>(&encoded).ok();
         let _ = DECODER.decode::<Budget>(&encoded).map(|budget| pod.as_ref().map(|pod| budget.covers(pod)));
         let objects = [
-            DECODER.decode(&encoded).ok().map(Object::Node),
-            DECODER.decode(&encoded).ok().map(Object::Service),
-            DECODER.decode(&encoded).ok().map(|job| Object::Job(Box::new(job))),
-            DECODER.decode(&encoded).ok().map(Object::Event),
-            pod.map(|pod| Object::Pod(pod.into())),
+            DECODER.decode(&encoded).ok().map(InputObject::Node),
+            DECODER.decode(&encoded).ok().map(InputObject::Service),
+            DECODER.decode(&encoded).ok().map(|job| InputObject::Job(Box::new(job))),
+            DECODER.decode(&encoded).ok().map(InputObject::Event),
+            pod.map(|pod| InputObject::Pod(pod.into())),
         ];
         for is_deleted in [false, true] {
-            items.extend(objects.iter().flatten().map(|it| Item { object: it.clone(), is_deleted, is_ordered: true }));
+            items.extend(objects.iter().flatten().map(|it| InputItem {
+                object: it.clone(),
+                is_deleted,
+                is_ordered: true,
+            }));
         }
     }
     let was_accepted = !items.is_empty();
@@ -51,7 +55,8 @@ pub fn stream(bytes: &[u8]) -> bool {
         for read in [read_list, read_watch] {
             let pods = read(format, bytes, usize::MAX);
             assert_eq!(pods, read(format, bytes, chunk_size));
-            let item = |(pod, is_deleted)| Item { object: Object::Pod(Box::new(pod)), is_deleted, is_ordered: true };
+            let item =
+                |(pod, is_deleted)| InputItem { object: InputObject::Pod(Box::new(pod)), is_deleted, is_ordered: true };
             was_accepted |= track(RULES.clone(), pods.into_iter().map(item).collect());
         }
     }
@@ -78,7 +83,7 @@ fn read_watch(format: Format, bytes: &[u8], chunk_size: usize) -> Vec<(Pod, bool
 }
 
 /// Whatever the objects say, each task decodes, and none moves backward or leaves its verdict.
-fn track(rules: Arc<Rules>, items: Vec<Item>) -> bool {
+fn track(rules: Arc<Rules>, items: Vec<InputItem>) -> bool {
     let mut replay = Replay::new(rules);
     let mut changes: Vec<Change> = items.into_iter().flat_map(|item| replay.play(item)).collect();
     changes.extend(replay.finish());
@@ -110,7 +115,7 @@ pub fn token(bytes: &[u8]) -> bool {
 
 /// A configuration file, whose profiles and templates are then applied to a pod.
 pub fn config(bytes: &[u8]) -> bool {
-    static POD: LazyLock<Vec<Item>> =
+    static POD: LazyLock<Vec<InputItem>> =
         LazyLock::new(|| explain::parse(include_str!("../traces/sidecar-outlives-main.jsonl"), &DECODER).unwrap());
     let Ok(config) = Config::parse(&String::from_utf8_lossy(bytes)) else { return false };
     track(config.rules().unwrap().into(), POD.clone());

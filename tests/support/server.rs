@@ -18,8 +18,6 @@ use tonic::transport::Channel;
 use super::{Cluster, eventually, within};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_podherd");
-/// Several times the 50 ms for which podherd gathers log lines.
-const LOG_DELAY: std::time::Duration = std::time::Duration::from_millis(250);
 
 pub type Client = podherd::api::Client<Channel>;
 
@@ -103,23 +101,36 @@ impl Podherd {
             .sum()
     }
 
-    /// All that it has logged so far. While it runs, this first waits for the lines in its queue.
+    /// The whole log of a podherd that has exited.
     pub fn log(&self) -> String {
-        if self.child.id().is_some() {
-            std::thread::sleep(LOG_DELAY);
-        }
-        self.written_log()
+        assert!(self.child.id().is_none(), "lines may still be queued: use `stop_and_read_log` or `until_logged`");
+        self.log_so_far()
     }
 
-    pub fn log_lines(&self) -> Vec<Value> {
-        json_lines(&self.log())
+    /// Sends SIGTERM, and returns every line that was logged before it. The line for the signal shows that they are
+    /// all written, so this is the way to show that something was not logged.
+    pub async fn stop_and_read_log(&self) -> String {
+        self.signal("TERM").await;
+        let last = r#""message":"shutting down""#;
+        self.until_logged(last).await;
+        self.log_so_far().split_inclusive('\n').take_while(|line| !line.contains(last)).collect()
+    }
+
+    /// Waits until the log has this text.
+    pub async fn until_logged(&self, text: &str) {
+        eventually(text, async || self.log_so_far().contains(text).then_some(())).await;
+    }
+
+    /// What has been written, without the lines that are still queued.
+    pub fn log_so_far(&self) -> String {
+        fs::read_to_string(self.directory.path().join("log")).unwrap()
     }
 
     /// Waits for a log line.
     pub async fn logged(&mut self, is_it: impl Fn(&Value) -> bool) -> Value {
         eventually("a log line", async || {
             let has_exited = self.child.try_wait().unwrap().is_some();
-            json_lines(&self.written_log())
+            json_lines(&self.log_so_far())
                 .into_iter()
                 .find(&is_it)
                 .or_else(|| has_exited.then(|| panic!("podherd has exited")))
@@ -144,20 +155,16 @@ impl Podherd {
     pub async fn exit_status(&mut self) -> ExitStatus {
         within("podherd to exit", self.child.wait()).await.unwrap()
     }
-
-    fn written_log(&self) -> String {
-        fs::read_to_string(self.directory.path().join("log")).unwrap()
-    }
 }
 
-fn json_lines(log: &str) -> Vec<Value> {
+pub fn json_lines(log: &str) -> Vec<Value> {
     log.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
 }
 
 impl Drop for Podherd {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let log = self.log();
+            let log = self.log_so_far();
             let lines: Vec<&str> = log.lines().collect();
             eprintln!("--- the end of podherd's log\n{}", lines[lines.len().saturating_sub(30)..].join("\n"));
         }

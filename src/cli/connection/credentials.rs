@@ -10,18 +10,21 @@ use http::HeaderValue;
 use parking_lot::Mutex;
 use rustls::sign::CertifiedKey;
 
-use super::{dial::Address, read};
-use crate::cluster::{KubeContext, Login};
+use super::dial::ServerAddress;
+use crate::{
+    cluster::{KubeContext, Login},
+    input::read_credential,
+};
 
 const USE_A_TOKEN: &str = "pass a token, as in --token-file <(kubectl create token SERVICE_ACCOUNT -n NAMESPACE)";
 
-pub struct Credentials {
-    source: Source,
+pub struct UserCredentials {
+    source: CredentialSource,
     /// `--insecure`.
     may_go_in_clear: bool,
 }
 
-enum Source {
+enum CredentialSource {
     /// Nothing, or only `--cert-file`.
     None,
     TokenFile(TokenFile),
@@ -45,7 +48,7 @@ pub struct Proof {
     login: Option<Arc<Login>>,
 }
 
-impl Credentials {
+impl UserCredentials {
     /// Credentials that flags name win over the context's.
     pub async fn choose(
         token_file: Option<&Path>,
@@ -54,21 +57,23 @@ impl Credentials {
         may_go_in_clear: bool,
     ) -> anyhow::Result<Self> {
         let source = match (token_file, context) {
-            (Some(path), _) => Source::TokenFile(TokenFile { path: path.into(), last: read(path)?.into() }),
+            (Some(path), _) => {
+                CredentialSource::TokenFile(TokenFile { path: path.into(), last: read_credential(path)?.into() })
+            }
             (None, Some(context)) if !has_cert_file => {
                 refuse_impersonation(context, &*context.login().await?)?;
-                Source::Context(context.clone())
+                CredentialSource::Context(context.clone())
             }
-            (None, _) => Source::None,
+            (None, _) => CredentialSource::None,
         };
         Ok(Self { source, may_go_in_clear })
     }
 
     /// Fails before any connection is made, where `--token-file` could not be used on it.
-    pub fn check_address(&self, address: &Address) -> anyhow::Result<()> {
+    pub fn check_address(&self, address: &ServerAddress) -> anyhow::Result<()> {
         let is_safe = address.uses_tls() || address.is_loopback() || self.may_go_in_clear;
         ensure!(
-            is_safe || !matches!(self.source, Source::TokenFile(_)),
+            is_safe || !matches!(self.source, CredentialSource::TokenFile(_)),
             "refusing to send a token to {address} without TLS; use --ca-file or https://, or pass --insecure"
         );
         Ok(())
@@ -76,23 +81,24 @@ impl Credentials {
 
     /// The context's client certificate.
     pub async fn certificate(&self) -> anyhow::Result<Option<Arc<CertifiedKey>>> {
-        let Source::Context(context) = &self.source else { return Ok(None) };
-        Ok(context.login().await?.certificate.clone())
+        let CredentialSource::Context(context) = &self.source else { return Ok(None) };
+        Ok(context.login().await?.certificate().cloned())
     }
 
     pub async fn proof(&self, security: Security) -> anyhow::Result<Proof> {
         let is_private = security.has_tls || self.may_go_in_clear;
         match &self.source {
-            Source::None => Ok(Proof::default()),
-            Source::TokenFile(file) if is_private || security.is_loopback => {
+            CredentialSource::None => Ok(Proof::default()),
+            CredentialSource::TokenFile(file) if is_private || security.is_loopback => {
                 Ok(Proof { header: Some(file.header()?), ..Proof::default() })
             }
-            Source::TokenFile(_) => Ok(Proof { advice: Some(NO_TLS.into()), ..Proof::default() }),
-            Source::Context(context) => {
+            CredentialSource::TokenFile(_) => Ok(Proof { advice: Some(NO_TLS.into()), ..Proof::default() }),
+            CredentialSource::Context(context) => {
                 let login = context.login().await?;
                 refuse_impersonation(context, &login)?;
                 let header = login.authorization().await?.filter(|header| header.as_bytes().starts_with(b"Bearer "));
-                let advice = advise(&context.name, header.is_some(), login.certificate.is_some(), is_private, security);
+                let advice =
+                    advise(&context.name, header.is_some(), login.certificate().is_some(), is_private, security);
                 Ok(Proof { header: header.filter(|_| is_private), advice, login: Some(login) })
             }
         }
@@ -100,7 +106,9 @@ impl Credentials {
 
     /// Another token in place of one that was refused, if the context now gives one.
     pub async fn renewed(&self, refused: &Proof, security: Security) -> anyhow::Result<Option<Proof>> {
-        let (Source::Context(context), Some(login), Some(_)) = (&self.source, &refused.login, &refused.header) else {
+        let (CredentialSource::Context(context), Some(login), Some(_)) =
+            (&self.source, &refused.login, &refused.header)
+        else {
             return Ok(None);
         };
         context.renew(login).await?;
@@ -138,7 +146,7 @@ fn advise(
 
 /// podherd would see the user's own token, and so give them more than the context is meant to have.
 fn refuse_impersonation(context: &KubeContext, login: &Login) -> anyhow::Result<()> {
-    let Some(other) = &login.impersonates else { return Ok(()) };
+    let Some(other) = login.impersonates() else { return Ok(()) };
     bail!(
         "the context {} impersonates {other:?}, which can't be passed on to podherd; use a context that does not, or \
          {USE_A_TOKEN}",
@@ -155,7 +163,9 @@ struct TokenFile {
 impl TokenFile {
     fn header(&self) -> anyhow::Result<HeaderValue> {
         let (path, mut token) = (&self.path, self.last.lock());
-        if let Some(newer) = path.is_file().then(|| read(path).ok()).flatten().filter(|newer| !newer.is_empty()) {
+        if let Some(newer) =
+            path.is_file().then(|| read_credential(path).ok()).flatten().filter(|newer| !newer.is_empty())
+        {
             *token = newer;
         }
         let header = HeaderValue::try_from(format!("Bearer {}", token.trim()));

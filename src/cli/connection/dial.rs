@@ -1,57 +1,53 @@
-//! Opening one connection, and finding out why where that fails. No credential but a certificate is sent here.
+//! Opening one connection, and telling one that broke from the server's own refusal.
+//!
+//! No credential but a certificate is sent here.
 
-use std::{fmt, net::IpAddr, sync::Arc, time::Duration};
+use std::{fmt, net::IpAddr, time::Duration};
 
 use anyhow::{Context, anyhow};
 use http::{Uri, uri::Scheme};
 use hyper_util::rt::TokioIo;
 use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWrite},
+    io::{AsyncRead, AsyncWrite},
     net::TcpStream,
     time::timeout,
 };
-use tonic::transport::{Channel, Endpoint};
+use tonic::{
+    Status,
+    transport::{Channel, Endpoint},
+};
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
-use super::{breaks::is_from_transport, install::with_needed_rights, tls::Tls};
-use crate::cluster::{ContextError, KubeContext};
+use super::{install::Replica, tls::ClientTls};
+use crate::cluster::ContextError;
 
-pub const NOT_GRPC: &str = "it does not answer as a gRPC server; is that podherd's gRPC port, by default 50051?";
-const CLOSES_AT_ONCE: &str = "it closes new connections at once, as podherd does at limits.connections \
-    or limits.connections_per_caller, and a proxy does that has no server";
-const REFUSAL_TIMEOUT: Duration = Duration::from_millis(500);
+pub const WRONG_PORT: &str = "is that podherd's gRPC port, by default 50051?";
+/// For a server that takes the connection and then ends it, which looks much the same whatever the cause.
+const HANG_UP_HINT: &str = "If it uses TLS, pass --ca-file or --server https://HOST:PORT. If it does not, leave out \
+    https://, --ca-file, --cert-file, --tls-server-name and their PODHERD_ variables. podherd also hangs up at \
+    limits.connections and limits.connections_per_caller";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const KEEPALIVE: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
-pub struct Address {
+pub struct ServerAddress {
     /// As the user gave it.
     text: String,
     uri: Uri,
 }
 
 #[derive(Clone)]
-pub struct Replica {
-    pub context: Arc<KubeContext>,
-    pub namespace: String,
-    pub pod: String,
-    pub port: u16,
-    /// The Secret with its certificate.
-    pub tls_secret: Option<String>,
-}
-
-#[derive(Clone)]
 pub enum Peer {
-    Address(Address),
+    Address(ServerAddress),
     Replica(Replica),
 }
 
-trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+trait ByteStream: AsyncRead + AsyncWrite + Send + Unpin {}
 
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> ByteStream for T {}
 
-impl Address {
+impl ServerAddress {
     pub fn parse(text: &str, has_tls_flags: bool) -> anyhow::Result<Self> {
         let authority = text.split_once("://").map_or(text, |(_, authority)| authority);
         let scheme = if has_tls_flags || text.starts_with("https://") { Scheme::HTTPS } else { Scheme::HTTP };
@@ -79,15 +75,9 @@ impl Address {
         tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
         Ok(tower::ServiceExt::oneshot(tcp, self.uri.clone()).await?.into_inner())
     }
-
-    /// Whether the server hangs up before anything has been sent to it.
-    async fn closes_at_once(&self) -> bool {
-        let Ok(mut stream) = self.connect().await else { return false };
-        matches!(timeout(REFUSAL_TIMEOUT, stream.read_u8()).await, Ok(Err(_)))
-    }
 }
 
-impl fmt::Display for Address {
+impl fmt::Display for ServerAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.text)
     }
@@ -104,30 +94,29 @@ impl fmt::Display for Peer {
 
 impl Peer {
     /// A channel on which the server has answered once.
-    pub async fn dial(&self, tls: Option<&Tls>) -> anyhow::Result<Channel> {
+    pub async fn dial(&self, tls: Option<&ClientTls>) -> anyhow::Result<Channel> {
         let stream = self.stream().await.map_err(|error| self.unreachable(error))?;
         let error = match self.greet(stream, tls).await {
             Ok(channel) => return Ok(channel),
             Err(error) => error,
         };
-        let mut advice = tls.and_then(|tls| tls.advice(&error));
-        if advice.is_none() && !error.is::<NoAnswer>() {
-            advice = timeout(HANDSHAKE_TIMEOUT, self.find_cause(tls.is_some())).await.ok().flatten().map(String::from);
-        }
-        Err(self.unreachable(advice.map_or(error, anyhow::Error::msg)))
+        let cause = match tls.and_then(|tls| tls.advice(&error)) {
+            Some(advice) => anyhow!(advice),
+            None if error.is::<NoAnswer>() => error,
+            None => anyhow!("{}; {WRONG_PORT} {HANG_UP_HINT}", error.root_cause()),
+        };
+        Err(self.unreachable(cause))
     }
 
-    async fn stream(&self) -> anyhow::Result<Box<dyn Stream>> {
+    async fn stream(&self) -> anyhow::Result<Box<dyn ByteStream>> {
         Ok(match self {
             Self::Address(address) => Box::new(address.connect().await?),
-            Self::Replica(Replica { context, namespace, pod, port, .. }) => {
-                Box::new(context.forward(namespace, pod, *port).await.map_err(with_needed_rights)?)
-            }
+            Self::Replica(replica) => Box::new(replica.forward().await?),
         })
     }
 
     /// Makes a health check. Only an answer shows that the two ends agree on TLS, and on the client certificate.
-    async fn greet(&self, stream: Box<dyn Stream>, tls: Option<&Tls>) -> anyhow::Result<Channel> {
+    async fn greet(&self, stream: Box<dyn ByteStream>, tls: Option<&ClientTls>) -> anyhow::Result<Channel> {
         let greeting = async {
             let channel = self.channel(stream, tls).await?;
             match HealthClient::new(channel.clone()).check(HealthCheckRequest::default()).await {
@@ -140,7 +129,7 @@ impl Peer {
     }
 
     /// A channel over this one stream. It fails once that ends, so that the next one can lead to another replica.
-    async fn channel(&self, mut stream: Box<dyn Stream>, tls: Option<&Tls>) -> anyhow::Result<Channel> {
+    async fn channel(&self, mut stream: Box<dyn ByteStream>, tls: Option<&ClientTls>) -> anyhow::Result<Channel> {
         if let Some(tls) = tls {
             stream = Box::new(tls.handshake(stream).await?);
         }
@@ -154,25 +143,6 @@ impl Peer {
         let mut stream = Some(TokioIo::new(stream));
         let connector = tower::service_fn(move |_: Uri| std::future::ready(stream.take().ok_or(Closed)));
         Ok(endpoint.connect_with_connector(connector).await?)
-    }
-
-    /// Finds out whether the server takes no connection, or speaks the other way, with or without TLS.
-    async fn find_cause(&self, tried_tls: bool) -> Option<&'static str> {
-        if let Self::Address(address) = self
-            && address.closes_at_once().await
-        {
-            return Some(CLOSES_AT_ONCE);
-        }
-        let stream = self.stream().await.ok()?;
-        if tried_tls {
-            let advice = "it does not use TLS; leave out https://, --ca-file, --cert-file and --tls-server-name, \
-                and their PODHERD_ variables";
-            self.greet(stream, None).await.is_ok().then_some(advice)
-        } else {
-            let advice =
-                "it uses TLS; pass --ca-file with its CA, or --server https://HOST:PORT if the system has that";
-            Some(if Tls::is_spoken_on(stream).await { advice } else { NOT_GRPC })
-        }
     }
 
     fn unreachable(&self, error: anyhow::Error) -> anyhow::Error {
@@ -192,3 +162,12 @@ struct NoAnswer;
 #[derive(Debug, thiserror::Error)]
 #[error("the connection was closed")]
 pub struct Closed;
+
+pub fn is_from_transport(status: &Status) -> bool {
+    std::error::Error::source(status).is_some()
+}
+
+/// The server's words, where it ended the stream itself. HTTP/2's would only mislead.
+pub fn cause_of_break(status: &Status) -> &str {
+    if is_from_transport(status) { "the connection broke" } else { status.message() }
+}

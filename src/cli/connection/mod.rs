@@ -1,35 +1,33 @@
 //! Reaching a running server: at an address, or through the API server as kubectl would.
 //!
-//! `route` decides which. `install` finds the replicas of a podherd that `trust` allows, `dial` connects to one with
+//! This file decides which. `install` finds the replicas of a podherd that can be trusted, `dial` connects to one with
 //! `tls`, and `transport` carries each call with the user's `credentials`.
 
-pub mod breaks;
 mod credentials;
 mod dial;
 mod install;
-mod route;
 mod tls;
 mod transport;
-mod trust;
 
 use std::{
-    path::{Path, PathBuf},
+    path::PathBuf,
     sync::{Arc, OnceLock},
 };
 
 use anyhow::Context;
 use tokio::sync::OnceCell;
 
+pub use self::dial::{cause_of_break, is_from_transport};
 use self::{
-    credentials::Credentials,
-    dial::Address,
-    install::Install,
-    route::{Destination, Given, Route},
+    credentials::UserCredentials,
+    dial::ServerAddress,
+    install::{Install, ServiceName},
     tls::TlsFlags,
     transport::{Server, Session, Transport},
-    trust::ServiceName,
 };
-use crate::{cluster::KubeContext, input};
+use crate::cluster::KubeContext;
+
+const DEFAULT_SERVER: &str = "127.0.0.1:50051";
 
 pub type Client = crate::api::Client<Transport>;
 
@@ -61,7 +59,7 @@ pub struct Connection {
     #[arg(long)]
     insecure: bool,
 
-    // What is read once, so that a later `open` reaches the same cluster and needs no pipe a second time.
+    // These two are read once, so that a later `open` reaches the same cluster and needs no pipe a second time.
     #[arg(skip)]
     kube_context: OnceLock<Arc<KubeContext>>,
     #[arg(skip)]
@@ -89,15 +87,15 @@ impl Connection {
         Ok(self.kube_context()?.and_then(|context| context.namespace.clone()))
     }
 
-    fn route(&self) -> Route {
+    fn route(&self) -> ServerChoice {
         let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-        route::choose(Given {
+        choose_route(Given {
             server: self.server.clone(),
             service: self.service.clone(),
             names_context: self.context.is_some() || self.kubeconfig.is_some(),
             server_variable: variable("PODHERD_SERVER"),
             service_variable: variable("PODHERD_SERVICE"),
-            is_plugin: super::plugin::is_plugin(),
+            is_plugin: super::shell::is_plugin(),
         })
     }
 
@@ -112,16 +110,16 @@ impl Connection {
     async fn begin_session(&self) -> anyhow::Result<Arc<Session>> {
         let (context, tls) = (self.kube_context()?, self.tls.read()?);
         let credentials =
-            Credentials::choose(self.token_file.as_deref(), tls.has_certificate(), context, self.insecure).await?;
+            UserCredentials::choose(self.token_file.as_deref(), tls.has_certificate(), context, self.insecure).await?;
         let server = match self.route().destination {
             Destination::Address(text) => {
-                let address = Address::parse(&text, tls.is_asked_for())?;
+                let address = ServerAddress::parse(&text, tls.is_asked_for())?;
                 credentials.check_address(&address)?;
                 Server::At(address)
             }
             Destination::Service(name) => {
                 let context = context.context("a Service needs a kubeconfig")?;
-                let name = name.or(context.service.clone()).map(|name| ServiceName::parse(&name)).transpose()?;
+                let name = name.or(context.named_service()?).map(|name| ServiceName::parse(&name)).transpose()?;
                 Server::Installed(Install::find(context.clone(), name).await?)
             }
         };
@@ -129,6 +127,70 @@ impl Connection {
     }
 }
 
-fn read(path: &Path) -> anyhow::Result<String> {
-    input::read_text(path, 1).with_context(|| path.display().to_string())
+/// What the flags and the environment say about the server.
+#[derive(Default)]
+struct Given {
+    server: Option<String>,
+    service: Option<String>,
+    /// `--context` or `--kubeconfig`.
+    names_context: bool,
+    server_variable: Option<String>,
+    service_variable: Option<String>,
+    is_plugin: bool,
+}
+
+#[derive(Debug, PartialEq)]
+struct ServerChoice {
+    destination: Destination,
+    /// The kubeconfig gives the credentials and the default namespace.
+    uses_context: bool,
+}
+
+#[derive(Debug, PartialEq)]
+enum Destination {
+    Address(String),
+    /// In the context's cluster, with the name that the user gave it here.
+    Service(Option<String>),
+}
+
+/// Flags win over variables. So a context's token never goes to a `PODHERD_SERVER` that was set for another cluster.
+fn choose_route(given: Given) -> ServerChoice {
+    let address = |address, uses_context| ServerChoice { destination: Destination::Address(address), uses_context };
+    if let Some(server) = given.server {
+        return address(server, given.names_context);
+    }
+    let has_flag = given.names_context || given.service.is_some();
+    let service = given.service.or(given.service_variable);
+    match given.server_variable {
+        Some(server) if !has_flag => address(server, false),
+        _ if has_flag || service.is_some() || given.is_plugin => {
+            ServerChoice { destination: Destination::Service(service), uses_context: true }
+        }
+        _ => address(DEFAULT_SERVER.into(), false),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Destination::*, *};
+
+    #[test]
+    fn flags_win_over_variables_and_only_a_flag_sends_a_contexts_token_to_an_address() {
+        let some = |text: &str| Some(text.to_owned());
+        let variables = || Given { server_variable: some("a:1"), service_variable: some("ops"), ..Given::default() };
+        for (given, destination, uses_context) in [
+            (Given::default(), Address(DEFAULT_SERVER.into()), false),
+            (Given { is_plugin: true, ..Given::default() }, Service(None), true),
+            (Given { names_context: true, ..Given::default() }, Service(None), true),
+            (Given { service_variable: some("ops"), ..Given::default() }, Service(some("ops")), true),
+            (variables(), Address("a:1".into()), false),
+            (Given { is_plugin: true, ..variables() }, Address("a:1".into()), false),
+            (Given { names_context: true, ..variables() }, Service(some("ops")), true),
+            (Given { service: some("own"), ..variables() }, Service(some("own")), true),
+            (Given { server: some("b:2"), is_plugin: true, ..variables() }, Address("b:2".into()), false),
+            (Given { server: some("b:2"), names_context: true, ..variables() }, Address("b:2".into()), true),
+        ] {
+            assert_eq!(choose_route(given), ServerChoice { destination, uses_context });
+        }
+    }
 }

@@ -17,7 +17,7 @@ use rustls::{
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use super::read;
+use crate::input::read_credential;
 
 #[derive(clap::Args)]
 pub struct TlsFlags {
@@ -52,7 +52,7 @@ pub struct Authority {
 
 /// TLS for the connections to one server.
 #[derive(Clone)]
-pub struct Tls {
+pub struct ClientTls {
     connector: TlsConnector,
     name: ServerName<'static>,
     source: String,
@@ -71,12 +71,13 @@ struct Offer {
 
 impl TlsFlags {
     pub fn read(&self) -> anyhow::Result<TlsOptions> {
-        let authority = |path: &PathBuf| Authority::from_pem(read(path)?.as_bytes(), path.display().to_string());
+        let authority =
+            |path: &PathBuf| Authority::from_pem(read_credential(path)?.as_bytes(), path.display().to_string());
         let certificate = |(certificate, key): (&PathBuf, &PathBuf)| {
-            let chain = certificates(read(certificate)?.as_bytes());
+            let chain = certificates(read_credential(certificate)?.as_bytes());
             ensure!(!chain.is_empty(), "--cert-file has no certificate in PEM form");
             // The parser's own error can quote the file.
-            let key = PrivateKeyDer::from_pem_slice(read(key)?.as_bytes()).ok();
+            let key = PrivateKeyDer::from_pem_slice(read_credential(key)?.as_bytes()).ok();
             let key = key.context("--key-file has no private key in PEM form")?;
             CertifiedKey::from_der(chain, key, &provider()).map(Arc::new).context("--key-file does not fit --cert-file")
         };
@@ -98,10 +99,15 @@ impl TlsOptions {
     }
 
     /// The flags win over `host` and over `own`, the kubeconfig's certificate.
-    pub fn for_server(&self, host: &str, authority: Authority, own: Option<Arc<CertifiedKey>>) -> anyhow::Result<Tls> {
+    pub fn for_server(
+        &self,
+        host: &str,
+        authority: Authority,
+        own: Option<Arc<CertifiedKey>>,
+    ) -> anyhow::Result<ClientTls> {
         let (certificate, only_if_accepted) = (self.certificate.clone().or(own), self.certificate.is_none());
         let offer = Offer { certificate, only_if_accepted, was_presented: OnceLock::new() };
-        Tls::new(self.server_name.as_deref().unwrap_or(host), authority, offer)
+        ClientTls::new(self.server_name.as_deref().unwrap_or(host), authority, offer)
     }
 }
 
@@ -120,7 +126,7 @@ impl Authority {
     }
 }
 
-impl Tls {
+impl ClientTls {
     fn new(name: &str, authority: Authority, offer: Offer) -> anyhow::Result<Self> {
         let name = ServerName::try_from(name.to_owned()).with_context(|| format!("{name:?} is not a server's name"))?;
         let offer = Arc::new(offer);
@@ -130,15 +136,6 @@ impl Tls {
             .with_client_cert_resolver(offer.clone());
         config.alpn_protocols = vec![b"h2".into()];
         Ok(Self { connector: Arc::new(config).into(), name, source: authority.source, offer })
-    }
-
-    /// Whether the other end answers a handshake with a certificate. Nothing is trusted, so none is completed.
-    pub async fn is_spoken_on(stream: impl AsyncRead + AsyncWrite + Unpin) -> bool {
-        let nobody = Authority { roots: RootCertStore::empty().into(), source: String::new() };
-        let offer = Offer { certificate: None, only_if_accepted: false, was_presented: OnceLock::new() };
-        let Ok(tls) = Self::new("podherd", nobody, offer) else { return false };
-        let error = tls.handshake(stream).await.err();
-        matches!(error.as_ref().and_then(tls_error), Some(rustls::Error::InvalidCertificate(_)))
     }
 
     pub async fn handshake<S: AsyncRead + AsyncWrite + Unpin>(&self, stream: S) -> io::Result<TlsStream<S>> {

@@ -11,10 +11,10 @@ use tonic::{Code, Status, body::Body, transport::Channel};
 use tower::{ServiceExt, service_fn, util::BoxCloneSyncService};
 
 use super::{
-    credentials::{Credentials, Proof, Security},
-    dial::{Address, Closed, NOT_GRPC, Peer},
+    credentials::{Proof, Security, UserCredentials},
+    dial::{Closed, Peer, ServerAddress, WRONG_PORT},
     install::Install,
-    tls::{Authority, Tls, TlsOptions},
+    tls::{Authority, ClientTls, TlsOptions},
 };
 use crate::cluster::ContextError;
 
@@ -24,11 +24,11 @@ pub type Transport = BoxCloneSyncService<Request<Body>, Response<Body>, Status>;
 pub struct Session {
     pub server: Server,
     pub tls: TlsOptions,
-    pub credentials: Credentials,
+    pub credentials: UserCredentials,
 }
 
 pub enum Server {
-    At(Address),
+    At(ServerAddress),
     Installed(Install),
 }
 
@@ -89,9 +89,9 @@ impl Session {
         let security = Security {
             has_tls: tls.is_some(),
             is_loopback: matches!(&peer, Peer::Address(address) if address.is_loopback()),
-            has_presented_certificate: tls.as_ref().is_some_and(Tls::has_presented_certificate),
+            has_presented_certificate: tls.as_ref().is_some_and(ClientTls::has_presented_certificate),
         };
-        let description = format!("{peer}, with {}", tls.as_ref().map_or("no TLS".into(), Tls::describe));
+        let description = format!("{peer}, with {}", tls.as_ref().map_or("no TLS".into(), ClientTls::describe));
         Ok(Link { channel, security, description })
     }
 }
@@ -137,7 +137,7 @@ async fn send(link: &Link, request: &Request<Bytes>, proof: &Proof) -> Result<Re
     let response = link.channel.clone().oneshot(request).await.map_err(|error| Status::from_error(error.into()))?;
     // As from the admin port, which also speaks HTTP/2.
     if response.status() == StatusCode::NOT_FOUND && !response.headers().contains_key("grpc-status") {
-        return Err(Status::unimplemented(format!("the server gave HTTP 404: {NOT_GRPC}")));
+        return Err(Status::unimplemented(format!("the server gave HTTP 404; {WRONG_PORT}")));
     }
     Ok(response)
 }
@@ -152,9 +152,9 @@ fn was_not_sent(status: &Status) -> bool {
 
 /// Commands go on trying after `UNAVAILABLE`, which is of no use once the API server refuses the user.
 fn cannot_reconnect(error: anyhow::Error) -> Status {
-    let code = match error.downcast_ref::<ContextError>().and_then(|refusal| refusal.code) {
-        Some(401) => Code::Unauthenticated,
-        Some(403) => Code::PermissionDenied,
+    let code = match error.downcast_ref::<ContextError>() {
+        Some(refusal) if refusal.is_unauthorized() => Code::Unauthenticated,
+        Some(refusal) if refusal.is_forbidden() => Code::PermissionDenied,
         _ => Code::Unavailable,
     };
     Status::new(code, format!("{error:#}"))

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     api::{DrainNodeRequest, DrainNodeResponse, GetServerInfoRequest},
     cli::{
-        connection::{Client, breaks::is_from_transport},
+        connection::{Client, is_from_transport},
         output::Output,
     },
 };

@@ -6,10 +6,7 @@ use tokio::time::{Instant, sleep};
 use tonic::{Code, Status};
 
 use crate::cli::{
-    connection::{
-        Client, Connection,
-        breaks::{cause_of_break, is_from_transport},
-    },
+    connection::{Client, Connection, cause_of_break, is_from_transport},
     describe,
     output::printable,
 };

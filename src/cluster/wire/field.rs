@@ -12,7 +12,7 @@ use super::DecodeError;
 
 /// One protobuf field's payload.
 #[derive(Clone, Copy)]
-pub enum Value<'a> {
+pub enum Payload<'a> {
     Varint(u64),
     Bytes(&'a [u8]),
     Fixed,
@@ -37,26 +37,26 @@ fn long_varint(mut input: &[u8]) -> Option<(u64, &[u8])> {
 
 /// Takes the next field off the front of `input`. A pod has hundreds, and most are only skipped.
 #[inline(always)]
-pub fn next_field<'a>(input: &mut &'a [u8]) -> Result<(u64, Value<'a>), DecodeError> {
+pub fn next_field<'a>(input: &mut &'a [u8]) -> Result<(u64, Payload<'a>), DecodeError> {
     let key = varint(input)?;
     let take = |input: &mut &'a [u8], length: u64| {
         let length = usize::try_from(length).unwrap_or(usize::MAX);
         input.split_off(..length).ok_or_else(|| DecodeError::new("a field that is longer than its message"))
     };
     let value = match key & 7 {
-        0 => Value::Varint(varint(input)?),
-        1 => take(input, 8).map(|_| Value::Fixed)?,
+        0 => Payload::Varint(varint(input)?),
+        1 => take(input, 8).map(|_| Payload::Fixed)?,
         2 => {
             let length = varint(input)?;
-            Value::Bytes(take(input, length)?)
+            Payload::Bytes(take(input, length)?)
         }
-        5 => take(input, 4).map(|_| Value::Fixed)?,
+        5 => take(input, 4).map(|_| Payload::Fixed)?,
         _ => return Err(DecodeError::new("an unknown wire type")),
     };
     Ok((key >> 3, value))
 }
 
-impl<'a> Value<'a> {
+impl<'a> Payload<'a> {
     pub fn bytes(self) -> Result<&'a [u8], DecodeError> {
         match self {
             Self::Bytes(bytes) => Ok(bytes),
@@ -74,11 +74,11 @@ impl<'a> Value<'a> {
 
 /// Something that a protobuf field can be read into.
 pub trait Field<'a>: Default {
-    fn merge(&mut self, value: Value<'a>) -> Result<(), DecodeError>;
+    fn merge(&mut self, value: Payload<'a>) -> Result<(), DecodeError>;
 
     fn read(message: &'a [u8]) -> Result<Self, DecodeError> {
         let mut this = Self::default();
-        this.merge(Value::Bytes(message)).map(|()| this)
+        this.merge(Payload::Bytes(message)).map(|()| this)
     }
 }
 
@@ -99,7 +99,7 @@ macro_rules! messages {
         }
 
         impl<'a> super::field::Field<'a> for $message<'a> {
-            fn merge(&mut self, value: super::field::Value<'a>) -> Result<(), super::DecodeError> {
+            fn merge(&mut self, value: super::field::Payload<'a>) -> Result<(), super::DecodeError> {
                 let mut input = value.bytes()?;
                 while !input.is_empty() {
                     match super::field::next_field(&mut input)? {
@@ -121,7 +121,7 @@ pub fn null_as_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>
 macro_rules! number_fields {
     ($($type:ty: $convert:expr),*) => {$(
         impl Field<'_> for $type {
-            fn merge(&mut self, value: Value<'_>) -> Result<(), DecodeError> {
+            fn merge(&mut self, value: Payload<'_>) -> Result<(), DecodeError> {
                 *self = value.number().map($convert)?;
                 Ok(())
             }
@@ -131,21 +131,21 @@ macro_rules! number_fields {
 number_fields!(bool: |n| n != 0, i32: |n| n as i32, i64: |n| n as i64);
 
 impl<'a> Field<'a> for &'a [u8] {
-    fn merge(&mut self, value: Value<'a>) -> Result<(), DecodeError> {
+    fn merge(&mut self, value: Payload<'a>) -> Result<(), DecodeError> {
         *self = value.bytes()?;
         Ok(())
     }
 }
 
 impl<'a, T: Field<'a>> Field<'a> for Option<T> {
-    fn merge(&mut self, value: Value<'a>) -> Result<(), DecodeError> {
+    fn merge(&mut self, value: Payload<'a>) -> Result<(), DecodeError> {
         self.get_or_insert_default().merge(value)
     }
 }
 
 /// Kubernetes does not pack repeated numbers, so each occurrence is one item.
 impl<'a, T: Field<'a>> Field<'a> for Vec<T> {
-    fn merge(&mut self, value: Value<'a>) -> Result<(), DecodeError> {
+    fn merge(&mut self, value: Payload<'a>) -> Result<(), DecodeError> {
         append(self).merge(value)
     }
 }
@@ -171,7 +171,7 @@ impl Deref for Str<'_> {
 }
 
 impl<'a> Field<'a> for Str<'a> {
-    fn merge(&mut self, value: Value<'a>) -> Result<(), DecodeError> {
+    fn merge(&mut self, value: Payload<'a>) -> Result<(), DecodeError> {
         let bytes = value.bytes()?;
         self.0 = str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed);
         Ok(())
@@ -206,7 +206,7 @@ impl<'de: 'a, 'a> Deserialize<'de> for Str<'a> {
 }
 
 /// Reads the field with `tag` out of a message that wraps it.
-fn unwrap_field<'a>(wrapper: Value<'a>, tag: u64, into: &mut impl Field<'a>) -> Result<(), DecodeError> {
+fn unwrap_field<'a>(wrapper: Payload<'a>, tag: u64, into: &mut impl Field<'a>) -> Result<(), DecodeError> {
     let mut input = wrapper.bytes()?;
     while !input.is_empty() {
         match next_field(&mut input)? {
@@ -223,7 +223,7 @@ fn unwrap_field<'a>(wrapper: Value<'a>, tag: u64, into: &mut impl Field<'a>) -> 
 pub struct Quantity<'a>(#[serde(borrow)] pub Str<'a>);
 
 impl<'a> Field<'a> for Quantity<'a> {
-    fn merge(&mut self, value: Value<'a>) -> Result<(), DecodeError> {
+    fn merge(&mut self, value: Payload<'a>) -> Result<(), DecodeError> {
         unwrap_field(value, 1, &mut self.0)
     }
 }
@@ -239,7 +239,7 @@ impl Time {
 }
 
 impl Field<'_> for Time {
-    fn merge(&mut self, value: Value<'_>) -> Result<(), DecodeError> {
+    fn merge(&mut self, value: Payload<'_>) -> Result<(), DecodeError> {
         unwrap_field(value, 1, &mut self.0)
     }
 }
@@ -267,7 +267,7 @@ impl Map<'_> {
 }
 
 impl<'a, V: Field<'a>> Field<'a> for Map<'a, V> {
-    fn merge(&mut self, value: Value<'a>) -> Result<(), DecodeError> {
+    fn merge(&mut self, value: Payload<'a>) -> Result<(), DecodeError> {
         let entry = append(&mut self.0);
         let mut input = value.bytes()?;
         while !input.is_empty() {
@@ -320,7 +320,7 @@ impl Default for Lazy<'_> {
 }
 
 impl<'a> Field<'a> for Lazy<'a> {
-    fn merge(&mut self, value: Value<'a>) -> Result<(), DecodeError> {
+    fn merge(&mut self, value: Payload<'a>) -> Result<(), DecodeError> {
         *self = Self::Protobuf(value.bytes()?);
         Ok(())
     }

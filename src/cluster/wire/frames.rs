@@ -5,7 +5,7 @@ use serde_json::value::RawValue;
 
 use super::{
     DecodeError, Encoded, Format,
-    field::{Field, Str, Value, messages, next_field, varint},
+    field::{Field, Payload, Str, messages, next_field, varint},
     meta::ListMeta,
 };
 use crate::model::Version;
@@ -77,12 +77,12 @@ impl From<ListMeta<'_>> for ListPage {
 pub struct ListReader {
     format: Format,
     leftover: Vec<u8>,
-    position: Position,
+    position: ListPart,
     page: Option<ListPage>,
 }
 
 #[derive(Clone, Copy)]
-enum Position {
+enum ListPart {
     Start,
     Envelope,
     List { remaining: usize },
@@ -91,7 +91,7 @@ enum Position {
 
 impl ListReader {
     pub fn new(format: Format) -> Self {
-        Self { format, leftover: Vec::new(), position: Position::Start, page: None }
+        Self { format, leftover: Vec::new(), position: ListPart::Start, page: None }
     }
 
     pub fn push(&mut self, chunk: &[u8], item: &mut impl FnMut(Encoded<'_>)) -> Result<(), DecodeError> {
@@ -124,14 +124,14 @@ impl ListReader {
                 list.items.into_iter().flatten().map(Encoded::json).for_each(item);
                 Some(list.metadata.into())
             }
-            (Format::Protobuf, Position::End) => self.page,
+            (Format::Protobuf, ListPart::End) => self.page,
             (Format::Protobuf, _) => None,
         };
         page.filter(|page| !page.version.0.is_empty()).ok_or_else(|| DecodeError::new("an incomplete list"))
     }
 }
 
-impl Position {
+impl ListPart {
     /// Consumes one piece of `input`, or nothing if it has not all arrived.
     fn step(
         self,
@@ -157,8 +157,8 @@ impl Position {
                 let Ok(field) = next_field(&mut rest) else { return Ok(None) };
                 let remaining = remaining.checked_sub(input.len() - rest.len()).ok_or_else(not_kubernetes)?;
                 match field {
-                    (1, Value::Bytes(meta)) => *page = Some(ListMeta::read(meta)?.into()),
-                    (2, Value::Bytes(object)) => item(Encoded::protobuf(object)),
+                    (1, Payload::Bytes(meta)) => *page = Some(ListMeta::read(meta)?.into()),
+                    (2, Payload::Bytes(object)) => item(Encoded::protobuf(object)),
                     _ => {}
                 }
                 Some(Self::List { remaining })

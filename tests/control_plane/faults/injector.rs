@@ -238,7 +238,9 @@ impl<'a> FaultInjector<'a> {
     async fn mend(&self, proxy: for<'r> fn(&'r Replica<'a>) -> &'r Proxy) {
         // A request on a pooled connection that is still stalled would take a minute to time out.
         self.set(proxy, Cut);
-        sleep(Duration::from_millis(50)).await;
+        for target in &self.targets {
+            proxy(&self.replicas[*target]).until_all_closed().await;
+        }
         self.set(proxy, Open);
     }
 

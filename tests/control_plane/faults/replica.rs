@@ -66,7 +66,7 @@ impl<'a> Replica<'a> {
 
     fn keep_log(&self) {
         if let Some((server, _)) = &self.running {
-            self.world.logs.lock().insert(self.world.servers.lock()[self.index].number, server.log());
+            self.world.logs.lock().insert(self.world.servers.lock()[self.index].number, server.log_so_far());
         }
     }
 }

@@ -1,25 +1,34 @@
 //! Single requests, each with a deadline and under the rate limit.
 
-use std::{error::Error, sync::Arc, time::Duration};
+use std::{
+    error::Error,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use http::{HeaderValue, Method, Request, Response, header};
 use k8s_openapi::{api::core::v1::Namespace, apimachinery::pkg::version};
 use kube::{
-    client::Body,
+    client::{AuthError, Body},
     core::params::{GetParams, Patch, PatchParams, PostParams},
 };
+use prometheus_client::metrics::counter::Counter;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
     ApiError, Refusal,
-    error::root_cause,
     rate::RateLimit,
-    wire::{Decoder, Encoded, Format, Kind},
+    wire::{DecodeError, Decoder, Encoded, Format, Kind},
 };
-use crate::model::shorten;
+use crate::{metrics, model::shorten};
 
 pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
+const EVENTS_PER_SECOND: u32 = 25;
+
+pub(super) static UNDECODABLE: LazyLock<Counter> = LazyLock::new(|| {
+    metrics::register("undecodable_objects", "Objects skipped because they could not be decoded", Counter::default())
+});
 
 /// A request as [`kube::core::Request`] builds it, which checks and escapes the object's name.
 pub(super) type Built = Result<Request<Vec<u8>>, kube::core::request::Error>;
@@ -60,9 +69,9 @@ impl Api {
         decoder: Decoder,
         requests_per_second: u32,
     ) -> Self {
-        std::sync::LazyLock::force(&super::list::UNDECODABLE);
+        LazyLock::force(&UNDECODABLE);
         let rate = Arc::new(RateLimit::new(requests_per_second));
-        let event_rate = Arc::new(RateLimit::new(super::events::PER_SECOND));
+        let event_rate = Arc::new(RateLimit::new(EVENTS_PER_SECOND));
         Self { client, format, server, decoder: Arc::new(decoder), rate, event_rate }
     }
 
@@ -213,4 +222,24 @@ fn refusal(head: &http::response::Parts, body: &[u8]) -> Refusal {
     refusal.retry_after = refusal.retry_after.or(retry_header.map(|seconds| Duration::from_secs(seconds.into())));
     refusal.code = head.status.as_u16();
     refusal
+}
+
+impl From<DecodeError> for ApiError {
+    fn from(error: DecodeError) -> Self {
+        Self::Malformed(error.to_string())
+    }
+}
+
+/// The innermost error, such as "Connection refused", without the layers that passed it up.
+pub(super) fn root_cause(error: &(dyn Error + 'static)) -> String {
+    let chain = || std::iter::successors(Some(error), |error| (*error).source());
+    // kube quotes a plug-in's output, which can hold credentials.
+    match chain().find_map(|error| error.downcast_ref()) {
+        Some(AuthError::AuthExecRun { cmd, out }) => {
+            let complaint = String::from_utf8_lossy(&out.stderr);
+            format!("the plug-in {cmd} failed with {}: {}", out.status, shorten(complaint.trim(), 300))
+        }
+        Some(AuthError::AuthExecParse(_)) => "the plug-in did not print an ExecCredential".into(),
+        _ => chain().last().unwrap_or(error).to_string(),
+    }
 }

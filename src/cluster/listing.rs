@@ -1,28 +1,18 @@
 //! Lists, reduced as they arrive.
 
-use std::{
-    sync::{Arc, LazyLock},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{Request, Response};
 use http_body_util::BodyExt;
 use kube::client::Body;
-use prometheus_client::metrics::counter::Counter;
 
 use super::{
     Api, ApiError,
+    requests::UNDECODABLE,
     wire::{DecodeError, Encoded, Format, Kind, ListPage, ListReader},
 };
-use crate::{
-    metrics,
-    model::{Listing, Uid, Version},
-};
-
-pub static UNDECODABLE: LazyLock<Counter> = LazyLock::new(|| {
-    metrics::register("undecodable_objects", "Objects skipped because they could not be decoded", Counter::default())
-});
+use crate::model::{Listing, Uid, Version};
 
 const PAGE_SIZE: &str = "500";
 /// The API server itself gives a request a minute.
@@ -127,7 +117,7 @@ impl Api {
     }
 }
 
-/// Logs an object that costs only itself, and returns its UID if that much is legible.
+/// Logs and counts an object that is skipped because it can't be decoded. Returns its UID if that much is legible.
 pub(super) fn report_unreadable<K: Kind>(encoded: &Encoded<'_>, error: &DecodeError) -> Option<Uid> {
     let uid = encoded.identity().map(|(uid, _)| uid);
     tracing::warn!(

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 
 use super::{
     Api, ApiError,
-    list::report_unreadable,
+    listing::report_unreadable,
     wire::{Format, Kind, WatchEvent, WatchReader},
 };
 use crate::model::{Update, Version};
@@ -23,14 +23,14 @@ use crate::model::{Update, Version};
 const SILENCE_MARGIN: Duration = Duration::from_secs(3);
 /// A watch that has sent no error this long after its headers works. An expired version is refused inside a 200.
 const REFUSAL_WINDOW: Duration = Duration::from_millis(200);
-/// The API server times a watch by its own clock.
+/// How early a watch may end and still count as timed out, since the API server times it by its own clock.
 const CLOCK_SLACK: Duration = Duration::from_millis(50);
 /// A chunk is about one event.
 const MAX_BATCH_CHUNKS: usize = 256;
 
 type Chunks<'a> = Pin<&'a mut Peekable<BodyDataStream<Body>>>;
 
-pub(super) struct Watch<'a, K> {
+pub(super) struct WatchRequest<'a, K> {
     pub api: &'a Api,
     pub namespace: Option<&'a str>,
     /// When the API server is to end the watch. It counts in whole seconds.
@@ -51,7 +51,7 @@ pub(super) enum WatchEnd {
     ClosedEarly,
 }
 
-impl<K: Kind> Watch<'_, K> {
+impl<K: Kind> WatchRequest<'_, K> {
     /// Passes the changes after `position` to `sink`, and advances `position`.
     pub async fn run(
         &self,

@@ -1,15 +1,15 @@
-//! A task, laid out for a person.
+//! Tasks and Jobs, laid out for a person.
 
 use jiff::Timestamp;
 
 use super::output::{printable, short_duration, table, time};
 use crate::{
-    api::{Container, Fault, PodEvent, Task, TaskState, Transition},
+    api::{Container, Fault, Job, PodEvent, Task, TaskState, Transition},
     model::{shorten, time::between},
     task::history,
 };
 
-pub const COLUMNS: [&str; 15] = [
+pub const TASK_COLUMNS: [&str; 15] = [
     "NAMESPACE",
     "POD",
     "STATE",
@@ -27,9 +27,9 @@ pub const COLUMNS: [&str; 15] = [
     "MESSAGE",
 ];
 /// How many of them are shown without `-o wide`.
-pub const NARROW_COLUMNS: usize = 9;
+pub const TASK_NARROW_COLUMNS: usize = 9;
 
-pub fn row(task: &Task, now: Timestamp) -> [String; 15] {
+pub fn task_row(task: &Task, now: Timestamp) -> [String; 15] {
     let ended = task.history.last().filter(|last| last.state().is_terminal());
     [
         task.namespace.clone(),
@@ -101,7 +101,7 @@ pub fn fault_note(fault: Fault) -> Option<&'static str> {
     }
 }
 
-pub fn details(task: &Task, events: &[PodEvent]) -> String {
+pub fn task_details(task: &Task, events: &[PodEvent]) -> String {
     let reason = if task.reason.is_empty() { String::new() } else { format!(" ({})", task.reason) };
     let headline = format!("{}/{}: {}{reason}", task.namespace, task.pod_name, task.state().label());
     let notes: String = task
@@ -175,4 +175,59 @@ fn container_row(container: &Container) -> [String; 4] {
     ];
     let state = container.state().label().replace("UNSPECIFIED", "unreported").to_lowercase();
     [container.name.clone(), role, state, details.into_iter().flatten().collect::<Vec<_>>().join(", ")]
+}
+
+pub const JOB_COLUMNS: [&str; 12] =
+    ["NAMESPACE", "JOB", "STATE", "REASON", "EXIT", "FAULT", "PODS", "AGE", "RAN", "CRONJOB", "UID", "MESSAGE"];
+pub const JOB_NARROW_COLUMNS: usize = 8;
+
+pub fn job_row(job: &Job, now: Timestamp) -> [String; 12] {
+    [
+        job.namespace.clone(),
+        job.name.clone(),
+        state_cell(job.state(), job.stuck),
+        job.reason.clone(),
+        job.exit_code.map(|code| code.to_string()).unwrap_or_default(),
+        fault_cell(job.fault()),
+        pods(job),
+        age(&job.history, now),
+        run_time(&job.history, now),
+        job.cron_job.clone(),
+        job.uid.clone(),
+        message_cell(&job.message),
+    ]
+}
+
+/// Such as `2/5 succeeded, 1 failed`.
+fn pods(job: &Job) -> String {
+    let counts = job.pods.unwrap_or_default();
+    let needed = job.completions.map(|completions| format!("/{completions}")).unwrap_or_default();
+    let others = [(counts.active, "active"), (counts.failed, "failed")].into_iter().filter(|(count, _)| *count > 0);
+    let others: String = others.map(|(count, what)| format!(", {count} {what}")).collect();
+    format!("{}{needed} succeeded{others}", counts.succeeded)
+}
+
+/// `tasks` are its newest, if they are to be shown.
+pub fn job_details(job: &Job, tasks: &[Task]) -> String {
+    let reason = if job.reason.is_empty() { String::new() } else { format!(" ({})", job.reason) };
+    let headline = format!("{}/job/{}: {}{reason}", job.namespace, job.name, job.state().label());
+    let stuck = job.stuck.then_some("It has made no progress for too long.");
+    let notes = job.message.lines().chain(fault_note(job.fault())).chain(stuck);
+    let notes: String = notes.map(|line| format!("  {}\n", printable(line))).collect();
+
+    let facts = [
+        ("uid", format!("{}{}", job.uid, if job.job_deleted { ", deleted" } else { "" })),
+        ("CronJob", job.cron_job.clone()),
+        ("pods", pods(job)),
+        ("condition", job.condition_reason.clone()),
+        ("decided by", job.deciding_pod_name.clone()),
+        ("exit code", job.exit_code.map(|code| code.to_string()).unwrap_or_default()),
+    ];
+    let facts = facts.into_iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| [name.into(), value]);
+    let rows = tasks.iter().map(|task| task_row(task, Timestamp::now()));
+    // The namespace and the key are the same for all.
+    let rows = rows.map(|row| row.into_iter().take(TASK_NARROW_COLUMNS - 1).skip(1));
+    let sections = sections([("history", history_table(&job.history)), ("newest tasks", table("    ", rows))]);
+    let gap = if notes.is_empty() { "" } else { "\n" };
+    format!("{}\n{notes}{gap}{}{sections}", printable(&headline), table("  ", facts))
 }
