@@ -29,3 +29,4 @@ pub mod server;
 pub mod sidecar;
 pub mod store;
 pub mod task;
+pub mod work;

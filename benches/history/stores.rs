@@ -10,9 +10,9 @@ use std::{
 use jiff::Timestamp;
 use podherd::{
     api::{self, Fault, Node, Task, TaskState},
-    engine::Row,
+    engine::{Evidence, Row},
     store::{Batch, History, Store},
-    task::Snapshot,
+    work::Snapshot,
 };
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -80,7 +80,8 @@ fn write_files(data_file: &Path, template: &Task, verdicts: usize) {
     let row = |number: usize| -> Row {
         let ended = now - BETWEEN_ENDS * number as u32;
         let task = vary(template.clone(), number, ended);
-        let evidence = serde_json::from_value(json!({"decided_at": ended, "gone_at": ended})).unwrap();
+        let evidence =
+            Box::new(Evidence::Task(serde_json::from_value(json!({"decided_at": ended, "gone_at": ended})).unwrap()));
         (Arc::new(Snapshot::from_task(task)), Some(evidence))
     };
 

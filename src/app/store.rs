@@ -12,7 +12,7 @@ use super::Config;
 use crate::{
     model::time::Period,
     store::{DataFile, DatabaseUrl, HistoryLimits, Options, Place, Store, UrlSource},
-    task::Retention,
+    work::Retention,
 };
 
 const DEFAULT_DATABASE_HISTORY: Duration = Duration::from_secs(30 * 24 * 3600);

@@ -1,3 +1,5 @@
+//! The objects of one kind, with their indexes.
+
 use std::{mem, sync::Arc};
 
 use foldhash::{HashMap, HashMapExt, HashSet};

@@ -6,7 +6,7 @@ use super::output::{printable, short_duration, table, time};
 use crate::{
     api::{Container, Fault, Job, PodEvent, Task, TaskState, Transition},
     model::{shorten, time::between},
-    task::history,
+    work::transitions,
 };
 
 pub const TASK_COLUMNS: [&str; 15] = [
@@ -64,7 +64,7 @@ pub fn message_cell(message: &str) -> String {
 
 /// The time since its creation.
 pub fn age(history: &[Transition], now: Timestamp) -> String {
-    history::entered(history, TaskState::Pending)
+    transitions::entered(history, TaskState::Pending)
         .map(|created| short_duration(between(created, now)))
         .unwrap_or_default()
 }
@@ -72,8 +72,8 @@ pub fn age(history: &[Transition], now: Timestamp) -> String {
 /// How long it ran, or has run so far.
 pub fn run_time(history: &[Transition], now: Timestamp) -> String {
     let last = history.last().map(Transition::state).filter(|state| state.is_terminal());
-    let ended = last.and_then(|state| history::entered(history, state)).unwrap_or(now);
-    history::entered(history, TaskState::Running)
+    let ended = last.and_then(|state| transitions::entered(history, state)).unwrap_or(now);
+    transitions::entered(history, TaskState::Running)
         .map(|started| short_duration(between(started, ended)))
         .unwrap_or_default()
 }

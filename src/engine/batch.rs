@@ -2,10 +2,65 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use jiff::Timestamp;
+use serde::Serialize;
+
 use crate::{
+    job::JobEvidence,
     model::{Uid, Version},
-    task::{Evidence, Snapshot},
+    task::TaskEvidence,
+    work::{Kind, Snapshot},
 };
+
+/// What podherd knows of a task or a Job besides its snapshot. It is stored as JSON that does not name the kind.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(untagged)]
+pub enum Evidence {
+    Task(TaskEvidence),
+    Job(JobEvidence),
+}
+
+impl Evidence {
+    pub fn empty(kind: Kind) -> Self {
+        match kind {
+            Kind::Task => Self::Task(TaskEvidence::default()),
+            Kind::Job => Self::Job(JobEvidence::default()),
+        }
+    }
+
+    pub fn from_json(kind: Kind, json: &[u8]) -> serde_json::Result<Self> {
+        match kind {
+            Kind::Task => serde_json::from_slice(json).map(Self::Task),
+            Kind::Job => serde_json::from_slice(json).map(Self::Job),
+        }
+    }
+
+    /// When the verdict was given.
+    pub fn decided_at(&self) -> Option<Timestamp> {
+        match self {
+            Self::Task(evidence) => evidence.decided_at,
+            Self::Job(evidence) => evidence.decided_at,
+        }
+    }
+
+    /// When the pod or the Job was seen to go, from which the retention counts.
+    pub fn gone_at(&self) -> Option<Timestamp> {
+        match self {
+            Self::Task(evidence) => evidence.gone_at,
+            Self::Job(evidence) => evidence.gone_at,
+        }
+    }
+
+    pub(super) fn is_guess(&self) -> bool {
+        match self {
+            Self::Task(evidence) => evidence.is_guess,
+            Self::Job(evidence) => evidence.is_guess,
+        }
+    }
+}
+
+/// A task or a Job that was read from the store.
+pub type StoredTask = (Arc<Snapshot>, Evidence);
 
 /// A task or a Job as it is stored.
 pub type Row = (Arc<Snapshot>, Option<Box<Evidence>>);
@@ -18,7 +73,7 @@ pub type Positions = BTreeMap<String, Version>;
 pub struct Batch {
     /// `None` for a task or a Job whose retention is over. From then on a task is only history.
     pub tasks: BTreeMap<Uid, Option<Row>>,
-    /// The last versions of those tasks, where they are newer than what was stored.
+    /// The last versions of those, where they are newer than what was stored.
     pub expired: Vec<Row>,
     /// Of the watches on pods, and of those on Jobs.
     pub positions: Positions,
@@ -34,7 +89,7 @@ impl Batch {
     }
 }
 
-/// The version that the stored tasks of `namespace` reflect.
+/// The version that the stored rows of `namespace` reflect.
 pub fn position_of<'a>(positions: &'a Positions, namespace: &str) -> Option<&'a Version> {
     // A watch on all namespaces covered this one too, and may have been the last to.
     let candidates = [namespace, ""].into_iter().filter_map(|scope| positions.get(scope));

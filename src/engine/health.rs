@@ -6,12 +6,12 @@ use jiff::Timestamp;
 
 use crate::{
     model::{ApiError, Event, Job, Node, Object, Pod, Resource, Version},
-    task::{CurrentWatches, JobWatch},
+    work::{CurrentWatches, JobWatch},
 };
 
 /// One informer.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Source {
+pub struct WatchId {
     pub resource: Resource,
     /// `None` where it covers all.
     pub namespace: Option<String>,
@@ -34,13 +34,13 @@ pub struct StoreOutage {
 
 #[derive(Clone, Debug)]
 pub struct Health {
-    watches: BTreeMap<Source, Watch>,
+    watches: BTreeMap<WatchId, WatchHealth>,
     store_outage: Option<StoreOutage>,
     is_synced: bool,
 }
 
 #[derive(Clone, Debug)]
-struct Watch {
+struct WatchHealth {
     state: WatchState,
     has_listed: bool,
     last_current: Timestamp,
@@ -50,18 +50,22 @@ struct Watch {
 impl Health {
     /// Lists the watches that a podherd on `namespaces` has. Empty means all.
     pub(super) fn new(namespaces: &[String], now: Timestamp) -> Self {
-        let mut sources = vec![Source { resource: Resource::Nodes, namespace: None }];
+        let mut sources = vec![WatchId { resource: Resource::Nodes, namespace: None }];
         let mut scopes = Vec::from_iter(namespaces.iter().cloned().map(Some));
         if namespaces.is_empty() {
             scopes.push(None);
             // Only a drain reads budgets, and a namespace-scoped podherd does not drain.
-            sources.push(Source { resource: Resource::Budgets, namespace: None });
+            sources.push(WatchId { resource: Resource::Budgets, namespace: None });
         }
         for resource in [Resource::Pods, Resource::Events, Resource::Services, Resource::Jobs] {
-            sources.extend(scopes.iter().map(|namespace| Source { resource, namespace: namespace.clone() }));
+            sources.extend(scopes.iter().map(|namespace| WatchId { resource, namespace: namespace.clone() }));
         }
-        let watch =
-            Watch { state: WatchState::Starting, has_listed: false, last_current: now, position: Version::default() };
+        let watch = WatchHealth {
+            state: WatchState::Starting,
+            has_listed: false,
+            last_current: now,
+            position: Version::default(),
+        };
         Self {
             watches: sources.into_iter().map(|source| (source, watch.clone())).collect(),
             store_outage: None,
@@ -81,7 +85,7 @@ impl Health {
 
     /// Whether the cache has every object of this kind as it is now.
     pub fn is_up<K: Object>(&self) -> bool {
-        self.watches_of::<K>().all(Watch::is_current)
+        self.watches_of::<K>().all(WatchHealth::is_current)
     }
 
     /// The state of a watch on this kind that is not current, if there is one.
@@ -108,7 +112,7 @@ impl Health {
 
     /// The API server's refusal, where podherd may not watch Jobs or the cluster has none.
     pub fn refusal_of_jobs(&self) -> Option<&ApiError> {
-        self.watches_of::<Job>().filter_map(Watch::problem).find(|problem| problem.is_forbidden_or_not_found())
+        self.watches_of::<Job>().filter_map(WatchHealth::problem).find(|problem| problem.is_forbidden_or_not_found())
     }
 
     /// Since when callers' states may be out of date, because the pods are not current or verdicts can't be stored.
@@ -123,7 +127,7 @@ impl Health {
 
     /// A failure of something without which there are no verdicts.
     pub fn essential_problem(&self) -> Option<String> {
-        let of_watch = self.watches_of::<Pod>().chain(self.watches_of::<Event>()).find_map(Watch::problem);
+        let of_watch = self.watches_of::<Pod>().chain(self.watches_of::<Event>()).find_map(WatchHealth::problem);
         of_watch.map(ToString::to_string).or_else(|| Some(self.store_outage.as_ref()?.problem.clone()))
     }
 
@@ -132,7 +136,7 @@ impl Health {
     }
 
     pub fn problems(&self) -> impl Iterator<Item = String> {
-        let describe = |(source, watch): (&Source, &Watch)| {
+        let describe = |(source, watch): (&WatchId, &WatchHealth)| {
             watch.problem().map(|problem| format!("{}: {problem}", source.resource.plural()))
         };
         let of_store = self.store_outage.as_ref().map(|outage| outage.problem.clone());
@@ -159,7 +163,7 @@ impl Health {
     }
 
     /// The version up to which a watch's changes have been applied.
-    pub fn position(&self, source: &Source) -> Option<&Version> {
+    pub fn position(&self, source: &WatchId) -> Option<&Version> {
         self.watches.get(source).map(|watch| &watch.position)
     }
 
@@ -173,13 +177,14 @@ impl Health {
 
     /// The pods come last, since a Job can have the reason for its pod's end.
     pub fn is_ready_for_pods(&self) -> bool {
-        self.is_ready_for_jobs() && self.watches_of::<Job>().all(Watch::was_tried)
+        self.is_ready_for_jobs() && self.watches_of::<Job>().all(WatchHealth::was_tried)
     }
 
     /// The watches that timers may rely on.
     pub(super) fn current_watches(&self) -> CurrentWatches {
         // A podherd that may not read nodes has nothing to wait for.
-        let is_forbidden = |watch: &Watch| !watch.has_listed && watch.problem().is_some_and(ApiError::is_forbidden);
+        let is_forbidden =
+            |watch: &WatchHealth| !watch.has_listed && watch.problem().is_some_and(ApiError::is_forbidden);
         let jobs = if !self.has_listed::<Job>() || self.refusal_of_jobs().is_some() {
             JobWatch::Absent
         } else if self.is_up::<Job>() {
@@ -199,7 +204,7 @@ impl Health {
         self.watches_of::<K>().all(|watch| watch.has_listed)
     }
 
-    pub(super) fn problem(&self, source: &Source) -> Option<&ApiError> {
+    pub(super) fn problem(&self, source: &WatchId) -> Option<&ApiError> {
         self.watches.get(source)?.problem()
     }
 
@@ -220,7 +225,7 @@ impl Health {
         self.store_outage = None;
     }
 
-    pub(super) fn enter(&mut self, source: &Source, state: WatchState, now: Timestamp) {
+    pub(super) fn enter(&mut self, source: &WatchId, state: WatchState, now: Timestamp) {
         let Some(watch) = self.watches.get_mut(source) else { return };
         watch.state = state;
         if watch.is_current() {
@@ -229,7 +234,7 @@ impl Health {
         }
     }
 
-    pub(super) fn reach(&mut self, source: &Source, version: Version, now: Timestamp) {
+    pub(super) fn reach(&mut self, source: &WatchId, version: Version, now: Timestamp) {
         let Some(watch) = self.watches.get_mut(source) else { return };
         watch.position = version;
         if watch.is_current() {
@@ -238,16 +243,16 @@ impl Health {
     }
 
     /// All but those whose feature is switched off.
-    fn wanted_watches(&self) -> impl Iterator<Item = (&Source, &Watch)> {
+    fn wanted_watches(&self) -> impl Iterator<Item = (&WatchId, &WatchHealth)> {
         self.watches.iter().filter(|(_, watch)| !matches!(watch.problem(), Some(ApiError::SwitchedOff(_))))
     }
 
-    fn watches_of<K: Object>(&self) -> impl Iterator<Item = &Watch> {
+    fn watches_of<K: Object>(&self) -> impl Iterator<Item = &WatchHealth> {
         self.watches.iter().filter(|(source, _)| source.resource == K::RESOURCE).map(|(_, watch)| watch)
     }
 }
 
-impl Watch {
+impl WatchHealth {
     fn was_tried(&self) -> bool {
         self.has_listed || self.problem().is_some()
     }

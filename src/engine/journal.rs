@@ -1,19 +1,51 @@
-//! What has changed since the store was last written, and which verdicts wait for that.
+//! The journal: what has changed since the store was last written, and which verdicts wait for that.
 //!
-//! A verdict is proposed, then stored, then published. Its task's later changes wait with it, and no other task's do.
+//! Tasks and Jobs are treated alike here, and both are called entries.
+//!
+//! # Flow
+//!
+//! 1. A tracker changes an entry. The journal keeps its latest version for the next batch. A change that brings no
+//!    verdict is published at once.
+//! 2. A verdict is *proposed*: it waits for the next batch, and its entry's later changes wait with it.
+//! 3. On a shared store, a *guess* first waits for `guess_wait`. A guess is a verdict of a replica that did not see the
+//!    ending, so the wait lets a *witness*, which did, commit first.
+//! 4. A batch has every changed entry, and the *positions*: the versions up to which the watches on pods and on Jobs
+//!    have been applied. Once the store has it, its verdicts are published.
+//! 5. A shared store keeps the first verdict that it gets for an entry. A replica *adopts* that one in place of its
+//!    own, whether it finds it by losing the write or by reading what the others have committed.
+//! 6. A restart takes up the stored entries, and has the API server replay all that came after the positions.
+//!
+//! # Guarantees
+//!
+//! - A verdict that a caller has seen is stored, and no restart or other replica gives another.
+//! - An ending is never skipped by a restart: the positions pass it only together with its verdict, or with what is
+//!   needed to make the same guess again.
+//! - Each entry's changes are published in order. There is no order between entries.
+//!
+//! # Assumptions
+//!
+//! - The store writes a batch's positions no earlier than its entries, and one batch is written at a time.
+//! - A witness that can reach the store commits within `guess_wait`. After an outage of the store, the wait starts again.
+//!
+//! # Caveats
+//!
+//! - A witness that is cut off for longer loses to the guess. So no guess calls work a success that was not seen to be one.
+//! - While a shared store is down, verdicts that are past their retention are kept only up to `MAX_EXPIRED_BYTES`.
+//!   Past that the oldest are dropped, and subscribers are reset.
+//! - If the store loses rows, a replica keeps the verdicts that it has shown, even where the store later has others.
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use foldhash::{HashMap, HashSet};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
-use super::{Batch, Positions, Row};
+use super::batch::{Batch, Evidence, Positions, Row};
 use crate::{
     model::{Resource, Uid, Version, time},
-    task::{Change, Snapshot},
+    work::{Change, Snapshot},
 };
 
-/// While a shared store is down, this much is kept of tasks that are past their retention and not stored yet.
+/// While a shared store is down, this much is kept of entries that are past their retention and not stored yet.
 const MAX_EXPIRED_BYTES: usize = 32 << 20;
 
 /// Who else writes to the store.
@@ -28,9 +60,9 @@ pub enum Sharing {
 #[derive(Default)]
 pub struct Journal {
     sharing: Sharing,
-    /// The latest version of each task that the next batch has to write.
+    /// The latest version of each entry that the next batch has to write.
     changed: HashMap<Uid, Row>,
-    /// The tasks whose retention has ended since the last batch, where the next one has to say so.
+    /// The entries whose retention has ended since the last batch, where the next one has to say so.
     expired: HashSet<Uid>,
     /// Those of `changed` that have expired, oldest first, with their size.
     expired_changes: VecDeque<(Uid, usize)>,
@@ -48,15 +80,15 @@ pub struct Journal {
 
 /// A verdict that callers have not been shown.
 pub struct Unpublished {
-    /// The task's latest version.
+    /// The entry's latest version.
     pub snapshot: Arc<Snapshot>,
     pub is_expired: bool,
-    stage: Stage,
+    stage: VerdictStage,
     number: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
+enum VerdictStage {
     Guess {
         since: Timestamp,
         /// The store has what a restart needs to guess again.
@@ -97,7 +129,7 @@ impl Journal {
         positions.insert(namespace.unwrap_or_default().into(), version.clone());
     }
 
-    /// Puts a task's latest version into the next batch.
+    /// Puts an entry's latest version into the next batch.
     pub fn write(&mut self, row: Row) {
         self.expired.remove(&row.0.uid);
         self.changed.insert(row.0.uid.clone(), row);
@@ -110,18 +142,18 @@ impl Journal {
         }
         match (change, self.sharing) {
             (Change::Evidence(_), _) => Noted::Kept,
-            (Change::Task { snapshot, ended: true }, Sharing::Shared { .. }) if is_guess => {
-                self.add_unpublished(snapshot, Stage::Guess { since: now, is_saved: false });
+            (Change::Updated { snapshot, ended: true }, Sharing::Shared { .. }) if is_guess => {
+                self.add_unpublished(snapshot, VerdictStage::Guess { since: now, is_saved: false });
                 Noted::Kept
             }
-            (Change::Task { snapshot, ended: true }, _) => {
-                self.add_unpublished(snapshot, Stage::Proposed);
+            (Change::Updated { snapshot, ended: true }, _) => {
+                self.add_unpublished(snapshot, VerdictStage::Proposed);
                 Noted::Proposed
             }
             (change, _) => {
                 let Some(unpublished) = self.unpublished.get_mut(change.uid()) else { return Noted::Publish(change) };
                 match change {
-                    Change::Task { snapshot, .. } => unpublished.snapshot = snapshot,
+                    Change::Updated { snapshot, .. } => unpublished.snapshot = snapshot,
                     _ => unpublished.is_expired = true,
                 }
                 Noted::Kept
@@ -129,7 +161,7 @@ impl Journal {
         }
     }
 
-    fn add_unpublished(&mut self, snapshot: Arc<Snapshot>, stage: Stage) {
+    fn add_unpublished(&mut self, snapshot: Arc<Snapshot>, stage: VerdictStage) {
         self.verdicts_noted += 1;
         let unpublished = Unpublished { snapshot, is_expired: false, stage, number: self.verdicts_noted };
         self.unpublished.insert(unpublished.snapshot.uid.clone(), unpublished);
@@ -147,7 +179,7 @@ impl Journal {
         }
     }
 
-    /// Gives up the oldest expired tasks that are past the limit. Returns those whose verdict nobody was shown.
+    /// Gives up the oldest expired entries that are past the limit. Returns those whose verdict nobody was shown.
     pub fn drop_overflow(&mut self) -> Vec<Uid> {
         let mut dropped = Vec::new();
         while self.expired_bytes > MAX_EXPIRED_BYTES
@@ -158,7 +190,7 @@ impl Journal {
                 continue;
             }
             self.changed.remove(&uid);
-            if self.unpublished.get(&uid).is_some_and(|verdict| verdict.stage != Stage::Writing) {
+            if self.unpublished.get(&uid).is_some_and(|verdict| verdict.stage != VerdictStage::Writing) {
                 self.unpublished.remove(&uid);
                 dropped.push(uid);
             }
@@ -180,6 +212,16 @@ impl Journal {
     /// Starts the wait of every guess again, from `time`.
     pub fn delay_guesses(&mut self, time: Timestamp) {
         self.guesses_wait_from = time;
+    }
+
+    /// Keeps the wait of every guess as long as it was, after the clock has jumped by `step`.
+    pub fn follow_clock(&mut self, step: SignedDuration) {
+        self.guesses_wait_from = time::shifted(self.guesses_wait_from, step);
+        for verdict in self.unpublished.values_mut() {
+            if let VerdictStage::Guess { since, .. } = &mut verdict.stage {
+                *since = time::shifted(*since, step);
+            }
+        }
     }
 
     /// Notes that the first list of pods is complete. Returns whether that is news.
@@ -206,11 +248,10 @@ impl Journal {
         self.expired_bytes = 0;
         for (uid, row) in std::mem::take(&mut self.changed) {
             if let Some(verdict) = self.unpublished.get_mut(&uid) {
-                if let Stage::Guess { is_saved, .. } = &mut verdict.stage {
-                    // This batch's position may be past the pod's last change.
-                    if !*is_saved && let Some((task, evidence)) = row.1.as_ref().and_then(|it| it.before_guess(&row.0))
-                    {
-                        batch.tasks.insert(uid.clone(), Some((Arc::new(task), Some(Box::new(evidence)))));
+                if let VerdictStage::Guess { is_saved, .. } = &mut verdict.stage {
+                    // This batch's position may be past the pod's last change, which no restart would then replay.
+                    if !*is_saved && let Some(unfinished) = before_guess(&row) {
+                        batch.tasks.insert(uid.clone(), Some(unfinished));
                         *is_saved = true;
                     }
                     self.changed.insert(uid.clone(), row);
@@ -219,7 +260,7 @@ impl Journal {
                     }
                     continue;
                 }
-                verdict.stage = Stage::Writing;
+                verdict.stage = VerdictStage::Writing;
                 batch.new_verdicts += 1;
             }
             if expired.contains(&uid) {
@@ -244,10 +285,10 @@ impl Journal {
     fn propose_due_guesses(&mut self, now: Timestamp) {
         let Sharing::Shared { guess_wait } = self.sharing else { return };
         for verdict in self.unpublished.values_mut() {
-            if let Stage::Guess { since, .. } = verdict.stage
+            if let VerdictStage::Guess { since, .. } = verdict.stage
                 && time::after(since.max(self.guesses_wait_from), guess_wait) <= now
             {
-                verdict.stage = Stage::Proposed;
+                verdict.stage = VerdictStage::Proposed;
             }
         }
     }
@@ -255,9 +296,16 @@ impl Journal {
     /// Returns the verdicts that waited for the last batch, in the order in which they were given.
     pub fn batch_stored(&mut self) -> Vec<Unpublished> {
         self.batches_stored = self.batches_taken;
-        let stored = self.unpublished.extract_if(|_, verdict| verdict.stage == Stage::Writing);
+        let stored = self.unpublished.extract_if(|_, verdict| verdict.stage == VerdictStage::Writing);
         let mut stored = Vec::from_iter(stored.map(|(_, verdict)| verdict));
         stored.sort_by_key(|verdict| verdict.number);
         stored
     }
+}
+
+/// The unfinished row from which a restart would come to the same guess, where the stored one may not do for that.
+fn before_guess((guessed, evidence): &Row) -> Option<Row> {
+    let Evidence::Task(evidence) = evidence.as_deref()? else { return None };
+    let (task, evidence) = evidence.before_guess(guessed)?;
+    Some((Arc::new(task), Some(Box::new(Evidence::Task(evidence)))))
 }

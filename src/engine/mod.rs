@@ -4,7 +4,6 @@
 //! `podherd explain` and the tests all run this one pipeline.
 
 mod batch;
-mod effect;
 mod health;
 mod journal;
 mod storing;
@@ -12,27 +11,70 @@ mod watched;
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use self::journal::Journal;
 pub use self::{
-    batch::{Batch, Positions, Row, position_of},
-    effect::Effect,
-    health::{Health, Source, StoreOutage, WatchState},
+    batch::{Batch, Evidence, Positions, Row, StoredTask, position_of},
+    health::{Health, StoreOutage, WatchId, WatchState},
     journal::Sharing,
-    storing::StoredTask,
     watched::Watched,
 };
 use crate::{
-    cache::Cache,
+    cache::{Cache, Delta},
     job::{JobTracker, Surroundings},
-    model::{ApiError, Event, Job, Listing, Node, Pod, Update},
-    task::{Entries, Kind, Rules, TailRequest, Tracker},
+    model::{ApiError, Budget, Event, Job, Listing, Node, Pod, Update},
+    task::{Rules, TailRequest, TaskTracker},
+    work::{Change, Kind, Snapshot},
 };
+
+/// What the engine asks of the code that runs it. Carry them out in order.
+#[derive(Debug)]
+pub enum Effect {
+    /// Show this change to callers. A change of evidence alone is never published.
+    Publish(Change),
+    /// Something waits for the store: take a batch, and write it.
+    StoreNow,
+    /// The published tasks are complete for the first time.
+    Synced,
+    /// `Engine::health` reads differently.
+    HealthChanged,
+    /// A watch has a problem that none had so far.
+    WatchFailed {
+        source: WatchId,
+        error: ApiError,
+    },
+    WatchRecovered(WatchId),
+    /// The store has stopped answering, with this problem.
+    StoreFailed(String),
+    /// If verdicts were dropped meanwhile, subscribers have tasks and Jobs that will never end, and need a reset.
+    StoreRecovered {
+        dropped_verdicts: usize,
+    },
+    /// A pod was added, changed or removed. `task` is its task as of that change, published or not.
+    PodChanged {
+        delta: Delta<Pod>,
+        task: Option<Arc<Snapshot>>,
+    },
+    /// Read this log and keep its last lines. Then call `tail_done`, for which a verdict may wait.
+    KeepTail(TailRequest),
+    NodeChanged(Arc<Node>),
+    BudgetChanged(Arc<Budget>),
+}
+
+impl Effect {
+    /// The change that it publishes, if it does.
+    pub fn into_published(self) -> Option<Change> {
+        match self {
+            Self::Publish(change) => Some(change),
+            _ => None,
+        }
+    }
+}
 
 pub struct Engine {
     cache: Cache,
-    tracker: Tracker,
+    tracker: TaskTracker,
     jobs: JobTracker,
     health: Health,
     /// Only with a store.
@@ -46,7 +88,7 @@ impl Engine {
     /// An engine that watches `namespaces`, or all if that is empty.
     pub fn new(cluster: &str, namespaces: &[String], rules: Arc<Rules>, now: Timestamp) -> Self {
         let jobs = JobTracker::new(rules.clone());
-        let mut tracker = Tracker::new(cluster, rules);
+        let mut tracker = TaskTracker::new(cluster, rules);
         let health = Health::new(namespaces, now);
         tracker.set_current_watches(health.current_watches());
         Self { cache: Cache::default(), tracker, jobs, health, journal: None, dropped_verdicts: 0, effects: Vec::new() }
@@ -67,15 +109,15 @@ impl Engine {
     }
 
     /// Every task as it is now, whether published yet or not.
-    pub fn tracker(&self) -> &Tracker {
+    pub fn tracker(&self) -> &TaskTracker {
         &self.tracker
     }
 
-    /// The same for either kind.
-    pub fn entries(&self, kind: Kind) -> &Entries {
+    /// The latest version of a task or a Job, whether published yet or not.
+    pub fn get(&self, kind: Kind, uid: &str) -> Option<&Arc<Snapshot>> {
         match kind {
-            Kind::Task => self.tracker.entries(),
-            Kind::Job => self.jobs.entries(),
+            Kind::Task => self.tracker.get(uid),
+            Kind::Job => self.jobs.entries().get(uid),
         }
     }
 
@@ -90,7 +132,7 @@ impl Engine {
         updates: impl IntoIterator<Item = Update<K>>,
         now: Timestamp,
     ) -> Vec<Effect> {
-        let source = Source { resource: K::RESOURCE, namespace: namespace.map(String::from) };
+        let source = WatchId { resource: K::RESOURCE, namespace: namespace.map(String::from) };
         for update in updates {
             match update {
                 Update::Applied(_) | Update::Deleted(_) | Update::Vanished(_) => {
@@ -135,6 +177,18 @@ impl Engine {
             self.route_changes(now);
         }
         self.take_effects()
+    }
+
+    /// Says that the clock has jumped by `step` since the last call.
+    ///
+    /// The time that the engine is given follows the jump, since it is compared with the cluster's timestamps. The
+    /// times from which its own waits count move along, so that none gets longer or shorter.
+    pub fn follow_clock(&mut self, step: SignedDuration) {
+        self.tracker.follow_clock(step);
+        self.jobs.follow_clock(step);
+        if let Some(journal) = &mut self.journal {
+            journal.follow_clock(step);
+        }
     }
 
     /// Says that the log which `Effect::KeepTail` asked for has been read, or can't be.
@@ -192,14 +246,14 @@ impl Engine {
         }
     }
 
-    fn fail(&mut self, source: &Source, error: ApiError, now: Timestamp) {
+    fn fail(&mut self, source: &WatchId, error: ApiError, now: Timestamp) {
         if !self.health.has_problem(&error) && !matches!(error, ApiError::SwitchedOff(_)) {
             self.effects.push(Effect::WatchFailed { source: source.clone(), error: error.clone() });
         }
         self.enter(source, WatchState::Failed(error), now);
     }
 
-    fn enter(&mut self, source: &Source, state: WatchState, now: Timestamp) {
+    fn enter(&mut self, source: &WatchId, state: WatchState, now: Timestamp) {
         let has_recovered = self.health.problem(source).is_some() && !matches!(state, WatchState::Failed(_));
         if has_recovered {
             self.effects.push(Effect::WatchRecovered(source.clone()));

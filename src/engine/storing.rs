@@ -1,34 +1,36 @@
-//! The engine's dealings with its store.
+//! The engine's dealings with its store. `journal` explains the protocol.
 
 use std::sync::Arc;
 
 use jiff::Timestamp;
 
 use super::{
-    Batch, Effect, Engine, Sharing,
+    Batch, Effect, Engine, Evidence, Sharing, StoredTask,
     journal::{Journal, Noted},
 };
 use crate::{
     job::Surroundings,
     model::Pod,
-    task::{Change, Evidence, Kind, Snapshot},
+    work::{Change, KeptEvidence, Kind, Snapshot},
 };
 
-/// A task or a Job that was read from the store.
-pub type StoredTask = (Arc<Snapshot>, Evidence);
-
 impl Engine {
-    /// Takes up a store's tasks. From now on a verdict is published only once it is stored.
-    pub fn restore(&mut self, tasks: impl IntoIterator<Item = StoredTask>, sharing: Sharing) -> Vec<Effect> {
+    /// Takes up what a store holds. From now on a verdict is published only once it is stored.
+    pub fn restore(
+        &mut self,
+        rows: impl IntoIterator<Item = StoredTask>,
+        sharing: Sharing,
+        now: Timestamp,
+    ) -> Vec<Effect> {
         self.journal = Some(Journal::new(sharing));
-        for (snapshot, evidence) in tasks {
-            let (kind, uid) = (snapshot.kind, snapshot.uid.clone());
-            match kind {
-                Kind::Task => self.tracker.restore(snapshot, evidence),
-                Kind::Job => self.jobs.restore(snapshot.in_cluster(self.tracker.cluster()), evidence),
+        for (snapshot, evidence) in rows {
+            let snapshot = snapshot.in_cluster(self.tracker.cluster());
+            match evidence {
+                Evidence::Task(evidence) => self.tracker.restore(snapshot.clone(), evidence.not_after(now)),
+                Evidence::Job(evidence) => self.jobs.restore(snapshot.clone(), evidence.not_after(now)),
             }
-            if let Some(snapshot) = self.entries(kind).get(&uid).cloned() {
-                self.effects.push(Effect::Publish(Change::Task { snapshot, ended: false }));
+            if let Some(snapshot) = self.get(snapshot.kind, &snapshot.uid).cloned() {
+                self.effects.push(Effect::Publish(Change::Updated { snapshot, ended: false }));
             }
         }
         self.take_effects()
@@ -40,10 +42,10 @@ impl Engine {
     }
 
     /// Says that the last batch is stored, which publishes its verdicts.
-    /// `winners` are the tasks for which the store already had another verdict.
+    /// `winners` are the rows for which the store already had another verdict.
     pub fn batch_stored(&mut self, winners: Vec<StoredTask>, now: Timestamp) -> Vec<Effect> {
         for (winner, evidence) in winners {
-            self.adopt_one(winner, &evidence, now);
+            self.adopt_one(winner, evidence, now);
         }
         for verdict in self.journal.as_mut().map(Journal::batch_stored).unwrap_or_default() {
             self.publish_verdict(verdict.snapshot, verdict.is_expired);
@@ -53,11 +55,11 @@ impl Engine {
     }
 
     /// Takes verdicts that other replicas have committed.
-    pub fn adopt(&mut self, tasks: Vec<StoredTask>, now: Timestamp) -> Vec<Effect> {
-        for (theirs, evidence) in tasks {
-            self.adopt_one(theirs, &evidence, now);
+    pub fn adopt(&mut self, rows: Vec<StoredTask>, now: Timestamp) -> Vec<Effect> {
+        for (theirs, evidence) in rows {
+            self.adopt_one(theirs, evidence, now);
         }
-        // No tick comes while the pods are not current, and these keep coming.
+        // No tick comes while the pods are not current, but verdicts are still adopted and would pile up.
         self.tracker.expire(now);
         self.jobs.expire(now);
         self.route_changes(now);
@@ -103,29 +105,32 @@ impl Engine {
 
     /// Publishes a tracker's changes, except those that have to wait for the store.
     pub(super) fn publish_or_hold(&mut self, kind: Kind, changes: Vec<Change>, now: Timestamp) {
-        let Some(journal) = &mut self.journal else {
+        if self.journal.is_none() {
             let visible = changes.into_iter().filter(|change| !matches!(change, Change::Evidence(_)));
             self.effects.extend(visible.map(Effect::Publish));
             return;
-        };
-        let entries = if kind == Kind::Task { self.tracker.entries() } else { self.jobs.entries() };
+        }
         for change in changes {
-            let evidence = entries.evidence(change.uid());
+            let evidence = self.evidence(kind, change.uid());
+            let is_guess = evidence.as_ref().is_some_and(|evidence| evidence.is_guess());
             let latest = match &change {
-                Change::Task { snapshot, .. } => Some(snapshot),
-                Change::Evidence(uid) => entries.get(uid),
+                Change::Updated { snapshot, .. } => Some(snapshot.clone()),
+                Change::Evidence(uid) => self.get(kind, uid).cloned(),
                 Change::Expired(_) => None,
             };
+            let Some(journal) = &mut self.journal else { return };
             if let Some(snapshot) = latest {
-                journal.write((snapshot.clone(), evidence.cloned().map(Box::new)));
+                journal.write((snapshot, evidence));
             }
-            match journal.note(change, evidence.is_some_and(|evidence| evidence.is_guess), now) {
+            match journal.note(change, is_guess, now) {
                 Noted::Publish(change) => self.effects.push(Effect::Publish(change)),
                 Noted::Proposed => self.effects.push(Effect::StoreNow),
                 Noted::Kept => {}
             }
         }
-        if self.health.store_outage().is_some() {
+        if self.health.store_outage().is_some()
+            && let Some(journal) = &mut self.journal
+        {
             for uid in journal.drop_overflow() {
                 self.dropped_verdicts += 1;
                 self.effects.push(Effect::Publish(Change::Expired(uid)));
@@ -153,48 +158,58 @@ impl Engine {
         self.note_health_change();
     }
 
-    fn adopt_one(&mut self, theirs: Arc<Snapshot>, evidence: &Evidence, now: Timestamp) {
-        let (kind, uid) = (theirs.kind, theirs.uid.clone());
+    fn adopt_one(&mut self, theirs: Arc<Snapshot>, evidence: Evidence, now: Timestamp) {
+        let kind = theirs.kind;
+        let uid = theirs.uid.clone();
         let withdrawn = self.journal.as_mut().and_then(|journal| journal.withdraw(&uid));
         if withdrawn.as_ref().is_some_and(|ours| ours.is_expired) {
             return self.publish_verdict(theirs.in_cluster(self.tracker.cluster()), true);
         }
         // A verdict that was shown never changes. The store can have another only after it has lost rows.
-        let ours = self.entries(kind).get(&uid);
+        let ours = self.get(kind, &uid);
         let is_shown = withdrawn.is_none() && ours.is_some_and(|ours| ours.state.is_terminal());
         if is_shown && ours.is_some_and(|ours| !ours.has_verdict_of(&theirs)) {
             return;
         }
 
-        let changes = match kind {
-            Kind::Task => {
-                self.tracker.adopt(&self.cache, &theirs, evidence, now);
+        let changes = match evidence {
+            Evidence::Task(evidence) => {
+                self.tracker.adopt(&self.cache, &theirs, &evidence.not_after(now), now);
                 self.tracker.take_changes()
             }
-            Kind::Job => {
-                self.jobs.adopt(&theirs, evidence, Surroundings { cache: &self.cache, tasks: &self.tracker, now });
+            Evidence::Job(evidence) => {
+                let around = Surroundings { cache: &self.cache, tasks: &self.tracker, now };
+                self.jobs.adopt(&theirs, &evidence.not_after(now), around);
                 self.jobs.take_changes()
             }
         };
-        let Some(snapshot) = self.entries(kind).get(&uid).cloned() else { return };
+        let Some(snapshot) = self.get(kind, &uid).cloned() else { return };
         if changes.is_empty() && withdrawn.is_none() {
             return;
         }
-        // The store has the rest already.
-        let evidence = self.entries(kind).evidence(&uid).cloned().map(Box::new);
+        // The store has the verdict already. Only a deletion that the other replica had not seen is left to write.
+        let evidence = self.evidence(kind, &uid);
         if let Some(journal) = self.journal.as_mut().filter(|_| snapshot.is_deleted && !theirs.is_deleted) {
             journal.write((snapshot.clone(), evidence));
         }
-        self.effects.push(Effect::Publish(Change::Task { snapshot, ended: !is_shown }));
+        self.effects.push(Effect::Publish(Change::Updated { snapshot, ended: !is_shown }));
         if kind == Kind::Task {
             self.jobs.on_tasks(&changes, Surroundings { cache: &self.cache, tasks: &self.tracker, now });
         }
         self.route_changes(now);
     }
 
+    fn evidence(&self, kind: Kind, uid: &str) -> Option<Box<Evidence>> {
+        let evidence = match kind {
+            Kind::Task => Evidence::Task(self.tracker.evidence(uid)?.clone()),
+            Kind::Job => Evidence::Job(self.jobs.entries().evidence(uid)?.clone()),
+        };
+        Some(Box::new(evidence))
+    }
+
     fn publish_verdict(&mut self, snapshot: Arc<Snapshot>, is_expired: bool) {
         let uid = snapshot.uid.clone();
-        self.effects.push(Effect::Publish(Change::Task { snapshot, ended: true }));
+        self.effects.push(Effect::Publish(Change::Updated { snapshot, ended: true }));
         if is_expired {
             self.effects.push(Effect::Publish(Change::Expired(uid)));
         }

@@ -7,17 +7,17 @@ use crate::{
     cache::{Cache, Delta, Grouped, Table},
     job::{JobTracker, Surroundings},
     model::{Budget, Event, Job, Node, Pod, Service, Uid},
-    task::Tracker,
+    task::TaskTracker,
 };
 
 pub trait Watched: Grouped {
     fn table(cache: &mut Cache) -> &mut Table<Self>;
 
     /// Tells the tracker of a change, if tasks depend on this kind.
-    fn track(_: &mut Tracker, _: &Cache, _: &Delta<Self>, _now: Timestamp) {}
+    fn track(_: &mut TaskTracker, _: &Cache, _: &Delta<Self>, _now: Timestamp) {}
 
     /// Tells the tracker that a list is complete, after its changes.
-    fn track_list(_: &mut Tracker, _: &Cache, _namespace: Option<&str>, _unreadable: &[Uid], _now: Timestamp) {}
+    fn track_list(_: &mut TaskTracker, _: &Cache, _namespace: Option<&str>, _unreadable: &[Uid], _now: Timestamp) {}
 
     /// As `track`, if Jobs depend on this kind.
     fn track_jobs(_: &mut JobTracker, _: &Delta<Self>, _: Surroundings<'_>) {}
@@ -26,7 +26,7 @@ pub trait Watched: Grouped {
     fn track_list_of_jobs(_: &mut JobTracker, _namespace: Option<&str>, _unreadable: &[Uid], _: Surroundings<'_>) {}
 
     /// Announces a change, if anything outside the engine follows this kind.
-    fn effect(_: Delta<Self>, _: &Tracker) -> Option<Effect> {
+    fn effect(_: Delta<Self>, _: &TaskTracker) -> Option<Effect> {
         None
     }
 }
@@ -36,16 +36,22 @@ impl Watched for Pod {
         &mut cache.pods
     }
 
-    fn track(tracker: &mut Tracker, cache: &Cache, delta: &Delta<Self>, now: Timestamp) {
+    fn track(tracker: &mut TaskTracker, cache: &Cache, delta: &Delta<Self>, now: Timestamp) {
         tracker.on_pod(cache, delta, now);
     }
 
     /// Restored tasks were never in the cache, so it can't tell that their pods are gone.
-    fn track_list(tracker: &mut Tracker, cache: &Cache, namespace: Option<&str>, unreadable: &[Uid], now: Timestamp) {
+    fn track_list(
+        tracker: &mut TaskTracker,
+        cache: &Cache,
+        namespace: Option<&str>,
+        unreadable: &[Uid],
+        now: Timestamp,
+    ) {
         tracker.vanish_unlisted(cache, namespace, unreadable, now);
     }
 
-    fn effect(delta: Delta<Self>, tracker: &Tracker) -> Option<Effect> {
+    fn effect(delta: Delta<Self>, tracker: &TaskTracker) -> Option<Effect> {
         let task = tracker.get(&delta.object().meta.uid).cloned();
         Some(Effect::PodChanged { delta, task })
     }
@@ -56,11 +62,11 @@ impl Watched for Node {
         &mut cache.nodes
     }
 
-    fn track(tracker: &mut Tracker, cache: &Cache, delta: &Delta<Self>, now: Timestamp) {
+    fn track(tracker: &mut TaskTracker, cache: &Cache, delta: &Delta<Self>, now: Timestamp) {
         tracker.on_node(cache, delta, now);
     }
 
-    fn effect(delta: Delta<Self>, _: &Tracker) -> Option<Effect> {
+    fn effect(delta: Delta<Self>, _: &TaskTracker) -> Option<Effect> {
         Some(Effect::NodeChanged(delta.object().clone()))
     }
 }
@@ -70,7 +76,7 @@ impl Watched for Budget {
         &mut cache.budgets
     }
 
-    fn effect(delta: Delta<Self>, _: &Tracker) -> Option<Effect> {
+    fn effect(delta: Delta<Self>, _: &TaskTracker) -> Option<Effect> {
         Some(Effect::BudgetChanged(delta.object().clone()))
     }
 }
@@ -80,7 +86,7 @@ impl Watched for Event {
         &mut cache.events
     }
 
-    fn track(tracker: &mut Tracker, cache: &Cache, delta: &Delta<Self>, now: Timestamp) {
+    fn track(tracker: &mut TaskTracker, cache: &Cache, delta: &Delta<Self>, now: Timestamp) {
         tracker.on_event(cache, delta, now);
     }
 
@@ -94,7 +100,7 @@ impl Watched for Service {
         &mut cache.services
     }
 
-    fn track(tracker: &mut Tracker, cache: &Cache, delta: &Delta<Self>, now: Timestamp) {
+    fn track(tracker: &mut TaskTracker, cache: &Cache, delta: &Delta<Self>, now: Timestamp) {
         tracker.on_service(cache, delta, now);
     }
 }

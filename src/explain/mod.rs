@@ -14,7 +14,8 @@ use crate::{
     api::{self, GetTaskResponse, PodEvent},
     engine::{Effect, Engine, Watched},
     model::{Event, Pod, Text, Uid, Update},
-    task::{self, Change, Kind, Rules},
+    task::{self, Rules},
+    work::{Change, Kind},
 };
 
 #[derive(Default)]
@@ -108,7 +109,7 @@ pub fn explain(rules: Arc<Rules>, mut items: Vec<InputItem>) -> Explanation {
     let tracker = replay.engine.tracker();
     let mut seen: HashSet<&Uid> = HashSet::new();
     let uids = Vec::from_iter(changes.iter().map(Change::uid).filter(|uid| seen.insert(uid)));
-    let jobs = uids.iter().filter_map(|uid| replay.engine.entries(Kind::Job).get(uid)).map(|job| job.job()).collect();
+    let jobs = uids.iter().filter_map(|uid| replay.engine.get(Kind::Job, uid)).map(|job| job.job()).collect();
     let tasks = uids.iter().filter_map(|uid| {
         let task = tracker.get(uid)?;
         let events = cache.warnings_of(&task.namespace, uid).iter().map(|event| PodEvent::from(&**event)).collect();

@@ -1,8 +1,10 @@
+//! Which tasks or Jobs a caller asks for.
+
 use std::collections::BTreeSet;
 
 use crate::{
     model::{LabelMatcher, Pairs, Text},
-    task::{Kind, Snapshot},
+    work::{Kind, Snapshot},
 };
 
 /// Which tasks or Jobs a watch or a list covers. An empty part passes all.
@@ -17,23 +19,23 @@ pub struct Filter {
 }
 
 impl Filter {
-    pub fn matches(&self, task: &Snapshot) -> bool {
-        self.matches_with(task, &task.labels)
+    pub fn matches(&self, entry: &Snapshot) -> bool {
+        self.matches_with(entry, &entry.labels)
     }
 
-    pub(super) fn matches_with(&self, task: &Snapshot, labels: &Pairs) -> bool {
-        self.matches_but_for_labels(task) && self.selector.matches(labels)
+    pub(super) fn matches_with(&self, entry: &Snapshot, labels: &Pairs) -> bool {
+        self.matches_but_for_labels(entry) && self.selector.matches(labels)
     }
 
-    pub(super) fn matches_but_for_labels(&self, task: &Snapshot) -> bool {
-        self.covers(&task.namespace, &task.profile)
-            && passes(&self.keys, &task.key)
-            && passes(&self.owners, &task.owner)
+    pub(super) fn matches_but_for_labels(&self, entry: &Snapshot) -> bool {
+        self.covers(&entry.namespace, &entry.profile)
+            && passes(&self.keys, &entry.key)
+            && passes(&self.owners, &entry.owner)
     }
 
-    /// How much work a match takes, in units of an ordinary task.
-    pub(super) fn cost_of(&self, task: &Snapshot) -> usize {
-        if self.selector.is_empty() { 1 } else { 1 + task.labels.encoded().len() / 1024 }
+    /// How much work a match takes, in units of an ordinary entry.
+    pub(super) fn cost_of(&self, entry: &Snapshot) -> usize {
+        if self.selector.is_empty() { 1 } else { 1 + entry.labels.encoded().len() / 1024 }
     }
 
     /// Whether keys of this namespace and profile are in the filter's scope.

@@ -1,8 +1,6 @@
-//! A `WatchTaskStatesResponse` whose task is already encoded.
-//!
-//! It also serves as a `WatchJobStatesResponse`, whose fields have the same numbers and layout.
+//! What a subscriber is sent: a response of either watch whose task or Job is already encoded, and its resume token.
 
-use std::sync::Arc;
+use std::{fmt, str::FromStr, sync::Arc};
 
 use bytes::{Buf, BufMut};
 use prost::{
@@ -10,15 +8,11 @@ use prost::{
     encoding::{DecodeContext, WireType, skip_field},
 };
 
-use super::Token;
 use crate::{
-    api::watch_task_states_response::Event,
+    api::{fields, watch_task_states_response::Event},
     model::packing::{field_length, start_field},
-    task::Snapshot,
+    work::Snapshot,
 };
-
-const TOKEN_TAG: u32 = 1;
-const TASK_TAG: u32 = 2;
 
 #[derive(Debug)]
 pub struct Frame {
@@ -28,13 +22,13 @@ pub struct Frame {
 
 #[derive(Debug)]
 enum Body {
-    Task(Arc<Snapshot>),
+    Snapshot(Arc<Snapshot>),
     Other(Box<Event>),
 }
 
 impl Frame {
-    pub(super) fn task(token: Token, snapshot: Arc<Snapshot>) -> Self {
-        Self { token, body: Body::Task(snapshot) }
+    pub(super) fn snapshot(token: Token, snapshot: Arc<Snapshot>) -> Self {
+        Self { token, body: Body::Snapshot(snapshot) }
     }
 
     pub fn event(token: Token, event: Event) -> Self {
@@ -49,17 +43,17 @@ fn put_field(tag: u32, pieces: &[&[u8]], buffer: &mut impl BufMut) {
 
 impl Message for Frame {
     fn encode_raw(&self, buffer: &mut impl BufMut) {
-        put_field(TOKEN_TAG, &[&self.token.to_bytes()], buffer);
+        put_field(fields::RESUME_TOKEN, &[&self.token.to_bytes()], buffer);
         match &self.body {
-            Body::Task(snapshot) => put_field(TASK_TAG, &snapshot.encoded(), buffer),
+            Body::Snapshot(snapshot) => put_field(fields::SNAPSHOT, &snapshot.encoded(), buffer),
             Body::Other(event) => event.encode(buffer),
         }
     }
 
     fn encoded_len(&self) -> usize {
-        field_length(TOKEN_TAG, Token::LENGTH)
+        field_length(fields::RESUME_TOKEN, Token::LENGTH)
             + match &self.body {
-                Body::Task(snapshot) => field_length(TASK_TAG, snapshot.encoded_len()),
+                Body::Snapshot(snapshot) => field_length(fields::SNAPSHOT, snapshot.encoded_len()),
                 Body::Other(event) => event.encoded_len(),
             }
     }
@@ -76,4 +70,58 @@ impl Message for Frame {
     }
 
     fn clear(&mut self) {}
+}
+
+/// A position in one process's log, for one filter.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Token {
+    pub(super) epoch: u64,
+    pub(super) filter: u32,
+    /// The last change that was sent. `None` inside a snapshot, from where there is no resuming.
+    pub(super) position: Option<u64>,
+}
+
+const PREFIX: &str = "p1.";
+const NO_POSITION: u64 = u64::MAX;
+
+impl Token {
+    pub(super) const LENGTH: usize = PREFIX.len() + 40;
+
+    /// Written for each message to each subscriber, so without allocation or `fmt`.
+    pub(super) fn to_bytes(self) -> [u8; Self::LENGTH] {
+        let mut text = [0; Self::LENGTH];
+        let (prefix, digits) = text.split_at_mut(PREFIX.len());
+        prefix.copy_from_slice(PREFIX.as_bytes());
+        let position = self.position.unwrap_or(NO_POSITION).to_be_bytes();
+        let bytes = self.epoch.to_be_bytes().into_iter().chain(self.filter.to_be_bytes()).chain(position);
+        for (digit, nibble) in digits.iter_mut().zip(bytes.flat_map(|byte| [byte >> 4, byte & 15])) {
+            *digit = b"0123456789abcdef"[usize::from(nibble)];
+        }
+        text
+    }
+}
+
+impl fmt::Display for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&String::from_utf8_lossy(&self.to_bytes()))
+    }
+}
+
+impl FromStr for Token {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let parse = || {
+            let digits = text.strip_prefix(PREFIX)?;
+            if text.len() != Self::LENGTH || !digits.bytes().all(|digit| digit.is_ascii_hexdigit()) {
+                return None;
+            }
+            Some(Self {
+                epoch: u64::from_str_radix(&digits[..16], 16).ok()?,
+                filter: u32::from_str_radix(&digits[16..24], 16).ok()?,
+                position: Some(u64::from_str_radix(&digits[24..], 16).ok()?).filter(|it| *it != NO_POSITION),
+            })
+        };
+        parse().ok_or("this is not a token that podherd issued; pass one unchanged, or none")
+    }
 }

@@ -8,7 +8,7 @@ use std::{
 
 use tokio::sync::Notify;
 
-use super::{Filter, log::Record};
+use super::{contents::LoggedChange, filter::Filter};
 use crate::model::Text;
 
 /// A filter with more keys or namespaces is not routed by them, since each route takes memory and time to add.
@@ -17,7 +17,7 @@ const MAX_ROUTES: usize = 1024;
 #[derive(Default)]
 pub struct Subscribers {
     slots: HashMap<u64, Slot>,
-    /// By the hash of a `Route`. A collision only costs a filter check.
+    /// By the hash of a `Topic`. A collision only costs a filter check.
     by_route: HashMap<u64, BTreeSet<u64>>,
     /// How many subscribers are routed by each label key.
     routed_labels: HashMap<String, usize>,
@@ -38,26 +38,26 @@ pub struct Unread {
     pub through: u64,
 }
 
-/// Something that every task which a filter matches must have.
+/// Something that every entry which a filter matches must have.
 #[derive(Hash)]
-enum Route<'a> {
+enum Topic<'a> {
     Key(&'a str),
     Label(&'a str, &'a str),
     Namespace(&'a str),
     Any,
 }
 
-/// The filter's most selective requirement: a task that it matches has one of these routes.
-fn routes(filter: &Filter) -> Vec<Route<'_>> {
+/// The filter's most selective requirement: an entry that it matches has one of these routes.
+fn routes(filter: &Filter) -> Vec<Topic<'_>> {
     let are_few = |items: &BTreeSet<Text>| (1..=MAX_ROUTES).contains(&items.len());
     if are_few(&filter.keys) {
-        filter.keys.iter().map(|key| Route::Key(key)).collect()
+        filter.keys.iter().map(|key| Topic::Key(key)).collect()
     } else if let Some((key, values)) = filter.selector.fixed_label() {
-        values.iter().map(|value| Route::Label(key, value)).collect()
+        values.iter().map(|value| Topic::Label(key, value)).collect()
     } else if are_few(&filter.namespaces) {
-        filter.namespaces.iter().map(|name| Route::Namespace(name)).collect()
+        filter.namespaces.iter().map(|name| Topic::Namespace(name)).collect()
     } else {
-        vec![Route::Any]
+        vec![Topic::Any]
     }
 }
 
@@ -69,7 +69,7 @@ impl Subscribers {
     pub fn add(&mut self, filter: Arc<Filter>, wake: Arc<Notify>, unread: Option<Unread>) -> u64 {
         self.next_id += 1;
         for route in routes(&filter) {
-            if let Route::Label(key, _) = route {
+            if let Topic::Label(key, _) = route {
                 *self.routed_labels.entry(key.into()).or_default() += 1;
             }
             self.by_route.entry(self.hasher.hash_one(route)).or_default().insert(self.next_id);
@@ -81,7 +81,7 @@ impl Subscribers {
     pub fn remove(&mut self, id: u64) {
         let Some(slot) = self.slots.remove(&id) else { return };
         for route in routes(&slot.filter) {
-            if let Route::Label(key, _) = route
+            if let Topic::Label(key, _) = route
                 && let Some(count) = self.routed_labels.get_mut(key)
             {
                 *count -= 1;
@@ -110,26 +110,26 @@ impl Subscribers {
 
     /// Wakes the subscribers that the change numbered `change` may concern.
     /// Each tries its own selector, so that no caller's selectors slow the informer down.
-    pub fn notify(&mut self, change: u64, record: &Record) {
-        let task = &record.snapshot;
+    pub fn notify(&mut self, change: u64, record: &LoggedChange) {
+        let entry = &record.snapshot;
         // Reading labels takes time, which is wasted where no subscriber is routed by one.
         let label_sets = if self.routed_labels.is_empty() {
             [None, None]
         } else {
-            [Some(&task.labels), record.labels_before.as_ref()]
+            [Some(&entry.labels), record.labels_before.as_ref()]
         };
         let label_sets = label_sets.into_iter().flatten();
         let labels =
             label_sets.flat_map(|labels| labels.iter()).filter(|(key, _)| self.routed_labels.contains_key(*key));
-        let routes = [Route::Any, Route::Namespace(&task.namespace), Route::Key(&task.key)]
+        let routes = [Topic::Any, Topic::Namespace(&entry.namespace), Topic::Key(&entry.key)]
             .into_iter()
-            .chain(labels.map(|(key, value)| Route::Label(key, value)));
+            .chain(labels.map(|(key, value)| Topic::Label(key, value)));
         for id in routes.filter_map(|route| self.by_route.get(&self.hasher.hash_one(route))).flatten() {
             let Some(slot) = self.slots.get_mut(id) else { continue };
             if let Some(unread) = &mut slot.unread {
                 // It has been woken already, and reads on until nothing is unread.
                 unread.through = change;
-            } else if slot.filter.matches_but_for_labels(task) {
+            } else if slot.filter.matches_but_for_labels(entry) {
                 slot.unread = Some(Unread { after: change - 1, through: change });
                 slot.wake.notify_one();
             }

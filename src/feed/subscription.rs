@@ -8,11 +8,11 @@ use std::{
 use prometheus_client::metrics::counter::Counter;
 use tokio::sync::Notify;
 
-use super::{Feed, Filter, Frame, State, Token, log::Relevance, routes::Unread, take_piece};
+use super::{Feed, FeedState, Filter, Frame, Token, contents::Relevance, routes::Unread, take_piece};
 use crate::{
     api::{Removed, Reset, Synced, watch_task_states_response::Event},
     metrics,
-    task::{Kind, Snapshot},
+    work::{Kind, Snapshot},
 };
 
 pub(super) static RESETS: LazyLock<Counter> = LazyLock::new(|| {
@@ -24,20 +24,20 @@ pub struct Subscription {
     id: u64,
     filter: Arc<Filter>,
     wake: Arc<Notify>,
-    phase: Phase,
-    /// The latest changes of the tasks that the snapshot has yet to send, last first, where they could be looked up.
+    phase: StreamPhase,
+    /// The latest changes of the entries that the snapshot has yet to send, last first, where they could be looked up.
     looked_up: Option<Vec<u64>>,
     /// Resumes after all that `read` has returned.
     token: Token,
 }
 
 #[derive(Clone, Copy)]
-enum Phase {
+enum StreamPhase {
     Reset {
         reason: &'static str,
     },
     BeginSnapshot,
-    /// Sending the tasks whose latest change lies in this stretch.
+    /// Sending the entries whose latest change lies in this stretch.
     Snapshot {
         after: u64,
         through: u64,
@@ -56,24 +56,25 @@ impl Subscription {
         let mut token = Token { epoch: feed.epoch, filter: fingerprint, position: None };
         let wake = Arc::new(Notify::new());
         let mut state = feed.state.lock();
-        let (head, mut unread) = (state.log.head(), None);
+        let head = state.log.head();
+        let mut unread = None;
         let phase = match resume {
-            None => Phase::BeginSnapshot,
+            None => StreamPhase::BeginSnapshot,
             Some(Token { position: None, .. }) => {
-                Phase::Reset { reason: "the token is from a stream that had not synced" }
+                StreamPhase::Reset { reason: "the token is from a stream that had not synced" }
             }
             Some(old) if old.epoch != token.epoch => {
-                Phase::Reset { reason: "the token is from another replica, or from before a restart" }
+                StreamPhase::Reset { reason: "the token is from another replica, or from before a restart" }
             }
             Some(old) if old.filter != token.filter => {
-                Phase::Reset { reason: "the token is from a watch with other filters" }
+                StreamPhase::Reset { reason: "the token is from a watch with other filters" }
             }
             Some(Token { position: Some(after), .. }) if state.log.after(after).is_some() => {
                 token.position = Some(after);
                 unread = Some(Unread { after, through: head });
-                Phase::CatchUp { through: head, is_resumable: true }
+                StreamPhase::CatchUp { through: head, is_resumable: true }
             }
-            Some(_) => Phase::Reset { reason: "the token is too old" },
+            Some(_) => StreamPhase::Reset { reason: "the token is too old" },
         };
         let id = state.subscribers.add(filter.clone(), wake.clone(), unread);
         drop(state);
@@ -85,7 +86,7 @@ impl Subscription {
     }
 
     pub fn is_synced(&self) -> bool {
-        matches!(self.phase, Phase::Live)
+        matches!(self.phase, StreamPhase::Live)
     }
 
     /// Completes when there may be more to read.
@@ -98,66 +99,66 @@ impl Subscription {
         let feed = self.feed.clone();
         let state = &mut *feed.state.lock();
         self.phase = match self.phase {
-            Phase::Reset { reason } => self.reset(reason, frames),
-            Phase::BeginSnapshot => self.begin_snapshot(state),
-            Phase::Snapshot { after, through } => self.read_snapshot(state, after, through, frames),
-            Phase::CatchUp { .. } | Phase::Live => self.read_log(state, frames),
+            StreamPhase::Reset { reason } => self.reset(reason, frames),
+            StreamPhase::BeginSnapshot => self.begin_snapshot(state),
+            StreamPhase::Snapshot { after, through } => self.read_snapshot(state, after, through, frames),
+            StreamPhase::CatchUp { .. } | StreamPhase::Live => self.read_log(state, frames),
         };
         !self.is_synced() || state.subscribers.slot(self.id).is_some_and(|slot| slot.unread.is_some())
     }
 
-    fn reset(&mut self, reason: &str, frames: &mut Vec<Frame>) -> Phase {
+    fn reset(&mut self, reason: &str, frames: &mut Vec<Frame>) -> StreamPhase {
         RESETS.inc();
         self.token.position = None;
         frames.push(Frame::event(self.token, Event::Reset(Reset { reason: reason.into() })));
-        Phase::BeginSnapshot
+        StreamPhase::BeginSnapshot
     }
 
-    fn begin_snapshot(&mut self, state: &mut State) -> Phase {
+    fn begin_snapshot(&mut self, state: &mut FeedState) -> StreamPhase {
         if let Some(slot) = state.subscribers.slot(self.id) {
             slot.unread = None;
         }
-        self.looked_up = state.tasks.look_up(&self.filter).map(|tasks| {
-            let mut changes = Vec::from_iter(tasks.into_iter().map(|(change, _)| change));
+        self.looked_up = state.latest.look_up(&self.filter).map(|entries| {
+            let mut changes = Vec::from_iter(entries.into_iter().map(|(change, _)| change));
             changes.sort_unstable_by(|a, b| b.cmp(a));
             changes
         });
-        Phase::Snapshot { after: 0, through: state.log.head() }
+        StreamPhase::Snapshot { after: 0, through: state.log.head() }
     }
 
-    fn read_snapshot(&mut self, state: &State, after: u64, through: u64, frames: &mut Vec<Frame>) -> Phase {
-        let cost = |(_, task): &(u64, &Arc<Snapshot>)| self.filter.cost_of(task);
+    fn read_snapshot(&mut self, state: &FeedState, after: u64, through: u64, frames: &mut Vec<Frame>) -> StreamPhase {
+        let cost = |(_, entry): &(u64, &Arc<Snapshot>)| self.filter.cost_of(entry);
         let piece = match &mut self.looked_up {
             Some(changes) => {
-                let tasks = std::iter::from_fn(|| changes.pop())
-                    .filter_map(|change| Some((change, state.tasks.at_change(change)?)));
-                take_piece(tasks, cost)
+                let entries = std::iter::from_fn(|| changes.pop())
+                    .filter_map(|change| Some((change, state.latest.at_change(change)?)));
+                take_piece(entries, cost)
             }
-            None => take_piece(state.tasks.after_change(after).take_while(|(change, _)| *change <= through), cost),
+            None => take_piece(state.latest.after_change(after).take_while(|(change, _)| *change <= through), cost),
         };
-        let matching = piece.iter().filter(|(_, task)| self.filter.matches(task));
-        frames.extend(matching.map(|(_, task)| Frame::task(self.token, Arc::clone(task))));
+        let matching = piece.iter().filter(|(_, entry)| self.filter.matches(entry));
+        frames.extend(matching.map(|(_, entry)| Frame::snapshot(self.token, Arc::clone(entry))));
         if let Some((after, _)) = piece.last() {
-            return Phase::Snapshot { after: *after, through };
+            return StreamPhase::Snapshot { after: *after, through };
         }
         self.looked_up = None;
-        // Tasks that changed since the snapshot began are missing from it, and wait in the log.
-        Phase::CatchUp { through: state.log.head(), is_resumable: false }
+        // Entries that changed since the snapshot began are missing from it, and wait in the log.
+        StreamPhase::CatchUp { through: state.log.head(), is_resumable: false }
     }
 
-    fn read_log(&mut self, state: &mut State, frames: &mut Vec<Frame>) -> Phase {
-        let is_resumable = !matches!(self.phase, Phase::CatchUp { is_resumable: false, .. });
-        let State { log, subscribers, .. } = state;
+    fn read_log(&mut self, state: &mut FeedState, frames: &mut Vec<Frame>) -> StreamPhase {
+        let is_resumable = !matches!(self.phase, StreamPhase::CatchUp { is_resumable: false, .. });
+        let FeedState { log, subscribers, .. } = state;
         let Some(slot) = subscribers.slot(self.id) else { return self.phase };
         if let Some(Unread { mut after, through }) = slot.unread {
             let Some(records) = log.after(after) else {
-                return Phase::Reset { reason: "the subscriber fell too far behind" };
+                return StreamPhase::Reset { reason: "the subscriber fell too far behind" };
             };
             let unread = records.take_while(|(change, _)| *change <= through);
             for (change, record) in take_piece(unread, |(_, record)| self.filter.cost_of(&record.snapshot)) {
                 let token = Token { position: is_resumable.then_some(change), ..self.token };
                 frames.extend(record.relevance(&self.filter).map(|relevance| match relevance {
-                    Relevance::Matches => Frame::task(token, record.snapshot.clone()),
+                    Relevance::Matches => Frame::snapshot(token, record.snapshot.clone()),
                     Relevance::Left => Frame::event(token, removed(&record.snapshot)),
                 }));
                 after = change;
@@ -166,23 +167,23 @@ impl Subscription {
         }
 
         let position = slot.unread.map_or(log.head(), |unread| unread.after);
-        let has_caught_up = matches!(self.phase, Phase::CatchUp { through, .. } if position >= through);
+        let has_caught_up = matches!(self.phase, StreamPhase::CatchUp { through, .. } if position >= through);
         self.token.position = (is_resumable || has_caught_up).then_some(position);
         if !has_caught_up {
             return self.phase;
         }
         frames.push(Frame::event(self.token, Event::Synced(Synced {})));
-        Phase::Live
+        StreamPhase::Live
     }
 }
 
-fn removed(task: &Snapshot) -> Event {
+fn removed(entry: &Snapshot) -> Event {
     Event::Removed(Removed {
-        uid: task.uid.to_string(),
-        namespace: task.namespace.to_string(),
-        pod_name: task.name.to_string(),
+        uid: entry.uid.to_string(),
+        namespace: entry.namespace.to_string(),
+        pod_name: entry.name.to_string(),
         // A `RemovedJob` has only the other three.
-        key: if task.kind == Kind::Task { task.key.to_string() } else { String::new() },
+        key: if entry.kind == Kind::Task { entry.key.to_string() } else { String::new() },
     })
 }
 

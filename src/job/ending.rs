@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
 use crate::{
     api::{self, Fault},
     cache::Cache,
-    model::{Job, Text, time},
-    task::{CLOCK_MARGIN, EndingKind, JobEnding, Mark, Outcome, OwnerEnding, Reads, Reason, Timers},
+    model::{Goal, Job, Text, time},
+    task::{CLOCK_MARGIN, Mark, Outcome, OwnerEnding, Reason},
+    work::{Reads, Timers},
 };
 
 /// A CronJob that replaces a run has created the next one by then.
@@ -17,6 +19,39 @@ const NEXT_RUN_WAIT: Duration = Duration::from_secs(2);
 const MAX_DELAY: Duration = Duration::from_secs(5);
 /// A Job has deleted the pods that are over its parallelism by then.
 const SCALE_DOWN_TIME: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct JobEnding {
+    pub kind: EndingKind,
+    /// Those of the Job's condition. For a cancellation, the message is the caller's reason.
+    pub reason: Text,
+    pub message: Text,
+    /// When it began. `None` for a deletion that left no time.
+    pub since: Option<Timestamp>,
+    /// When podherd first saw it.
+    pub seen_at: Timestamp,
+    /// When podherd saw that Kubernetes is done with the Job, from which the waits for its pods count.
+    pub over_since: Option<Timestamp>,
+    /// When Kubernetes says that it was done.
+    pub finished: Option<Timestamp>,
+    pub goal: Goal,
+    pub succeeded_pods: i32,
+    pub failed_pods: i32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EndingKind {
+    Complete,
+    Failed,
+    /// By `KillJob`.
+    Cancelled,
+    Deleted,
+    /// Its CronJob deleted it to start the next run.
+    Replaced,
+    /// It disappeared unseen.
+    Lost,
+}
 
 /// The Job's ending after this version of it. The first of its result and its deletion stays.
 pub fn note(known: Option<JobEnding>, job: &Job, is_gone: bool, now: Timestamp) -> Option<JobEnding> {

@@ -15,7 +15,8 @@ use crate::{
     lookup::{self, Lookup},
     model::{Job, Meta, Pod},
     runner::{CACHE_LAG, EndError, Markable, PodWriter, View},
-    task::{Kind, Mark, Snapshot},
+    task::Mark,
+    work::{Kind, Snapshot},
 };
 
 /// How often the mark is tried. Its write loses against any other, such as a kubelet's status update.

@@ -13,7 +13,7 @@ use crate::{
     model::Pod,
     runner::View,
     store::Tail,
-    task::Snapshot,
+    work::Snapshot,
 };
 
 /// How long a call waits for a tail that is still being read.

@@ -10,10 +10,10 @@ use tokio::{sync::Mutex, time::Instant};
 
 use crate::{
     cluster::{Api, ApiError, Informer, wire},
-    engine::Source,
+    engine::WatchId,
     model::{Job, Pod},
     runner::{CACHE_LAG, View},
-    task::Kind,
+    work::Kind,
 };
 
 /// When the last check of a watch began that succeeded. One runs at a time, and serves all who asked before it.
@@ -23,7 +23,7 @@ type LastCheck = Arc<Mutex<Option<Instant>>>;
 pub struct CatchUp {
     view: View,
     api: Api,
-    last_checks: Arc<parking_lot::Mutex<BTreeMap<Source, LastCheck>>>,
+    last_checks: Arc<parking_lot::Mutex<BTreeMap<WatchId, LastCheck>>>,
 }
 
 impl CatchUp {
@@ -47,7 +47,7 @@ impl CatchUp {
 
     async fn check<K: wire::Kind>(&self, scope: Option<String>) -> Result<(), ApiError> {
         let asked = Instant::now();
-        let source = Source { resource: K::RESOURCE, namespace: scope.clone() };
+        let source = WatchId { resource: K::RESOURCE, namespace: scope.clone() };
         let last_check = self.last_checks.lock().entry(source.clone()).or_default().clone();
         let mut last_check = last_check.lock().await;
         if last_check.is_some_and(|began| began > asked) {

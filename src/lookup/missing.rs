@@ -17,7 +17,7 @@ use crate::{
     lifecycle::Lifecycle,
     model::{Pod, RestartPolicy},
     runner::View,
-    task::{Kind, Snapshot},
+    work::{Kind, Snapshot},
 };
 
 /// The least time from the start of one list to the next.

@@ -20,7 +20,7 @@ use crate::{
     feed::Query,
     model::{Job, Pod, Uid},
     runner::{CACHE_LAG, View},
-    task::{Kind, Snapshot},
+    work::{Kind, Snapshot},
 };
 
 #[derive(Clone)]

@@ -10,7 +10,7 @@ use crate::{
     runner::View,
     search::{Criteria, Dimension, Page, Summary},
     store::{self, Search},
-    task::Snapshot,
+    work::Snapshot,
 };
 
 /// Each can keep a core or a database connection busy. The others wait their turn.

@@ -11,7 +11,7 @@ use serde::Deserialize;
 pub struct Manifest {
     metadata: Metadata,
     pub spec: Spec,
-    status: Status,
+    status: ManifestStatus,
 }
 
 #[derive(Default, Deserialize)]
@@ -38,7 +38,7 @@ pub struct Launch {
     pub command: Vec<String>,
     pub args: Vec<String>,
     pub env: Vec<Variable>,
-    pub ports: Vec<Port>,
+    pub ports: Vec<ContainerPort>,
 }
 
 #[derive(Default, Deserialize)]
@@ -51,20 +51,20 @@ pub struct Variable {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Port {
+pub struct ContainerPort {
     pub name: String,
     pub container_port: i32,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Status {
-    container_statuses: Vec<Readiness>,
+struct ManifestStatus {
+    container_statuses: Vec<ContainerReadiness>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Readiness {
+struct ContainerReadiness {
     name: String,
     ready: bool,
 }

@@ -4,18 +4,15 @@ mod answers;
 mod api_error;
 mod drain_policy;
 mod features;
-mod job;
 mod manifest;
 mod matcher;
 mod names;
 mod objects;
 pub mod packing;
-mod pairs;
 mod pattern;
 mod pod;
 mod selector;
 pub mod time;
-mod update;
 
 use std::{borrow::Cow, sync::Arc};
 
@@ -26,17 +23,15 @@ pub use self::{
     api_error::{ApiError, Refusal},
     drain_policy::DrainPolicy,
     features::{Feature, Features, SwitchedOff},
-    job::*,
     manifest::{Launch, Manifest},
     matcher::LabelMatcher,
     names::*,
     objects::*,
-    pairs::Pairs,
+    packing::Pairs,
     pattern::*,
     pod::*,
     selector::*,
     time::Interval,
-    update::{Listing, Update},
 };
 
 /// A string that needs no allocation up to 24 bytes, which most names and reasons are.
@@ -120,8 +115,41 @@ macro_rules! impl_object {
         }
     )*};
 }
-impl_object!(Pod => Pods, Node => Nodes, Budget => Budgets, Event => Events, Service => Services);
-impl_object!(Job => Jobs);
+impl_object!(Pod => Pods, Node => Nodes, Budget => Budgets, Event => Events, Service => Services, Job => Jobs);
+
+/// What an informer reports.
+#[derive(Debug)]
+pub enum Update<K> {
+    /// Everything that exists. Whatever it lacks was deleted unseen.
+    Listed(Listing<K>),
+    Applied(K),
+    /// The object's last version.
+    Deleted(K),
+    /// Deleted, with a last version that could not be decoded.
+    Vanished(Uid),
+    /// Every change up to this version has been passed on, and the connection works.
+    Reached(Version),
+    /// A request failed. Another attempt follows.
+    Failed(ApiError),
+    /// The watch was closed before its time, so changes may have piled up.
+    Interrupted,
+    /// The changes that piled up during a failure or an interruption have all been passed on.
+    CaughtUp,
+}
+
+#[derive(Debug)]
+pub struct Listing<K> {
+    pub objects: Vec<Arc<K>>,
+    /// Objects that exist but could not be decoded.
+    pub unreadable: Vec<Uid>,
+    pub version: Version,
+}
+
+impl<K> Default for Listing<K> {
+    fn default() -> Self {
+        Self { objects: Vec::new(), unreadable: Vec::new(), version: Version::default() }
+    }
+}
 
 /// Cuts `text` to about `max_bytes`, and marks the cut.
 pub fn shorten(text: &str, max_bytes: usize) -> Cow<'_, str> {

@@ -1,3 +1,5 @@
+//! A pod and its containers.
+
 use std::time::Duration;
 
 use jiff::Timestamp;

@@ -12,6 +12,10 @@ pub fn before(time: Timestamp, duration: Duration) -> Timestamp {
     time.checked_sub(duration).unwrap_or(Timestamp::MIN)
 }
 
+pub fn shifted(time: Timestamp, by: SignedDuration) -> Timestamp {
+    if by.is_negative() { before(time, by.unsigned_abs()) } else { after(time, by.unsigned_abs()) }
+}
+
 /// Zero if `to` has passed.
 pub fn between(from: Timestamp, to: Timestamp) -> Duration {
     to.duration_since(from).try_into().unwrap_or_default()

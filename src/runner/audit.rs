@@ -5,7 +5,7 @@ use compact_str::ToCompactString;
 use crate::{
     cache::Delta,
     model::{Pod, SPARK_APP_LABEL, State, shorten},
-    task::{Kind, Snapshot},
+    work::{Kind, Snapshot},
 };
 
 /// The log's queue counts lines, so a pod must not be able to make one long.

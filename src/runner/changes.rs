@@ -6,7 +6,7 @@ use tokio::sync::broadcast;
 
 use crate::{
     model::{Budget, Node, Pod},
-    task::Snapshot,
+    work::Snapshot,
 };
 
 /// How many hints a reader can fall behind before it gets `Changed::Anything` in their place.

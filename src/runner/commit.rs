@@ -10,7 +10,7 @@ use crate::{
     engine::{Batch, Engine, Sharing},
     lifecycle::Lifecycle,
     store::{Backend, Error},
-    task::Kind,
+    work::Kind,
 };
 
 /// How often unfinished tasks and the watch position are stored when no verdict asks for it.

@@ -115,7 +115,7 @@ impl Startup {
             .notify(|error, _| runner.step(|engine, now| engine.store_failed(error.to_string(), now)))
             .await?;
         runner.step(Engine::store_works);
-        runner.step(|engine, _| engine.restore(contents.tasks, options.sharing()));
+        runner.step(|engine, now| engine.restore(contents.tasks, options.sharing(), now));
 
         let store = runner.store.get_or_init(|| Arc::new(store));
         let committer = Committer::new(runner.clone(), store.clone());

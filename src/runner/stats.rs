@@ -18,7 +18,8 @@ use crate::{
     api::{Fault, TaskState},
     metrics,
     model::Text,
-    task::{Kind, Reason, Rules, Snapshot},
+    task::{Reason, Rules},
+    work::{Kind, Snapshot},
 };
 
 const FINAL_STATES: [TaskState; 4] = [TaskState::Succeeded, TaskState::Failed, TaskState::Killed, TaskState::Lost];
@@ -78,7 +79,7 @@ pub(super) fn start_at_zero(cluster: &str, rules: &Rules) {
 
 /// podherd's own reasons for a verdict, and those of the fault rules.
 fn counted_reasons(rules: &Rules) -> impl Iterator<Item = &str> {
-    Reason::OF_VERDICTS.iter().copied().chain(rules.reasons_of_fault_rules().map(Reason::as_str))
+    Reason::of_task_verdicts().chain(rules.reasons_of_fault_rules().map(Reason::as_str))
 }
 
 fn add<const N: usize>(counters: &Counters<N>, labels: [(&'static str, &str); N], count: u64) {

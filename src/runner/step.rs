@@ -11,7 +11,7 @@ use std::{
 };
 
 use jiff::Timestamp;
-use parking_lot::{RecursiveRwLock, RecursiveRwLockReadGuard, RecursiveRwLockWriteGuard};
+use parking_lot::{Mutex, RecursiveRwLock, RecursiveRwLockReadGuard, RecursiveRwLockWriteGuard};
 use tokio::{
     runtime::{Handle, RuntimeFlavor},
     sync::{Notify, mpsc, watch},
@@ -20,12 +20,14 @@ use tokio::{
 
 use super::{Changed, Options, audit, changes::Hints, stats};
 use crate::{
-    engine::{Batch, Effect, Engine, Health, Source},
+    clock::StepDetector,
+    engine::{Batch, Effect, Engine, Health, WatchId},
     feed::Feed,
     model::{ApiError, Resource, time},
     search::Facts,
     store::{Backend, Tails},
-    task::{Change, Kind, Rules, TailRequest},
+    task::{Rules, TailRequest},
+    work::{Change, Kind},
 };
 
 /// The alarm loop reads the time of day at least this often, so that a corrected clock takes effect.
@@ -54,6 +56,8 @@ pub(super) struct Runner {
     /// Effects are carried out under this lock, which keeps them in order. Take it before the feed's or `health`.
     /// It is recursive, so that a second read never waits behind a writer that waits for the first.
     engine: RecursiveRwLock<Engine>,
+    /// Read only under the engine's lock.
+    engine_clock: Mutex<StepDetector>,
     /// Notified whenever the engine has been changed, and can be read again.
     pub stepped: Notify,
     next_alarm: watch::Sender<Timestamp>,
@@ -78,6 +82,7 @@ impl Runner {
             started_at: options.clock.now(),
             last_forgotten_end: AtomicI64::new(0),
             engine: RecursiveRwLock::new(engine),
+            engine_clock: Mutex::new(StepDetector::new(options.clock)),
             stepped: Notify::new(),
             next_alarm: watch::Sender::new(Timestamp::MAX),
             options,
@@ -109,7 +114,8 @@ impl Runner {
     /// Calls `input` with the engine and the time, and carries out the effects that it returns.
     pub fn step(&self, input: impl FnOnce(&mut Engine, Timestamp) -> Vec<Effect>) {
         let mut engine = self.engine.try_write().unwrap_or_else(|| wait_for_lock(|| self.engine.write()));
-        let effects = input(&mut engine, self.options.clock.now());
+        let now = self.read_clock(&mut engine);
+        let effects = input(&mut engine, now);
         // Whoever hears that podherd is synced reads the feed at once, so the feed comes first.
         let has_health_changed = effects.iter().any(|effect| matches!(effect, Effect::HealthChanged));
         for effect in effects {
@@ -127,8 +133,11 @@ impl Runner {
     }
 
     pub fn take_batch(&self) -> Option<Batch> {
-        let batch = self.engine.write().take_batch(self.options.clock.now());
-        self.stepped.notify_waiters();
+        let mut batch = None;
+        self.step(|engine, now| {
+            batch = engine.take_batch(now);
+            Vec::new()
+        });
         batch
     }
 
@@ -140,6 +149,16 @@ impl Runner {
             let wait = time::between(self.options.clock.now(), *next_alarm.borrow_and_update());
             let _ = tokio::time::timeout(wait.min(LONGEST_SLEEP), next_alarm.changed()).await;
         }
+    }
+
+    /// The time, after telling the engine of any jump of the clock.
+    fn read_clock(&self, engine: &mut Engine) -> Timestamp {
+        let (now, step) = self.engine_clock.lock().read();
+        if let Some(step) = step {
+            tracing::warn!(cluster = self.options.name, step = format!("{step:#}"), "the clock has jumped");
+            engine.follow_clock(step);
+        }
+        now
     }
 
     fn carry_out(&self, effect: Effect, engine: &Engine) {
@@ -154,7 +173,7 @@ impl Runner {
             }
             Effect::HealthChanged => {}
             Effect::WatchFailed { source, error } => log_failure(cluster, &source, &error),
-            Effect::WatchRecovered(Source { resource, namespace }) => {
+            Effect::WatchRecovered(WatchId { resource, namespace }) => {
                 tracing::info!(cluster, kind = resource.plural(), namespace, "the watch is up again");
             }
             Effect::StoreFailed(error) => tracing::error!(cluster, error, "cannot use the store; verdicts wait for it"),
@@ -181,7 +200,7 @@ impl Runner {
 
     fn publish(&self, change: Change) {
         match change {
-            Change::Task { snapshot, ended } => {
+            Change::Updated { snapshot, ended } => {
                 if ended {
                     stats::count_verdict(&self.options.name, &snapshot, &self.rules);
                     audit::verdict(&self.options.name, &snapshot);
@@ -212,7 +231,7 @@ fn wait_for_lock<T>(lock: impl FnOnce() -> T) -> T {
     }
 }
 
-fn log_failure(cluster: &str, source: &Source, problem: &ApiError) {
+fn log_failure(cluster: &str, source: &WatchId, problem: &ApiError) {
     let kind = source.resource.plural();
     let error = problem.to_string();
     let is_essential = matches!(source.resource, Resource::Pods | Resource::Events);

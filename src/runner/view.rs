@@ -11,13 +11,14 @@ use super::{Changes, step::Runner};
 use crate::{
     api::StoreKind,
     cache::Cache,
-    engine::{Engine, Health, Sharing, Source},
+    engine::{Engine, Health, Sharing, WatchId},
     error::{Error, Result},
     feed::{Feed, Filter, Query, Subscription, Token},
     model::{Features, Pod, Uid, Version, time},
     search::Criteria,
     store::{Search, Tail},
-    task::{DueDeletion, Kind, Profile, Roles, Rules, Snapshot},
+    task::{DueDeletion, Profile, Roles, Rules},
+    work::{Kind, Snapshot},
 };
 
 /// Reads one cluster's objects, tasks and health. Nothing can be changed through it.
@@ -84,7 +85,7 @@ impl View {
     }
 
     /// The version up to which this watch's changes have been applied.
-    pub fn position(&self, source: &Source) -> Version {
+    pub fn position(&self, source: &WatchId) -> Version {
         self.0.engine().health().position(source).cloned().unwrap_or_default()
     }
 

@@ -3,9 +3,9 @@ use std::borrow::Cow;
 use prost::Message;
 
 use crate::{
-    api::{Fault, TaskState, Transition},
+    api::{Fault, TaskState, fields::SearchedFields},
     model::Pairs,
-    task::{Snapshot, history},
+    work::{Snapshot, transitions},
 };
 
 /// All that a search reads of a task. Times are in milliseconds.
@@ -27,22 +27,11 @@ pub struct Facts<'a> {
     pub run_time: i64,
 }
 
-/// The fields of a `Task` that its snapshot has only in encoded form. Reading just these is much faster than all.
-#[derive(Message)]
-struct Details {
-    #[prost(string, tag = 8)]
-    reason: String,
-    #[prost(enumeration = "Fault", tag = 10)]
-    fault: i32,
-    #[prost(message, repeated, tag = 16)]
-    history: Vec<Transition>,
-}
-
 impl<'a> Facts<'a> {
     pub fn of(task: &'a Snapshot) -> Self {
         let [encoded, _] = task.encoded();
-        let details = Details::decode(encoded).unwrap_or_default();
-        let entered = |state| history::entered(&details.history, state).map(|time| time.as_millisecond());
+        let details = SearchedFields::decode(encoded).unwrap_or_default();
+        let entered = |state| transitions::entered(&details.history, state).map(|time| time.as_millisecond());
         let ended = if task.state.is_terminal() { entered(task.state) } else { None };
         // Nothing says how long a lost task ran.
         let started = entered(TaskState::Running).filter(|_| task.state != TaskState::Lost);

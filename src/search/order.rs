@@ -1,7 +1,7 @@
 use std::{cmp::Ordering, sync::Arc};
 
 use super::Facts;
-use crate::{model::Uid, task::Snapshot};
+use crate::{model::Uid, work::Snapshot};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Order {

@@ -8,7 +8,7 @@ use crate::{
     model::check_dns_subdomain,
     runner::View,
     search::Order,
-    task::Kind,
+    work::Kind,
 };
 
 pub async fn get(cluster: &Cluster, request: GetJobRequest) -> Result<GetJobResponse> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::{
     error::{Error, Result},
     search::{Order, Page, Position},
-    task::Snapshot,
+    work::Snapshot,
 };
 
 const DEFAULT_PAGE_SIZE: usize = 500;

@@ -8,7 +8,7 @@ use crate::{
     feed::{Filter, Query},
     model::{Selector, Text, check_dns_label, check_dns_subdomain},
     runner::View,
-    task::Kind,
+    work::Kind,
 };
 
 const MAX_REASON_BYTES: usize = 1024;

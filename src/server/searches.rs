@@ -12,7 +12,7 @@ use crate::{
     feed::Filter,
     runner::View,
     search::{Counts, Criteria, Dimension, Order},
-    task::Kind,
+    work::Kind,
 };
 
 const CLOCK_SLACK_MS: i64 = 10_000;

@@ -17,7 +17,7 @@ use crate::{
     lookup::MissingKeys,
     model::Job,
     runner::{Health, View},
-    task::Kind,
+    work::Kind,
 };
 
 pub struct StateStream {

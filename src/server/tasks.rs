@@ -8,7 +8,7 @@ use crate::{
     error::{Error, Result, Steps},
     feed::Query,
     logs::{LogPiece, LogRequest},
-    task::Kind,
+    work::Kind,
 };
 
 pub async fn get(cluster: &Cluster, request: GetTaskRequest) -> Result<GetTaskResponse> {

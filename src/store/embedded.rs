@@ -19,7 +19,7 @@ use super::{
 use crate::{
     engine::{Batch, Row},
     model::{Uid, time},
-    task::{Kind, Snapshot},
+    work::{Kind, Snapshot},
 };
 
 const MAX_ROWS_PER_STEP: usize = 1024;

@@ -17,7 +17,7 @@ use super::{Contents, overlay::Overlay, row};
 use crate::{
     engine::{Batch, StoredTask},
     model::Version,
-    task::Kind,
+    work::Kind,
 };
 
 type Rows = TableDefinition<'static, &'static str, (&'static [u8], &'static [u8])>;

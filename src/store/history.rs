@@ -17,7 +17,7 @@ use super::{
 use crate::{
     engine::{Row, StoredTask},
     search::Facts,
-    task::Kind,
+    work::Kind,
 };
 
 /// The end time in milliseconds, the namespace, the `Task` and its `Evidence`.

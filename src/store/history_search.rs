@@ -14,7 +14,7 @@ use crate::{
     api::{Fault, TaskState},
     model::{Pairs, Uid},
     search::{Criteria, Facts, Order, Page, Tally},
-    task::{Kind, Snapshot},
+    work::{Kind, Snapshot},
 };
 
 /// Whether the task succeeded, its end, and its UID. Failures are few, so a search for them reads little.

@@ -30,7 +30,7 @@ pub use self::{
 pub use crate::engine::Batch;
 use crate::{
     engine::{Positions, Sharing, StoredTask},
-    task::{Retention, Snapshot},
+    work::{Retention, Snapshot},
 };
 
 /// One cluster's store.

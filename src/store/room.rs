@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use crate::{
     engine::{Row, StoredTask},
     model::{Text, Uid},
-    task::Snapshot,
+    work::Snapshot,
 };
 
 /// A pod's labels are seldom a tenth of this.
@@ -58,7 +58,7 @@ pub fn oldest_over_share(mut items: Vec<Item>, limit: u64) -> Vec<Uid> {
 /// The retained tasks to drop for them to take half the room.
 pub fn half_of_retained(tasks: &[StoredTask]) -> Vec<Uid> {
     let retained = Vec::from_iter(tasks.iter().filter_map(|(task, evidence)| {
-        let time = evidence.gone_at?.as_millisecond();
+        let time = evidence.gone_at()?.as_millisecond();
         Some(Item { uid: task.uid.clone(), namespace: task.namespace.clone(), time, bytes: task.encoded_len() as u64 })
     }));
     let half = retained.iter().map(|item| item.bytes).sum::<u64>() / 2;

@@ -5,8 +5,8 @@ use prost::Message;
 
 use crate::{
     api::{self, Job, Task},
-    engine::{Row, StoredTask},
-    task::{Evidence, Kind, Snapshot},
+    engine::{Evidence, Row, StoredTask},
+    work::{Kind, Snapshot},
 };
 
 pub fn encode((snapshot, evidence): &Row) -> std::io::Result<(Vec<u8>, Vec<u8>)> {
@@ -22,7 +22,7 @@ pub fn decode(kind: Kind, message: &[u8], evidence: &[u8]) -> std::io::Result<St
         Kind::Task => Snapshot::from_task(Task::decode(message)?),
         Kind::Job => Snapshot::from_job(Job::decode(message)?),
     };
-    Ok((snapshot.into(), serde_json::from_slice(evidence)?))
+    Ok((snapshot.into(), Evidence::from_json(kind, evidence)?))
 }
 
 pub fn of((snapshot, evidence): StoredTask) -> Row {
@@ -35,6 +35,6 @@ pub fn ended_at((snapshot, evidence): &Row) -> Option<Timestamp> {
         return None;
     }
     let reported = snapshot.task_without_labels().history.last().and_then(|last| api::from_timestamp(last.time?));
-    let decided = evidence.as_deref().and_then(|evidence: &Evidence| evidence.decided_at);
+    let decided = evidence.as_deref().and_then(Evidence::decided_at);
     Some(reported.into_iter().chain(decided).min().unwrap_or_default())
 }

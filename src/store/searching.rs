@@ -9,7 +9,7 @@ use super::{Backend, Error, Kind, blocking};
 use crate::{
     model::Uid,
     search::{Criteria, Dimension, Facts, Page, Summary, Tally, TooManyGroups},
-    task::Snapshot,
+    work::Snapshot,
 };
 
 /// How often a search looks whether it has been abandoned.

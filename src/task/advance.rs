@@ -1,24 +1,27 @@
-//! (previous task, observation) → task.
+//! Brings one task up to date with one look at its pod.
 
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 
 use super::{
-    Evidence, Mark, Reason, cause, describe,
-    evidence::{Gate, runs_undisturbed},
-    history::{self, Milestone},
+    cause::{self, Mark},
+    evidence::{Gate, TaskEvidence, runs_undisturbed},
+    exit::failed_probes,
     judge::{self, Judge},
-    observation::Observation,
+    observation::{Observation, describe},
     owner,
     profile::CleanedPods,
-    progress, stop, tail,
-    timers::{Reads, Timers},
-    verdict::Verdict,
+    stuck, tail,
+    verdict::{Reason, Verdict},
 };
 use crate::{
     api::{ContainerRole, Fault, Task, TaskState},
     model::{Container, Event, Phase, State, time},
+    work::{
+        Reads, Timers,
+        transitions::{self, Milestone},
+    },
 };
 
 /// How long a verdict waits for the terminal phase, which can bring the cause with it.
@@ -43,11 +46,11 @@ pub enum DueDeletion {
 /// ended it does not show as deleted.
 pub fn advance(
     task: &mut Task,
-    evidence: &mut Evidence,
+    evidence: &mut TaskEvidence,
     seen: &Observation<'_>,
     timers: &mut Timers,
 ) -> Option<DueDeletion> {
-    describe::describe(task, seen);
+    describe(task, seen);
     if !task.state().is_terminal() {
         let give_up = advance_unfinished(task, evidence, seen, timers);
         if !task.state().is_terminal() {
@@ -65,12 +68,11 @@ pub fn advance(
     evidence.gone_at = None;
 
     let cleanup_at = cleanup_time(task, evidence, seen)?;
-    timers.wake_at(cleanup_at);
-    (cleanup_at <= seen.now).then_some(DueDeletion::CleanUp)
+    timers.has_passed(cleanup_at).then_some(DueDeletion::CleanUp)
 }
 
 /// Ends a task whose pod was deleted unseen.
-pub fn vanish(task: &mut Task, evidence: &mut Evidence, events: &[&Arc<Event>], now: Timestamp) {
+pub fn vanish(task: &mut Task, evidence: &mut TaskEvidence, events: &[&Arc<Event>], now: Timestamp) {
     if !task.state().is_terminal() {
         let mut verdict = evidence.provisional.take().map_or_else(Verdict::lost, |verdict| *verdict);
         if verdict.is_success() {
@@ -89,7 +91,7 @@ pub fn vanish(task: &mut Task, evidence: &mut Evidence, events: &[&Arc<Event>], 
 /// Gives the verdict if it is due, and otherwise says how the task is doing. Returns the mark for a start to give up.
 fn advance_unfinished(
     task: &mut Task,
-    evidence: &mut Evidence,
+    evidence: &mut TaskEvidence,
     seen: &Observation<'_>,
     timers: &mut Timers,
 ) -> Option<Mark> {
@@ -130,25 +132,25 @@ fn advance_unfinished(
         return None;
     }
 
-    history::enter(task, &milestones, seen.now);
-    let progress = progress::assess(task.state(), &judge, verdict.as_ref(), timers);
-    task.stuck = progress.is_stuck;
+    enter(task, &milestones, seen.now);
+    let assessment = stuck::assess(task.state(), &judge, verdict.as_ref(), timers);
+    task.stuck = assessment.is_stuck;
     task.reason.clear();
     task.message.clear();
     task.reason_container.clear();
-    if let Some(waiting) = progress.waiting {
+    if let Some(waiting) = assessment.waiting {
         task.reason = waiting.reason.to_string();
         task.message = waiting.message;
         task.reason_container = waiting.container.into();
     }
     evidence.provisional = verdict.map(Box::new);
-    progress.give_up
+    assessment.give_up
 }
 
 /// Since when the pod's node has been gone, once that has lasted long enough to end the task.
 ///
 /// A kubelet can register its node anew and keep its pods, so a deleted node is given some time.
-fn check_node(evidence: &mut Evidence, seen: &Observation<'_>, timers: &mut Timers) -> Option<Timestamp> {
+fn check_node(evidence: &mut TaskEvidence, seen: &Observation<'_>, timers: &mut Timers) -> Option<Timestamp> {
     if seen.node().is_some() {
         evidence.node_gone_since = None;
     }
@@ -157,7 +159,7 @@ fn check_node(evidence: &mut Evidence, seen: &Observation<'_>, timers: &mut Time
     is_lost.then_some(since)
 }
 
-fn note_gate(evidence: &mut Evidence, seen: &Observation<'_>) {
+fn note_gate(evidence: &mut TaskEvidence, seen: &Observation<'_>) {
     let pod = seen.pod();
     let is_gated = pod.unscheduled.as_ref().is_some_and(|it| Reason::from(&*it.reason) == Reason::SchedulingGated);
     if !pod.node.is_empty() && pod.scheduled_at.is_some() {
@@ -203,6 +205,11 @@ fn milestones(task: &Task, judge: &Judge<'_>, is_interrupted: bool) -> Vec<Miles
     milestones
 }
 
+fn enter(task: &mut Task, milestones: &[Milestone], now: Timestamp) {
+    let state = transitions::extend(task.state(), &mut task.history, milestones, now);
+    task.set_state(state);
+}
+
 /// Waits for whatever could still change the verdict. Returns whether the wait is over.
 fn wait_before_verdict(verdict: &Verdict, judge: &Judge<'_>, timers: &mut Timers) -> bool {
     let seen = judge.seen;
@@ -211,7 +218,7 @@ fn wait_before_verdict(verdict: &Verdict, judge: &Judge<'_>, timers: &mut Timers
             return true;
         }
         let Some(patience) = seen.profile.give_up_terminating_after else { return false };
-        let Some(deadline) = progress::kill_deadline(judge) else { return false };
+        let Some(deadline) = stuck::kill_deadline(judge) else { return false };
         return timers.wait_until(time::after(deadline, patience), Reads::OnlyPods);
     };
 
@@ -220,7 +227,7 @@ fn wait_before_verdict(verdict: &Verdict, judge: &Judge<'_>, timers: &mut Timers
         return false;
     }
     let Some(wait) = event_wait(verdict, judge) else { return true };
-    if !verdict.is_recent(seen.now) && timers.events_are_current() {
+    if !timers.is_recent(verdict.time) && timers.events_are_current() {
         return true;
     }
     timers.wait_for_input(time::after(over_since, wait), Reads::Events)
@@ -234,7 +241,7 @@ fn event_wait(verdict: &Verdict, judge: &Judge<'_>) -> Option<Duration> {
         verdict.is_success() || matches!(verdict.outcome.reason, Reason::Signaled | Reason::StoppedByKubelet);
     let mut probed = seen.roles.mains().chain(seen.roles.awaited()).filter(|it| it.has_probe_or_hook);
     if could_be_a_stop && probed.any(|container| judge.evidence.exit_of(container).is_some()) {
-        let has_failed_probe = exits.iter().any(|exit| stop::failed_probes(exit, &seen.events).next().is_some());
+        let has_failed_probe = exits.iter().any(|exit| failed_probes(exit, &seen.events).next().is_some());
         return Some(if has_failed_probe { LIKELY_STOP_EVENT_WAIT } else { STOP_EVENT_WAIT });
     }
     // A container that exits by itself shows that before the phase does. An evicted one shows both at once.
@@ -245,7 +252,7 @@ fn event_wait(verdict: &Verdict, judge: &Judge<'_>) -> Option<Duration> {
 
 fn conclude(
     task: &mut Task,
-    evidence: &mut Evidence,
+    evidence: &mut TaskEvidence,
     verdict: Verdict,
     mut milestones: Vec<Milestone>,
     now: Timestamp,
@@ -255,7 +262,7 @@ fn conclude(
     let provisional = is_guess.then(|| Box::new(verdict.clone()));
     let outcome = verdict.outcome;
     milestones.push((state, verdict.time));
-    history::enter(task, &milestones, now);
+    enter(task, &milestones, now);
     task.reason = outcome.reason.to_string();
     task.message = outcome.message;
     task.reason_container = verdict.container.into();
@@ -265,7 +272,7 @@ fn conclude(
     task.exit_code = verdict.exit_code;
     task.stuck = false;
     let tail = evidence.tail.take();
-    *evidence = Evidence::default();
+    *evidence = TaskEvidence::default();
     evidence.tail = tail;
     evidence.provisional = provisional;
     evidence.is_guess = is_guess;
@@ -289,7 +296,7 @@ fn is_stop_confirmed(task: &Task, seen: &Observation<'_>) -> bool {
 }
 
 /// When the profile wants the finished task's pod deleted, if it does.
-fn cleanup_time(task: &Task, evidence: &Evidence, seen: &Observation<'_>) -> Option<Timestamp> {
+fn cleanup_time(task: &Task, evidence: &TaskEvidence, seen: &Observation<'_>) -> Option<Timestamp> {
     let pod = seen.pod();
     let cleanup = seen.profile.cleanup;
     let is_wanted = match cleanup.pods {

@@ -5,18 +5,23 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Mark, Reason, observation::Observation, verdict::Outcome};
+use super::{
+    observation::Observation,
+    verdict::{Outcome, Reason},
+};
 use crate::{
     api::Fault,
-    model::{Condition, Container, Event, Phase, Pod, time},
+    model::{Condition, Container, Event, Meta, Phase, Pod, Text, shorten, time},
 };
 
+/// Timestamps have whole seconds and come from two clocks.
+pub const CLOCK_MARGIN: Duration = Duration::from_secs(2);
 /// How long after the last container's exit the kubelet may get round to reporting a stop.
 const REPORT_LAG: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Cause {
-    pub origin: Origin,
+    pub origin: CauseOrigin,
     pub outcome: Outcome,
     /// The earliest that it can have reached the containers. `None` where nothing says, and `Timestamp::MAX` where
     /// it came after all that the pod shows.
@@ -26,7 +31,7 @@ pub struct Cause {
 /// Each origin gives a task at most one cause.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Origin {
+pub enum CauseOrigin {
     /// The pod's status, which shows the cause only once the containers have stopped.
     Status,
     /// An Event, which comes on a watch of its own.
@@ -43,7 +48,7 @@ impl Cause {
 
     /// The pod was failed outright, with no time in which it was being stopped.
     pub fn is_refusal(&self) -> bool {
-        self.origin == Origin::Status && self.began.is_none()
+        self.origin == CauseOrigin::Status && self.began.is_none()
     }
 }
 
@@ -53,8 +58,11 @@ pub fn find(seen: &Observation<'_>, node_is_gone: bool, node_lost_since: Option<
     let status = from_status(pod);
     let event = from_events(&seen.events);
     let deletion = from_deletion(pod, seen.is_gone, node_is_gone);
-    let node =
-        node_lost_since.map(|since| Cause { origin: Origin::NodeGone, outcome: node_lost(pod), began: Some(since) });
+    let node = node_lost_since.map(|since| Cause {
+        origin: CauseOrigin::NodeGone,
+        outcome: node_lost(pod),
+        began: Some(since),
+    });
 
     // Where both show at once, a deletion comes first only if its time is no estimate.
     let deletion_came_first = match (&status, &deletion) {
@@ -71,7 +79,7 @@ fn from_status(pod: &Pod) -> Option<Cause> {
         Some(condition) if pod.message.is_empty() => &condition.message,
         _ => &pod.message,
     };
-    let cause = |outcome, began| Some(Cause { origin: Origin::Status, outcome, began });
+    let cause = |outcome, began| Some(Cause { origin: CauseOrigin::Status, outcome, began });
     let stopped = |outcome| cause(outcome, stop_began(pod, by_kubelet.and_then(|condition| condition.since)));
     let shutdown = || Outcome::killed(Reason::NodeShutdown, Fault::Infrastructure, "the node shut down", message);
     let preemption = || {
@@ -146,7 +154,7 @@ fn from_events(events: &[&Arc<Event>]) -> Option<Cause> {
         |event: &Event| is_about_own_storage(&event.message) || event.message.contains("The node was low on resource");
     let evictions = events.iter().filter(|event| event.is_warning && event.reason == "Evicted" && is_kubelets(event));
     let event = evictions.min_by_key(|event| event.first_time)?;
-    Some(Cause { origin: Origin::Event, outcome: eviction_by_kubelet(&event.message), began: event.first_time })
+    Some(Cause { origin: CauseOrigin::Event, outcome: eviction_by_kubelet(&event.message), began: event.first_time })
 }
 
 fn node_lost(pod: &Pod) -> Outcome {
@@ -187,7 +195,7 @@ fn from_deletion(pod: &Pod, is_gone: bool, node_is_gone: bool) -> Option<Cause> 
     // A mark that a crash left behind must not claim someone else's disruption.
     let was_disrupted_first = disrupted.zip(exact).is_some_and(|(disrupted, deleted)| disrupted <= deleted);
     let mark = mark.filter(|mark| *mark == Mark::Drain || !was_disrupted_first);
-    Some(Cause { origin: Origin::Deletion, outcome: name_deletion(pod, mark, node_is_gone), began })
+    Some(Cause { origin: CauseOrigin::Deletion, outcome: name_deletion(pod, mark, node_is_gone), began })
 }
 
 fn name_deletion(pod: &Pod, mark: Option<Mark>, node_is_gone: bool) -> Outcome {
@@ -217,5 +225,49 @@ fn name_deletion(pod: &Pod, mark: Option<Mark>, node_is_gone: bool) -> Outcome {
         (_, "") if node_is_gone => node_lost(pod),
         (_, "") => Outcome::killed(Reason::Deleted, Fault::Unknown, "the pod was deleted", ""),
         (_, other) => disrupted(Reason::Evicted, &format!("the pod was disrupted ({other})")),
+    }
+}
+
+/// The note that podherd leaves on a pod or a Job before it ends it, so that any replica gives the same reason.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Mark {
+    /// `KillTask` or `KillJob`, with the caller's reason.
+    Kill {
+        note: Text,
+    },
+    Drain,
+    /// A start that podherd gave up on, with its cause.
+    StuckStart {
+        reason: Text,
+        note: Text,
+    },
+}
+
+impl Mark {
+    const BY: &str = "podherd.dev/ended-by";
+    const NOTE: &str = "podherd.dev/ended-note";
+
+    /// The annotations that remove a mark, after a deletion that did not happen.
+    pub const ERASE: [(&'static str, Option<&'static str>); 2] = [(Self::BY, None), (Self::NOTE, None)];
+
+    pub fn on(object: &Meta) -> Option<Self> {
+        let note = || shorten(object.annotations.get(Self::NOTE).unwrap_or_default(), 4096).into();
+        match object.annotations.get(Self::BY)? {
+            "kill" => Some(Self::Kill { note: note() }),
+            "drain" => Some(Self::Drain),
+            other => other
+                .strip_prefix("stuck-start:")
+                .map(|reason| Self::StuckStart { reason: shorten(reason, 128).into(), note: note() }),
+        }
+    }
+
+    /// The annotations that set this mark.
+    pub fn annotations(&self) -> [(&'static str, Option<Text>); 2] {
+        let (by, note) = match self {
+            Self::Kill { note } => ("kill".into(), Some(note)),
+            Self::Drain => ("drain".into(), None),
+            Self::StuckStart { reason, note } => (format!("stuck-start:{reason}").into(), Some(note)),
+        };
+        [(Self::BY, Some(by)), (Self::NOTE, note.filter(|note| !note.is_empty()).cloned())]
     }
 }

@@ -1,29 +1,25 @@
 //! What a task's pod has shown so far, and in which order. Stored with the task, as JSON.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    JobEvidence, Outcome, Roles, Snapshot,
-    cause::{Cause, Origin},
-    owner::Inquiry,
-    stop::{self, Stop, StopKind},
-    tail::Tail,
-    verdict::Verdict,
+    cause::{Cause, CauseOrigin},
+    exit::{SeenExit, Stop, StopKind, stop_from_events},
+    roles::Roles,
+    verdict::{Outcome, Verdict},
 };
 use crate::{
     api::ContainerRole,
-    model::{Container, ContainerKind, Event, Exit, Pod, Text, time},
+    model::{Container, ContainerKind, Event, Exit, Pod, Text},
+    work::{KeptEvidence, Snapshot},
 };
-
-/// Timestamps have whole seconds and come from two clocks.
-pub const CLOCK_MARGIN: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Evidence {
+pub struct TaskEvidence {
     /// In the order in which they were seen.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) causes: Vec<Cause>,
@@ -32,7 +28,7 @@ pub struct Evidence {
     pub(super) exits: Vec<SeenExit>,
     /// The containers that still ran after the pod's sandbox had died.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    runs_without_sandbox: Vec<RunWithoutSandbox>,
+    pub(super) runs_without_sandbox: Vec<RunWithoutSandbox>,
     /// The verdict that the evidence so far would give if the pod vanished.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) provisional: Option<Box<Verdict>>,
@@ -44,10 +40,7 @@ pub struct Evidence {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) inquiry: Option<Box<Inquiry>>,
     #[serde(skip)]
-    pub(super) tail: Option<Box<Tail>>,
-    /// Only in the evidence of a Job, which has none of the above.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub job: Option<Box<JobEvidence>>,
+    pub(super) tail: Option<Box<AskedTail>>,
     /// When the work was first seen to be over, from which the waits before its verdict count.
     #[serde(skip)]
     pub(super) over_since: Option<Timestamp>,
@@ -69,39 +62,65 @@ pub enum Gate {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct RunWithoutSandbox {
+pub struct RunWithoutSandbox {
     container: Text,
     restart_count: i32,
     since: Option<Timestamp>,
 }
 
+/// What has been found out about the owner's part.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct SeenExit {
-    pub container: Text,
-    pub is_init: bool,
-    #[serde(default)]
-    pub is_helper: bool,
-    /// The kubelet stops a native sidecar at the end of every pod, so that stop says nothing.
-    #[serde(default)]
-    pub is_native_sidecar: bool,
-    pub exit: Exit,
-    pub restart_count: i32,
-    /// When the container's run before this one ended.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub previous_finish: Option<Timestamp>,
-    /// Set if the kubelet ended this run.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub stop: Option<Stop>,
-    /// The origins of the causes that were seen before this exit.
-    pub seen_after: Vec<Origin>,
-    /// Those that were first seen together with it.
-    pub seen_with: Vec<Origin>,
-    /// The kubelet stops all of a pod's containers before it reports any, so it did not cause this exit.
-    pub beside_running: bool,
-    pub with_terminal_phase: bool,
+pub struct Inquiry {
+    /// The latest that the pod's deletion or failure can have begun.
+    pub began: Timestamp,
+    /// When podherd first saw it, from which the waits count.
+    pub asked_at: Timestamp,
+    pub answer: Option<Verdict>,
 }
 
-impl Evidence {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TailTiming {
+    /// The container is being stopped, and its pod will go with it. Read until it has exited.
+    Follow,
+    /// The container has just exited, and the verdict waits.
+    Now,
+    /// It exited a while ago, as in a first list.
+    Later,
+}
+
+/// The latest request for a task's log. It is not stored.
+#[derive(Clone, Debug, PartialEq)]
+pub struct AskedTail {
+    pub container: Text,
+    pub timing: TailTiming,
+    pub asked_at: Timestamp,
+    pub is_done: bool,
+}
+
+impl KeptEvidence for TaskEvidence {
+    fn gone_at(&self) -> Option<Timestamp> {
+        self.gone_at
+    }
+
+    fn own_times(&mut self) -> impl Iterator<Item = &mut Timestamp> {
+        let gate_opened = match &mut self.gate {
+            Some(Gate::OpenedAt(time)) => Some(time),
+            _ => None,
+        };
+        let times = [
+            self.node_gone_since.as_mut(),
+            gate_opened,
+            self.inquiry.as_mut().map(|inquiry| &mut inquiry.asked_at),
+            self.tail.as_mut().map(|tail| &mut tail.asked_at),
+            self.over_since.as_mut(),
+            self.decided_at.as_mut(),
+            self.gone_at.as_mut(),
+        ];
+        times.into_iter().flatten()
+    }
+}
+
+impl TaskEvidence {
     /// The unfinished task from which a restart would come to the same guess, where the pod is gone and can't show it.
     pub fn before_guess(&self, guessed: &Snapshot) -> Option<(Snapshot, Self)> {
         let provisional = self.provisional.clone().filter(|_| guessed.is_deleted)?;
@@ -128,7 +147,7 @@ impl Evidence {
         match self.causes.iter_mut().find(|known| known.origin == cause.origin) {
             None => self.causes.push(cause),
             // Another Event can turn out to be earlier. Any other later time is a rewrite or an estimate.
-            Some(known) if cause.origin == Origin::Event => known.began = known.began.min(cause.began),
+            Some(known) if cause.origin == CauseOrigin::Event => known.began = known.began.min(cause.began),
             Some(_) => {}
         }
     }
@@ -191,7 +210,7 @@ impl Evidence {
                 seen.stop = Some(Stop { kind: StopKind::SandboxLost, time: run.since, detail: Text::default() });
                 continue;
             }
-            let Some(stop) = stop::from_events(seen, events) else { continue };
+            let Some(stop) = stop_from_events(seen, events) else { continue };
             let says_nothing_new =
                 stop.kind == StopKind::Unexplained && (seen.stop.is_some() || seen.is_native_sidecar);
             if !says_nothing_new {
@@ -202,15 +221,15 @@ impl Evidence {
 
     /// Whether an exit counts as the deletion's doing only because the two were first seen together.
     pub(super) fn has_doubt_about_order(&self) -> bool {
-        self.exits.iter().any(|seen| seen.seen_with.contains(&Origin::Deletion) && !self.came_first(seen))
+        self.exits.iter().any(|seen| seen.seen_with.contains(&CauseOrigin::Deletion) && !self.came_first(seen))
     }
 
     /// The cause that names the task's end.
     pub(super) fn cause(&self) -> Option<&Cause> {
         let first = self.causes.first()?;
-        if first.origin == Origin::Event {
+        if first.origin == CauseOrigin::Event {
             // The status says more than the Event that announced it.
-            return self.causes.iter().find(|cause| cause.origin == Origin::Status).or(Some(first));
+            return self.causes.iter().find(|cause| cause.origin == CauseOrigin::Status).or(Some(first));
         }
         Some(first)
     }
@@ -253,60 +272,7 @@ pub(super) fn runs_undisturbed(pod: &Pod) -> bool {
     !pod.phase.is_terminal() && !kubelet_stops_it && pod.containers.iter().any(Container::is_running)
 }
 
-impl SeenExit {
-    /// Such as "init container fetch".
-    pub fn describe(&self) -> String {
-        let kind = match (self.is_init, self.is_helper) {
-            (true, _) => "init container",
-            (_, true) => "helper container",
-            _ => "container",
-        };
-        format!("{kind} {}", self.container)
-    }
-
-    /// Whether `cause` is known not to have brought this exit about.
-    fn is_independent_of(&self, cause: &Cause) -> bool {
-        match &self.stop {
-            None => self.precedes(cause),
-            // Someone had the kubelet stop it. Only a deletion can be shown to have come later than that.
-            Some(stop) if stop.kind == StopKind::Unexplained => {
-                cause.origin == Origin::Deletion && self.precedes(cause)
-            }
-            Some(stop) => self.precedes(cause) || is_well_before(stop.time, cause),
-        }
-    }
-
-    fn precedes(&self, cause: &Cause) -> bool {
-        let by_clocks = is_well_before(self.exit.finished, cause);
-        if self.seen_after.contains(&cause.origin) {
-            // Events have a watch of their own, which can be ahead of the pod's.
-            return cause.origin == Origin::Event && by_clocks;
-        }
-        if self.seen_with.contains(&cause.origin) {
-            return by_clocks;
-        }
-        match cause.origin {
-            Origin::Deletion | Origin::NodeGone => true,
-            Origin::Status | Origin::Event => self.beside_running || by_clocks,
-        }
-    }
-
-    /// False once the container has been restarted after all, or a lost one has been found.
-    fn still_holds(&self, container: &Container, pod: &Pod) -> bool {
-        let was_found = self.exit.is_lost() && container.exit().is_some_and(|exit| !exit.is_lost());
-        !container.is_running() && container.restart_count <= self.restart_count && !pod.restarting_all && !was_found
-    }
-}
-
 /// Whether the run began before `moment` and ended after it. The kubelet ends a sandbox only after its containers.
 fn ran_through(exit: &Exit, moment: Timestamp) -> bool {
     exit.started.is_some_and(|started| started < moment) && exit.finished.is_some_and(|finished| moment < finished)
-}
-
-fn is_well_before(moment: Option<Timestamp>, cause: &Cause) -> bool {
-    match (moment, cause.began) {
-        (_, Some(began)) if began == Timestamp::MAX => true,
-        (Some(moment), Some(began)) => time::after(moment, CLOCK_MARGIN) < began,
-        _ => false,
-    }
 }

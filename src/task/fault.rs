@@ -2,27 +2,31 @@
 //!
 //! The table is consulted only for a task that did not succeed, and a rule has no way to name a success.
 
-use std::{collections::HashSet, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, de::Error};
 
-use super::{
-    Reason,
-    observation::Observation,
-    verdict::{FinalState, Verdict},
-};
+use super::verdict::{FinalState, Reason, Verdict};
 use crate::{
     api::Fault,
-    model::{Condition, Event, Exit, Glob, Selector, check_dns_label, time},
+    model::{Condition, Event, Exit, Glob, Node, Pod, Selector, check_dns_label, time},
 };
 
 /// An Event that was not reported within this time of the ending is not about it.
 const EVENT_WINDOW: Duration = Duration::from_secs(120);
 
+/// What rules can read about the pod.
+pub struct EndedPod<'a> {
+    pub pod: &'a Pod,
+    pub node: Option<&'a Node>,
+    pub events: &'a [&'a Arc<Event>],
+    pub profile: &'a str,
+}
+
 /// What rules can read about an ending, besides the verdict so far and the pod.
 #[derive(Clone, Copy, Default)]
-pub struct Ending<'a> {
+pub struct EndingFacts<'a> {
     /// The container that decided, if one did.
     pub container: &'a str,
     /// Its exit, if that was its own doing. The code with which it answers a SIGTERM says nothing.
@@ -173,7 +177,7 @@ impl FaultTable {
     }
 
     /// The verdict as the first matching rule has it.
-    pub fn apply(&self, verdict: Verdict, ending: &Ending<'_>, seen: &Observation<'_>) -> Verdict {
+    pub fn apply(&self, verdict: Verdict, ending: &EndingFacts<'_>, seen: &EndedPod<'_>) -> Verdict {
         // Whoever cancels a task must not see it retried.
         if verdict.is_success() || verdict.outcome.reason == Reason::Cancelled {
             return verdict;
@@ -189,8 +193,8 @@ impl FaultTable {
 
 impl FaultRule {
     /// `message` is in lower case.
-    fn matches(&self, verdict: &Verdict, message: &str, ending: &Ending<'_>, seen: &Observation<'_>) -> bool {
-        let pod = seen.pod();
+    fn matches(&self, verdict: &Verdict, message: &str, ending: &EndingFacts<'_>, seen: &EndedPod<'_>) -> bool {
+        let pod = seen.pod;
         let reasons = [verdict.outcome.reason.as_str(), ending.exit.map_or("", |exit| &exit.reason), &pod.reason];
         let is_recent = |event: &Event| match (event.first_time, event.last_time, ending.time) {
             (Some(first), Some(last), Some(ended)) => {
@@ -198,9 +202,9 @@ impl FaultRule {
             }
             _ => true,
         };
-        let node_being_deleted = seen.node().is_some_and(|node| node.is_being_deleted);
+        let node_being_deleted = seen.node.is_some_and(|node| node.is_being_deleted);
 
-        passes(&self.profiles, |name| *name == seen.profile.name)
+        passes(&self.profiles, |name| *name == seen.profile)
             && self.selector.as_ref().is_none_or(|selector| selector.matches(&pod.meta.labels))
             && passes(&self.containers, |name| !ending.container.is_empty() && name.matches(ending.container))
             && passes(&self.reasons, |name| reasons.iter().any(|reason| !reason.is_empty() && name.matches(reason)))

@@ -5,12 +5,12 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::{
-    Evidence, Reason,
-    cause::{Cause, Origin},
-    evidence::SeenExit,
-    fault::Ending,
+    cause::{Cause, CauseOrigin},
+    evidence::TaskEvidence,
+    exit::SeenExit,
+    fault::EndingFacts,
     observation::Observation,
-    verdict::{FinalState, Outcome, Verdict},
+    verdict::{FinalState, Outcome, Reason, Verdict},
     waiting,
 };
 use crate::{
@@ -24,7 +24,7 @@ const CRASH_LOOP_WINDOW: Duration = Duration::from_secs(60);
 /// One version of a pod, with all that is known about it.
 pub struct Judge<'a> {
     pub seen: &'a Observation<'a>,
-    pub evidence: &'a Evidence,
+    pub evidence: &'a TaskEvidence,
 }
 
 impl<'a> Judge<'a> {
@@ -97,12 +97,12 @@ impl<'a> Judge<'a> {
         if !self.has_failed(seen) {
             return None;
         }
-        let ending = Ending { container: &seen.container, time: seen.exit.finished, ..Ending::default() };
+        let ending = EndingFacts { container: &seen.container, time: seen.exit.finished, ..EndingFacts::default() };
         if let Some(verdict) = stopped_by_kubelet(seen) {
-            return Some(self.classify(verdict, ending));
+            return Some(self.seen.classify(verdict, ending));
         }
         let verdict = decided_by(seen, self.own_failure(seen));
-        Some(self.classify(verdict, Ending { exit: Some(&seen.exit), ..ending }))
+        Some(self.seen.classify(verdict, EndingFacts { exit: Some(&seen.exit), ..ending }))
     }
 
     fn own_failure(&self, seen: &SeenExit) -> Outcome {
@@ -156,15 +156,15 @@ impl<'a> Judge<'a> {
         let what = format!("the node {} lost track of container {}", self.seen.pod().node, lost.container);
         let outcome = Outcome::killed(Reason::NodeLost, Fault::Infrastructure, &what, &lost.exit.message);
         let verdict = Verdict { container: lost.container.clone(), ..with_exit(outcome) };
-        Some(self.classify(verdict, Ending { container: &lost.container, ..Ending::default() }))
+        Some(self.seen.classify(verdict, EndingFacts { container: &lost.container, ..EndingFacts::default() }))
     }
 
     fn classify_cause(&self, mut verdict: Verdict, cause: &Cause) -> Verdict {
         let began = cause.known_beginning();
-        let mut ending = Ending { time: began, ..Ending::default() };
+        let mut ending = EndingFacts { time: began, ..EndingFacts::default() };
 
         // A start that podherd gave up on is the only deletion that fails a task.
-        let was_given_up = cause.origin == Origin::Deletion && cause.outcome.state == FinalState::Failed;
+        let was_given_up = cause.origin == CauseOrigin::Deletion && cause.outcome.state == FinalState::Failed;
         if was_given_up {
             ending.container = waiting::container_named_in(&cause.outcome.message, self.seen.pod()).unwrap_or_default();
             ending.detail = waiting::pull_failure(&cause.outcome.reason, None, &self.seen.events).unwrap_or_default();
@@ -175,9 +175,9 @@ impl<'a> Judge<'a> {
         {
             verdict.outcome.message += &format!("; {}", describe_crash_loop(container, exit));
             verdict.container = container.name.clone();
-            ending = Ending { container: &container.name, exit: Some(exit), is_crash_loop: true, ..ending };
+            ending = EndingFacts { container: &container.name, exit: Some(exit), is_crash_loop: true, ..ending };
         }
-        self.classify(verdict, ending)
+        self.seen.classify(verdict, ending)
     }
 
     /// A main or init container that was crashing and being restarted when the deletion began, and its crash.
@@ -222,11 +222,7 @@ impl<'a> Judge<'a> {
         let said = Vec::from_iter([&*pod.reason, &*pod.message].into_iter().filter(|text| !text.is_empty()));
         let what = format!("the pod's phase is {}, and no main container's exit accounts for it", pod.phase.as_str());
         let outcome = Outcome::failed(Reason::Unknown, Fault::Unknown, &what, &said.join(": "));
-        Some(self.classify(Verdict::new(outcome), Ending::default()))
-    }
-
-    fn classify(&self, verdict: Verdict, ending: Ending<'_>) -> Verdict {
-        self.seen.rules.faults.apply(verdict, &ending, self.seen)
+        Some(self.seen.classify(Verdict::new(outcome), EndingFacts::default()))
     }
 }
 

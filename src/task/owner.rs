@@ -6,19 +6,19 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 
 use super::{
-    Evidence, Outcome, Reason, cause,
-    evidence::CLOCK_MARGIN,
-    fault::Ending,
-    observation::Observation,
-    timers::{Reads, Timers},
-    verdict::Verdict,
+    cause::{self, CLOCK_MARGIN},
+    evidence::{Inquiry, TaskEvidence},
+    fault::EndingFacts,
+    judge,
+    observation::{Observation, OwnerEnding, OwnerView},
+    verdict::{Outcome, Reason, Verdict},
 };
 use crate::{
     api::{ContainerRole, Fault},
     model::{Container, Exit, time},
+    work::{Reads, Timers},
 };
 
 /// How long a deleted pod waits for its Job to show why. The controller deletes first, and then writes its condition.
@@ -30,48 +30,18 @@ const DRIVER_WAIT: Duration = Duration::from_secs(3);
 /// How often an executor that waits looks at its application, whose changes don't wake it.
 const APPLICATION_POLL: Duration = Duration::from_millis(500);
 
-/// What is known of a pod's owner.
-#[derive(Clone, Copy)]
-pub enum Owner<'a> {
-    None,
-    /// A Job, and why it deletes its pods, if it does.
-    Job(Option<&'a OwnerEnding>),
-    /// The Spark application of an executor.
-    Application {
-        /// When its driver ended or began to be stopped.
-        driver_ended: Option<Timestamp>,
-        newest_executor: Option<Timestamp>,
-    },
-}
-
-/// Why a Job deletes its pods.
-#[derive(Clone, Debug, PartialEq)]
-pub struct OwnerEnding {
-    pub outcome: Outcome,
-    /// A deletion that began outside these times was somebody else's.
-    pub since: Timestamp,
-    pub until: Timestamp,
-    /// It can't have deleted a pod whose containers never crashed.
-    pub needs_crash: bool,
-}
-
-/// What has been found out about the owner's part. Stored with the task's evidence.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Inquiry {
-    /// The latest that the pod's deletion or failure can have begun.
-    began: Timestamp,
-    /// When podherd first saw it, from which the waits count.
-    asked_at: Timestamp,
-    answer: Option<Verdict>,
-}
-
 /// Gives `verdict` the owner's reason, if the owner ended the pod. Returns false while that may yet turn out so.
-pub fn explain(verdict: &mut Verdict, evidence: &mut Evidence, seen: &Observation<'_>, timers: &mut Timers) -> bool {
+pub fn explain(
+    verdict: &mut Verdict,
+    evidence: &mut TaskEvidence,
+    seen: &Observation<'_>,
+    timers: &mut Timers,
+) -> bool {
     let is_deletion = verdict.outcome.reason == Reason::Deleted;
     let is_in_question = match seen.owner {
-        Owner::None => false,
-        Owner::Job(_) => is_deletion,
-        Owner::Application { .. } => is_deletion || verdict.outcome.reason == Reason::Error,
+        OwnerView::None => false,
+        OwnerView::Job(_) => is_deletion,
+        OwnerView::Application { .. } => is_deletion || verdict.outcome.reason == Reason::Error,
     };
     if !is_in_question {
         return true;
@@ -82,17 +52,19 @@ pub fn explain(verdict: &mut Verdict, evidence: &mut Evidence, seen: &Observatio
     });
     if inquiry.answer.is_none() {
         let reply = match seen.owner {
-            Owner::Job(ending) => ask_job(ending, inquiry, seen, timers),
-            Owner::Application { driver_ended, newest_executor } if is_deletion => {
+            OwnerView::Job(ending) => ask_job(ending, inquiry, seen, timers),
+            OwnerView::Application { driver_ended, newest_executor } if is_deletion => {
                 ask_about_deleted_executor(driver_ended, newest_executor, inquiry, seen, timers)
             }
-            Owner::Application { driver_ended, .. } => ask_about_failed_executor(driver_ended, inquiry, seen, timers),
-            Owner::None => Reply::No,
+            OwnerView::Application { driver_ended, .. } => {
+                ask_about_failed_executor(driver_ended, inquiry, seen, timers)
+            }
+            OwnerView::None => OwnerReply::No,
         };
         match reply {
-            Reply::Yes(answer) => inquiry.answer = Some(*answer),
-            Reply::No => return true,
-            Reply::NotYet => return false,
+            OwnerReply::Yes(answer) => inquiry.answer = Some(*answer),
+            OwnerReply::No => return true,
+            OwnerReply::NotYet => return false,
         }
     }
     if let Some(answer) = inquiry.answer.clone() {
@@ -103,34 +75,34 @@ pub fn explain(verdict: &mut Verdict, evidence: &mut Evidence, seen: &Observatio
 }
 
 /// Whether the owner ended the pod.
-enum Reply {
+enum OwnerReply {
     Yes(Box<Verdict>),
     No,
     NotYet,
 }
 
-fn ask_job(ending: Option<&OwnerEnding>, inquiry: &Inquiry, seen: &Observation<'_>, timers: &mut Timers) -> Reply {
+fn ask_job(ending: Option<&OwnerEnding>, inquiry: &Inquiry, seen: &Observation<'_>, timers: &mut Timers) -> OwnerReply {
     let crash = last_crash(seen, inquiry.began);
     let fits = |ending: &&OwnerEnding| {
         (ending.since..=ending.until).contains(&inquiry.began) && (crash.is_some() || !ending.needs_crash)
     };
     let Some(ending) = ending.filter(fits) else {
         let is_over = timers.wait_for_input(time::after(inquiry.asked_at, JOB_WAIT), Reads::Jobs);
-        return if is_over { Reply::No } else { Reply::NotYet };
+        return if is_over { OwnerReply::No } else { OwnerReply::NotYet };
     };
 
     let mut verdict = Verdict::new(ending.outcome.clone());
     if verdict.outcome.fault == Fault::None {
-        return Reply::Yes(verdict.into());
+        return OwnerReply::Yes(verdict.into());
     }
-    let mut facts = Ending { time: Some(inquiry.began), ..Ending::default() };
+    let mut facts = EndingFacts { time: Some(inquiry.began), ..EndingFacts::default() };
     if let Some((container, exit)) = crash {
-        verdict.outcome.message += &format!("; {}", super::judge::describe_crash_loop(container, exit));
+        verdict.outcome.message += &format!("; {}", judge::describe_crash_loop(container, exit));
         verdict.container = container.name.clone();
         verdict.exit_code = Some(exit.code);
-        facts = Ending { container: &container.name, exit: Some(exit), is_crash_loop: true, ..facts };
+        facts = EndingFacts { container: &container.name, exit: Some(exit), is_crash_loop: true, ..facts };
     }
-    Reply::Yes(seen.rules.faults.apply(verdict, &facts, seen).into())
+    OwnerReply::Yes(seen.classify(verdict, facts).into())
 }
 
 /// A main or init container that had crashed before the deletion and was being tried again, and its crash.
@@ -150,22 +122,22 @@ fn ask_about_deleted_executor(
     inquiry: &Inquiry,
     seen: &Observation<'_>,
     timers: &mut Timers,
-) -> Reply {
+) -> OwnerReply {
     let was_replaced =
         newest_executor.is_some_and(|created| inquiry.began <= created && seen.pod().meta.created < Some(created));
     let deadline = time::after(inquiry.asked_at, REPLACEMENT_WAIT);
     if was_replaced {
-        Reply::No
+        OwnerReply::No
     } else if driver_ended.is_some() {
         released("its Spark application has ended")
     } else if timers.input_has_ended() {
         // A recording may simply lack the other pods.
-        Reply::No
+        OwnerReply::No
     } else if timers.wait_until(deadline, Reads::OnlyPods) {
         released("the executor was deleted, and its driver asked for no other")
     } else {
         timers.wake_at(time::after(seen.now, APPLICATION_POLL));
-        Reply::NotYet
+        OwnerReply::NotYet
     }
 }
 
@@ -175,18 +147,22 @@ fn ask_about_failed_executor(
     inquiry: &Inquiry,
     seen: &Observation<'_>,
     timers: &mut Timers,
-) -> Reply {
+) -> OwnerReply {
     if let Some(ended) = driver_ended {
-        return if ended <= inquiry.began { released("its Spark application had ended before it") } else { Reply::No };
+        return if ended <= inquiry.began {
+            released("its Spark application had ended before it")
+        } else {
+            OwnerReply::No
+        };
     }
     let is_old = time::after(inquiry.began, DRIVER_WAIT + CLOCK_MARGIN) < inquiry.asked_at;
     if is_old || timers.wait_for_input(time::after(inquiry.asked_at, DRIVER_WAIT), Reads::OnlyPods) {
-        return Reply::No;
+        return OwnerReply::No;
     }
     timers.wake_at(time::after(seen.now, APPLICATION_POLL));
-    Reply::NotYet
+    OwnerReply::NotYet
 }
 
-fn released(why: &str) -> Reply {
-    Reply::Yes(Verdict::new(Outcome::released(why)).into())
+fn released(why: &str) -> OwnerReply {
+    OwnerReply::Yes(Verdict::new(Outcome::released(why)).into())
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use serde::Deserialize;
 
-use super::template::{Source, Sources, Template};
+use super::template::{Placeholder, Sources, Template};
 use crate::model::{DrainPolicy, Glob, Pairs, Pod, RestartPolicy, Selector, time::Period};
 
 #[derive(Clone, Debug, Default)]
@@ -27,7 +27,7 @@ pub struct Profile {
     pub stuck_after: Duration,
     pub fail_stuck_start: bool,
     pub give_up_terminating_after: Option<Duration>,
-    pub cleanup: Cleanup,
+    pub cleanup: CleanupPolicy,
     /// The first that matches a task's pod applies.
     pub drain: Vec<DrainRule>,
 }
@@ -60,7 +60,7 @@ pub struct ProfileConfig {
     stuck_after: Option<Period>,
     fail_stuck_start: Option<bool>,
     give_up_terminating_after: Option<Period>,
-    cleanup: Option<Cleanup>,
+    cleanup: Option<CleanupPolicy>,
     drain: Option<Vec<DrainRule>>,
 }
 
@@ -76,12 +76,12 @@ pub enum StateFrom {
 
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Cleanup {
+pub struct CleanupPolicy {
     pub pods: CleanedPods,
     pub after: Period,
 }
 
-impl Default for Cleanup {
+impl Default for CleanupPolicy {
     fn default() -> Self {
         Self { pods: CleanedPods::None, after: Period::secs(300) }
     }
@@ -109,13 +109,13 @@ pub struct Copied {
 impl Copied {
     /// The pod's come last, so that they win.
     pub(super) fn into_attributes(self) -> impl Iterator<Item = (String, Template)> {
-        let each = |names: Vec<String>, source: fn(String) -> Source| {
+        let each = |names: Vec<String>, source: fn(String) -> Placeholder| {
             names.into_iter().map(move |name| (name.clone(), Template::of(source(name))))
         };
-        each(self.node_labels, Source::NodeLabel)
-            .chain(each(self.node_annotations, Source::NodeAnnotation))
-            .chain(each(self.pod_labels, Source::Label))
-            .chain(each(self.pod_annotations, Source::Annotation))
+        each(self.node_labels, Placeholder::NodeLabel)
+            .chain(each(self.node_annotations, Placeholder::NodeAnnotation))
+            .chain(each(self.pod_labels, Placeholder::Label))
+            .chain(each(self.pod_annotations, Placeholder::Annotation))
     }
 }
 

@@ -1,12 +1,11 @@
 //! Which of a pod's containers do its work. docs/profiles.md gives the rules in order.
 
-use super::{
-    convention::Convention,
-    profile::{Profile, StateFrom},
-};
+use serde::Deserialize;
+
+use super::profile::{Profile, StateFrom};
 use crate::{
     api::ContainerRole,
-    model::{Container, ContainerKind, ContainerPattern, Glob, Pod},
+    model::{Container, ContainerKind, ContainerPattern, Glob, Pod, Selector},
 };
 
 pub(super) const MAIN_CONTAINERS: &str = "podherd.dev/main-container";
@@ -172,4 +171,37 @@ impl<'a> Finder<'a, '_> {
 
 fn has_name(container: &Container, names: &[Glob]) -> bool {
     names.iter().any(|name| name.matches(&container.name))
+}
+
+/// What another scheduler's pods say about themselves: their main containers, and their run IDs.
+///
+/// Unlike a profile, a convention leaves a task's `profile` and `key` alone.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Convention {
+    /// A pod must match one of them.
+    selectors: Vec<Selector>,
+    /// Those of these that the pod has are its main containers.
+    #[serde(default)]
+    pub main_containers: Vec<Glob>,
+    /// Where it has none of them, the first container is.
+    #[serde(default)]
+    pub else_first_container: bool,
+    /// They become attributes of the same name.
+    #[serde(default)]
+    pub copy_labels: Vec<String>,
+}
+
+impl Convention {
+    pub fn built_in() -> Result<Vec<Self>, String> {
+        serde_saphyr::from_str(include_str!("conventions.yaml")).map_err(|error| error.to_string())
+    }
+
+    pub fn pod_labels(&self) -> impl Iterator<Item = &str> {
+        self.selectors.iter().flat_map(Selector::keys).chain(self.copy_labels.iter().map(String::as_str))
+    }
+
+    pub fn matches(&self, pod: &Pod) -> bool {
+        self.selectors.iter().any(|selector| selector.matches(&pod.meta.labels))
+    }
 }

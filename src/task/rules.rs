@@ -5,12 +5,17 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 use serde::Deserialize;
 
 use super::{
-    FaultRule, Profile, ProfileConfig, Reason, Retention, Roles, Snapshot,
-    convention::Convention,
-    fault::FaultTable,
-    profile::{CleanedPods, Copied},
+    fault::{FaultRule, FaultTable},
+    profile::{CleanedPods, Copied, Profile, ProfileConfig},
+    roles::{Convention, Roles},
+    verdict::Reason,
 };
-use crate::model::{ContainerPattern, Pod, check_dns_label, time::Period};
+use crate::{
+    model::{ContainerPattern, Pod, check_dns_label, time::Period},
+    work::{Retention, Snapshot},
+};
+
+pub const JOB_INDEX: &str = "batch.kubernetes.io/job-completion-index";
 
 /// The `tasks` section of the configuration.
 #[derive(Clone, Debug, Deserialize)]
@@ -154,7 +159,7 @@ impl Rules {
 
     /// The pod annotations that a task is made from.
     pub fn pod_annotations(&self) -> impl Iterator<Item = &str> {
-        self.profiles.iter().flat_map(Profile::pod_annotations).chain([super::describe::JOB_INDEX])
+        self.profiles.iter().flat_map(Profile::pod_annotations).chain([JOB_INDEX])
     }
 
     /// The pod labels that a task is made from.

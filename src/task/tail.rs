@@ -4,17 +4,15 @@
 
 use std::cmp::Reverse;
 
-use jiff::Timestamp;
-
 use super::{
-    Evidence,
+    evidence::{AskedTail, TailTiming, TaskEvidence},
     observation::Observation,
-    timers::{Reads, Timers},
     verdict::Verdict,
 };
 use crate::{
     api::{ContainerRole, Fault},
     model::{Container, Text, Uid, time},
+    work::{Reads, Timers},
 };
 
 /// A log to read.
@@ -29,30 +27,11 @@ pub struct TailRequest {
     pub with_previous: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum TailTiming {
-    /// The container is being stopped, and its pod will go with it. Read until it has exited.
-    Follow,
-    /// The container has just exited, and the verdict waits.
-    Now,
-    /// It exited a while ago, as in a first list.
-    Later,
-}
-
-/// The latest request for a task's log. It is not stored.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Tail {
-    pub container: Text,
-    pub timing: TailTiming,
-    asked_at: Timestamp,
-    pub is_done: bool,
-}
-
 /// Asks for the log of a task that is heading for `verdict`. Returns false while the verdict has to wait for it.
 pub fn request(
     verdict: &Verdict,
     is_due: bool,
-    evidence: &mut Evidence,
+    evidence: &mut TaskEvidence,
     seen: &Observation<'_>,
     timers: &mut Timers,
 ) -> bool {
@@ -62,16 +41,17 @@ pub fn request(
     }
     let Some(container) = deciding_container(verdict, seen) else { return true };
 
-    if !evidence.tail.as_ref().is_some_and(|tail| tail.container == container.name && tail.timing == TailTiming::Now) {
+    let asked = evidence.tail.as_ref().filter(|tail| tail.container == container.name).map(|tail| tail.timing);
+    if asked != Some(TailTiming::Now) {
         let timing = if container.is_running() && !is_due {
             TailTiming::Follow
-        } else if verdict.is_recent(seen.now) {
+        } else if timers.is_recent(verdict.time) {
             TailTiming::Now
         } else {
             TailTiming::Later
         };
-        if evidence.tail.as_ref().is_none_or(|tail| tail.container != container.name || tail.timing != timing) {
-            let tail = Tail { container: container.name.clone(), timing, asked_at: seen.now, is_done: false };
+        if asked != Some(timing) {
+            let tail = AskedTail { container: container.name.clone(), timing, asked_at: seen.now, is_done: false };
             evidence.tail = Some(tail.into());
         }
     }
@@ -92,7 +72,7 @@ pub fn has_crashed_before(container: &Container) -> bool {
 /// The container whose log says most about the verdict. `None` if none ever ran.
 fn deciding_container<'a>(verdict: &Verdict, seen: &Observation<'a>) -> Option<&'a Container> {
     let named = seen.pod().container(&verdict.container);
-    // Of several, not one that had already finished its work.
+    // Of several main containers, prefer one that still runs or has failed, and then the last to exit.
     let rank = |main: &&Container| main.exit().map_or((true, None), |exit| (exit.code != 0, exit.finished));
     let main = seen.roles.mains().filter(|main| main.has_run()).min_by_key(|main| Reverse(rank(main)));
     let last_init = seen.roles.having(ContainerRole::Init).filter(|init| init.has_run()).last();

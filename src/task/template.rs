@@ -14,11 +14,11 @@ pub struct Template {
 #[derive(Clone, Debug, PartialEq)]
 enum Part {
     Literal(String),
-    Value { source: Source, default: Option<String> },
+    Value { source: Placeholder, default: Option<String> },
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Source {
+pub enum Placeholder {
     Cluster,
     Namespace,
     PodName,
@@ -49,7 +49,7 @@ pub enum Unfilled {
 }
 
 impl Template {
-    pub fn of(source: Source) -> Self {
+    pub fn of(source: Placeholder) -> Self {
         Self { text: String::new(), parts: vec![Part::Value { source, default: None }] }
     }
 
@@ -70,20 +70,20 @@ impl Template {
 
     pub fn pod_labels(&self) -> impl Iterator<Item = &str> {
         self.parts.iter().filter_map(|part| match part {
-            Part::Value { source: Source::Label(name), .. } => Some(name.as_str()),
+            Part::Value { source: Placeholder::Label(name), .. } => Some(name.as_str()),
             _ => None,
         })
     }
 
     pub fn pod_annotations(&self) -> impl Iterator<Item = &str> {
         self.parts.iter().filter_map(|part| match part {
-            Part::Value { source: Source::Annotation(name), .. } => Some(name.as_str()),
+            Part::Value { source: Placeholder::Annotation(name), .. } => Some(name.as_str()),
             _ => None,
         })
     }
 }
 
-impl Source {
+impl Placeholder {
     fn parse(text: &str) -> Option<Self> {
         Some(match text.split_once(':') {
             None if text == "cluster" => Self::Cluster,
@@ -135,7 +135,7 @@ impl TryFrom<String> for Template {
             let (source, default) = placeholder
                 .split_once('|')
                 .map_or((placeholder, None), |(source, default)| (source, Some(default.into())));
-            let source = Source::parse(source).ok_or_else(|| {
+            let source = Placeholder::parse(source).ok_or_else(|| {
                 format!(
                     "unknown placeholder {source:?}: use cluster, namespace, pod_name, pod_ip, service, \
                      or label, annotation, node_label, node_annotation or service_port with ':NAME'"

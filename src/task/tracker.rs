@@ -1,31 +1,32 @@
 //! All tasks of one cluster: follows the cache's deltas and the clock, and says what changed.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use foldhash::{HashMap, HashMapExt};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    Change, DueDeletion, Entries, Evidence, OwnerEnding, Profile, Rules, Snapshot, TailRequest, TailTiming, advance,
-    observation::Observation,
-    owner::Owner,
-    siblings::{Siblings, application_of_executor},
+    advance::{self, DueDeletion},
+    evidence::{TailTiming, TaskEvidence},
+    observation::{Observation, OwnerEnding, OwnerView},
+    profile::Profile,
+    rules::Rules,
+    tail::{TailRequest, has_crashed_before},
     template::Sources,
-    timers::{CurrentWatches, JobWatch, Timers},
 };
 use crate::{
     api::{Task, TaskState},
     cache::{Cache, Delta},
-    model::{Event, Node, Pairs, Pod, Service, Text, Uid},
+    model::{Event, Node, Pairs, Pod, SPARK_APP_LABEL, Service, Text, Uid},
+    work::{Change, CurrentWatches, Entries, JobWatch, Snapshot, Timers, Vantage, transitions},
 };
 
-pub struct Tracker {
+pub struct TaskTracker {
     cluster: String,
     rules: Arc<Rules>,
-    current: CurrentWatches,
-    input_has_ended: bool,
-    entries: Entries,
-    siblings: Siblings,
+    vantage: Vantage,
+    entries: Entries<TaskEvidence>,
+    by_owner: ByOwner,
     /// The last versions of pods that are gone, while their verdict waits for an Event or for their owner.
     gone_pods: HashMap<Uid, Arc<Pod>>,
     /// By the Job's namespace and UID.
@@ -34,14 +35,13 @@ pub struct Tracker {
     tail_requests: Vec<TailRequest>,
 }
 
-impl Tracker {
+impl TaskTracker {
     pub fn new(cluster: &str, rules: Arc<Rules>) -> Self {
         Self {
             cluster: cluster.into(),
-            current: CurrentWatches { jobs: JobWatch::Absent, ..CurrentWatches::ALL },
-            input_has_ended: false,
+            vantage: Vantage::new(CurrentWatches::NONE),
             entries: Entries::new(rules.retention),
-            siblings: Siblings::default(),
+            by_owner: ByOwner::default(),
             gone_pods: HashMap::new(),
             owner_endings: HashMap::new(),
             due_deletions: HashMap::new(),
@@ -50,23 +50,18 @@ impl Tracker {
         }
     }
 
-    /// Says whether the watch on pods is current. While it is not, no timer ends a task.
-    pub fn set_current(&mut self, is_current: bool) {
-        self.current.pods = is_current;
-    }
-
     /// Says which watches are current. A timer that reads one that is not waits for it.
     pub fn set_current_watches(&mut self, current: CurrentWatches) {
-        if current != self.current {
-            self.current = current;
+        if current != self.vantage.current {
+            self.vantage.current = current;
             self.entries.watches_changed();
         }
     }
 
     /// Gives the verdicts that waited for more recorded input.
     pub fn finish(&mut self, cache: &Cache, now: Timestamp) {
-        self.current = CurrentWatches::ALL;
-        self.input_has_ended = true;
+        self.vantage.current = CurrentWatches::ALL;
+        self.vantage.input_has_ended = true;
         for uid in Vec::from_iter(self.tasks().map(|task| task.uid.clone())) {
             self.observe_again(cache, &uid, now);
         }
@@ -76,7 +71,7 @@ impl Tracker {
         &self.cluster
     }
 
-    pub fn entries(&self) -> &Entries {
+    pub fn entries(&self) -> &Entries<TaskEvidence> {
         &self.entries
     }
 
@@ -84,7 +79,7 @@ impl Tracker {
         self.entries.get(uid)
     }
 
-    pub fn evidence(&self, uid: &str) -> Option<&Evidence> {
+    pub fn evidence(&self, uid: &str) -> Option<&TaskEvidence> {
         self.entries.evidence(uid)
     }
 
@@ -94,7 +89,7 @@ impl Tracker {
 
     /// The tasks of a Job, oldest first.
     pub fn tasks_of_job(&self, namespace: &str, job_uid: &str) -> impl Iterator<Item = &Arc<Snapshot>> + use<'_> {
-        let tasks = self.siblings.of(namespace, job_uid).filter_map(|(_, uid)| self.get(uid));
+        let tasks = self.by_owner.of(namespace, job_uid).filter_map(|(_, uid)| self.get(uid));
         tasks.filter(|task| !task.owner.is_empty())
     }
 
@@ -114,31 +109,30 @@ impl Tracker {
     }
 
     /// Takes up a stored task. That is no change.
-    pub fn restore(&mut self, snapshot: Arc<Snapshot>, evidence: Evidence) {
-        let snapshot = self.rules.in_current_profile(snapshot.in_cluster(&self.cluster));
-        self.siblings.replace(None, &snapshot);
+    pub fn restore(&mut self, snapshot: Arc<Snapshot>, evidence: TaskEvidence) {
+        let snapshot = self.rules.in_current_profile(snapshot);
+        self.by_owner.replace(None, &snapshot);
         self.entries.restore(snapshot, evidence);
     }
 
     /// Gives a task the verdict that another replica has committed, in place of any of its own.
-    pub fn adopt(&mut self, cache: &Cache, theirs: &Snapshot, their_evidence: &Evidence, now: Timestamp) {
+    pub fn adopt(&mut self, cache: &Cache, theirs: &Snapshot, their_evidence: &TaskEvidence, now: Timestamp) {
         let uid = &theirs.uid;
         let has_pod = cache.pods.get(uid).is_some();
         if !self.entries.is_news(theirs, their_evidence, has_pod, now) {
             return;
         }
 
-        let mut evidence = Evidence::default();
-        evidence.decided_at = their_evidence.decided_at;
+        let mut evidence = TaskEvidence { decided_at: their_evidence.decided_at, ..TaskEvidence::default() };
         let mut base = theirs;
-        if let (Some(ours), true) = (self.get(uid), has_pod) {
+        if has_pod && let Some(ours) = self.get(uid) {
             base = ours;
         } else if self.gone_pods.contains_key(uid) {
             evidence.gone_at = Some(now);
         } else {
             evidence.gone_at = self.evidence(uid).and_then(|ours| ours.gone_at).or(their_evidence.gone_at);
         }
-        let mut task = base.with_verdict_of(theirs);
+        let mut task = base.task_with_verdict_of(theirs);
         task.cluster = self.cluster.clone();
         task.pod_deleted = evidence.gone_at.is_some();
         self.record(uid, &task, base.labels.clone(), evidence);
@@ -150,7 +144,7 @@ impl Tracker {
         let is_over = self.evidence(&pod.meta.uid).is_some_and(|evidence| evidence.over_since.is_some());
         match delta {
             Delta::Vanished(_) if !is_over => self.vanish(cache, &pod.meta.uid, now),
-            // Of work that was seen to be over, the last version has all that matters.
+            // Where the work was seen to be over, a pod that vanishes can have hidden nothing that matters.
             _ => self.observe(cache, pod, delta.is_gone(), now),
         }
     }
@@ -227,6 +221,12 @@ impl Tracker {
         }
     }
 
+    /// Keeps every wait as long as it was, after the clock has jumped by `step`.
+    pub fn follow_clock(&mut self, step: SignedDuration) {
+        self.vantage.clock_steps += step;
+        self.entries.follow_clock(step);
+    }
+
     /// When `tick` next has something to do.
     pub fn next_alarm(&self) -> Option<Timestamp> {
         self.entries.next_alarm()
@@ -234,7 +234,6 @@ impl Tracker {
 
     /// Lets time pass. Call it only while the watch on pods is current.
     pub fn tick(&mut self, cache: &Cache, now: Timestamp) {
-        self.set_current(true);
         for uid in self.entries.take_due(now) {
             self.observe_again(cache, &uid, now);
         }
@@ -244,7 +243,7 @@ impl Tracker {
     /// Forgets the tasks whose retention is over.
     pub fn expire(&mut self, now: Timestamp) {
         for task in self.entries.expire(now) {
-            self.siblings.remove(&task);
+            self.by_owner.remove(&task);
         }
     }
 
@@ -297,7 +296,7 @@ impl Tracker {
             profile,
             roles: rules.roles(pod, Some(profile)),
         };
-        let mut timers = Timers::new(now, self.current, self.input_has_ended);
+        let mut timers = Timers::new(now, self.vantage);
         let deletion = advance::advance(&mut task, &mut evidence, &seen, &mut timers);
 
         self.pass_on_tail_request(pod, &evidence);
@@ -311,26 +310,26 @@ impl Tracker {
         }
     }
 
-    fn owner_of(&self, pod: &Pod) -> Owner<'_> {
+    fn owner_of(&self, pod: &Pod) -> OwnerView<'_> {
         let namespace = &pod.meta.namespace;
         if let Some(job) = pod.job() {
-            if self.current.jobs == JobWatch::Absent {
-                return Owner::None;
+            if self.vantage.current.jobs == JobWatch::Absent {
+                return OwnerView::None;
             }
-            return Owner::Job(self.owner_endings.get(&(namespace.clone(), job.uid.clone())));
+            return OwnerView::Job(self.owner_endings.get(&(namespace.clone(), job.uid.clone())));
         }
-        let Some(application) = application_of_executor(&pod.meta.labels) else { return Owner::None };
+        let Some(application) = application_of_executor(&pod.meta.labels) else { return OwnerView::None };
         let driver = pod.controller.as_ref().and_then(|owner| self.get(&owner.uid));
         let driver =
             driver.filter(|driver| driver.namespace == *namespace && TaskState::Running.comes_before(driver.state));
-        Owner::Application {
-            driver_ended: driver.and_then(|driver| super::history::end_began(&driver.task_without_labels().history)),
-            newest_executor: self.siblings.of(namespace, application).next_back().map(|(created, _)| created),
+        OwnerView::Application {
+            driver_ended: driver.and_then(|driver| transitions::end_began(&driver.task_without_labels().history)),
+            newest_executor: self.by_owner.of(namespace, application).next_back().map(|(created, _)| created),
         }
     }
 
     /// Passes on the request in `evidence`, unless the task's evidence so far has it.
-    fn pass_on_tail_request(&mut self, pod: &Pod, evidence: &Evidence) {
+    fn pass_on_tail_request(&mut self, pod: &Pod, evidence: &TaskEvidence) {
         let Some(tail) = &evidence.tail else { return };
         if self.evidence(&pod.meta.uid).and_then(|earlier| earlier.tail.as_ref()) != Some(tail) {
             self.tail_requests.push(TailRequest {
@@ -339,7 +338,7 @@ impl Tracker {
                 pod_name: pod.meta.name.clone(),
                 container: tail.container.clone(),
                 timing: tail.timing,
-                with_previous: pod.container(&tail.container).is_some_and(super::tail::has_crashed_before),
+                with_previous: pod.container(&tail.container).is_some_and(has_crashed_before),
             });
         }
     }
@@ -357,11 +356,53 @@ impl Tracker {
     }
 
     /// Replaces the task's entry. Whatever was scheduled for it is dropped.
-    fn record(&mut self, uid: &Uid, task: &Task, labels: Pairs, evidence: Evidence) {
-        let snapshot = self.rules.in_current_profile(Arc::new(Snapshot::new(uid.clone(), task, labels)));
+    fn record(&mut self, uid: &Uid, task: &Task, labels: Pairs, evidence: TaskEvidence) {
+        let snapshot = self.rules.in_current_profile(Arc::new(Snapshot::of_task(uid.clone(), task, labels)));
         let old = self.entries.record(snapshot.clone(), evidence);
-        self.siblings.replace(old.as_deref(), &snapshot);
+        self.by_owner.replace(old.as_deref(), &snapshot);
         self.due_deletions.remove(uid);
         self.gone_pods.remove(uid);
     }
+}
+
+/// The namespace comes first, since any pod can name any owner. Then the owner, the task's creation, and its UID.
+type OwnerKey = (Text, Text, Timestamp, Uid);
+
+/// Which tasks belong together: the pods of one Job, and the executors of one Spark application.
+#[derive(Default)]
+struct ByOwner(BTreeSet<OwnerKey>);
+
+/// The ID of the Spark application, if these are an executor's labels.
+fn application_of_executor(labels: &Pairs) -> Option<&str> {
+    if labels.get("spark-role")? == "executor" { labels.get(SPARK_APP_LABEL) } else { None }
+}
+
+impl ByOwner {
+    /// Notes that `new` has taken the place of `old`.
+    fn replace(&mut self, old: Option<&Snapshot>, new: &Snapshot) {
+        if let Some(old) = old {
+            if old.owner == new.owner && old.created == new.created && old.labels == new.labels {
+                return;
+            }
+            self.remove(old);
+        }
+        self.0.extend(key(new));
+    }
+
+    fn remove(&mut self, task: &Snapshot) {
+        if let Some(key) = key(task) {
+            self.0.remove(&key);
+        }
+    }
+
+    /// The creation times and UIDs of the tasks of a Job's UID or an application's ID, oldest first.
+    fn of(&self, namespace: &str, owner: &str) -> impl DoubleEndedIterator<Item = (Timestamp, &Uid)> + use<'_> {
+        let bound = |time| (namespace.into(), owner.into(), time, Uid::default());
+        self.0.range(bound(Timestamp::MIN)..bound(Timestamp::MAX)).map(|(_, _, created, uid)| (*created, uid))
+    }
+}
+
+fn key(task: &Snapshot) -> Option<OwnerKey> {
+    let owner = if task.owner.is_empty() { application_of_executor(&task.labels)? } else { &task.owner };
+    Some((task.namespace.clone(), owner.into(), task.created, task.uid.clone()))
 }

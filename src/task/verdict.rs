@@ -1,18 +1,15 @@
-//! How a task ended. These types are stored as JSON, as part of a task's `Evidence`.
+//! How a task ended. These types are stored as JSON, as part of the evidence.
 
-use std::time::Duration;
+use std::fmt;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use strum::{AsRefStr, EnumString, VariantNames};
 
-use super::Reason;
 use crate::{
     api::{Fault, TaskState},
-    model::{Text, time},
+    model::Text,
 };
-
-/// Whatever else reports on an ending that is older than this has arrived, if it ever will.
-const RECENT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Verdict {
@@ -64,10 +61,6 @@ impl Verdict {
     pub fn lost() -> Self {
         let what = "the pod disappeared while podherd could not watch, so its outcome is unknown";
         Self::new(Outcome::new(FinalState::Lost, Reason::PodNotFound, Fault::Unknown, what, ""))
-    }
-
-    pub fn is_recent(&self, now: Timestamp) -> bool {
-        self.time.is_none_or(|exit| time::between(exit, now) < RECENT)
     }
 
     pub fn is_success(&self) -> bool {
@@ -141,5 +134,92 @@ mod fault_as_number {
 
     pub fn deserialize<'de, D: Deserializer<'de>>(json: D) -> Result<Fault, D::Error> {
         Fault::try_from(i32::deserialize(json)?).map_err(D::Error::custom)
+    }
+}
+
+/// The one word that says why a task or a Job ended, or what it waits for. docs/verdicts.md explains each.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, AsRefStr, EnumString, VariantNames)]
+#[serde(from = "Text", into = "Text")]
+pub enum Reason {
+    Completed,
+
+    // The task failed.
+    Error,
+    Signaled,
+    OOMKilled,
+    InitContainerFailed,
+    HelperFailed,
+    StartError,
+    ProbeFailed,
+    PostStartHookFailed,
+    DeadlineExceeded,
+    BackoffLimitExceeded,
+    StorageLimitExceeded,
+    Rejected,
+    Unknown,
+    ImagePullBackOff,
+    NoProgress,
+
+    // It was ended from outside.
+    Evicted,
+    NodeDrained,
+    Preempted,
+    TaintEvicted,
+    NodePressure,
+    NodeShutdown,
+    NodeLost,
+    SandboxLost,
+    StoppedByKubelet,
+    Cancelled,
+    Deleted,
+    Released,
+    Replaced,
+    PodNotFound,
+
+    // It has not ended. `of_task_verdicts` stops here.
+    SchedulingGated,
+    NodeUnreachable,
+    WaitingForContainers,
+    WaitingForHelper,
+
+    // Only Jobs have these.
+    JobNotFound,
+    WaitingForSidecars,
+    WaitingForPods,
+    FailedCreate,
+    Suspended,
+    Retrying,
+
+    /// A word of Kubernetes' or of a fault rule's, such as `OutOfcpu` or `FailedMount`.
+    #[strum(default, transparent)]
+    Other(Text),
+}
+
+impl Reason {
+    /// Those that podherd itself can give a task with its verdict.
+    pub fn of_task_verdicts<'a>() -> impl Iterator<Item = &'a str> {
+        Self::VARIANTS.iter().copied().take_while(|name| *name != Self::SchedulingGated.as_str())
+    }
+
+    pub fn as_str(&self) -> &str {
+        self.as_ref()
+    }
+}
+
+impl From<Text> for Reason {
+    fn from(text: Text) -> Self {
+        text.as_str().into()
+    }
+}
+
+impl From<Reason> for Text {
+    fn from(reason: Reason) -> Self {
+        reason.as_str().into()
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
     }
 }

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 
-use super::{Reason, observation::Observation};
+use super::{observation::Observation, verdict::Reason};
 use crate::{
     api::ContainerRole,
     model::{Container, Event, Node, Phase, Pod, State, Text, time},

@@ -5,7 +5,7 @@ use std::{fs, path::PathBuf, process::Stdio, sync::Arc};
 use podherd::{
     api::{GetTaskRequest, Task, TaskState},
     store::{Batch, Store},
-    task::Snapshot,
+    work::Snapshot,
 };
 use serde_json::json;
 use tempfile::TempDir;
@@ -68,7 +68,8 @@ impl SmallDisk {
                 labels: labels(label_count).collect(),
                 ..Task::default()
             };
-            let evidence = serde_json::from_value(json!({"gone_at": jiff::Timestamp::now()})).unwrap();
+            let evidence =
+                Box::new(Evidence::Task(serde_json::from_value(json!({"gone_at": jiff::Timestamp::now()})).unwrap()));
             let row = (Arc::new(Snapshot::from_task(task)), Some(evidence));
             store.write(&Batch { tasks: [(row.0.uid.clone(), Some(row))].into(), ..Batch::default() }).is_ok()
         };

@@ -9,10 +9,10 @@ use podherd::{
         TaskState::{Failed, Killed, Lost, Pending, Running, Succeeded},
         *,
     },
-    engine::Row,
+    engine::{Evidence, Row},
     model::{Pairs, Selector},
     store::{Batch, History, Store},
-    task::Snapshot,
+    work::Snapshot,
 };
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -80,7 +80,9 @@ fn ended(task: &Task) -> Timestamp {
 /// The newest are retained, and a few of those are also in the history, as after a crash.
 fn write_files(directory: &TempDir, tasks: &[Task], now: Timestamp) {
     let row = |task: &Task| -> Row {
-        let evidence = serde_json::from_value(json!({"decided_at": ended(task), "gone_at": ended(task)})).unwrap();
+        let evidence = Box::new(Evidence::Task(
+            serde_json::from_value(json!({"decided_at": ended(task), "gone_at": ended(task)})).unwrap(),
+        ));
         (Arc::new(Snapshot::from_task(task.clone())), Some(evidence))
     };
     let age = |task: &&Task| now.duration_since(ended(task)).as_mins();

@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use podherd::{
     store::{Backend, DataFile, HistoryLimits, Options, Owner, Place, Tail, TailLimits, Tails, UrlSource},
-    task::Retention,
+    work::Retention,
 };
 use tempfile::TempDir;
 

@@ -5,6 +5,7 @@
 mod api_server;
 mod support;
 
+mod clock_steps;
 mod drain_policies;
 mod drains;
 mod floods;

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use jiff::SignedDuration;
 use podherd::{
     api::TaskState::{self, Killed, Lost, Running, Succeeded},
-    engine::{Effect, Engine, Sharing, StoredTask},
+    engine::{Effect, Engine, Evidence, Sharing, StoredTask},
     model::{self, Listing, Update},
-    task::Change,
+    work::Change,
 };
 use serde_json::{Value, json};
 
@@ -16,7 +17,7 @@ const SHARED: Sharing = Sharing::Shared { guess_wait: Duration::from_secs(5) };
 
 fn empty(sharing: Sharing, config: &str) -> Stage {
     let mut stage = Stage::new(config);
-    stage.engine.restore([], sharing);
+    stage.engine.restore([], sharing, stage.now);
     stage
 }
 
@@ -34,7 +35,10 @@ fn commit(stage: &mut Stage, winners: Vec<StoredTask>) -> Vec<StoredTask> {
     let Some(batch) = stage.engine.take_batch(stage.now) else { return Vec::new() };
     let effects = stage.engine.batch_stored(winners, stage.now);
     stage.carry_out(effects);
-    batch.rows().map(|(task, evidence)| (task.clone(), evidence.as_deref().cloned().unwrap_or_default())).collect()
+    batch
+        .rows()
+        .map(|(task, evidence)| (task.clone(), evidence.as_deref().cloned().unwrap_or(Evidence::empty(task.kind))))
+        .collect()
 }
 
 fn adopt(stage: &mut Stage, rows: Vec<StoredTask>) {
@@ -57,7 +61,7 @@ fn numbered(pod: Value, namespace: &str, number: usize) -> Value {
 
 fn published(stage: &mut Stage) -> Vec<(String, TaskState)> {
     let state = |change| match change {
-        Change::Task { snapshot, .. } => (snapshot.uid.to_string(), snapshot.state),
+        Change::Updated { snapshot, .. } => (snapshot.uid.to_string(), snapshot.state),
         other => panic!("{other:?}"),
     };
     stage.take_changes().into_iter().map(state).collect()
@@ -94,7 +98,7 @@ fn it_is_synced_once_every_namespace_is_listed_and_stored() {
     let list = |engine: &mut Engine, namespace| {
         engine.apply::<model::Pod>(Some(namespace), [Update::Listed(Listing::default())], at(0));
     };
-    engine.restore([], Sharing::Private);
+    engine.restore([], Sharing::Private, at(0));
     list(&mut engine, "a");
     list(&mut engine, "b");
     assert!(!engine.health().is_synced());
@@ -143,6 +147,44 @@ fn a_guess_that_nobody_betters_is_committed_after_its_wait_which_an_outage_resta
 }
 
 #[test]
+fn a_guess_waits_as_long_whichever_way_the_clock_jumps() {
+    for step in [-3600, 3600] {
+        let mut stage = stored(SHARED);
+        stage.vanish().engine.follow_clock(SignedDuration::from_secs(step));
+        assert!(commit(stage.advance_to(step + 4), Vec::new()).is_empty());
+        commit(stage.advance_to(step + 5), Vec::new());
+        assert_eq!(published(&mut stage), [("uid-1".into(), Lost)]);
+    }
+}
+
+#[test]
+fn stored_times_that_lie_in_the_future_stretch_no_wait() {
+    let config = "tasks: {retention: 60s, node_lost_after: 30s}";
+    let mut ahead = empty(SHARED, config);
+    ahead.advance_to(3600).show(node("True")).show(worker("Running", running())).delete(node("True"));
+    let rows = commit(ahead.delete(numbered(worker("Succeeded", exited(0)), "batch", 2)), Vec::new());
+
+    let mut restarted = Stage::new(config);
+    restarted.engine.restore(rows.clone(), SHARED, at(0));
+    restarted.show(worker("Running", running())).advance_to(30).is(Killed, "NodeLost");
+    let mut other_replica = empty(SHARED, config);
+    adopt(&mut other_replica, rows.into_iter().filter(|(task, _)| task.state.is_terminal()).collect());
+    for mut stage in [restarted, other_replica] {
+        assert!(stage.advance_to(59).engine.tracker().get("uid-2").is_some());
+        assert!(stage.advance_to(60).engine.tracker().get("uid-2").is_none());
+    }
+}
+
+#[test]
+fn a_start_is_timed_by_the_corrected_clock() {
+    let mut stage = Stage::new("");
+    assert!(stage.advance_to(3610).show(worker("Pending", waiting("ImagePullBackOff"))).task().stuck);
+    stage.engine.follow_clock(SignedDuration::from_hours(-1));
+    assert!(!stage.advance_to(10).task().stuck);
+    assert!(stage.advance_to(302).task().stuck);
+}
+
+#[test]
 fn a_guess_whose_pod_is_gone_outlives_a_restart_during_its_wait() {
     let mut before = empty(SHARED, "");
     before.delete(worker("Succeeded", exited(0)).deleted(101, 30)).is(Killed, "Deleted");
@@ -154,7 +196,7 @@ fn a_guess_whose_pod_is_gone_outlives_a_restart_during_its_wait() {
     assert!(before.engine.take_batch(at(1)).is_none());
 
     let mut after = Engine::new("east", &[], rules(""), at(2));
-    after.restore(rows, SHARED);
+    after.restore(rows, SHARED, at(0));
     after.apply::<model::Pod>(None, [Update::Listed(Listing::default())], at(2));
     assert_eq!(after.take_batch(at(6)).unwrap().rows().count(), 0, "it is still a guess");
     after.batch_stored(Vec::new(), at(6));
@@ -189,7 +231,8 @@ fn an_outage_of_the_store_outlasts_the_retention_but_not_the_bound_on_memory() {
     let effects = stage.engine.store_works(stage.now);
     assert!(matches!(effects[0], Effect::StoreRecovered { dropped_verdicts: 9 }), "{effects:?}");
     assert_eq!(commit(&mut stage, Vec::new()).len(), 31);
-    let verdicts = stage.take_changes().into_iter().filter(|change| matches!(change, Change::Task { ended: true, .. }));
+    let verdicts =
+        stage.take_changes().into_iter().filter(|change| matches!(change, Change::Updated { ended: true, .. }));
     assert_eq!(verdicts.count(), 31);
 }
 
@@ -220,7 +263,7 @@ fn a_running_task_follows_its_profile_and_its_cluster_through_a_rename() {
     let rows = commit(before.show(beside_helper(running())), Vec::new());
 
     let mut after = Engine::new("west", &[], rules(&profile("new")), at(0));
-    after.restore(rows, Sharing::Private);
+    after.restore(rows, Sharing::Private, at(0));
     after.apply::<model::Pod>(None, [Update::Applied(before.decode(&beside_helper(exited(0))))], at(200));
 
     let task = after.tracker().get("uid-1").unwrap().task();
@@ -238,16 +281,16 @@ fn a_task_whose_pod_is_gone_follows_its_profile_through_a_rename() {
     let ended = commit(before.delete(labelled(pod("Succeeded", &[("worker", exited(0))]))), Vec::new());
 
     let mut restarted = renamed();
-    restarted.restore(ended.clone(), Sharing::Private);
+    restarted.restore(ended.clone(), Sharing::Private, at(0));
     assert_eq!(profile_of(&restarted), "new");
 
     let mut other_replica = renamed();
-    other_replica.restore([], SHARED);
+    other_replica.restore([], SHARED, at(0));
     other_replica.adopt(ended, at(200));
     assert_eq!(profile_of(&other_replica), "new");
 
     let mut missed_the_ending = renamed();
-    missed_the_ending.restore(unfinished, Sharing::Private);
+    missed_the_ending.restore(unfinished, Sharing::Private, at(0));
     missed_the_ending.apply::<model::Pod>(None, [Update::Listed(Listing::default())], at(200));
     assert_eq!(profile_of(&missed_the_ending), "new");
 }

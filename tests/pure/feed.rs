@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use podherd::{
     api::{Task, WatchTaskStatesResponse, watch_task_states_response::Event},
     feed::{Feed, Filter, Subscription},
-    task::Snapshot,
+    work::Snapshot,
 };
 use proptest::prelude::*;
 use prost::Message;

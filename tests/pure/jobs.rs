@@ -6,10 +6,10 @@ use podherd::{
         Fault::{self, Infrastructure, Unknown, User},
         TaskState::{self, Failed, Killed, Lost, Running, Succeeded, Terminating},
     },
-    engine::Sharing,
+    engine::{Evidence, Sharing},
     explain,
     model::{Job, Listing, Pod, Update},
-    task::Kind,
+    work::Kind,
 };
 use serde_json::{Value, json};
 
@@ -56,7 +56,7 @@ fn started(job: &Value) -> Stage {
 
 impl Stage {
     fn job(&self) -> api::Job {
-        self.engine.entries(Kind::Job).get("job-1").unwrap().job()
+        self.engine.get(Kind::Job, "job-1").unwrap().job()
     }
 
     #[track_caller]
@@ -111,18 +111,19 @@ fn an_interrupted_pod_spoils_a_completion_unless_others_made_up_for_it() {
 fn an_interrupted_pod_is_remembered_past_its_retention_many_other_failures_and_a_restart() {
     let job = job(json!({"completions": 2}));
     let mut stage = Stage::new("tasks: {retention: 1s}");
-    stage.engine.restore([], Sharing::Private);
+    stage.engine.restore([], Sharing::Private, stage.now);
     stage.show(job.clone()).advance_to(100).delete(evicted_with_exit_0(1));
     for number in 2..50 {
         stage.delete(try_of(number, "Failed", ended(1, "Error", 200)));
     }
     let batch = stage.advance_to(300).engine.take_batch(at(300)).unwrap();
     let rows = batch.tasks.into_values().flatten().map(|(snapshot, evidence)| {
-        (snapshot, serde_json::from_value(serde_json::to_value(evidence).unwrap()).unwrap())
+        let evidence = Evidence::from_json(snapshot.kind, &serde_json::to_vec(&evidence).unwrap()).unwrap();
+        (snapshot, evidence)
     });
 
     let mut restarted = Stage::new("");
-    restarted.engine.restore(rows, Sharing::Private);
+    restarted.engine.restore(rows, Sharing::Private, restarted.now);
     restarted.advance_to(400).show(try_of(50, "Succeeded", exited(0))).show(complete(&job, 2, 48));
     restarted.job_is(Killed, "Evicted", Infrastructure);
 }
@@ -272,7 +273,7 @@ fn successes_are_remembered_past_their_retention_and_counted_once_across_a_resta
     for (completions, expected) in [(3, Succeeded), (4, Killed)] {
         let job = job(json!({"completions": completions}));
         let mut stage = Stage::new("tasks: {retention: 1s}");
-        stage.engine.restore([], Sharing::Private);
+        stage.engine.restore([], Sharing::Private, stage.now);
         stage.show(job.clone()).advance_to(100).delete(evicted_with_exit_0(1));
         stage.delete(try_of(2, "Succeeded", exited(0))).advance_to(200).show(try_of(3, "Succeeded", exited(0)));
         let batch = stage.advance_to(300).engine.take_batch(at(300)).unwrap();
@@ -280,9 +281,10 @@ fn successes_are_remembered_past_their_retention_and_counted_once_across_a_resta
 
         let mut restarted = Stage::new("");
         let rows = batch.tasks.into_values().flatten().map(|(snapshot, evidence)| {
-            (snapshot, serde_json::from_value(serde_json::to_value(evidence).unwrap()).unwrap())
+            let evidence = Evidence::from_json(snapshot.kind, &serde_json::to_vec(&evidence).unwrap()).unwrap();
+            (snapshot, evidence)
         });
-        restarted.engine.restore(rows, Sharing::Private);
+        restarted.engine.restore(rows, Sharing::Private, restarted.now);
         restarted.advance_to(400).show(job.clone()).show(try_of(3, "Succeeded", exited(0)));
         restarted.show(try_of(4, "Succeeded", exited(0))).show(complete(&job, completions, 1)).advance_to(500);
         assert_eq!(restarted.job().state(), expected);

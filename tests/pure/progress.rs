@@ -5,7 +5,8 @@ use podherd::{
         Fault, Task,
         TaskState::{self, Failed, Killed, Pending, Running, Scheduled, Starting, Succeeded, Terminating},
     },
-    task::{Change, DueDeletion, Mark},
+    task::{DueDeletion, Mark},
+    work::Change,
 };
 use serde_json::{Value, json};
 
@@ -124,7 +125,7 @@ fn placement_follows_the_node_and_outlives_it() {
     stage.show(node.clone().annotated("other", "x"));
     assert!(stage.take_changes().is_empty());
     stage.show(node.clone().annotated("rack", "7"));
-    assert!(matches!(stage.take_changes()[..], [Change::Task { .. }]));
+    assert!(matches!(stage.take_changes()[..], [Change::Updated { .. }]));
     assert_eq!(stage.task().attributes, [("rack".into(), "7".into()), ("team".into(), "ads".into())].into());
 
     let task = stage.delete(node.annotated("rack", "7")).delete(worker("Failed", running())).task();

@@ -9,7 +9,8 @@ use podherd::{
     api::{Task, TaskState},
     explain::{InputItem, InputObject},
     model::{Listing, Update, Version},
-    task::{Change, Rules},
+    task::Rules,
+    work::Change,
 };
 use proptest::prelude::*;
 
@@ -92,7 +93,7 @@ proptest! {
 
         let mut latest: HashMap<String, Task> = HashMap::new();
         for change in stage.take_changes() {
-            let Change::Task { snapshot, ended } = change else { continue };
+            let Change::Updated { snapshot, ended } = change else { continue };
             let task = snapshot.task();
             prop_assert!(task.history.is_sorted_by(|a, b| a.state < b.state && a.time.unwrap().seconds <= b.time.unwrap().seconds));
             prop_assert_eq!(task.history.last().unwrap().state(), task.state());

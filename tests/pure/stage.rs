@@ -10,7 +10,8 @@ use podherd::{
     engine::{Effect, Engine, Watched},
     explain::{InputItem, InputObject},
     model::{self, Listing, Update},
-    task::{Change, DueDeletion, Rules, TailRequest},
+    task::{DueDeletion, Rules, TailRequest},
+    work::Change,
 };
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};

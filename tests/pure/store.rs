@@ -7,10 +7,10 @@ use podherd::{
         Task,
         TaskState::{self, *},
     },
-    engine::Sharing,
+    engine::{Evidence, Sharing},
     model::{Listing, Pod, Update},
     store::{Batch, Contents, History, Store},
-    task::{Evidence, Snapshot},
+    work::{Kind, Snapshot},
 };
 use serde_json::Value;
 use tempfile::TempDir;
@@ -56,7 +56,7 @@ fn a_file_of_format_1_opens_with_its_verdicts_and_its_evidence() {
     }
 
     let mut stage = Stage::new("");
-    stage.engine.restore(contents.tasks.clone(), Sharing::Private);
+    stage.engine.restore(contents.tasks.clone(), Sharing::Private, stage.now);
     let tracker = stage.update::<Pod>(Update::Listed(Listing::default())).engine.tracker();
     let expected: [(&str, TaskState, TaskState, &str); 6] = [
         // The pod, its stored state, and its verdict if the pod is gone.
@@ -132,13 +132,14 @@ fn batches_read_back_whether_or_not_the_store_was_empty() {
             let labels = [("random".into(), "x".repeat(random.usize(..3000)))].into();
             let task = Task { uid: uid.clone(), labels, ..Task::default() };
             let gone_at = random.bool().then(|| jiff::Timestamp::from_second(number).unwrap());
-            let evidence = gone_at
-                .map(|gone_at| serde_json::from_value::<Evidence>(serde_json::json!({"gone_at": gone_at})).unwrap());
+            let evidence = gone_at.map(|gone_at| {
+                Evidence::Task(serde_json::from_value(serde_json::json!({"gone_at": gone_at})).unwrap())
+            });
             let row = (Arc::new(Snapshot::from_task(task.clone())), evidence.clone().map(Box::new));
             let is_kept = random.u8(..10) < kept_of_ten;
             batch.tasks.insert(uid.as_str().into(), is_kept.then_some(row));
             match is_kept {
-                true => expected.insert(uid, (task, evidence.unwrap_or_default())),
+                true => expected.insert(uid, (task, evidence.unwrap_or(Evidence::empty(Kind::Task)))),
                 false => expected.remove(&uid),
             };
         }
@@ -157,7 +158,9 @@ fn the_history_file_drops_what_is_too_old_and_then_what_is_over_a_namespaces_sha
     let row = |number: i64| {
         let namespace = if number < 10 { "quiet" } else { "loud" }.into();
         let task = Task { uid: format!("{number:04}"), namespace, state: Failed.into(), ..Task::default() };
-        let evidence = serde_json::from_value(serde_json::json!({"decided_at": second(number)})).unwrap();
+        let evidence = Box::new(Evidence::Task(
+            serde_json::from_value(serde_json::json!({"decided_at": second(number)})).unwrap(),
+        ));
         (Arc::new(Snapshot::from_task(task)), Some(evidence))
     };
     let rows = Vec::from_iter((0..2500).map(row));

@@ -11,7 +11,8 @@ use podherd::{
     explain::{self, InputItem, InputObject, Replay},
     feed::Token,
     model::{Budget, Pod, Selector},
-    task::{Change, Rules},
+    task::Rules,
+    work::Change,
 };
 use prost::Message;
 
@@ -89,7 +90,7 @@ fn track(rules: Arc<Rules>, items: Vec<InputItem>) -> bool {
     changes.extend(replay.finish());
     let mut states = std::collections::HashMap::<String, TaskState>::new();
     for change in &changes {
-        if let Change::Task { snapshot, .. } = change {
+        if let Change::Updated { snapshot, .. } = change {
             let task = Task::decode(&*snapshot.encoded().concat()).unwrap();
             if let Some(before) = states.insert(task.uid.clone(), task.state()) {
                 assert!(before == task.state() || before < task.state() && !before.is_terminal());

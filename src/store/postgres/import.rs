@@ -13,7 +13,7 @@ use super::{
 use crate::{
     engine::{Positions, Row, StoredTask},
     store::{Contents, DataFile, Error, History, Store, blocking, row},
-    task::Kind,
+    work::Kind,
 };
 
 /// Other replicas' verdicts wait while a transaction writes, so an import writes in small ones.

@@ -28,7 +28,7 @@ use self::{
 use super::{Contents, Error, HistoryLimits, News, Options, Owner};
 use crate::{
     engine::{Batch, Positions, Row, StoredTask},
-    task::{Kind, Retention, Snapshot},
+    work::{Kind, Retention, Snapshot},
 };
 
 /// A database that takes longer for a small transaction counts as down.

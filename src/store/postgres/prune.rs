@@ -12,7 +12,7 @@ use super::{
 use crate::{
     model::time,
     store::{HistoryLimits, room},
-    task::Retention,
+    work::Retention,
 };
 
 /// With the cluster's ID, the advisory lock that lets one replica prune at a time.

@@ -12,7 +12,7 @@ use crate::{
     engine::StoredTask,
     model::{Version, time},
     store::{Contents, News, row},
-    task::{Kind, Retention},
+    work::{Kind, Retention},
 };
 
 const NEWS_PER_PAGE: usize = 200;

@@ -14,9 +14,8 @@ use crate::{
     search::{Counts, Criteria, Dimension, MAX_GROUPS, Order, Page, Summary},
 };
 
-/// 6 is SUCCEEDED, and 4 is the fault NONE. The first test is also the condition of a partial index.
-const IS_UNSUCCESSFUL: &str = "state <> 6";
-const IS_FAILURE: &str = "state <> 6 AND fault <> 4";
+const SUCCEEDED: i32 = TaskState::Succeeded as i32;
+const NO_FAULT: i32 = Fault::None as i32;
 
 type Statement = QueryBuilder<Postgres>;
 
@@ -53,8 +52,8 @@ pub async fn summarize(
 ) -> Result<Summary, Failure> {
     let mut sql = Statement::new(format!(
         "SELECT count(*) OVER (), (sum(tasks) OVER ())::int8, (sum(failures) OVER ())::int8, (sum(lost) OVER ())::int8, * \
-         FROM (SELECT count(*) AS tasks, count(*) FILTER (WHERE {IS_FAILURE}) AS failures, \
-         coalesce(sum(run_ms) FILTER (WHERE {IS_FAILURE}), 0)::int8 AS lost"
+         FROM (SELECT count(*) AS tasks, count(*) FILTER (WHERE state <> {SUCCEEDED} AND fault <> {NO_FAULT}) AS failures, \
+         coalesce(sum(run_ms) FILTER (WHERE state <> {SUCCEEDED} AND fault <> {NO_FAULT}), 0)::int8 AS lost"
     ));
     for (index, dimension) in dimensions.iter().enumerate() {
         match dimension {
@@ -112,7 +111,8 @@ fn push_matching_tasks(sql: &mut Statement, cluster: i32, criteria: &Criteria) {
     sql.push(" FROM podherd_tasks WHERE cluster = ").push_bind(cluster);
     sql.push(" AND end_ms >= ").push_bind(ended.start).push(" AND end_ms < ").push_bind(ended.end);
     if !criteria.allows_successes() {
-        sql.push(" AND ").push(IS_UNSUCCESSFUL);
+        // This is the condition of a partial index, so its value can't be bound.
+        sql.push(format_args!(" AND state <> {SUCCEEDED}"));
     }
     if criteria.is_stuck == Some(true) {
         sql.push(" AND false");

@@ -17,7 +17,7 @@ use super::{
 use crate::{
     search::{Criteria, Dimension, Page, Summary},
     store::Error,
-    task::Snapshot,
+    work::Snapshot,
 };
 
 /// The timeout ends a query that could not be cancelled. Compiling one takes longer than it saves.

@@ -12,7 +12,7 @@ use crate::{
     model::Version,
     search::Facts,
     store::row,
-    task::{Kind, Snapshot},
+    work::{Kind, Snapshot},
 };
 
 const ROWS_PER_STATEMENT: usize = 1000;
@@ -158,7 +158,7 @@ impl Columns {
         self.evidence.push(encoded_evidence);
         self.verdicts.push(verdict);
         self.ended_at.push(row::ended_at(row).map(seconds));
-        self.gone_at.push(evidence.as_ref().and_then(|evidence| evidence.gone_at).map(seconds));
+        self.gone_at.push(evidence.as_ref().and_then(|evidence| evidence.gone_at()).map(seconds));
         self.watch_versions.push(position_of(positions, &snapshot.namespace).map_or(0, as_number));
         self.are_jobs.push(snapshot.kind == Kind::Job);
         self.facts.push(facts_as_json(snapshot));

@@ -5,6 +5,7 @@ use http_body_util::BodyExt;
 use podherd::{
     api::*,
     app::{App, Config},
+    clock::Clock,
 };
 use tonic::{Status, service::Routes};
 use tower::ServiceExt;
@@ -28,7 +29,12 @@ impl Replica {
 
     /// As `start`, over a link that the test has prepared, and with a configuration file's text.
     pub async fn start_with(server: &ApiServer, link: Link, config: &str) -> Self {
-        let app = App::start(Config::parse(config).unwrap(), link.client(), server.clock()).await.unwrap();
+        Self::start_on(server.clock(), link, config).await
+    }
+
+    /// As `start_with`, on a clock that need not be the server's.
+    pub async fn start_on(clock: Clock, link: Link, config: &str) -> Self {
+        let app = App::start(Config::parse(config).unwrap(), link.client(), clock).await.unwrap();
         let replica = Self { link, app };
         eventually("the replica to be ready", async || replica.http("/ready").await.0 == 200).await;
         replica

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use prost::Message;
 
 use crate::{
-    api::{self, Job, Task, TaskState},
+    api::{self, Job, Task, TaskState, fields::ClusterField},
     model::{Pairs, Text, Uid},
 };
 
@@ -18,15 +18,16 @@ pub enum Kind {
 }
 
 /// The encoded `Task` or `Job`, and beside it the fields that filters and look-ups read.
-///
-/// A Job has its name as `pod_name` and as `key`, its own deletion as `pod_deleted`, and no profile or node.
 #[derive(Debug, PartialEq)]
 pub struct Snapshot {
     pub kind: Kind,
     pub uid: Uid,
     pub namespace: Text,
+    /// The name of a task's pod, or of the Job.
     pub name: Text,
+    /// A Job's key is its name.
     pub key: Text,
+    /// A Job has no profile and no node.
     pub profile: Text,
     pub node: Text,
     /// The UID of a task's Job, or the name of a Job's CronJob. Empty where there is none.
@@ -35,6 +36,7 @@ pub struct Snapshot {
     pub state: TaskState,
     pub is_stuck: bool,
     pub created: Timestamp,
+    /// The task's pod or the Job is gone.
     pub is_deleted: bool,
     /// The labels are as large as all the rest, so they stay in `labels`, which the pod and other versions share.
     encoded_without_labels: Box<[u8]>,
@@ -42,7 +44,7 @@ pub struct Snapshot {
 
 impl Snapshot {
     /// `task.labels` must be empty: `labels` takes its place.
-    pub(super) fn new(uid: Uid, task: &Task, labels: Pairs) -> Self {
+    pub fn of_task(uid: Uid, task: &Task, labels: Pairs) -> Self {
         Self {
             kind: Kind::Task,
             uid,
@@ -63,7 +65,7 @@ impl Snapshot {
 
     pub fn from_task(mut task: Task) -> Self {
         let labels = std::mem::take(&mut task.labels);
-        Self::new(task.uid.as_str().into(), &task, labels.iter().map(|(key, value)| (&**key, &**value)).collect())
+        Self::of_task(task.uid.as_str().into(), &task, labels.iter().map(|(key, value)| (&**key, &**value)).collect())
     }
 
     /// `job.labels` must be empty: `labels` takes its place.
@@ -127,7 +129,7 @@ impl Snapshot {
         match self.kind {
             Kind::Task => {
                 let mut verdict = Task::default();
-                copy_verdict(self.task_without_labels(), &mut verdict);
+                copy_task_verdict(self.task_without_labels(), &mut verdict);
                 verdict.encode_to_vec()
             }
             Kind::Job => {
@@ -150,29 +152,29 @@ impl Snapshot {
     }
 
     /// This task, without its labels, with the verdict of `other`.
-    pub(super) fn with_verdict_of(&self, other: &Self) -> Task {
+    pub fn task_with_verdict_of(&self, other: &Self) -> Task {
         let mut task = self.task_without_labels();
         let other = other.task_without_labels();
         task.stop_confirmed |= other.stop_confirmed;
         task.stuck = false;
-        copy_verdict(other, &mut task);
+        copy_task_verdict(other, &mut task);
         task
     }
 
     /// This task in the last state before its verdict, with its pod still there.
-    pub(super) fn before_verdict(&self) -> Self {
+    pub fn before_verdict(&self) -> Self {
         let mut task = self.task_without_labels();
         let mut history = std::mem::take(&mut task.history);
         history.pop();
         let state = history.last().map(|last| last.state).unwrap_or_default();
-        copy_verdict(Task { state, history, started: task.started, ..Task::default() }, &mut task);
+        copy_task_verdict(Task { state, history, started: task.started, ..Task::default() }, &mut task);
         task.pod_deleted = false;
-        Self::new(self.uid.clone(), &task, self.labels.clone())
+        Self::of_task(self.uid.clone(), &task, self.labels.clone())
     }
 
-    pub(super) fn in_profile(&self, profile: &str) -> Self {
+    pub fn in_profile(&self, profile: &str) -> Self {
         let task = Task { profile: profile.into(), ..self.task_without_labels() };
-        Self::new(self.uid.clone(), &task, self.labels.clone())
+        Self::of_task(self.uid.clone(), &task, self.labels.clone())
     }
 
     pub fn without_labels(&self) -> Self {
@@ -184,14 +186,7 @@ impl Snapshot {
 
     /// This task or Job under the name that its cluster has now. A stored one can have an earlier name.
     pub fn in_cluster(self: Arc<Self>, cluster: &str) -> Arc<Self> {
-        /// Reads one field of a `Task`, which is much faster than reading all.
-        #[derive(Message)]
-        struct ClusterOnly {
-            #[prost(string, tag = 2)]
-            cluster: String,
-        }
-
-        if ClusterOnly::decode(&*self.encoded_without_labels).is_ok_and(|task| task.cluster == cluster) {
+        if ClusterField::decode(&*self.encoded_without_labels).is_ok_and(|it| it.cluster == cluster) {
             return self;
         }
         if self.kind == Kind::Job {
@@ -199,11 +194,11 @@ impl Snapshot {
             return Arc::new(Self::of_job(&job, self.labels.clone()));
         }
         let task = Task { cluster: cluster.into(), ..self.task_without_labels() };
-        Arc::new(Self::new(self.uid.clone(), &task, self.labels.clone()))
+        Arc::new(Self::of_task(self.uid.clone(), &task, self.labels.clone()))
     }
 }
 
-fn copy_verdict(from: Task, to: &mut Task) {
+fn copy_task_verdict(from: Task, to: &mut Task) {
     to.state = from.state;
     to.reason = from.reason;
     to.message = from.message;

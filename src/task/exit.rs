@@ -1,4 +1,5 @@
-//! The kubelet stopping one container: for a probe, a hook, a dead sandbox, or a reason that it does not give.
+//! A container's exit, and whether the kubelet brought it about: for a probe, a hook, a dead sandbox, or a reason that
+//! it does not give.
 //!
 //! A container that exits 0 on SIGTERM leaves the same status as one that finished. Only Events tell them apart,
 //! and for a dead sandbox also a condition that shows while the container still runs.
@@ -9,13 +10,12 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Reason,
-    evidence::{CLOCK_MARGIN, SeenExit},
-    verdict::Outcome,
+    cause::{CLOCK_MARGIN, Cause, CauseOrigin},
+    verdict::{Outcome, Reason},
 };
 use crate::{
     api::Fault,
-    model::{Event, Text, time},
+    model::{Container, Event, Exit, Pod, Text, time},
 };
 
 const KILLING: &str = "Killing";
@@ -25,6 +25,86 @@ const SANDBOX_CHANGED: &str = "SandboxChanged";
 
 /// The kubelet acts on a failed probe or a dead sandbox at once, so an Event that is older explains no stop.
 const REACTION_TIME: Duration = Duration::from_secs(15);
+
+/// A container's final exit, with what was known when it was first seen.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SeenExit {
+    pub container: Text,
+    pub is_init: bool,
+    #[serde(default)]
+    pub is_helper: bool,
+    /// The kubelet stops a native sidecar at the end of every pod, so that stop says nothing.
+    #[serde(default)]
+    pub is_native_sidecar: bool,
+    pub exit: Exit,
+    pub restart_count: i32,
+    /// When the container's run before this one ended.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub previous_finish: Option<Timestamp>,
+    /// Set if the kubelet ended this run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stop: Option<Stop>,
+    /// The origins of the causes that were seen before this exit.
+    pub seen_after: Vec<CauseOrigin>,
+    /// Those that were first seen together with it.
+    pub seen_with: Vec<CauseOrigin>,
+    /// The kubelet stops all of a pod's containers before it reports any, so it did not cause this exit.
+    pub beside_running: bool,
+    pub with_terminal_phase: bool,
+}
+
+impl SeenExit {
+    /// Such as "init container fetch".
+    pub fn describe(&self) -> String {
+        let kind = match (self.is_init, self.is_helper) {
+            (true, _) => "init container",
+            (_, true) => "helper container",
+            _ => "container",
+        };
+        format!("{kind} {}", self.container)
+    }
+
+    /// Whether `cause` is known not to have brought this exit about.
+    pub fn is_independent_of(&self, cause: &Cause) -> bool {
+        match &self.stop {
+            None => self.precedes(cause),
+            // Someone had the kubelet stop it. Only a deletion can be shown to have come later than that.
+            Some(stop) if stop.kind == StopKind::Unexplained => {
+                cause.origin == CauseOrigin::Deletion && self.precedes(cause)
+            }
+            Some(stop) => self.precedes(cause) || is_well_before(stop.time, cause),
+        }
+    }
+
+    fn precedes(&self, cause: &Cause) -> bool {
+        let by_clocks = is_well_before(self.exit.finished, cause);
+        if self.seen_after.contains(&cause.origin) {
+            // Events have a watch of their own, which can be ahead of the pod's.
+            return cause.origin == CauseOrigin::Event && by_clocks;
+        }
+        if self.seen_with.contains(&cause.origin) {
+            return by_clocks;
+        }
+        match cause.origin {
+            CauseOrigin::Deletion | CauseOrigin::NodeGone => true,
+            CauseOrigin::Status | CauseOrigin::Event => self.beside_running || by_clocks,
+        }
+    }
+
+    /// False once the container has been restarted after all, or a lost one has been found.
+    pub fn still_holds(&self, container: &Container, pod: &Pod) -> bool {
+        let was_found = self.exit.is_lost() && container.exit().is_some_and(|exit| !exit.is_lost());
+        !container.is_running() && container.restart_count <= self.restart_count && !pod.restarting_all && !was_found
+    }
+}
+
+fn is_well_before(moment: Option<Timestamp>, cause: &Cause) -> bool {
+    match (moment, cause.began) {
+        (_, Some(began)) if began == Timestamp::MAX => true,
+        (Some(moment), Some(began)) => time::after(moment, CLOCK_MARGIN) < began,
+        _ => false,
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Stop {
@@ -50,7 +130,7 @@ pub fn is_about_a_stop(event: &Event) -> bool {
 }
 
 /// The stop that the Events show for the run that ended in `seen`.
-pub fn from_events(seen: &SeenExit, events: &[&Arc<Event>]) -> Option<Stop> {
+pub fn stop_from_events(seen: &SeenExit, events: &[&Arc<Event>]) -> Option<Stop> {
     let of_this_run = |reason: &'static str| {
         events.iter().filter(move |event| event.reason == reason && is_about_run(event, seen)).map(|event| &***event)
     };

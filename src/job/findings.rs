@@ -1,22 +1,94 @@
-//! The tasks of a Job that did not succeed, and which of them decided its failure.
+//! What a Job and its tasks have shown so far. Stored with the Job, as JSON, and so kept past the tasks' retention.
 
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
 use rangemap::RangeInclusiveSet;
+use serde::{Deserialize, Serialize};
 
+use super::ending::{EndingKind, JobEnding};
 use crate::{
-    api::{Fault, Task},
-    model::{Uid, shorten, time},
-    task::{
-        CLOCK_MARGIN, Counted, EndingKind, Evidence, FailedTry, FinalState, JobEnding, JobEvidence, Outcome, Reason,
-        history,
-    },
+    api::{Fault, Task, TaskState},
+    model::{Text, Uid, shorten, time},
+    task::{CLOCK_MARGIN, FinalState, Outcome, Reason, TaskEvidence},
+    work::{KeptEvidence, transitions},
 };
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct JobEvidence {
+    /// Dropped with the verdict.
+    #[serde(rename = "job", skip_serializing_if = "Option::is_none")]
+    pub(super) findings: Option<Box<Findings>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub decided_at: Option<Timestamp>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gone_at: Option<Timestamp>,
+    /// The verdict was given without seeing all that it rests on, so another replica may know better.
+    #[serde(skip)]
+    pub is_guess: bool,
+}
+
+impl KeptEvidence for JobEvidence {
+    fn gone_at(&self) -> Option<Timestamp> {
+        self.gone_at
+    }
+
+    fn own_times(&mut self) -> impl Iterator<Item = &mut Timestamp> {
+        let ending = self.findings.as_mut().and_then(|findings| findings.ending.as_mut());
+        let of_ending = ending.into_iter().flat_map(|it| [Some(&mut it.seen_at), it.over_since.as_mut()]);
+        of_ending.chain([self.decided_at.as_mut(), self.gone_at.as_mut()]).flatten()
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Findings {
+    /// It has all that the verdict needs from the Job, which may be gone by then.
+    pub ending: Option<JobEnding>,
+    /// Some of its tasks that did not succeed, in the order of their verdicts. They can outlast the tasks' retention.
+    pub failed_tries: Vec<FailedTry>,
+    /// The last pod that it seemed to release, and may have counted as a success all the same.
+    pub released: Option<FailedTry>,
+    /// How many of its tasks succeeded at least, and with which indexes. These outlast the tasks' retention too.
+    pub successes: usize,
+    pub succeeded_indexes: RangeInclusiveSet<i32>,
+    pub is_gone: bool,
+}
 
 /// The evidence is stored anew at each change, so it has to stay small.
 const MAX_TRIES: usize = 16;
 const MAX_MESSAGE_BYTES: usize = 1024;
 
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FailedTry {
+    pub uid: Uid,
+    pub pod_name: Text,
+    pub index: Option<i32>,
+    pub outcome: Outcome,
+    pub exit_code: Option<i32>,
+    /// When its end began, which is when the Job's controller counts it.
+    pub time: Option<Timestamp>,
+    pub counted: Counted,
+    /// Its outcome is about one of its own containers.
+    pub names_container: bool,
+    #[serde(skip)]
+    pub is_guess: bool,
+}
+
+/// What the Job's controller can have made of a pod, which goes by its phase.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Counted {
+    AsFailure,
+    /// Its phase is Succeeded, or may yet be.
+    PossiblyAsSuccess,
+    /// It went without showing a final phase.
+    Unknown,
+}
+
 /// The task as a try that did not succeed, if it is one or is about to be. It may have been released.
-pub fn failed_try(uid: &Uid, task: &Task, evidence: Option<&Evidence>) -> Option<FailedTry> {
+pub fn failed_try(uid: &Uid, task: &Task, evidence: Option<&TaskEvidence>) -> Option<FailedTry> {
     let mut outcome = match FinalState::try_from(task.state) {
         Ok(state) => Outcome::new(state, task.reason.as_str().into(), task.fault(), &task.message, ""),
         Err(_) => evidence?.likely_outcome()?.clone(),
@@ -37,7 +109,7 @@ pub fn failed_try(uid: &Uid, task: &Task, evidence: Option<&Evidence>) -> Option
         index: task.job_index,
         outcome,
         exit_code: task.exit_code,
-        time: history::end_began(&task.history),
+        time: transitions::end_began(&task.history),
         counted,
         names_container: !task.reason_container.is_empty(),
         is_guess: evidence.is_some_and(|evidence| evidence.is_guess),
@@ -45,7 +117,7 @@ pub fn failed_try(uid: &Uid, task: &Task, evidence: Option<&Evidence>) -> Option
 }
 
 /// Takes the latest version of a task that has its verdict. Another replica's can replace an earlier one.
-pub fn note(job: &mut JobEvidence, uid: &Uid, failed: Option<FailedTry>) {
+pub fn note(job: &mut Findings, uid: &Uid, failed: Option<FailedTry>) {
     let (released, failed) = if failed.as_ref().is_some_and(is_released) { (failed, None) } else { (None, failed) };
     job.released = released.filter(|it| it.counted != Counted::AsFailure).or(job.released.take());
 
@@ -118,4 +190,30 @@ pub fn deciding<'a>(
         (is_cause, if is_cause { failed_by_itself(it) } else { it.names_container }, it.time)
     };
     named.or_else(|| tries.iter().filter(|it| is_open(it, succeeded_indexes)).max_by_key(rank))
+}
+
+#[derive(Default)]
+pub struct Successes {
+    seen: BTreeSet<Uid>,
+    /// Those that the stored evidence counts, and that had expired before this process saw them.
+    expired: usize,
+}
+
+impl Successes {
+    /// `retained` is how many of the Job's successful tasks podherd still has. Each is then passed to `note`.
+    pub fn resume(evidence: &Findings, retained: usize) -> Self {
+        Self { seen: BTreeSet::new(), expired: evidence.successes.saturating_sub(retained) }
+    }
+
+    /// Takes the latest version of a task that has its verdict. Another replica's can replace an earlier one.
+    pub fn note(&mut self, evidence: &mut Findings, uid: &Uid, task: &Task) {
+        let index = task.job_index.map(|index| index..=index);
+        if task.state() == TaskState::Succeeded {
+            self.seen.insert(uid.clone());
+            evidence.succeeded_indexes.extend(index);
+        } else if let (true, Some(index)) = (self.seen.remove(uid), index) {
+            evidence.succeeded_indexes.remove(index);
+        }
+        evidence.successes = self.expired + self.seen.len();
+    }
 }

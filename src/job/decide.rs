@@ -2,14 +2,17 @@
 
 use std::ops::RangeInclusive;
 
-use super::{ending, tries};
+use super::{
+    ending::{self, EndingKind, JobEnding},
+    findings::{self, Counted, FailedTry, Findings},
+};
 use crate::{
     api::Fault,
     model::{Goal, SuccessRule},
-    task::{Counted, EndingKind, FailedTry, FinalState, JobEnding, JobEvidence, Outcome, Reason},
+    task::{FinalState, Outcome, Reason},
 };
 
-pub struct Verdict {
+pub struct JobVerdict {
     pub outcome: Outcome,
     pub decided_by: Option<DecidingTask>,
     /// It rests on something that another replica may have seen better.
@@ -23,14 +26,14 @@ pub struct DecidingTask {
 }
 
 /// What podherd saw of a Job's tasks.
-pub struct Tasks<'a> {
+pub struct SeenTasks<'a> {
     /// Those that failed, and those that are about to.
     pub tries: Vec<FailedTry>,
     pub last_success: Option<DecidingTask>,
-    pub evidence: &'a JobEvidence,
+    pub evidence: &'a Findings,
 }
 
-impl Tasks<'_> {
+impl SeenTasks<'_> {
     fn meet(&self, goal: &Goal) -> bool {
         let needed = goal.completions.unwrap_or(1);
         if !goal.is_indexed {
@@ -54,40 +57,40 @@ impl Tasks<'_> {
     }
 
     fn deciding(&self, ending: &JobEnding) -> Option<&FailedTry> {
-        tries::deciding(&self.tries, ending, &self.evidence.succeeded_indexes)
+        findings::deciding(&self.tries, ending, &self.evidence.succeeded_indexes)
     }
 }
 
-pub fn verdict(ending: &JobEnding, tasks: Tasks<'_>) -> Verdict {
+pub fn verdict(ending: &JobEnding, tasks: SeenTasks<'_>) -> JobVerdict {
     match ending.kind {
         EndingKind::Complete => of_completion(ending, tasks),
         EndingKind::Failed => of_failure(ending, &tasks),
         EndingKind::Cancelled | EndingKind::Deleted | EndingKind::Replaced => {
-            Verdict { outcome: ending::outcome_of_deletion(ending, "the Job"), decided_by: None, is_guess: false }
+            JobVerdict { outcome: ending::outcome_of_deletion(ending, "the Job"), decided_by: None, is_guess: false }
         }
         EndingKind::Lost => {
             let what = "the Job disappeared while podherd could not watch, so its outcome is unknown";
             let outcome = Outcome::new(FinalState::Lost, Reason::JobNotFound, Fault::Unknown, what, "");
-            Verdict { outcome, decided_by: None, is_guess: true }
+            JobVerdict { outcome, decided_by: None, is_guess: true }
         }
     }
 }
 
 /// Kubernetes counts any pod in the phase Succeeded, also one that was interrupted and exited 0. Where there was such
 /// a pod, the Job is a success only if those that really succeeded are enough.
-fn of_completion(ending: &JobEnding, tasks: Tasks<'_>) -> Verdict {
+fn of_completion(ending: &JobEnding, tasks: SeenTasks<'_>) -> JobVerdict {
     let may_have_counted = |it: &&FailedTry| match it.counted {
         Counted::AsFailure => false,
         Counted::PossiblyAsSuccess => true,
         Counted::Unknown => it.outcome.state != FinalState::Lost && ending.failed_pods == 0,
     };
-    let rank = |it: &&FailedTry| (tries::is_open(it, &tasks.evidence.succeeded_indexes), it.time);
+    let rank = |it: &&FailedTry| (findings::is_open(it, &tasks.evidence.succeeded_indexes), it.time);
     let doubtful = tasks.tries.iter().chain(&tasks.evidence.released).filter(may_have_counted).max_by_key(rank);
     if let Some(failed) = doubtful.filter(|_| !tasks.meet(&ending.goal)) {
         let what =
             format!("Kubernetes calls the Job complete, but it counted pod {}, which did not succeed", failed.pod_name);
         // A Job does not count the pods that it releases, so somebody else deleted this one.
-        if tries::is_released(failed) {
+        if findings::is_released(failed) {
             let outcome = Outcome::killed(Reason::Deleted, Fault::Unknown, &what, "it was deleted while it ran");
             return decided_by(failed, outcome);
         }
@@ -103,13 +106,13 @@ fn of_completion(ending: &JobEnding, tasks: Tasks<'_>) -> Verdict {
     if ending.failed_pods > 0 {
         what += &format!(", and {} had failed", pods(ending.failed_pods));
     }
-    Verdict { outcome: Outcome::succeeded(&what, ""), decided_by: tasks.last_success, is_guess: false }
+    JobVerdict { outcome: Outcome::succeeded(&what, ""), decided_by: tasks.last_success, is_guess: false }
 }
 
-fn of_failure(ending: &JobEnding, tasks: &Tasks<'_>) -> Verdict {
+fn of_failure(ending: &JobEnding, tasks: &SeenTasks<'_>) -> JobVerdict {
     let reason = ending::failure_reason(ending);
     let mut what = if ending.message.is_empty() { "the Job failed".into() } else { ending.message.to_string() };
-    let own_tries = Vec::from_iter(tasks.tries.iter().filter(|it| !tries::follows(it, ending)));
+    let own_tries = Vec::from_iter(tasks.tries.iter().filter(|it| !findings::follows(it, ending)));
     let lost_tries = own_tries.iter().filter(|it| it.outcome.fault == Fault::Infrastructure).count();
     if lost_tries > 0 && own_tries.len() > 1 {
         what += &format!("; {lost_tries} of its last {} failed tries were lost to the infrastructure", own_tries.len());
@@ -119,7 +122,7 @@ fn of_failure(ending: &JobEnding, tasks: &Tasks<'_>) -> Verdict {
         let outcome = Outcome::failed(reason, fault_of_failure(ending, tasks), &what, "");
         return match tasks.tries.iter().max_by_key(|it| it.time) {
             Some(last) => decided_by(last, outcome),
-            None => Verdict { outcome, decided_by: None, is_guess: false },
+            None => JobVerdict { outcome, decided_by: None, is_guess: false },
         };
     }
     let Some(failed) = tasks.deciding(ending) else {
@@ -129,7 +132,7 @@ fn of_failure(ending: &JobEnding, tasks: &Tasks<'_>) -> Verdict {
             detail += &format!("; if pod {} is the one that failed, one of its sidecars did", task.pod_name);
         }
         let outcome = Outcome::failed(reason, Fault::Unknown, &what, &detail);
-        return Verdict { outcome, decided_by: None, is_guess: true };
+        return JobVerdict { outcome, decided_by: None, is_guess: true };
     };
     let Outcome { reason, fault, message, .. } = failed.outcome.clone();
     // A pod that the Job ended already quotes the Job's message.
@@ -139,10 +142,10 @@ fn of_failure(ending: &JobEnding, tasks: &Tasks<'_>) -> Verdict {
 }
 
 /// Whose fault it is that the Job ran out of tries or of time: the user's, unless the infrastructure took them.
-pub fn fault_of_failure(ending: &JobEnding, tasks: &Tasks<'_>) -> Fault {
+pub fn fault_of_failure(ending: &JobEnding, tasks: &SeenTasks<'_>) -> Fault {
     let is_lost = |it: &FailedTry| it.outcome.fault == Fault::Infrastructure;
     let were_lost = if ending::failure_reason(ending) == Reason::DeadlineExceeded {
-        let mut own_tries = tasks.tries.iter().filter(|it| !tries::follows(it, ending)).peekable();
+        let mut own_tries = tasks.tries.iter().filter(|it| !findings::follows(it, ending)).peekable();
         own_tries.peek().is_some() && own_tries.all(is_lost)
     } else {
         tasks.deciding(ending).is_some_and(is_lost)
@@ -150,11 +153,11 @@ pub fn fault_of_failure(ending: &JobEnding, tasks: &Tasks<'_>) -> Fault {
     if were_lost { Fault::Infrastructure } else { Fault::User }
 }
 
-fn decided_by(failed: &FailedTry, outcome: Outcome) -> Verdict {
+fn decided_by(failed: &FailedTry, outcome: Outcome) -> JobVerdict {
     let task = DecidingTask {
         uid: failed.uid.to_string(),
         pod_name: failed.pod_name.to_string(),
         exit_code: failed.exit_code,
     };
-    Verdict { outcome, decided_by: Some(task), is_guess: failed.is_guess }
+    JobVerdict { outcome, decided_by: Some(task), is_guess: failed.is_guess }
 }

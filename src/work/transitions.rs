@@ -1,19 +1,14 @@
-//! Moving a task forward, with the states that it passed on the way.
+//! Moving a task or a Job forward, with the states that it passed on the way.
 
 use jiff::Timestamp;
 
-use crate::api::{self, Task, TaskState, Transition};
+use crate::api::{self, TaskState, Transition};
 
-/// A state that the pod shows it has reached, and when, if it says.
+/// A state that a pod or a Job shows it has reached, and when, if it says.
 pub type Milestone = (TaskState, Option<Timestamp>);
 
-/// Enters each of `milestones` that lies ahead. All but the last were missed, and are marked inferred.
-pub fn enter(task: &mut Task, milestones: &[Milestone], now: Timestamp) {
-    let state = extend(task.state(), &mut task.history, milestones, now);
-    task.set_state(state);
-}
-
-/// Does the same for a task or a Job that is in `current`. Returns the state that it is in then.
+/// Enters each of `milestones` that lies ahead of `current`, and returns the state after that. All but the last were
+/// missed, and are marked inferred.
 pub fn extend(
     mut current: TaskState,
     history: &mut Vec<Transition>,
@@ -42,7 +37,7 @@ pub fn entered(history: &[Transition], state: TaskState) -> Option<Timestamp> {
     api::from_timestamp(history.iter().find(|step| step.state() == state)?.time?)
 }
 
-/// When the task began to be stopped, or else when it ended.
+/// When the work began to be stopped, or else when it ended.
 pub fn end_began(history: &[Transition]) -> Option<Timestamp> {
     api::from_timestamp(history.iter().find(|step| TaskState::Running.comes_before(step.state()))?.time?)
 }

@@ -5,25 +5,25 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::{
-    Mark, Reason,
+    cause::Mark,
     evidence::Gate,
     judge::Judge,
     observation::Observation,
     roles::{MAIN_CONTAINERS, SIDECARS},
-    timers::{Reads, Timers},
-    verdict::Verdict,
+    verdict::{Reason, Verdict},
     waiting::{self, Waiting},
 };
 use crate::{
     api::{ContainerRole, TaskState},
     model::{Container, ContainerKind, State, time},
+    work::{Reads, Timers},
 };
 
 /// After the grace period, the kubelet still has to kill the containers and report it.
 const KILL_SLACK: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-pub struct Progress {
+pub struct Assessment {
     pub waiting: Option<Waiting>,
     pub is_stuck: bool,
     /// Set once the profile wants the pod of a stuck start deleted.
@@ -31,7 +31,7 @@ pub struct Progress {
 }
 
 /// `verdict` is the one that the task is heading for, if any.
-pub fn assess(state: TaskState, judge: &Judge<'_>, verdict: Option<&Verdict>, timers: &mut Timers) -> Progress {
+pub fn assess(state: TaskState, judge: &Judge<'_>, verdict: Option<&Verdict>, timers: &mut Timers) -> Assessment {
     let seen = judge.seen;
     let heading_for = verdict.filter(|verdict| !verdict.is_success()).map(|verdict| {
         Waiting::new(verdict.outcome.reason.clone(), &verdict.outcome.message).about(&verdict.container)
@@ -43,14 +43,14 @@ pub fn assess(state: TaskState, judge: &Judge<'_>, verdict: Option<&Verdict>, ti
     match state {
         TaskState::Terminating => {
             let overdue = kill_deadline(judge).map(|deadline| time::after(deadline, KILL_SLACK));
-            Progress { waiting, is_stuck: is_past(overdue, seen, timers), give_up: None }
+            Assessment { waiting, is_stuck: overdue.is_some_and(|deadline| timers.has_passed(deadline)), give_up: None }
         }
         TaskState::Running => match main_that_cannot_start(judge) {
             Some(main) if verdict.is_none() => of_partial_start(judge, main, waiting, timers),
             _ => of_running_task(judge, waiting, timers),
         },
         _ if verdict.is_none() => of_start(judge, waiting, timers),
-        _ => Progress { waiting, ..Progress::default() },
+        _ => Assessment { waiting, ..Assessment::default() },
     }
 }
 
@@ -64,21 +64,14 @@ pub fn kill_deadline(judge: &Judge<'_>) -> Option<Timestamp> {
     }
 }
 
-/// Sets a timer for `deadline`, and says whether it has passed.
-fn is_past(deadline: Option<Timestamp>, seen: &Observation<'_>, timers: &mut Timers) -> bool {
-    let Some(deadline) = deadline else { return false };
-    timers.wake_at(deadline);
-    deadline <= seen.now
-}
-
-fn of_start(judge: &Judge<'_>, waiting: Option<Waiting>, timers: &mut Timers) -> Progress {
+fn of_start(judge: &Judge<'_>, waiting: Option<Waiting>, timers: &mut Timers) -> Assessment {
     let seen = judge.seen;
     // A gate is someone's decision to wait, and an init container that runs is at work, however long it takes.
     let is_gated = waiting.as_ref().is_some_and(|waiting| waiting.reason == Reason::SchedulingGated);
     let is_at_work = waiting.is_none() && seen.roles.having(ContainerRole::Init).any(Container::is_running);
-    let Some(since) = last_progress(judge) else { return Progress { waiting, ..Progress::default() } };
+    let Some(since) = last_progress(judge) else { return Assessment { waiting, ..Assessment::default() } };
     if is_gated || is_at_work {
-        return Progress { waiting, ..Progress::default() };
+        return Assessment { waiting, ..Assessment::default() };
     }
     of_wait_since(seen, since, waiting, seen.profile.fail_stuck_start, timers)
 }
@@ -91,10 +84,12 @@ fn main_that_cannot_start<'a>(judge: &Judge<'a>) -> Option<&'a Container> {
 }
 
 /// A task that has started, but whose container `main` does not.
-fn of_partial_start(judge: &Judge<'_>, main: &Container, waiting: Option<Waiting>, timers: &mut Timers) -> Progress {
+fn of_partial_start(judge: &Judge<'_>, main: &Container, waiting: Option<Waiting>, timers: &mut Timers) -> Assessment {
     let seen = judge.seen;
     let last_exit = main.last_exit.as_ref().and_then(|exit| exit.finished);
-    let Some(since) = last_progress(judge).max(last_exit) else { return Progress { waiting, ..Progress::default() } };
+    let Some(since) = last_progress(judge).max(last_exit) else {
+        return Assessment { waiting, ..Assessment::default() };
+    };
     // Where the main containers are a guess, this one may be a sidecar, and the one that runs the work.
     let may_give_up = seen.profile.fail_stuck_start && seen.roles.mains_are_named() && !main.has_run();
     of_wait_since(seen, since, waiting, may_give_up, timers)
@@ -107,23 +102,23 @@ fn of_wait_since(
     waiting: Option<Waiting>,
     may_give_up: bool,
     timers: &mut Timers,
-) -> Progress {
+) -> Assessment {
     if let Some(expires) = waiting.as_ref().and_then(Waiting::expires) {
         timers.wake_at(expires);
     }
     let deadline = time::after(since, seen.profile.stuck_after);
-    timers.wake_at(deadline);
-    if seen.now < deadline {
-        return Progress { waiting, ..Progress::default() };
+    if !timers.has_passed(deadline) {
+        return Assessment { waiting, ..Assessment::default() };
     }
 
     let waiting = waiting.unwrap_or_else(|| no_progress(seen, since));
     let mut give_up = None;
-    if may_give_up && waiting.is_certain_at(deadline) && timers.wait_until(deadline, Reads::EventsAndNodes) {
-        give_up =
-            Some(Mark::StuckStart { reason: waiting.reason.as_str().into(), note: waiting.message.as_str().into() });
+    if may_give_up && waiting.is_certain_at(deadline) {
+        let has_seen_all = timers.wait_until(deadline, Reads::EventsAndNodes);
+        let mark = Mark::StuckStart { reason: waiting.reason.as_str().into(), note: waiting.message.as_str().into() };
+        give_up = has_seen_all.then_some(mark);
     }
-    Progress { waiting: Some(waiting), is_stuck: true, give_up }
+    Assessment { waiting: Some(waiting), is_stuck: true, give_up }
 }
 
 /// When the pod last got a step further, from which a stuck start is timed.
@@ -158,10 +153,10 @@ fn no_progress(seen: &Observation<'_>, since: Timestamp) -> Waiting {
 }
 
 /// A running task is held up once part of its work has ended and the rest has not.
-fn of_running_task(judge: &Judge<'_>, waiting: Option<Waiting>, timers: &mut Timers) -> Progress {
+fn of_running_task(judge: &Judge<'_>, waiting: Option<Waiting>, timers: &mut Timers) -> Assessment {
     let seen = judge.seen;
     let rest = if judge.is_over() { None } else { remaining_mains(judge).or_else(|| remaining_helpers(judge)) };
-    let Some(rest) = rest else { return Progress { waiting, ..Progress::default() } };
+    let Some(rest) = rest else { return Assessment { waiting, ..Assessment::default() } };
 
     let last_exit = judge.evidence.exits.iter().filter_map(|seen| seen.exit.finished).max();
     let deadline = last_exit.map(|since| time::after(since, seen.profile.stuck_after));
@@ -169,7 +164,11 @@ fn of_running_task(judge: &Judge<'_>, waiting: Option<Waiting>, timers: &mut Tim
         Some(first) => Waiting { message: format!("{}; {}", first.message, rest.message), ..first },
         None => rest,
     };
-    Progress { waiting: Some(waiting), is_stuck: is_past(deadline, seen, timers), give_up: None }
+    Assessment {
+        waiting: Some(waiting),
+        is_stuck: deadline.is_some_and(|deadline| timers.has_passed(deadline)),
+        give_up: None,
+    }
 }
 
 /// The main containers that run on after others have ended, where one of them could be an unknown sidecar.

@@ -11,6 +11,8 @@ mod generated {
     include!(concat!(env!("OUT_DIR"), "/podherd.v1.rs"));
 }
 
+pub(crate) mod fields;
+
 /// The contract with its comments, for reflection and proto3 JSON.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
@@ -118,16 +120,4 @@ pub fn from_timestamp(time: prost_types::Timestamp) -> Option<Timestamp> {
 
 pub fn duration(duration: Duration) -> prost_types::Duration {
     duration.try_into().unwrap_or(prost_types::Duration { seconds: i64::MAX, nanos: 0 })
-}
-
-impl From<&crate::model::Event> for PodEvent {
-    fn from(event: &crate::model::Event) -> Self {
-        Self {
-            reason: event.reason.to_string(),
-            message: event.message.to_string(),
-            count: event.count,
-            first_time: event.first_time.map(timestamp),
-            last_time: event.last_time.map(timestamp),
-        }
-    }
 }

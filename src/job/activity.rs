@@ -1,24 +1,22 @@
-//! (previous Job, observation) → Job.
+//! Brings one unfinished Job up to date, and gives it its verdict once that is due.
 
 use std::time::Duration;
 
 use jiff::Timestamp;
 
 use super::{
-    ending,
-    judge::{self, DecidingTask, Tasks, Verdict},
-    pods::Pods,
-    progress,
-    successes::Successes,
-    tries,
+    decide::{self, DecidingTask, JobVerdict, SeenTasks},
+    ending::{self, EndingKind, JobEnding},
+    findings::{self, Findings, JobEvidence, Successes},
+    holdup::{self, JobObservation, TaskProgress},
 };
 use crate::{
     api::{self, Fault, PodCounts, TaskState},
-    cache::Cache,
     model::{Job, time},
-    task::{
-        EndingKind, Evidence, JobEnding, JobEvidence, OwnerEnding, Reads, Timers, Tracker,
-        history::{self, Milestone},
+    task::OwnerEnding,
+    work::{
+        Reads, Timers,
+        transitions::{self, Milestone},
     },
 };
 
@@ -29,23 +27,10 @@ const POD_WAIT: Duration = Duration::from_secs(2);
 /// The pods of a Job that ended longer ago than this have been seen, if they ever will be.
 const MAX_WATCH_LAG: Duration = Duration::from_secs(30);
 
-/// A Job and its surroundings at one moment.
-pub struct Observation<'a> {
-    /// `None` once it is gone.
-    pub job: Option<&'a Job>,
-    pub cache: &'a Cache,
-    pub tasks: &'a Tracker,
-    /// The first list of pods is complete. Until then no Job gets a verdict.
-    pub has_pods: bool,
-    pub pods_are_current: bool,
-    pub stuck_after: Duration,
-    pub now: Timestamp,
-}
-
 /// What is kept in memory about a Job until it and its tasks have ended.
 #[derive(Default)]
 pub struct Activity {
-    pub pods: Pods,
+    pub pods: TaskProgress,
     pub successes: Successes,
     parallelism: i32,
     /// Why it deletes its pods, if it does.
@@ -62,7 +47,7 @@ pub fn describe(job: &mut api::Job, object: &Job) {
 }
 
 /// Notes what a version of an unfinished Job shows.
-pub fn note(evidence: &mut JobEvidence, activity: &mut Activity, object: &Job, is_gone: bool, now: Timestamp) {
+pub fn note(evidence: &mut Findings, activity: &mut Activity, object: &Job, is_gone: bool, now: Timestamp) {
     evidence.ending = ending::note(evidence.ending.take(), object, is_gone, now);
     if evidence.ending.is_none() {
         activity.for_pods = ending::release(activity.for_pods.take(), object, activity.parallelism, now);
@@ -73,24 +58,24 @@ pub fn note(evidence: &mut JobEvidence, activity: &mut Activity, object: &Job, i
 /// Gives an unfinished Job its verdict if that is due, and otherwise says how it is doing.
 pub fn advance(
     job: &mut api::Job,
-    evidence: &mut Evidence,
+    evidence: &mut JobEvidence,
     activity: &mut Activity,
-    seen: &Observation<'_>,
+    seen: &JobObservation<'_>,
     timers: &mut Timers,
 ) {
-    let known = evidence.job.get_or_insert_default();
+    let known = evidence.findings.get_or_insert_default();
     let is_explained = known.ending.as_mut().is_some_and(|it| ending::check_replacement(it, job, seen.cache, timers));
     let mut milestones = milestones(known, &activity.pods, seen);
     job.started |= activity.pods.first_entered.contains_key(&TaskState::Running);
 
     if let Some(ending) = known.ending.as_ref().filter(|_| is_explained) {
         if !activity.has_told_pods {
-            let fault = judge::fault_of_failure(ending, &tasks(job, known, &activity.pods, seen));
+            let fault = decide::fault_of_failure(ending, &tasks(job, known, &activity.pods, seen));
             activity.for_pods = ending::for_pods(ending, &job.name, activity.parallelism, fault);
             activity.has_told_pods = true;
         }
         if wait_for_tasks(ending, job, &activity.pods, seen, timers) {
-            let verdict = judge::verdict(ending, tasks(job, known, &activity.pods, seen));
+            let verdict = decide::verdict(ending, tasks(job, known, &activity.pods, seen));
             milestones.push((verdict.outcome.state.into(), ending.finished));
             job.condition_reason = ending.reason.to_string();
             enter(job, &milestones, seen.now);
@@ -99,14 +84,14 @@ pub fn advance(
     }
 
     enter(job, &milestones, seen.now);
-    let progress = progress::assess(known, &activity.pods, seen, timers);
+    let progress = holdup::assess(known, &activity.pods, seen, timers);
     job.stuck = progress.is_stuck;
     job.reason = progress.waiting.as_ref().map(|waiting| waiting.reason.to_string()).unwrap_or_default();
     job.message = progress.waiting.map(|waiting| waiting.message).unwrap_or_default();
 }
 
 /// The unfinished states that the Job has reached: those of its furthest task.
-fn milestones(evidence: &JobEvidence, pods: &Pods, seen: &Observation<'_>) -> Vec<Milestone> {
+fn milestones(evidence: &Findings, pods: &TaskProgress, seen: &JobObservation<'_>) -> Vec<Milestone> {
     let mut milestones = vec![(TaskState::Pending, seen.job.and_then(|job| job.meta.created))];
     // Before the pods are listed, the states that it passed can't be told.
     if !seen.has_pods {
@@ -125,7 +110,7 @@ fn milestones(evidence: &JobEvidence, pods: &Pods, seen: &Observation<'_>) -> Ve
 }
 
 fn enter(job: &mut api::Job, milestones: &[Milestone], now: Timestamp) {
-    let state = history::extend(job.state(), &mut job.history, milestones, now);
+    let state = transitions::extend(job.state(), &mut job.history, milestones, now);
     job.set_state(state);
 }
 
@@ -135,8 +120,8 @@ fn enter(job: &mut api::Job, milestones: &[Milestone], now: Timestamp) {
 fn wait_for_tasks(
     ending: &JobEnding,
     job: &api::Job,
-    pods: &Pods,
-    seen: &Observation<'_>,
+    pods: &TaskProgress,
+    seen: &JobObservation<'_>,
     timers: &mut Timers,
 ) -> bool {
     let Some(over_since) = ending.over_since.filter(|_| seen.has_pods) else { return false };
@@ -151,14 +136,14 @@ fn wait_for_tasks(
         || timers.wait_for_input(time::after(over_since, POD_WAIT), Reads::OnlyPods)
 }
 
-fn tasks<'a>(job: &api::Job, evidence: &'a JobEvidence, pods: &Pods, seen: &Observation<'_>) -> Tasks<'a> {
+fn tasks<'a>(job: &api::Job, evidence: &'a Findings, pods: &TaskProgress, seen: &JobObservation<'_>) -> SeenTasks<'a> {
     let about_to_fail = pods.unfinished.iter().filter_map(|uid| {
         let evidence = seen.tasks.evidence(uid)?;
-        tries::failed_try(uid, &seen.tasks.get(uid)?.task_without_labels(), Some(evidence))
+        findings::failed_try(uid, &seen.tasks.get(uid)?.task_without_labels(), Some(evidence))
     });
     let succeeded = seen.tasks.tasks_of_job(&job.namespace, &job.uid).filter(|task| task.state == TaskState::Succeeded);
     let last_success = succeeded.last().map(|task| task.task_without_labels());
-    Tasks {
+    SeenTasks {
         tries: evidence.failed_tries.iter().cloned().chain(about_to_fail).collect(),
         last_success: last_success.map(|it| DecidingTask {
             uid: it.uid,
@@ -169,7 +154,7 @@ fn tasks<'a>(job: &api::Job, evidence: &'a JobEvidence, pods: &Pods, seen: &Obse
     }
 }
 
-fn conclude(job: &mut api::Job, evidence: &mut Evidence, verdict: Verdict, now: Timestamp) {
+fn conclude(job: &mut api::Job, evidence: &mut JobEvidence, verdict: JobVerdict, now: Timestamp) {
     job.reason = verdict.outcome.reason.to_string();
     job.message = verdict.outcome.message;
     job.set_fault(verdict.outcome.fault);
@@ -180,7 +165,5 @@ fn conclude(job: &mut api::Job, evidence: &mut Evidence, verdict: Verdict, now: 
         job.deciding_task_uid = task.uid;
         job.deciding_pod_name = task.pod_name;
     }
-    *evidence = Evidence::default();
-    evidence.is_guess = verdict.is_guess;
-    evidence.decided_at = Some(now);
+    *evidence = JobEvidence { is_guess: verdict.is_guess, decided_at: Some(now), ..JobEvidence::default() };
 }

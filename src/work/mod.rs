@@ -1,0 +1,16 @@
+//! What tasks and Jobs have in common. No I/O, and time is an argument.
+//!
+//! - A `Snapshot` is one version of either kind, and `transitions` extends the history in it.
+//! - `Entries` holds the latest version of each, with its evidence, its alarm and its retention.
+//! - `Timers` collects the deadlines that one look at a task or a Job comes across.
+
+mod entries;
+mod snapshot;
+mod timers;
+pub mod transitions;
+
+pub use self::{
+    entries::{Change, Entries, KeptEvidence, Retention},
+    snapshot::{Kind, Snapshot},
+    timers::{CurrentWatches, JobWatch, Reads, Timers, Vantage},
+};
