@@ -8,7 +8,8 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-replicas: 2
+# By default one on a volume, and two with a `store`. More than one needs a `store`.
+replicas: null
 
 # Confines podherd, and its permissions, to these namespaces. It then does not drain.
 namespaces: []
@@ -52,14 +53,14 @@ tls:
   # A Secret whose ca.crt signs callers' certificates.
   clientCaSecretName: ""
 
-# A volume for each replica, where there is no `store`. Kubernetes lets none of these change later.
+# The replica's volume, where there is no `store`. Kubernetes lets none of these change later.
 storage:
   # Off, verdicts survive a container's restart, but not the pod's replacement.
   enabled: true
   size: 2Gi
   storageClassName: ""
 
-# A PostgreSQL that the replicas share, so that they agree on every verdict: see docs/store.md.
+# A PostgreSQL that several replicas share, so that they agree on every verdict: see docs/store.md.
 # They then have no volumes.
 store:
   # A Secret with the database's URL. All its keys are mounted in /etc/podherd/store, so the URL

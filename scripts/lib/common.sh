@@ -38,7 +38,7 @@ find_podherd() {
 }
 
 # The latest release, which callers and installations have to be able to upgrade from.
-released=6ea941762b51885e32974c2658c2d509e5c0df0a
+released=8493e2d81c7983d7eecfe2c57aa1450e673c2f52
 
 # extract_released PATH DIR: puts the release's PATH below DIR.
 extract_released() {

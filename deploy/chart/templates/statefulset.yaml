@@ -19,7 +19,7 @@ apiVersion: apps/v1
 kind: StatefulSet
 metadata: {{- include "podherd.metadata" . | nindent 2 }}
 spec:
-  replicas: {{ .Values.replicas }}
+  replicas: {{ include "podherd.replicas" . }}
   serviceName: {{ $name }}
   podManagementPolicy: Parallel
   selector:
@@ -107,7 +107,11 @@ spec:
       priorityClassName: {{ quote .Values.priorityClassName }}
   {{- if eq $data "claim" }}
   volumeClaimTemplates:
-    - metadata: {name: data}
+    - metadata:
+        name: data
+        {{- with include "podherd.claimAnnotations" . }}
+        annotations: {{- nindent 10 . }}
+        {{- end }}
       spec:
         accessModes: [ReadWriteOnce]
         {{- with .Values.storage.storageClassName }}

@@ -1,5 +1,4 @@
 # As many values as work together, for helm lint and for checks/everything, which makes the Secrets.
-replicas: 1
 features: {sidecarExec: true, autoShutdownSidecars: true, drainPastBudgets: true, keepLogTails: true}
 ipv6: true
 tls: {clientCaSecretName: client-ca}
