@@ -1,5 +1,7 @@
 """Both clients against a real podherd and API server."""
 
+import asyncio
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -45,13 +47,14 @@ def test_a_sidecar_is_stopped_only_after_the_work(client, space):
     assert steps == [v1.SIDECAR_STEP_PLANNED, v1.SIDECAR_STEP_DONE]
 
 
-def test_a_drain_is_listed_cancelled_and_resumed(client, space):
+def test_a_drain_is_listed_cancelled_and_resumed(client, space, caplog):
     space.start("busy")
     next(step for step in client.drain_node(space.node) if step.step == v1.DRAIN_STEP_WAITING)
     eventually("the drain", lambda: space.node in [drain.node for drain in client.list_drains()])
     assert client.cancel_drain(space.node).state == v1.DRAIN_STATE_CANCELLED
     space.report_node_ready()
     assert list(client.resume_nodes([space.node], timeout=60))[-1].step == v1.RESUME_STEP_DONE
+    assert "never iterated" not in caplog.text
 
 
 def test_a_roll_is_listed_cancelled_and_done_again_with_a_policy(client, space):
@@ -97,6 +100,68 @@ def test_wait_for_gives_up_on_a_key_with_no_pod(serve, connect, space):
     client = connect(serve(watch={"missing_after": "10ms"}).address)
     with pytest.raises(podherd.NotFound):
         client.wait_for("absent", namespace=space.name)
+
+
+def test_wait_for_gives_up_on_a_uid_or_a_pod_name_that_never_appears(client, space):
+    space.start("task")
+    space.finish("task")
+    for name in ({"key": "task", "uid": "absent"}, {"pod_name": "task", "uid": "absent"}, {"pod_name": "absent"}):
+        with pytest.raises(podherd.NotFound):
+            client.wait_for(namespace=space.name, timeout=30, **name)
+
+
+@pytest.mark.parametrize("name", [{"key": "task"}, {"pod_name": "task"}])
+def test_a_wait_never_takes_an_earlier_pods_verdict(client, server, space, name):
+    old = space.start("task")
+    space.finish("task")
+    assert client.wait_for(uid=old, timeout=90).state == v1.TASK_STATE_SUCCEEDED
+    server.process.send_signal(signal.SIGSTOP)
+    space.delete("task")
+    new = space.start("task")
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(client.wait_for, namespace=space.name, timeout=90, **name)
+        server.process.send_signal(signal.SIGCONT)
+        space.finish("task", 1)
+        assert (waiting.result().uid, waiting.result().state) == (new, v1.TASK_STATE_FAILED)
+
+
+def test_a_wait_finds_a_task_that_has_left_memory(serve, connect, space, tmp_path):
+    server = serve(data_dir=str(tmp_path), tasks={"retention": "1s", "history": "1h"}).ready()
+    client = connect(server.address)
+    uid = space.start("task")
+    space.finish("task")
+    client.wait_for(uid=uid, timeout=90)
+    space.delete("task")
+    eventually("the task to leave memory", lambda: not list(client.list_tasks(namespaces=[space.name])))
+    for name in ({"uid": uid}, {"uid": uid, "key": "task"}):
+        assert client.wait_for(namespace=space.name, timeout=30, **name).state == v1.TASK_STATE_SUCCEEDED
+
+
+def test_a_wait_that_times_out_names_the_outage(client, server, space, caplog):
+    server.kill()
+    for wait in (client.wait_for, client.wait_for_job):
+        caplog.clear()
+        with pytest.raises(podherd.DeadlineExceeded, match=r"not seen to end in time: .*UNAVAILABLE"):
+            wait("task", namespace=space.name, timeout=1)
+        assert caplog.text.count("keeps trying") == 1
+
+
+@pytest.mark.parametrize("kind", [podherd.Client, podherd.aio.Client])
+@pytest.mark.parametrize(
+    ("method", "arguments"),
+    [("drain_node", ["n"]), ("drain_nodes", [["n"]]), ("resume_nodes", [["n"]]), ("shutdown_sidecar", ["ns", "pod"])],
+)
+def test_a_call_that_is_never_iterated_says_so(kind, method, arguments, caplog):
+    async def forget():
+        client = kind("127.0.0.1:1")
+        getattr(client, method)(*arguments)
+        if closing := client.close():
+            await closing
+
+    with pytest.warns(RuntimeWarning, match=rf"{method}\(\) was never iterated") as warned:
+        asyncio.run(forget())
+    assert [warning.filename for warning in warned if warning.category is RuntimeWarning] == [__file__]
+    assert "never iterated" in caplog.text
 
 
 def test_built_keys_are_the_servers(server, space):

@@ -14,9 +14,7 @@ from typing_extensions import Self, Unpack
 from podherd import _fork, _warnings, v1
 from podherd._endpoint import DEFAULT_ADDRESS, Channels, Endpoint, Security
 from podherd._errors import Error, translated
-from podherd._events import has_ended
 from podherd._job_tracker import JobTracker
-from podherd._job_waiter import JobWaiter
 from podherd._requests import (
     Filters,
     JobFilters,
@@ -32,8 +30,8 @@ from podherd._requests import (
     seconds,
 )
 from podherd._task_tracker import TaskTracker
-from podherd._tracker import DEFAULT_REMEMBER
-from podherd._waiter import Waiter
+from podherd._tracker import DEFAULT_REMEMBER, ItemT
+from podherd._waiter import JobWaiter, Waiter, task_waiter
 from podherd._watch import BaseWatch, JobWatch, Watch, closing_after
 from podherd.v1.service_pb2_grpc import PodLifecycleServiceStub
 
@@ -45,7 +43,8 @@ WatchT = TypeVar("WatchT", bound=BaseWatch[Any])
 class Client:
     """A connection to podherd, for one cluster. It can be shared between threads, and inherited by a fork.
 
-    `timeout` bounds each call that has a single answer. A call that yields steps begins when you iterate.
+    `timeout` bounds each call that has a single answer. A call that yields steps begins when you iterate, and
+    warns if you never do.
     """
 
     def __init__(
@@ -87,20 +86,25 @@ class Client:
         return self._keep(Watch(self._channels, TaskTracker(request, unfinished, remember), self._timeout))
 
     def wait_for(
-        self, key: str, *, namespace: str, profile: str = "", uid: str | None = "", timeout: Seconds | None = None
+        self,
+        key: str = "",
+        *,
+        namespace: str = "",
+        pod_name: str = "",
+        profile: str = "",
+        uid: str | None = "",
+        timeout: Seconds | None = None,
     ) -> v1.Task:
-        """Waits until no pod of the key is unfinished, and returns the newest one's task.
+        """Waits for the verdict of the task that `get_task` names now, through any outage.
 
-        Where keys are reused, pass the pod's `uid`: podherd may not have seen a pod that you just created.
+        A `uid` means that pod, and a `pod_name` the newest pod of the name. With only a key, it waits until no pod
+        of the key is unfinished, and returns the newest one's task.
         A Job's pod is only one try: `wait_for_job` gives the Job's result.
         """
-        waiter = Waiter(key, namespace, profile, uid)
-        watch = self.watch(expected_keys=[key], **waiter.filters)
-        with closing_after(watch, seconds(timeout)):
-            for event in watch:
-                if task := waiter.verdict(event):
-                    return task
-        raise waiter.timed_out()
+        request = v1.GetTaskRequest(
+            cluster=self._cluster, namespace=namespace, key=key, pod_name=pod_name, profile=profile, uid=uid or ""
+        )
+        return self._wait(task_waiter(request, seconds(timeout)))
 
     def get_task(self, **name: Unpack[TaskName]) -> v1.GetTaskResponse:
         """One task, named by `uid`, `key` or `pod_name`, and its pod's warning Events."""
@@ -181,16 +185,7 @@ class Client:
         A name means its newest Job, even one that you just created. A `uid` means that Job alone.
         """
         request = v1.GetJobRequest(cluster=self._cluster, namespace=namespace, name=name, uid=uid or "")
-        waiter = JobWaiter(request, seconds(timeout))
-        job = self._find_job(waiter)
-        if has_ended(job):
-            return job
-        watch = self.watch_jobs(namespaces=[job.namespace], names=[job.name], unfinished=[job])
-        with closing_after(watch, waiter.time_left()):
-            for event in watch:
-                if ended := waiter.verdict(job, event):
-                    return ended
-        raise waiter.timed_out()
+        return self._wait(JobWaiter(request, seconds(timeout)))
 
     def get_job(self, **name: Unpack[JobName]) -> v1.Job:
         """One Job, named by `name` or `uid`. Of several with one name, the newest."""
@@ -219,14 +214,13 @@ class Client:
         request = build(
             v1.ShutdownSidecarRequest, options, cluster=self._cluster, namespace=namespace, pod_name=pod_name
         )
-        self._channels.require_open()
-        return self._follow("ShutdownSidecar", request, seconds(timeout), is_repeatable=True)
+        steps = self._follow("ShutdownSidecar", request, seconds(timeout), is_repeatable=True)
+        return self._steps("shutdown_sidecar", steps)
 
     def drain_node(self, node: str, **options: Unpack[NodeDrainOptions]) -> Generator[v1.DrainNodeResponse, None, None]:
         """Cordons a node and empties it. The drain goes on if you stop reading; a second call attaches to it."""
         request = build(v1.DrainNodeRequest, options, cluster=self._cluster, node=node)
-        self._channels.require_open()
-        return self._follow("DrainNode", request)
+        return self._steps("drain_node", self._follow("DrainNode", request))
 
     def drain_nodes(
         self, nodes: Iterable[str] = (), *, max_unavailable: int | str = "", **options: Unpack[RollOptions]
@@ -234,8 +228,7 @@ class Client:
         """Drains nodes a few at a time. Resume or delete each once it is `DONE`. The roll goes on without you."""
         limit = str(max_unavailable)
         request = build(v1.DrainNodesRequest, options, cluster=self._cluster, nodes=nodes, max_unavailable=limit)
-        self._channels.require_open()
-        return self._follow("DrainNodes", request)
+        return self._steps("drain_nodes", self._follow("DrainNodes", request))
 
     def list_rolls(self) -> list[v1.Roll]:
         """Each roll, and what holds it."""
@@ -255,8 +248,7 @@ class Client:
     ) -> Generator[v1.ResumeNodesResponse, None, None]:
         """Lifts podherd's cordons, and waits for the nodes to be healthy."""
         request = build(v1.ResumeNodesRequest, options, cluster=self._cluster, nodes=nodes)
-        self._channels.require_open()
-        return self._follow("ResumeNodes", request)
+        return self._steps("resume_nodes", self._follow("ResumeNodes", request))
 
     def diagnose(self, namespace: str = "") -> v1.DiagnoseResponse:
         """What `podherd doctor` checks: permissions, the store, and sidecars that could not be stopped."""
@@ -274,15 +266,40 @@ class Client:
             self._watches.add(watch)
         return watch
 
-    def _find_job(self, waiter: JobWaiter) -> v1.Job:
+    def _wait(self, waiter: Waiter[ItemT]) -> ItemT:
+        if ended := self._look_up(waiter):
+            return ended
+        watch = self._keep(BaseWatch(self._channels, waiter.start_watch(), self._timeout))
+        with closing_after(watch, waiter.time_left()):
+            for event in watch:
+                if ended := waiter.verdict(event):
+                    return ended
+        self._channels.require_open()
+        raise waiter.timed_out()
+
+    def _look_up(self, waiter: Waiter[ItemT]) -> ItemT | None:
         while True:
             try:
-                stub, metadata = self._stub(), self._channels.endpoint.metadata()
+                get, metadata = getattr(self._stub(), waiter.get_call), self._channels.endpoint.metadata()
                 with _fork.calling(), translated():
-                    return stub.GetJob(waiter.request, waiter.time_left(self._timeout), metadata).job
+                    return waiter.found(get(waiter.request, waiter.time_left(self._timeout), metadata))
             except Error as error:
                 delay = waiter.delay_after(error)
+            if delay is None:
+                return None
             time.sleep(delay)
+
+    def _steps(self, method: str, steps: Generator[ResponseT, None, None]) -> Generator[ResponseT, None, None]:
+        """For a call that changes something: it must not go unnoticed that it never began."""
+        self._channels.require_open()
+
+        def read() -> Generator[ResponseT, None, None]:
+            reminder.detach()
+            yield from steps
+
+        reader = read()
+        reminder = _warnings.unless_iterated(reader, method)
+        return reader
 
     def _stub(self) -> PodLifecycleServiceStub:
         with _fork.lock:

@@ -99,7 +99,8 @@ class Tracker(ABC, Generic[ItemT, EventT]):
         self._owes_synced = False
         self._resumes_quietly = False
         self._lookups_are_due = False
-        self._is_live = True
+        # Why the watch is not live. It is empty while it is.
+        self.problem = ""
         self._was_accepted = False
         self._refused_since: float | None = None
         self._has_heard = False
@@ -143,7 +144,7 @@ class Tracker(ABC, Generic[ItemT, EventT]):
             self._refused_since = None
         else:
             raise error
-        return self._health(live=False, problem=str(error))
+        return self._health(str(error))
 
     def next_delay(self) -> float:
         return self._backoff.next_delay()
@@ -172,7 +173,7 @@ class Tracker(ABC, Generic[ItemT, EventT]):
                 self._backoff = Backoff()
                 self._has_heartbeat = self._lookups_are_due = True
                 self._heartbeat_interval = message.heartbeat.interval.ToTimedelta().total_seconds()
-                return self._health(message.heartbeat.live, "podherd's watch on the API server is down")
+                return self._health(_problem_of(message.heartbeat))
         return []
 
     def next_lookup(self) -> ItemT | None:
@@ -264,12 +265,22 @@ class Tracker(ABC, Generic[ItemT, EventT]):
         self._verdicts.mark_gone(uid)
         return [self._removed(self._open.pop(uid))] if uid in self._open else []
 
-    def _health(self, live: bool, problem: str) -> list[Health]:
-        if live == self._is_live:
+    def _health(self, problem: str) -> list[Health]:
+        was_live, live = not self.problem, not problem
+        self.problem = problem
+        if live == was_live:
             return []
-        self._is_live = live
         if live:
             log.info("the watch is live again")
             return [Health(live=True)]
         log.warning("the watch is not live, and keeps trying: %s", problem)
         return [Health(live=False, problem=problem)]
+
+
+def _problem_of(heartbeat: v1.Heartbeat) -> str:
+    if heartbeat.live:
+        return ""
+    if heartbeat.HasField("store_down_since"):
+        return f"podherd's database is down, since {heartbeat.store_down_since.ToJsonString()}"
+    since = f", since {heartbeat.stale_since.ToJsonString()}" if heartbeat.HasField("stale_since") else ""
+    return f"podherd's watch on the API server is down{since}"

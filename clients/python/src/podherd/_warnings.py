@@ -1,6 +1,10 @@
 """What a call's result does not tell. These are logged, since a filter could turn `warnings.warn` into an error."""
 
 import logging
+import os
+import traceback
+import warnings
+import weakref
 
 from podherd import v1
 
@@ -28,3 +32,21 @@ def of_list(request: v1.ListTasksRequest, page: v1.ListTasksResponse) -> None:
     if page.HasField("complete_since") and not request.page_token:
         since = page.complete_since.ToJsonString()
         log.warning("list_tasks may lack tasks that ended before %s: podherd remembers no further back", since)
+
+
+def unless_iterated(steps: object, method: str) -> "weakref.finalize[[], object]":
+    """Warns when `steps` is dropped, or at exit, unless the result is detached first.
+
+    That is a mistake in the program, so it is also a `RuntimeWarning`, as for a coroutine that was never awaited.
+    """
+    # Below the caller are the client's method, its `_steps`, and this function.
+    caller = traceback.extract_stack(limit=4)[0]
+    pid = os.getpid()
+
+    def warn() -> None:
+        if os.getpid() == pid:
+            message = f"{method}() was never iterated, so it did nothing: loop over its steps"
+            log.error("%s (%s, line %s)", message, caller.filename, caller.lineno)
+            warnings.warn_explicit(message, RuntimeWarning, caller.filename, caller.lineno or 0)
+
+    return weakref.finalize(steps, warn)

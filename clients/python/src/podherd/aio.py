@@ -12,9 +12,8 @@ from typing_extensions import Self, Unpack
 from podherd import _aio_watch, _warnings, v1
 from podherd._endpoint import DEFAULT_ADDRESS, Channels, Endpoint, Security
 from podherd._errors import Error, translated
-from podherd._events import Event, JobEvent, has_ended
+from podherd._events import Event, JobEvent
 from podherd._job_tracker import JobTracker
-from podherd._job_waiter import JobWaiter
 from podherd._requests import (
     Filters,
     JobFilters,
@@ -30,8 +29,8 @@ from podherd._requests import (
     seconds,
 )
 from podherd._task_tracker import TaskTracker
-from podherd._tracker import DEFAULT_REMEMBER
-from podherd._waiter import Waiter
+from podherd._tracker import DEFAULT_REMEMBER, ItemT
+from podherd._waiter import JobWaiter, Waiter, task_waiter
 from podherd.v1.service_pb2_grpc import PodLifecycleServiceStub
 
 if TYPE_CHECKING:
@@ -90,19 +89,20 @@ class Client:
         )
 
     async def wait_for(
-        self, key: str, *, namespace: str, profile: str = "", uid: str | None = "", timeout: Seconds | None = None
+        self,
+        key: str = "",
+        *,
+        namespace: str = "",
+        pod_name: str = "",
+        profile: str = "",
+        uid: str | None = "",
+        timeout: Seconds | None = None,
     ) -> v1.Task:
-        """Waits until no pod of the key is unfinished, and returns the newest one's task."""
-        waiter = Waiter(key, namespace, profile, uid)
-        try:
-            watch = self.watch(expected_keys=[key], **waiter.filters)
-            async with aclosing(watch), time_limit(seconds(timeout)):
-                async for event in watch:
-                    if task := waiter.verdict(event):
-                        return task
-        except asyncio.TimeoutError:
-            pass
-        raise waiter.timed_out()
+        """Waits for the verdict of the task that `get_task` names now, through any outage."""
+        request = v1.GetTaskRequest(
+            cluster=self._cluster, namespace=namespace, key=key, pod_name=pod_name, profile=profile, uid=uid or ""
+        )
+        return await self._wait(task_waiter(request, seconds(timeout)))
 
     async def get_task(self, **name: Unpack[TaskName]) -> v1.GetTaskResponse:
         """One task, named by `uid`, `key` or `pod_name`, and its pod's warning Events."""
@@ -185,18 +185,7 @@ class Client:
     ) -> v1.Job:
         """Waits for the verdict of the Job that `get_job` names now, through any outage."""
         request = v1.GetJobRequest(cluster=self._cluster, namespace=namespace, name=name, uid=uid or "")
-        waiter = JobWaiter(request, seconds(timeout))
-        with suppress(asyncio.TimeoutError):
-            async with time_limit(seconds(timeout)):
-                job = await self._find_job(waiter)
-                if has_ended(job):
-                    return job
-                watch = self.watch_jobs(namespaces=[job.namespace], names=[job.name], unfinished=[job])
-                async with aclosing(watch):
-                    async for event in watch:
-                        if ended := waiter.verdict(job, event):
-                            return ended
-        raise waiter.timed_out()
+        return await self._wait(JobWaiter(request, seconds(timeout)))
 
     async def get_job(self, **name: Unpack[JobName]) -> v1.Job:
         """One Job, named by `name` or `uid`. Of several with one name, the newest."""
@@ -228,12 +217,12 @@ class Client:
         request = build(
             v1.ShutdownSidecarRequest, options, cluster=self._cluster, namespace=namespace, pod_name=pod_name
         )
-        return self._follow(self._stub().ShutdownSidecar, request, seconds(timeout))
+        return _steps("shutdown_sidecar", self._follow(self._stub().ShutdownSidecar, request, seconds(timeout)))
 
     def drain_node(self, node: str, **options: Unpack[NodeDrainOptions]) -> AsyncGenerator[v1.DrainNodeResponse, None]:
         """Cordons a node and empties it. The drain goes on if you stop reading; a second call attaches to it."""
         request = build(v1.DrainNodeRequest, options, cluster=self._cluster, node=node)
-        return self._follow(self._stub().DrainNode, request)
+        return _steps("drain_node", self._follow(self._stub().DrainNode, request))
 
     def drain_nodes(
         self, nodes: Iterable[str] = (), *, max_unavailable: int | str = "", **options: Unpack[RollOptions]
@@ -241,7 +230,7 @@ class Client:
         """Drains nodes a few at a time. Resume or delete each once it is `DONE`. The roll goes on without you."""
         limit = str(max_unavailable)
         request = build(v1.DrainNodesRequest, options, cluster=self._cluster, nodes=nodes, max_unavailable=limit)
-        return self._follow(self._stub().DrainNodes, request)
+        return _steps("drain_nodes", self._follow(self._stub().DrainNodes, request))
 
     async def list_rolls(self) -> list[v1.Roll]:
         """Each roll, and what holds it."""
@@ -261,7 +250,7 @@ class Client:
     ) -> AsyncGenerator[v1.ResumeNodesResponse, None]:
         """Lifts podherd's cordons, and waits for the nodes to be healthy."""
         request = build(v1.ResumeNodesRequest, options, cluster=self._cluster, nodes=nodes)
-        return self._follow(self._stub().ResumeNodes, request)
+        return _steps("resume_nodes", self._follow(self._stub().ResumeNodes, request))
 
     async def diagnose(self, namespace: str = "") -> v1.DiagnoseResponse:
         """What `podherd doctor` checks: permissions, the store, and sidecars that could not be stopped."""
@@ -272,12 +261,27 @@ class Client:
         """The server's version, clusters, profiles and limits."""
         return await self._ask(self._stub().GetServerInfo, v1.GetServerInfoRequest(cluster=self._cluster))
 
-    async def _find_job(self, waiter: JobWaiter) -> v1.Job:
+    async def _wait(self, waiter: Waiter[ItemT]) -> ItemT:
+        with suppress(asyncio.TimeoutError):
+            async with time_limit(waiter.time_left()):
+                if ended := await self._look_up(waiter):
+                    return ended
+                watch = _aio_watch.events(self._channels, waiter.start_watch(), self._timeout, self._is_shared)
+                async with aclosing(watch):
+                    async for event in watch:
+                        if ended := waiter.verdict(event):
+                            return ended
+        self._channels.require_open()
+        raise waiter.timed_out()
+
+    async def _look_up(self, waiter: Waiter[ItemT]) -> ItemT | None:
         while True:
             try:
-                return (await self._ask(self._stub().GetJob, waiter.request)).job
+                return waiter.found(await self._ask(getattr(self._stub(), waiter.get_call), waiter.request))
             except Error as error:
                 delay = waiter.delay_after(error)
+            if delay is None:
+                return None
             await asyncio.sleep(delay)
 
     def _stub(self) -> "PodLifecycleServiceAsyncStub":
@@ -302,3 +306,17 @@ class Client:
                     yield step
         finally:
             call.cancel()
+
+
+def _steps(method: str, steps: AsyncGenerator[ResponseT, None]) -> AsyncGenerator[ResponseT, None]:
+    """For a call that changes something: it must not go unnoticed that it never began."""
+
+    async def read() -> AsyncGenerator[ResponseT, None]:
+        reminder.detach()
+        async with aclosing(steps):
+            async for step in steps:
+                yield step
+
+    reader = read()
+    reminder = _warnings.unless_iterated(reader, method)
+    return reader
