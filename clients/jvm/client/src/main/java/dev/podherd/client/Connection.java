@@ -11,9 +11,12 @@ import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.TimeUnit;
 import java.util.function.Consumer;
 import java.util.function.Function;
+import java.util.logging.Logger;
 
 /** Calls on a channel, as futures. Cancelling a future cancels its call. */
 final class Connection {
+  private static final Logger LOG = Logger.getLogger(PodherdClient.class.getName());
+
   private final ManagedChannel channel;
   private final CallOptions options;
   private final Duration callTimeout;
@@ -34,8 +37,18 @@ final class Connection {
     return call(method, timed, request, answer -> {}, result);
   }
 
+  /**
+   * For a call that changes something. Its failure is also logged, since a future is easily lost.
+   */
   <Q, A> CompletableFuture<A> steps(MethodDescriptor<Q, A> method, Q request, Consumer<A> onStep) {
-    return call(method, options, request, onStep, Function.identity());
+    CompletableFuture<A> done = call(method, options, request, onStep, Function.identity());
+    done.whenComplete(
+        (last, error) -> {
+          if (error != null && !done.isCancelled()) {
+            LOG.warning(method.getBareMethodName() + " did not complete: " + error.getMessage());
+          }
+        });
+    return done;
   }
 
   <Q, A> CompletableFuture<Void> pieces(

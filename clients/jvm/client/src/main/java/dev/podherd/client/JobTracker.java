@@ -1,17 +1,13 @@
 package dev.podherd.client;
 
-import dev.podherd.v1.Fault;
-import dev.podherd.v1.GetJobRequest;
-import dev.podherd.v1.Job;
-import dev.podherd.v1.ListJobsRequest;
-import dev.podherd.v1.Transition;
-import dev.podherd.v1.WatchJobStatesRequest;
-import dev.podherd.v1.WatchJobStatesResponse;
+import dev.podherd.v1.*;
+import java.util.List;
 import java.util.Map;
 import java.util.Optional;
+import java.util.concurrent.CompletableFuture;
 
 /** Reads the messages of WatchJobStates, and writes the requests that follow from them. */
-final class JobTracker extends Tracker<Job> {
+final class JobTracker extends Tracker<Job, WatchJobStatesResponse> {
   private final WatchJobStatesRequest request;
 
   JobTracker(WatchJobStatesRequest request, Listener<Job> listener, int rememberedEndings) {
@@ -24,6 +20,22 @@ final class JobTracker extends Tracker<Job> {
     return request.toBuilder().setResumeToken(token()).build();
   }
 
+  @Override
+  WatchStream<WatchJobStatesResponse> open(Connection connection) {
+    return connection.watch(PodLifecycleServiceGrpc.getWatchJobStatesMethod(), nextRequest());
+  }
+
+  @Override
+  boolean isSynced(WatchJobStatesResponse message) {
+    return message.hasSynced();
+  }
+
+  @Override
+  Optional<Heartbeat> heartbeat(WatchJobStatesResponse message) {
+    return message.hasHeartbeat() ? Optional.of(message.getHeartbeat()) : Optional.empty();
+  }
+
+  @Override
   void accept(WatchJobStatesResponse message) {
     switch (message.getEventCase()) {
       case JOB:
@@ -44,13 +56,21 @@ final class JobTracker extends Tracker<Job> {
     keepToken(message.getResumeToken());
   }
 
-  GetJobRequest lookUpRequest(Job doubtful) {
-    return GetJobRequest.newBuilder()
-        .setCluster(request.getCluster())
-        .setUid(doubtful.getUid())
-        .setNamespace(doubtful.getNamespace())
-        .setName(doubtful.getName())
-        .build();
+  @Override
+  CompletableFuture<Job> lookUp(Connection connection, Job doubtful) {
+    GetJobRequest get =
+        GetJobRequest.newBuilder()
+            .setCluster(request.getCluster())
+            .setUid(doubtful.getUid())
+            .setNamespace(doubtful.getNamespace())
+            .setName(doubtful.getName())
+            .build();
+    return connection.unary(PodLifecycleServiceGrpc.getGetJobMethod(), get, GetJobResponse::getJob);
+  }
+
+  @Override
+  Optional<CompletableFuture<List<Job>>> listSelected(Connection connection, Job found) {
+    return selectorCheck(found).map(list -> Pages.jobs(connection, list));
   }
 
   /** A list that tells whether a doubtful Job with new labels still matches the selector. */
@@ -70,6 +90,11 @@ final class JobTracker extends Tracker<Job> {
   @Override
   String uid(Job job) {
     return job.getUid();
+  }
+
+  @Override
+  List<Transition> history(Job job) {
+    return job.getHistoryList();
   }
 
   @Override

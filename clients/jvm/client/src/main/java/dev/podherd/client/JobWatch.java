@@ -13,7 +13,7 @@ public final class JobWatch implements AutoCloseable {
   final WatchLoop<?, ?> loop;
 
   JobWatch(Connection connection, JobTracker tracker) {
-    loop = new WatchLoop<>(connection, new JobSource(connection, tracker), LOG, "Job");
+    loop = new WatchLoop<>(connection, tracker, LOG, "Job");
   }
 
   /** Completes once the first snapshot has been reported, and fails if the watch ends before. */

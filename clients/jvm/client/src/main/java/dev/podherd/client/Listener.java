@@ -13,9 +13,14 @@ interface Listener<T> {
 
   default void onRemoved(T item) {}
 
+  default void onMissing(String key) {}
+
   void onSynced();
 
   default void onStale(String why) {}
+
+  /** The outage goes on, perhaps for another reason. */
+  default void onStillStale(String why) {}
 
   default void onLive() {}
 
@@ -42,6 +47,11 @@ interface Listener<T> {
       @Override
       public void onRemoved(Task task) {
         listener.onRemoved(task);
+      }
+
+      @Override
+      public void onMissing(String key) {
+        listener.onMissing(key);
       }
 
       @Override

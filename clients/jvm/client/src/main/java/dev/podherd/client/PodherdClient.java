@@ -1,6 +1,8 @@
 package dev.podherd.client;
 
 import dev.podherd.v1.*;
+import java.time.Duration;
+import java.time.temporal.ChronoUnit;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.Objects;
@@ -19,6 +21,10 @@ import java.util.logging.Logger;
  */
 public final class PodherdClient implements AutoCloseable {
   private static final Logger LOG = Logger.getLogger(PodherdClient.class.getName());
+  private static final Duration FOR_EVER = ChronoUnit.FOREVER.getDuration();
+
+  /** After this long, a wait that has yet to see its task or Job says so. */
+  private static final Duration TIME_TO_WONDER = Duration.ofSeconds(30);
 
   private final Connection connection;
   private final int rememberedEndings;
@@ -36,9 +42,9 @@ public final class PodherdClient implements AutoCloseable {
 
   /** Reports every matching task and each change to {@code listener}, until it is closed. */
   public TaskWatch watch(WatchTaskStatesRequest request, WatchListener listener) {
-    TaskTracker tracker =
-        new TaskTracker(request, Objects.requireNonNull(listener), rememberedEndings);
-    TaskWatch watch = new TaskWatch(connection, tracker);
+    Listener<Task> adapted = Listener.of(Objects.requireNonNull(listener));
+    TaskWatch watch =
+        new TaskWatch(connection, new TaskTracker(request, adapted, rememberedEndings));
     start(watch.loop);
     return watch;
   }
@@ -57,8 +63,25 @@ public final class PodherdClient implements AutoCloseable {
    * NOT_FOUND if one of the request's expected keys is missing.
    */
   public CompletableFuture<Task> waitFor(WatchTaskStatesRequest request) {
-    TaskWaiter waiter = new TaskWaiter();
-    return tie(watch(request, waiter).loop, waiter.result);
+    return waitFor(request, FOR_EVER);
+  }
+
+  /** As without a timeout, after which it fails with DEADLINE_EXCEEDED and says what held it up. */
+  public CompletableFuture<Task> waitFor(WatchTaskStatesRequest request, Duration timeout) {
+    return waitFor(new TaskTarget(this, request, "", ""), timeout);
+  }
+
+  /**
+   * Waits for the verdict of the task that {@link #getTask} would give. Without a UID it waits for
+   * a pod to appear; with one it fails with NOT_FOUND if there is no such task.
+   */
+  public CompletableFuture<Task> waitFor(GetTaskRequest request) {
+    return waitFor(request, FOR_EVER);
+  }
+
+  /** As without a timeout, after which it fails with DEADLINE_EXCEEDED and says what held it up. */
+  public CompletableFuture<Task> waitFor(GetTaskRequest request, Duration timeout) {
+    return waitFor(TaskTarget.of(this, request), timeout);
   }
 
   /** Gives one task and its pod's warning Events, or fails with NOT_FOUND. */
@@ -113,7 +136,10 @@ public final class PodherdClient implements AutoCloseable {
 
   /** Reports every matching Job and each change to {@code listener}, until it is closed. */
   public JobWatch watchJobs(WatchJobStatesRequest request, JobListener listener) {
-    return startJobWatch(request, Listener.of(Objects.requireNonNull(listener)));
+    Listener<Job> adapted = Listener.of(Objects.requireNonNull(listener));
+    JobWatch watch = new JobWatch(connection, new JobTracker(request, adapted, rememberedEndings));
+    start(watch.loop);
+    return watch;
   }
 
   /** Waits for the verdict of the newest Job of this name, which need not exist yet. */
@@ -126,8 +152,16 @@ public final class PodherdClient implements AutoCloseable {
    * Job to appear; with one it fails with NOT_FOUND if there is no such Job.
    */
   public CompletableFuture<Job> waitForJob(GetJobRequest request) {
-    JobWaiter waiter = new JobWaiter(request, () -> getJob(request));
-    return tie(startJobWatch(waiter.watchRequest(), waiter).loop, waiter.result);
+    return waitForJob(request, FOR_EVER);
+  }
+
+  /** As without a timeout, after which it fails with DEADLINE_EXCEEDED and says what held it up. */
+  public CompletableFuture<Job> waitForJob(GetJobRequest request, Duration timeout) {
+    JobTarget target = new JobTarget(this, request);
+    Waiter<Job> waiter = new Waiter<>(target);
+    JobTracker tracker = new JobTracker(target.watchRequest(), waiter, rememberedEndings);
+    waiter.listenTo(tracker);
+    return start(waiter, new JobWatch(connection, tracker).loop, timeout);
   }
 
   /** Gives one Job, or fails with NOT_FOUND. Of several with one name, it gives the newest. */
@@ -217,10 +251,11 @@ public final class PodherdClient implements AutoCloseable {
     open.forEach(WatchLoop::close);
   }
 
-  private JobWatch startJobWatch(WatchJobStatesRequest request, Listener<Job> listener) {
-    JobWatch watch = new JobWatch(connection, new JobTracker(request, listener, rememberedEndings));
-    start(watch.loop);
-    return watch;
+  private CompletableFuture<Task> waitFor(TaskTarget target, Duration timeout) {
+    Waiter<Task> waiter = new Waiter<>(target);
+    TaskTracker tracker = new TaskTracker(target.filters, waiter, rememberedEndings);
+    waiter.listenTo(tracker);
+    return start(waiter, new TaskWatch(connection, tracker).loop, timeout);
   }
 
   private void start(WatchLoop<?, ?> watch) {
@@ -230,7 +265,12 @@ public final class PodherdClient implements AutoCloseable {
   }
 
   /** Whichever of a wait and its watch ends first ends the other. */
-  private static <T> CompletableFuture<T> tie(WatchLoop<?, ?> watch, CompletableFuture<T> result) {
+  private <T> CompletableFuture<T> start(
+      Waiter<T> waiter, WatchLoop<?, ?> watch, Duration timeout) {
+    CompletableFuture<T> result = waiter.result;
+    Timers.unlessDone(result, timeout, waiter::timeOut);
+    Timers.unlessDone(result, TIME_TO_WONDER, waiter::warnIfAbsent);
+    start(watch);
     watch
         .done()
         .whenComplete(

@@ -27,6 +27,12 @@ final class States {
         && fault != Fault.FAULT_NONE;
   }
 
+  /** Such as RUNNING, or the number of a state that these stubs don't know. */
+  static String name(int number) {
+    TaskState state = TaskState.forNumber(number);
+    return state == null ? "in state " + number : state.name().replace("TASK_STATE_", "");
+  }
+
   static long creationSecond(List<Transition> history) {
     return history.isEmpty() ? 0 : history.get(0).getTime().getSeconds();
   }

@@ -1,27 +1,21 @@
 package dev.podherd.client;
 
-import dev.podherd.v1.Fault;
-import dev.podherd.v1.GetTaskRequest;
-import dev.podherd.v1.ListTasksRequest;
-import dev.podherd.v1.Task;
-import dev.podherd.v1.Transition;
-import dev.podherd.v1.WatchTaskStatesRequest;
-import dev.podherd.v1.WatchTaskStatesResponse;
+import dev.podherd.v1.*;
 import java.util.LinkedHashSet;
+import java.util.List;
 import java.util.Map;
 import java.util.Optional;
 import java.util.Set;
+import java.util.concurrent.CompletableFuture;
 
 /** Reads the messages of WatchTaskStates, and writes the requests that follow from them. */
-final class TaskTracker extends Tracker<Task> {
+final class TaskTracker extends Tracker<Task, WatchTaskStatesResponse> {
   private final WatchTaskStatesRequest request;
-  private final WatchListener listener;
   private final Set<String> expectedKeys;
 
-  TaskTracker(WatchTaskStatesRequest request, WatchListener listener, int rememberedEndings) {
-    super(request.getResumeToken(), Listener.of(listener), rememberedEndings);
+  TaskTracker(WatchTaskStatesRequest request, Listener<Task> listener, int rememberedEndings) {
+    super(request.getResumeToken(), listener, rememberedEndings);
     this.request = request;
-    this.listener = listener;
     this.expectedKeys = new LinkedHashSet<>(request.getExpectedKeysList());
   }
 
@@ -34,6 +28,22 @@ final class TaskTracker extends Tracker<Task> {
         .build();
   }
 
+  @Override
+  WatchStream<WatchTaskStatesResponse> open(Connection connection) {
+    return connection.watch(PodLifecycleServiceGrpc.getWatchTaskStatesMethod(), nextRequest());
+  }
+
+  @Override
+  boolean isSynced(WatchTaskStatesResponse message) {
+    return message.hasSynced();
+  }
+
+  @Override
+  Optional<Heartbeat> heartbeat(WatchTaskStatesResponse message) {
+    return message.hasHeartbeat() ? Optional.of(message.getHeartbeat()) : Optional.empty();
+  }
+
+  @Override
   void accept(WatchTaskStatesResponse message) {
     switch (message.getEventCase()) {
       case TASK:
@@ -45,7 +55,7 @@ final class TaskTracker extends Tracker<Task> {
         break;
       case MISSING:
         if (expectedKeys.remove(message.getMissing().getKey())) {
-          listener.onMissing(message.getMissing().getKey());
+          listener().onMissing(message.getMissing().getKey());
         }
         break;
       case RESET:
@@ -60,13 +70,22 @@ final class TaskTracker extends Tracker<Task> {
     keepToken(message.getResumeToken());
   }
 
-  GetTaskRequest lookUpRequest(Task doubtful) {
-    return GetTaskRequest.newBuilder()
-        .setCluster(request.getCluster())
-        .setUid(doubtful.getUid())
-        .setNamespace(doubtful.getNamespace())
-        .setPodName(doubtful.getPodName())
-        .build();
+  @Override
+  CompletableFuture<Task> lookUp(Connection connection, Task doubtful) {
+    GetTaskRequest get =
+        GetTaskRequest.newBuilder()
+            .setCluster(request.getCluster())
+            .setUid(doubtful.getUid())
+            .setNamespace(doubtful.getNamespace())
+            .setPodName(doubtful.getPodName())
+            .build();
+    return connection.unary(
+        PodLifecycleServiceGrpc.getGetTaskMethod(), get, GetTaskResponse::getTask);
+  }
+
+  @Override
+  Optional<CompletableFuture<List<Task>>> listSelected(Connection connection, Task found) {
+    return selectorCheck(found).map(list -> Pages.tasks(connection, list));
   }
 
   /** A list that tells whether a doubtful task with new labels still matches the selector. */
@@ -86,6 +105,11 @@ final class TaskTracker extends Tracker<Task> {
   @Override
   String uid(Task task) {
     return task.getUid();
+  }
+
+  @Override
+  List<Transition> history(Task task) {
+    return task.getHistoryList();
   }
 
   @Override

@@ -13,7 +13,7 @@ public final class TaskWatch implements AutoCloseable {
   final WatchLoop<?, ?> loop;
 
   TaskWatch(Connection connection, TaskTracker tracker) {
-    loop = new WatchLoop<>(connection, new TaskSource(connection, tracker), LOG, "task");
+    loop = new WatchLoop<>(connection, tracker, LOG, "task");
   }
 
   /** Completes once the first snapshot has been reported, and fails if the watch ends before. */

@@ -1,6 +1,7 @@
 package dev.podherd.client;
 
 import com.google.protobuf.Timestamp;
+import dev.podherd.v1.Heartbeat;
 import dev.podherd.v1.TaskState;
 import dev.podherd.v1.Transition;
 import java.time.Instant;
@@ -9,15 +10,19 @@ import java.util.HashSet;
 import java.util.LinkedHashSet;
 import java.util.List;
 import java.util.Map;
+import java.util.Optional;
 import java.util.Set;
+import java.util.concurrent.CompletableFuture;
 import java.util.stream.Collectors;
 
 /**
- * Turns the messages of many streams into one history, with each ending once. Does no I/O.
+ * Turns the messages of many streams into one history, with each ending once. A subclass knows the
+ * messages and calls of its kind, and a {@link WatchLoop} makes those calls and waits for them.
  *
  * @param <T> the items that are watched: tasks or Jobs
+ * @param <M> the stream's messages
  */
-abstract class Tracker<T> {
+abstract class Tracker<T, M> {
   private final Listener<T> listener;
   private final Endings endings;
   private final Map<String, T> unfinished = new HashMap<>();
@@ -36,7 +41,24 @@ abstract class Tracker<T> {
     this.endings = new Endings(rememberedEndings);
   }
 
+  /** Opens a stream that continues after the last message. */
+  abstract WatchStream<M> open(Connection connection);
+
+  abstract void accept(M message);
+
+  abstract boolean isSynced(M message);
+
+  abstract Optional<Heartbeat> heartbeat(M message);
+
+  /** Asks what became of an item that a snapshot lacked. */
+  abstract CompletableFuture<T> lookUp(Connection connection, T doubtful);
+
+  /** A list that has a doubtful item with new labels if it still matches the selector. */
+  abstract Optional<CompletableFuture<List<T>>> listSelected(Connection connection, T found);
+
   abstract String uid(T item);
+
+  abstract List<Transition> history(T item);
 
   /** As a number, which also orders a state that these stubs don't know. */
   abstract int state(T item);
@@ -72,6 +94,14 @@ abstract class Tracker<T> {
     if (hasEnded(item)) {
       reportEnded(item);
     } else if (!endings.contains(uid(item))) {
+      reportUnfinished(item);
+    }
+  }
+
+  /** Follows an unfinished item that a look-up gave, even if no stream ever shows it. */
+  final void adopt(T item) {
+    if (!unfinished.containsKey(uid(item))) {
+      doubtful.add(uid(item));
       reportUnfinished(item);
     }
   }

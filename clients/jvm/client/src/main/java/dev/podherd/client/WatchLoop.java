@@ -4,6 +4,7 @@ import dev.podherd.v1.Heartbeat;
 import io.grpc.Status;
 import java.time.Duration;
 import java.time.Instant;
+import java.util.List;
 import java.util.Optional;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.ExecutionException;
@@ -14,8 +15,7 @@ import java.util.logging.Logger;
 /** The thread of a watch: it reconnects, resumes, and looks up what a new snapshot lacks. */
 final class WatchLoop<T, M> {
   private final Connection connection;
-  private final Source<T, M> source;
-  private final Tracker<T> tracker;
+  private final Tracker<T, M> tracker;
   private final Listener<T> listener;
   private final Logger log;
   private final String noun;
@@ -27,10 +27,9 @@ final class WatchLoop<T, M> {
   private boolean isStale;
 
   /** {@code noun} is what the log calls an item. */
-  WatchLoop(Connection connection, Source<T, M> source, Logger log, String noun) {
+  WatchLoop(Connection connection, Tracker<T, M> tracker, Logger log, String noun) {
     this.connection = connection;
-    this.source = source;
-    this.tracker = source.tracker();
+    this.tracker = tracker;
     this.listener = tracker.listener();
     this.log = log;
     this.noun = noun;
@@ -89,7 +88,7 @@ final class WatchLoop<T, M> {
 
   /** Follows one stream to its end, and waits until the next is due. */
   private void follow() throws InterruptedException {
-    try (WatchStream<M> stream = source.open()) {
+    try (WatchStream<M> stream = tracker.open(connection)) {
       while (!isClosed) {
         handle(next(stream));
       }
@@ -120,9 +119,9 @@ final class WatchLoop<T, M> {
   }
 
   private void handle(M message) throws Broken, InterruptedException {
-    source.accept(message);
-    Optional<Heartbeat> heartbeat = source.heartbeat(message);
-    if (source.isSynced(message)) {
+    tracker.accept(message);
+    Optional<Heartbeat> heartbeat = tracker.heartbeat(message);
+    if (tracker.isSynced(message)) {
       lookUpDoubtful();
       pacing.onProgress();
       if (!isClosed) {
@@ -138,7 +137,10 @@ final class WatchLoop<T, M> {
     com.google.protobuf.Duration interval = heartbeat.getInterval();
     pacing.onHeartbeat(Duration.ofSeconds(interval.getSeconds(), interval.getNanos()));
     if (!heartbeat.getLive()) {
-      becomeStale("podherd's watch on the API server is down");
+      becomeStale(
+          heartbeat.hasStoreDownSince()
+              ? "podherd's database is down"
+              : "podherd's watch on the API server is down");
       return;
     }
     lookUpDoubtful();
@@ -159,8 +161,8 @@ final class WatchLoop<T, M> {
         return;
       }
       try {
-        T found = source.lookUp(item);
-        tracker.found(found, source.isSelected(found));
+        T found = tracker.lookUp(connection, item).get();
+        tracker.found(found, isSelected(found));
       } catch (ExecutionException failed) {
         PodherdException error = (PodherdException) failed.getCause();
         if (error.code() == Status.Code.NOT_FOUND) {
@@ -175,8 +177,16 @@ final class WatchLoop<T, M> {
     }
   }
 
+  private boolean isSelected(T found) throws ExecutionException, InterruptedException {
+    Optional<CompletableFuture<List<T>>> selected = tracker.listSelected(connection, found);
+    return !selected.isPresent()
+        || selected.get().get().stream().map(tracker::uid).anyMatch(tracker.uid(found)::equals);
+  }
+
   private void becomeStale(String why) {
-    if (!isStale) {
+    if (isStale) {
+      listener.onStillStale(why);
+    } else {
       isStale = true;
       log.warning(() -> noun + " states may be out of date: " + why);
       listener.onStale(why);

@@ -10,6 +10,7 @@ import dev.podherd.testing.Server;
 import dev.podherd.v1.*;
 import io.grpc.Status;
 import java.nio.file.Path;
+import java.time.Duration;
 import java.util.List;
 import java.util.Map;
 import java.util.concurrent.CompletableFuture;
@@ -63,6 +64,37 @@ class CallsIT {
     PodherdException error = Await.failure(client.getTask(named("nothing")));
     assertEquals(Status.Code.NOT_FOUND, error.code());
     assertEquals("TASK_NOT_FOUND", error.reason());
+  }
+
+  @Test
+  void aWaitTakesAPodNameOrAUidAndGivesUpOnOneThatDoesNotExist() throws Exception {
+    cluster.run("reused");
+    cluster.finish("reused", 0);
+    String old = client.waitFor(named("reused")).get().getUid();
+    cluster.remove("reused");
+    cluster.run("reused");
+    var ending = client.waitFor(named("reused"));
+    cluster.finish("reused", 3);
+    assertEquals(3, ending.get().getExitCode());
+    var byUid = named("reused").toBuilder().setUid(old);
+    assertEquals(TaskState.TASK_STATE_SUCCEEDED, client.waitFor(byUid.build()).get().getState());
+
+    var never = client.waitFor(byUid.setUid("00000000-0000-0000-0000-000000000000").build());
+    assertEquals("TASK_NOT_FOUND", Await.failure(never).reason());
+  }
+
+  @Test
+  void aWaitThatTimesOutNamesTheOutage() {
+    try (PodherdClient lonely = PodherdClient.builder("127.0.0.1:1").build()) {
+      var job = GetJobRequest.newBuilder().setName("a").build();
+      Duration timeout = Duration.ofSeconds(3);
+      for (var wait :
+          List.of(lonely.waitFor(named("a"), timeout), lonely.waitForJob(job, timeout))) {
+        PodherdException error = Await.failure(wait);
+        assertEquals(Status.Code.DEADLINE_EXCEEDED, error.code());
+        assertTrue(error.getMessage().contains("not live: UNAVAILABLE"), error::getMessage);
+      }
+    }
   }
 
   @Test

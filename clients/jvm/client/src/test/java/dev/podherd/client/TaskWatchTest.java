@@ -192,10 +192,85 @@ class TaskWatchTest {
     CompletableFuture<Task> ending = client.waitFor("etl", "nightly");
     Call call = calls.take();
     call.send(of("first", TASK_STATE_KILLED), of("retry", TASK_STATE_RUNNING), SYNCED);
+    answer(task("retry", TASK_STATE_RUNNING));
     call.send(of("retry", TASK_STATE_SUCCEEDED));
+    answer(task("retry", TASK_STATE_SUCCEEDED));
 
     assertEquals("retry", ending.get().getUid());
     Await.until("the watch's end", call.out::isCancelled);
+  }
+
+  @Test
+  void anEndedNamesakeIsPassedOverEvenForAPodThatNoStreamShows() throws Exception {
+    CompletableFuture<Task> ending = client.waitFor("etl", "nightly");
+    Call call = calls.take();
+    call.send(of("old", TASK_STATE_SUCCEEDED), SYNCED);
+    Await.until("a look-up", () -> ending.isDone() || !lookUps.isEmpty());
+    assertFalse(ending.isDone());
+    lookUps.take().onError(Status.UNAVAILABLE.asException());
+    call.send(heartbeat(true, 3600));
+    answer(task("new", TASK_STATE_RUNNING));
+    call.send(heartbeat(true, 3600));
+    answer(task("new", TASK_STATE_FAILED));
+    answer(task("new", TASK_STATE_FAILED));
+
+    assertEquals(task("new", TASK_STATE_FAILED), ending.get());
+  }
+
+  @Test
+  void aWaitWithASelectorAsksForAListBeforeItTakesAnEnding() throws Exception {
+    var ending = client.waitFor(ALL.toBuilder().setLabelSelector("app=etl").build());
+    Call call = calls.take();
+    call.send(of("old", TASK_STATE_SUCCEEDED), SYNCED);
+    answer(task("old", TASK_STATE_SUCCEEDED));
+    assertEquals("app=etl", lists.take().getLabelSelector());
+    call.send(of("kept", TASK_STATE_FAILED));
+    answer(task("kept", TASK_STATE_FAILED));
+
+    assertEquals(task("kept", TASK_STATE_FAILED), ending.get());
+  }
+
+  @Test
+  void aKeyThatOnlyTheHistoryHasIsFound() throws Exception {
+    CompletableFuture<Task> ending = client.waitFor("etl", "nightly");
+    calls.take().send(SYNCED);
+    answer(task("nightly", TASK_STATE_SUCCEEDED));
+
+    assertEquals(TASK_STATE_SUCCEEDED, ending.get().getState());
+  }
+
+  @Test
+  void aWaitSaysWhatHoldsItUp() throws Exception {
+    var waiter = new Waiter<>(new TaskTarget(client, ALL, "", "typo"));
+    waiter.listenTo(new TaskTracker(ALL, waiter, 1));
+    try (Warnings warnings = new Warnings()) {
+      waiter.warnIfAbsent();
+      waiter.onChanged(task("typo", TASK_STATE_RUNNING));
+      waiter.warnIfAbsent();
+      assertEquals(
+          List.of("still waiting for the task typo: podherd has not answered"), warnings.lines);
+    }
+    waiter.onStale("connection refused");
+    waiter.onStillStale("podherd's database is down");
+    waiter.timeOut();
+
+    String message = Await.failure(waiter.result).getMessage();
+    assertTrue(message.endsWith("not live: podherd's database is down"), message);
+  }
+
+  @Test
+  void aDrainThatFailsIsLoggedThoughNobodyAsks() {
+    try (Warnings warnings = new Warnings()) {
+      client.drainNode(DrainNodeRequest.getDefaultInstance(), step -> {});
+      Await.until("the warning", () -> !warnings.lines.isEmpty());
+      assertTrue(warnings.lines.get(0).startsWith("DrainNode did not complete: UNIMPLEMENTED"));
+    }
+  }
+
+  private void answer(Task task) throws InterruptedException {
+    StreamObserver<GetTaskResponse> out = lookUps.take();
+    out.onNext(GetTaskResponse.newBuilder().setTask(task).build());
+    out.onCompleted();
   }
 
   @Test

@@ -16,7 +16,7 @@ import org.junit.jupiter.api.Test;
 
 class TrackerTest {
   private final Recorder seen = new Recorder();
-  private TaskTracker tracker = new TaskTracker(ALL, seen, 2);
+  private TaskTracker tracker = new TaskTracker(ALL, Listener.of(seen), 2);
 
   private void feed(WatchTaskStatesResponse... messages) {
     List.of(messages).forEach(tracker::accept);
@@ -48,7 +48,8 @@ class TrackerTest {
 
   @Test
   void aTaskFoundOutsideTheSnapshotWasRemovedOnlyIfItLeftTheSelector() {
-    tracker = new TaskTracker(ALL.toBuilder().setLabelSelector("!adopted").build(), seen, 2);
+    tracker =
+        new TaskTracker(ALL.toBuilder().setLabelSelector("!adopted").build(), Listener.of(seen), 2);
     Task task = task("a", TASK_STATE_RUNNING);
     feed(of(task), SYNCED, RESET, SYNCED);
 
@@ -65,7 +66,7 @@ class TrackerTest {
   @Test
   void anExpectedKeyIsNoLongerAskedForOnceSeenOrMissing() {
     var request = ALL.toBuilder().addAllExpectedKeys(List.of("a", "b", "c")).build();
-    tracker = new TaskTracker(request, seen, 2);
+    tracker = new TaskTracker(request, Listener.of(seen), 2);
     feed(of("a", TASK_STATE_RUNNING), missing("b"), missing("b"));
 
     assertEquals(List.of("missing b"), seen.sorted("missing"));
@@ -99,7 +100,7 @@ class TrackerTest {
     for (int seed = 0; seed < 200; seed++) {
       Random random = new Random(seed);
       Recorder recorder = new Recorder();
-      tracker = new TaskTracker(ALL, recorder, 10);
+      tracker = new TaskTracker(ALL, Listener.of(recorder), 10);
       Map<String, Task> server = new HashMap<>();
       List<String> names = IntStream.range(0, 10).mapToObj(i -> "task" + i).toList();
       names.forEach(name -> server.put(name, task(name, TASK_STATE_RUNNING)));

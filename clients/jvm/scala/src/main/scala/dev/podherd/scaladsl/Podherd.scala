@@ -1,7 +1,9 @@
 package dev.podherd.scaladsl
 
+import java.time.Duration
 import java.util.concurrent.CompletableFuture
 
+import scala.concurrent.duration.FiniteDuration
 import scala.concurrent.{ExecutionContext, Future}
 
 import dev.podherd.client.{JobWatch, PodherdClient, PodherdException, TaskWatch}
@@ -22,6 +24,14 @@ final class Podherd(val underlying: PodherdClient) extends AutoCloseable {
     toScala(underlying.waitFor(namespace, key))
 
   def waitFor(request: WatchTaskStatesRequest): Future[Task] = toScala(underlying.waitFor(request))
+
+  def waitFor(request: WatchTaskStatesRequest, timeout: FiniteDuration): Future[Task] =
+    toScala(underlying.waitFor(request, Duration.ofNanos(timeout.toNanos)))
+
+  def waitFor(request: GetTaskRequest): Future[Task] = toScala(underlying.waitFor(request))
+
+  def waitFor(request: GetTaskRequest, timeout: FiniteDuration): Future[Task] =
+    toScala(underlying.waitFor(request, Duration.ofNanos(timeout.toNanos)))
 
   /** None only for NOT_FOUND: an outage fails the future. */
   def getTask(request: GetTaskRequest)(implicit
@@ -52,6 +62,9 @@ final class Podherd(val underlying: PodherdClient) extends AutoCloseable {
     toScala(underlying.waitForJob(namespace, name))
 
   def waitForJob(request: GetJobRequest): Future[Job] = toScala(underlying.waitForJob(request))
+
+  def waitForJob(request: GetJobRequest, timeout: FiniteDuration): Future[Job] =
+    toScala(underlying.waitForJob(request, Duration.ofNanos(timeout.toNanos)))
 
   /** None only for NOT_FOUND: an outage fails the future. */
   def getJob(request: GetJobRequest)(implicit context: ExecutionContext): Future[Option[Job]] =

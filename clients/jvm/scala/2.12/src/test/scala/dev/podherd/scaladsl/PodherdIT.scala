@@ -3,7 +3,7 @@ package dev.podherd.scaladsl
 import java.nio.file.Path
 
 import scala.concurrent.ExecutionContext.Implicits.global
-import scala.concurrent.duration.Duration
+import scala.concurrent.duration.{Duration, DurationInt}
 import scala.concurrent.{Await, Future, Promise}
 
 import dev.podherd.client.PodherdException
@@ -75,6 +75,11 @@ class PodherdIT {
 
       assertEquals(Some(job.getUid), result(get("etl")).map(_.getUid))
       assertEquals(None, result(get("nothing")))
+      val pod = GetTaskRequest.newBuilder.setNamespace(cluster.name)
+      val byName = pod.setPodName(job.getDecidingPodName).build
+      assertEquals(Some(3), result(podherd.waitFor(byName, 1.minute)).exitCode)
+      val never = podherd.waitFor(pod.setPodName("nothing").build, 10.millis)
+      assertTrue(result(never.failed).getMessage.contains("was not seen to end in time"))
       val list = ListJobsRequest.newBuilder.addNamespaces(cluster.name).build
       assertEquals(Vector("etl"), result(podherd.listJobs(list)).map(_.getName))
       val kill = KillJobRequest.newBuilder.setNamespace(cluster.name).setName("etl").build
