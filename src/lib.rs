@@ -22,7 +22,7 @@ pub mod logs;
 pub mod lookup;
 pub mod metrics;
 pub mod model;
-pub mod progress;
+pub mod reconciler;
 pub mod runner;
 pub mod search;
 pub mod server;

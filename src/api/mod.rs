@@ -1,5 +1,7 @@
 //! The `podherd.v1` contract: generated messages and stubs, and conversions for them.
 
+pub(crate) mod switches;
+
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -66,45 +68,6 @@ impl ContainerState {
     /// The name without its prefix, such as `WAITING`.
     pub fn label(self) -> &'static str {
         self.as_str_name().trim_start_matches("CONTAINER_STATE_")
-    }
-}
-
-impl DrainNodesRequest {
-    /// A request for no nodes yet, with all that it has in common with `drain`.
-    pub fn with_drain_options(drain: DrainNodeRequest) -> Self {
-        Self {
-            cluster: drain.cluster,
-            dry_run: drain.dry_run,
-            wait_for_tasks: drain.wait_for_tasks,
-            timeout: drain.timeout,
-            evict_unmanaged: drain.evict_unmanaged,
-            override_budgets: drain.override_budgets,
-            override_markers: drain.override_markers,
-            honor_safe_to_evict: drain.honor_safe_to_evict,
-            wait_for_volumes: drain.wait_for_volumes,
-            keep_local_data: drain.keep_local_data,
-            policies: drain.policies,
-            ..Self::default()
-        }
-    }
-
-    /// The reverse of `with_drain_options`.
-    pub fn into_drain_options(self) -> DrainNodeRequest {
-        DrainNodeRequest {
-            cluster: self.cluster,
-            node: String::new(),
-            drain_id: String::new(),
-            dry_run: self.dry_run,
-            wait_for_tasks: self.wait_for_tasks,
-            timeout: self.timeout,
-            evict_unmanaged: self.evict_unmanaged,
-            override_budgets: self.override_budgets,
-            override_markers: self.override_markers,
-            honor_safe_to_evict: self.honor_safe_to_evict,
-            wait_for_volumes: self.wait_for_volumes,
-            keep_local_data: self.keep_local_data,
-            policies: self.policies,
-        }
     }
 }
 

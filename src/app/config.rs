@@ -57,9 +57,9 @@ pub struct Config {
     #[serde(deserialize_with = "section")]
     pub logs: LogsConfig,
     #[serde(deserialize_with = "section")]
-    pub sidecars: sidecar::Config,
+    pub sidecars: sidecar::SidecarConfig,
     #[serde(deserialize_with = "section")]
-    pub drain: drain::Config,
+    pub drain: drain::DrainConfig,
     #[serde(deserialize_with = "section")]
     pub leases: LeaseConfig,
     #[serde(deserialize_with = "section")]

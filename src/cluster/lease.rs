@@ -3,35 +3,70 @@
 //! No two clocks are compared: a lease has expired when a contender has seen it unchanged for its
 //! whole duration, and its holder stops working after two thirds of that without a renewal.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use http::Method;
 use jiff::Timestamp;
 use k8s_openapi::{
     api::coordination::v1::{Lease, LeaseSpec},
     apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta, OwnerReference},
 };
-use serde_json::json;
+use kube::api::{DeleteParams, GetParams, PostParams, Preconditions};
+use parking_lot::Mutex;
 use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout_at},
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Api, ApiError, requests::unless_absent};
+use super::{
+    Api, ApiError,
+    requests::{Built, collection_of, create, unless_absent},
+};
+use crate::model::Node;
 
 #[derive(Clone)]
 pub struct Leases {
     api: Api,
-    path: String,
+    collection: kube::core::Request,
     holder: String,
     duration: Duration,
+}
+
+/// A lease to contend for. Clones share their owners.
+#[derive(Clone)]
+pub struct LeaseClaim {
+    name: String,
+    owners: Arc<Mutex<Vec<OwnerReference>>>,
+}
+
+impl LeaseClaim {
+    pub fn new(name: String) -> Self {
+        Self { name, owners: Arc::default() }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// From the next write on, these nodes own the lease, so that Kubernetes deletes it with the last of them.
+    pub fn set_owners<'a>(&self, nodes: impl IntoIterator<Item = &'a Node>) {
+        // `blockOwnerDeletion` stays unset, since it can need a right to the node's finalizers.
+        let reference = |node: &Node| OwnerReference {
+            api_version: "v1".into(),
+            kind: "Node".into(),
+            name: node.meta.name.to_string(),
+            uid: node.meta.uid.to_string(),
+            ..OwnerReference::default()
+        };
+        *self.owners.lock() = nodes.into_iter().map(reference).collect();
+    }
 }
 
 /// A lease that this process holds.
 #[derive(Clone)]
 pub struct LeaseGuard {
     leases: Leases,
+    claim: LeaseClaim,
     lease: Lease,
     /// When the last write that succeeded was sent.
     renewed: Instant,
@@ -64,7 +99,7 @@ impl Leases {
         let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "podherd".into());
         Self {
             api: api.with_own_rate(200),
-            path: format!("/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"),
+            collection: collection_of::<Lease>(Some(namespace)),
             holder: format!("{host}-{:08x}", fastrand::u32(..)),
             duration: Duration::from_secs(duration.as_secs().max(1)),
         }
@@ -72,26 +107,15 @@ impl Leases {
 
     /// Waits until the lease is this process's. Fails only where retrying can't help, as with a
     /// missing permission.
-    pub async fn acquire(&self, name: &str) -> Result<LeaseGuard, ApiError> {
-        self.contend(ObjectMeta { name: Some(name.into()), ..ObjectMeta::default() }).await
-    }
-
-    /// As `acquire`, but a lease that this creates is owned by the node, so Kubernetes deletes it with the node.
-    pub async fn acquire_for_node(&self, name: &str, node: &str, node_uid: &str) -> Result<LeaseGuard, ApiError> {
-        // `blockOwnerDeletion` stays unset, since it can need a right to the node's finalizers.
-        let owner = OwnerReference {
-            api_version: "v1".into(),
-            kind: "Node".into(),
-            name: node.into(),
-            uid: node_uid.into(),
-            ..OwnerReference::default()
-        };
-        self.contend(ObjectMeta {
-            name: Some(name.into()),
-            owner_references: Some(vec![owner]),
-            ..ObjectMeta::default()
-        })
-        .await
+    pub async fn acquire(&self, claim: &LeaseClaim) -> Result<LeaseGuard, ApiError> {
+        let mut observed = None;
+        loop {
+            match self.try_acquire(claim, &mut observed).await {
+                Ok(Some(guard)) => return Ok(guard),
+                Err(error) if error.is_lasting() => return Err(error),
+                Ok(None) | Err(_) => sleep(self.duration / 10).await,
+            }
+        }
     }
 
     /// Waits until the lease is gone, and deletes it if it expires first. This is for a lease whose work is over.
@@ -110,42 +134,26 @@ impl Leases {
     /// Fails where podherd would not be allowed to take and keep a lease. Changes nothing.
     pub async fn check_access(&self) -> Result<(), ApiError> {
         let name = "podherd-access-check";
-        let path = self.path_of(name);
-        let lease = json!({"metadata": {"name": name}});
+        let lease = Lease { metadata: ObjectMeta { name: Some(name.into()), ..ObjectMeta::default() }, spec: None };
         // Replacing a lease that doesn't exist needs both `update` and `create`.
-        let dry_run = format!("{path}?dryRun=All");
-        let (read, written) = tokio::join!(
-            self.api.call(Method::GET, &path, None::<&()>),
-            self.api.call(Method::PUT, &dry_run, Some(&lease))
-        );
-        unless_absent(read).and(written).map(drop)
-    }
-
-    /// Polls the lease until it can be taken. If there is none, it is created with the metadata `new`.
-    async fn contend(&self, new: ObjectMeta) -> Result<LeaseGuard, ApiError> {
-        let mut observed = None;
-        loop {
-            match self.try_acquire(&new, &mut observed).await {
-                Ok(Some(guard)) => return Ok(guard),
-                Err(error) if error.is_lasting() => return Err(error),
-                Ok(None) | Err(_) => sleep(self.duration / 10).await,
-            }
-        }
+        let dry_run = self.replace(name, &lease, &PostParams { dry_run: true, ..PostParams::default() });
+        let (read, written) = tokio::join!(self.read(name), self.api.execute(dry_run));
+        read.and(written).map(drop)
     }
 
     /// Takes the lease if it is absent, expired or this process's already.
     async fn try_acquire(
         &self,
-        new: &ObjectMeta,
+        claim: &LeaseClaim,
         observed: &mut Option<Observed>,
     ) -> Result<Option<LeaseGuard>, ApiError> {
-        let Some(current) = self.read(new.name.as_deref().unwrap_or_default()).await? else {
-            return self.write(new.clone()).await.map(Some);
+        let Some(current) = self.read(&claim.name).await? else {
+            return self.write(claim, ObjectMeta::default()).await.map(Some);
         };
         let seen = Observed::update(observed, &current);
         let holder = current.spec.as_ref().and_then(|spec| spec.holder_identity.as_ref());
         if seen.has_expired(&current) || holder == Some(&self.holder) {
-            return self.write(current.metadata).await.map(Some);
+            return self.write(claim, current.metadata).await.map(Some);
         }
         Ok(None)
     }
@@ -162,35 +170,43 @@ impl Leases {
     }
 
     async fn read(&self, name: &str) -> Result<Option<Lease>, ApiError> {
-        unless_absent(self.api.call_json(Method::GET, &self.path_of(name), None::<&()>).await)
+        unless_absent(self.api.execute_json(self.collection.get(name, &GetParams::default())).await)
     }
 
     /// Deletes exactly this version of a lease.
     async fn delete(&self, lease: &ObjectMeta) -> Result<(), ApiError> {
-        let path = self.path_of(lease.name.as_deref().unwrap_or_default());
-        let options = json!({"preconditions": {"uid": lease.uid, "resourceVersion": lease.resource_version}});
-        unless_absent(self.api.call(Method::DELETE, &path, Some(&options)).await).map(drop)
+        let version = Preconditions { uid: lease.uid.clone(), resource_version: lease.resource_version.clone() };
+        let name = lease.name.as_deref().unwrap_or_default();
+        let request = self.collection.delete(name, &DeleteParams::default().preconditions(version));
+        unless_absent(self.api.execute(request).await).map(drop)
     }
 
     /// Creates the lease, or replaces exactly the version in `metadata`.
-    async fn write(&self, metadata: ObjectMeta) -> Result<LeaseGuard, ApiError> {
-        let (method, path) = match metadata.resource_version {
-            Some(_) => (Method::PUT, self.path_of(metadata.name.as_deref().unwrap_or_default())),
-            None => (Method::POST, self.path.clone()),
-        };
+    async fn write(&self, claim: &LeaseClaim, mut metadata: ObjectMeta) -> Result<LeaseGuard, ApiError> {
+        metadata.name = Some(claim.name.clone());
+        let owners = claim.owners.lock().clone();
+        if !owners.is_empty() {
+            metadata.owner_references = Some(owners);
+        }
         let spec = LeaseSpec {
             holder_identity: Some(self.holder.clone()),
             lease_duration_seconds: Some(self.duration.as_secs().try_into().unwrap_or(i32::MAX)),
             renew_time: Some(MicroTime(Timestamp::now())),
             ..LeaseSpec::default()
         };
+        let lease = Lease { metadata, spec: Some(spec) };
+        let request = match lease.metadata.resource_version {
+            Some(_) => self.replace(&claim.name, &lease, &PostParams::default()),
+            None => create(&self.collection, &lease),
+        };
         let renewed = Instant::now();
-        let lease = self.api.call_json(method, &path, Some(&Lease { metadata, spec: Some(spec) })).await?;
-        Ok(LeaseGuard { leases: self.clone(), lease, renewed })
+        let lease = self.api.execute_json(request).await?;
+        Ok(LeaseGuard { leases: self.clone(), claim: claim.clone(), lease, renewed })
     }
 
-    fn path_of(&self, name: &str) -> String {
-        format!("{}/{name}", self.path)
+    fn replace(&self, name: &str, lease: &Lease, parameters: &PostParams) -> Built {
+        let body = serde_json::to_vec(lease).map_err(kube::core::request::Error::SerializeBody)?;
+        self.collection.replace(name, parameters, body)
     }
 }
 
@@ -223,7 +239,7 @@ impl LeaseGuard {
         loop {
             let renewal = async {
                 sleep(self.leases.duration / 5).await;
-                self.leases.write(self.lease.metadata.clone()).await
+                self.leases.write(&self.claim, self.lease.metadata.clone()).await
             };
             match timeout_at(self.deadline(), renewal).await {
                 Ok(Ok(renewed)) => {

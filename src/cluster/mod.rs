@@ -20,7 +20,7 @@ pub use self::{
     connect::connect,
     context::KubeContext,
     informer::Informer,
-    lease::{LeaseGuard, Leases},
+    lease::{LeaseClaim, LeaseGuard, Leases},
     listing::Freshness,
     login::{Clients, ContextError, Login},
     mutations::{Severity, Subject},

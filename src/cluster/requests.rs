@@ -133,16 +133,6 @@ impl Api {
         serde_json::from_slice(&reply).map_err(|_| ApiError::Malformed(format!("an unreadable answer for {path}")))
     }
 
-    /// As `execute`, for a path that the caller has put together.
-    pub(super) async fn call(
-        &self,
-        method: Method,
-        path: &str,
-        body: Option<&impl Serialize>,
-    ) -> Result<Bytes, ApiError> {
-        self.execute(json_request(method, path, body)).await
-    }
-
     /// As `execute_json`, for a path that the caller has put together.
     pub(super) async fn call_json<T: DeserializeOwned>(
         &self,

@@ -2,24 +2,22 @@
 
 use std::sync::Arc;
 
-use futures::{
-    StreamExt,
-    future::join_all,
-    stream::{self, BoxStream},
-};
+use futures::{future::join_all, stream::BoxStream};
 use jiff::Timestamp;
 
 use super::{
-    DrainError, Drains, Key, OptionChanges, Options, Result, Step, StepKind, WaitReason,
-    nodes::{Edit, stored_record},
+    Drains, Result,
+    error::DrainError,
+    node_reader,
+    node_requests::{Edit, stored_record},
     plan::{
-        preview,
-        record::{Record, State},
-        roll::membership::Membership,
-        rules,
-        steps::Report,
+        drain_steps::{self, Report, Step, StepKind},
+        options::{DrainOptions, OptionChanges},
+        pod_rules,
+        record::{DrainKey, DrainRecord, RecordState},
+        roll::membership::{self, Membership},
+        wait_reason::WaitReason,
     },
-    require_current, supervisor, view,
 };
 use crate::{
     cluster::Severity,
@@ -42,7 +40,7 @@ pub enum Forcing {
 }
 
 impl Forcing {
-    pub(super) fn check(self, options: &Options) -> Result<()> {
+    pub(super) fn check(self, options: &DrainOptions) -> Result<()> {
         if self == Self::Forbidden && options.override_budgets.is_some() {
             return Err(DrainError::MayNotForce);
         }
@@ -54,9 +52,9 @@ impl Forcing {
 #[derive(Clone, Debug)]
 pub struct DrainStatus {
     pub node: Text,
-    pub phase: Phase,
+    pub phase: DrainPhase,
     pub started: Timestamp,
-    pub options: Options,
+    pub options: DrainOptions,
     pub last_forced: Option<Timestamp>,
     /// How many pods have yet to go.
     pub remaining: usize,
@@ -65,7 +63,7 @@ pub struct DrainStatus {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Phase {
+pub enum DrainPhase {
     Queued,
     Draining,
     Drained,
@@ -73,7 +71,7 @@ pub enum Phase {
     Cancelled,
 }
 
-/// What a start means for its node.
+/// What a call to `start_drain` does to its node.
 #[derive(Clone, Copy, PartialEq)]
 enum Start {
     Begins,
@@ -98,9 +96,13 @@ impl Drains {
         let edit = |node: &Node| {
             let (record, start) = self.next_record(node, changes)?;
             forcing.check(&record.options)?;
-            let patch = (start != Start::Attaches).then(|| record.patch(node, self.config.label.as_ref()));
+            let mut patch = record.patch(node, self.config.label.as_ref());
+            if start == Start::Begins {
+                membership::note_further_drain(node, self.view.now(), &mut patch);
+            }
+            let patch = (start != Start::Attaches).then_some(patch);
             // Subscribes before the write, which is what sets the drain off.
-            let reader = self.logs.read(&Key::of(node, &record));
+            let reader = self.drain_supervisor.follow(&DrainKey::of(node, &record));
             Ok(Edit { patch, outcome: (record, start, reader) })
         };
         let (node, (record, start, reader)) = self.edit_node(node, edit).await?;
@@ -114,8 +116,7 @@ impl Drains {
             Start::Attaches => {}
         }
         self.until_cached(&node).await?;
-        supervisor::update_queue(self, name);
-        supervisor::ensure_reconciler(self, Key::of(&node, &record));
+        self.reconcile(DrainKey::of(&node, &record));
 
         let opening = if start == Start::Begins {
             let mut message = format!("the node {name} is cordoned, and its drain begins with {options}");
@@ -127,7 +128,7 @@ impl Drains {
             attached(&node, &record)
         };
         let opening = opening.into_step(None, self.remaining(&node, &record), self.view.now());
-        Ok(Following { id: record.id, steps: stream::iter([Ok(opening)]).chain(reader.into_stream()).boxed() })
+        Ok(Following { id: record.id, steps: reader.into_stream_after(opening) })
     }
 
     /// Follows the node's drain with this id, and never begins one. If it has ended, the stream ends as it did.
@@ -140,12 +141,11 @@ impl Drains {
         self.until_cached(&node).await?;
 
         // A reconciler that finds its drain ended says so at once.
-        let key = Key::of(&node, &record);
-        let reader = self.logs.read(&key);
-        supervisor::update_queue(self, name);
-        supervisor::ensure_reconciler(self, key);
+        let key = DrainKey::of(&node, &record);
+        let reader = self.drain_supervisor.follow(&key);
+        self.reconcile(key);
         let opening = attached(&node, &record).into_step(None, self.remaining(&node, &record), self.view.now());
-        Ok(Following { id: record.id, steps: stream::iter([Ok(opening)]).chain(reader.into_stream()).boxed() })
+        Ok(Following { id: record.id, steps: reader.into_stream_after(opening) })
     }
 
     /// The steps that `start_drain` would plan first. Changes nothing.
@@ -154,14 +154,14 @@ impl Drains {
         let node = self.read_node(name).await?;
         let pods = self.read_pods_on(&node).await?.pods;
         let (record, _) = self.next_record(&node, changes)?;
-        let view = view::gather(self, Arc::new(node), record, pods, self.view.now());
-        Ok(preview::steps(&view, &self.config))
+        let view = node_reader::gather(self, Arc::new(node), record, pods, self.view.now());
+        Ok(drain_steps::dry_run(&view, &self.config))
     }
 
     /// The drain of every node that has one, in the order of their names.
     pub async fn statuses(&self) -> Result<Vec<DrainStatus>> {
         self.require_watches()?;
-        let mut nodes = Vec::from_iter(self.view.cache().nodes.iter().filter(|node| Record::is_on(node)).cloned());
+        let mut nodes = self.nodes_with_records();
         nodes.sort_unstable_by(|a, b| a.meta.name.cmp(&b.meta.name));
         Ok(join_all(nodes.iter().map(|node| self.status_of(node))).await.into_iter().flatten().collect())
     }
@@ -174,10 +174,10 @@ impl Drains {
                 Some(record) if node.unschedulable => record,
                 _ => return Err(DrainError::NoDrain(node.meta.name.clone())),
             };
-            if record.state != State::Draining {
+            if record.state != RecordState::Draining {
                 return Ok(Edit { patch: None, outcome: (record, false) });
             }
-            record.state = State::Cancelled;
+            record.state = RecordState::Cancelled;
             record.notes.clear();
             Ok(Edit { patch: Some(record.patch(node, None)), outcome: (record, true) })
         };
@@ -190,13 +190,8 @@ impl Drains {
         Ok(self.describe(&node, &record).await)
     }
 
-    pub(super) fn require_watches(&self) -> Result<()> {
-        self.require_whole_cluster()?;
-        require_current(&self.view.health().borrow())
-    }
-
     /// The record that the node has after a start with `changes`.
-    fn next_record(&self, node: &Node, changes: &OptionChanges) -> Result<(Record, Start)> {
+    fn next_record(&self, node: &Node, changes: &OptionChanges) -> Result<(DrainRecord, Start)> {
         let now = self.view.now();
         match stored_record(node, now)? {
             Some(mut record) if node.unschedulable && record.is_open(now) => {
@@ -206,7 +201,7 @@ impl Drains {
                 Ok((record, start))
             }
             earlier => {
-                let mut record = Record::begin(node, earlier, self.config.label.as_ref(), now);
+                let mut record = DrainRecord::begin(node, earlier, self.config.label.as_ref(), now);
                 record.options = record.options.updated(changes);
                 Ok((record, Start::Begins))
             }
@@ -214,26 +209,26 @@ impl Drains {
     }
 
     async fn status_of(&self, node: &Node) -> Option<DrainStatus> {
-        let record = Record::in_force(node, self.view.now())?;
+        let record = DrainRecord::in_force(node, self.view.now())?;
         Some(self.describe(node, &record).await)
     }
 
-    async fn describe(&self, node: &Node, record: &Record) -> DrainStatus {
+    async fn describe(&self, node: &Node, record: &DrainRecord) -> DrainStatus {
         let mut waits = Vec::new();
-        if record.state == State::Draining {
+        if record.state == RecordState::Draining {
             // Waits a moment for the first plan, since the supervisor may only be about to start the reconciler.
-            let summary = self.logs.read(&Key::of(node, record)).summary();
+            let summary = self.drain_supervisor.follow(&DrainKey::of(node, record)).summary();
             waits = tokio::time::timeout(CACHE_LAG / 10, summary).await.unwrap_or_default();
             waits.retain(|step| matches!(step.kind, StepKind::Waiting { .. }));
         }
         let is_queued =
             waits.iter().any(|step| matches!(step.kind, StepKind::Waiting { reason: WaitReason::Queued, .. }));
         let phase = match record.state {
-            State::Draining if is_queued => Phase::Queued,
-            State::Draining => Phase::Draining,
-            State::Drained => Phase::Drained,
-            State::TimedOut => Phase::TimedOut,
-            State::Cancelled => Phase::Cancelled,
+            RecordState::Draining if is_queued => DrainPhase::Queued,
+            RecordState::Draining => DrainPhase::Draining,
+            RecordState::Drained => DrainPhase::Drained,
+            RecordState::TimedOut => DrainPhase::TimedOut,
+            RecordState::Cancelled => DrainPhase::Cancelled,
         };
         DrainStatus {
             node: node.meta.name.clone(),
@@ -246,13 +241,16 @@ impl Drains {
         }
     }
 
-    fn remaining(&self, node: &Node, record: &Record) -> usize {
+    fn remaining(&self, node: &Node, record: &DrainRecord) -> usize {
         let cache = self.view.cache();
-        cache.pods_on(&node.meta.name).filter(|pod| rules::skip(pod, record.started, &self.config).is_none()).count()
+        cache
+            .pods_on(&node.meta.name)
+            .filter(|pod| pod_rules::skip(pod, record.started, &self.config).is_none())
+            .count()
     }
 }
 
-fn attached(node: &Node, record: &Record) -> Report {
+fn attached(node: &Node, record: &DrainRecord) -> Report {
     let (name, options) = (&node.meta.name, record.options.describe());
     Report::new(
         StepKind::Attached,

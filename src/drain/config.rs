@@ -8,7 +8,7 @@ use crate::model::{Interval, Text, check_label_key, check_label_value, time::Per
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Config {
+pub struct DrainConfig {
     pub label: Option<Label>,
     pub max_concurrent: NonZeroUsize,
     pub parallel_evictions: NonZeroUsize,
@@ -19,7 +19,7 @@ pub struct Config {
     pub roll_retention: Period,
 }
 
-impl Default for Config {
+impl Default for DrainConfig {
     fn default() -> Self {
         Self {
             label: Some(Label { key: "lifecycle-status".into(), value: "draining".into() }),

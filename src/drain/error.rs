@@ -20,7 +20,7 @@ pub enum DrainError {
 
     #[error("there is no node {0}")]
     NodeNotFound(Text),
-    #[error("no node matches label_selector; min_nodes would wait for some")]
+    #[error("no node matches the label selector; the option min_nodes would wait for some")]
     NoNodeMatches,
     #[error("the node {0} has no drain")]
     NoDrain(Text),
@@ -29,7 +29,7 @@ pub enum DrainError {
     #[error("the drain that this call would join has override_budgets, and you may not delete pods")]
     MayNotForce,
 
-    #[error("no node matches label_selector")]
+    #[error("no node matches the label selector")]
     EmptyPool,
     #[error("{count} nodes are selected, and a roll takes at most {limit} (drain.max_roll_nodes)")]
     PoolTooLarge { count: usize, limit: usize },

@@ -1,63 +1,62 @@
 //! Emptying a node within its PodDisruptionBudgets, and putting it back into service.
 //!
-//! A drain is a record on its node, which `calls` write. Each replica's `supervisor` notices it and runs a
-//! `reconciler`, which makes a pure `plan` whenever its `watch` on the cache shows a change. As a `follower`
-//! it only reports the plan to callers. As the `leader`, which holds the drain's Lease, it also carries it out.
-//! A `roll` sits above that, and begins the drains of many nodes in turn.
+//! A drain is a record on its node, which `calls` write. On each replica, the `node_reconciler` takes the node from the
+//! `node_reader`, makes a pure `plan`, and tells callers through the `narrator`. With the drain's Lease it also has a
+//! `driver`, which carries the plan out through `removal`. A `roll` begins the drains of many nodes in turn, and a
+//! `resumption` puts nodes back into service.
 
 mod calls;
 mod config;
-mod emptiness;
+mod driver;
 mod error;
-mod evict;
-mod follower;
-mod gauges;
-mod leader;
-mod logs;
-mod nodes;
+mod narrator;
+mod node_reader;
+mod node_reconciler;
+mod node_requests;
 mod plan;
-mod progress;
-mod queue;
-mod reconciler;
-mod resume;
-mod roll;
+mod removal;
+mod resumption;
+pub mod roll;
 mod stats;
-mod supervisor;
 #[cfg(test)]
 mod tests;
-mod view;
-mod watch;
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
+
+use futures::{StreamExt, stream};
+use jiff::Timestamp;
 
 pub use self::{
-    calls::{DrainStatus, Following, Forcing, Phase},
-    config::Config,
+    calls::{DrainPhase, DrainStatus, Following, Forcing},
+    config::DrainConfig,
     error::DrainError,
-    gauges::Gauges,
     plan::{
-        options::{OptionChanges, Options, Thresholds},
-        policy::WorkPolicy,
+        drain_steps::{PodName, Step, StepKind},
+        options::{DrainOptions, OptionChanges, Thresholds, WorkPolicy},
+        pod_rules::{POD_ANNOTATIONS, POD_LABELS, Skip},
         readiness::Unfit,
         roll::{
             NodeState,
-            diff::RollStep,
-            membership::Outcome,
-            settings::{MaxUnavailable, SettingChanges, Settings},
+            membership::{MaxUnavailable, RollOutcome, SettingChanges, Settings},
+            roll_steps::RollStep,
         },
-        rules::{POD_ANNOTATIONS, POD_LABELS, Skip},
-        steps::{PodName, Step, StepKind},
-        wait::WaitReason,
+        wait_reason::WaitReason,
     },
-    resume::{Resume, ResumeEvent, ResumeProgress},
-    roll::{Pool, RollNode, RollStatus},
+    resumption::{NodesToResume, ResumeEvent, ResumeProgress, resume_nodes},
+    roll::{MemberStatus, Pool, RollStatus},
+    stats::Gauges,
 };
-use self::{logs::Logs, plan::record::Record, queue::Queue};
+use self::{
+    node_reconciler::NodeReconciler,
+    plan::record::{DrainKey, DrainRecord, RecordState},
+    roll::PoolReconciler,
+};
 use crate::{
     cluster::Api,
     lifecycle::Lifecycle,
-    model::{Budget, Node, Pod, Text, Uid},
-    runner::{Health, Leader, PodWriter, View},
+    model::{Budget, Node, Pod, Text},
+    reconciler::Supervisor,
+    runner::{Leader, PodWriter, View},
     sidecar::Sidecars,
 };
 
@@ -74,30 +73,10 @@ pub struct Drains {
     api: Api,
     lifecycle: Lifecycle,
     sidecars: Arc<Sidecars>,
-    config: Config,
-    queue: tokio::sync::watch::Sender<Queue>,
-    logs: Logs<Key, Step>,
-    /// By the roll's id.
-    roll_logs: Logs<Text, RollStep>,
-}
-
-/// Names one drain.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-struct Key {
-    node: Text,
-    node_uid: Uid,
-    id: Text,
-}
-
-impl Key {
-    fn of(node: &Node, record: &Record) -> Self {
-        Self { node: node.meta.name.clone(), node_uid: node.meta.uid.clone(), id: record.id.clone() }
-    }
-
-    /// The name of the drain's Lease. Each has its own, so that a new drain never waits for the last one's to expire.
-    fn lease(&self) -> String {
-        format!("podherd-drain-{}-{}", self.node_uid, self.id)
-    }
+    config: DrainConfig,
+    queue: tokio::sync::watch::Sender<DrainQueue>,
+    drain_supervisor: Supervisor<NodeReconciler>,
+    roll_supervisor: Supervisor<PoolReconciler>,
 }
 
 impl Drains {
@@ -109,9 +88,11 @@ impl Drains {
         api: Api,
         lifecycle: Lifecycle,
         sidecars: Arc<Sidecars>,
-        config: &Config,
+        config: &DrainConfig,
     ) -> Arc<Self> {
         let drains = Arc::new(Self {
+            drain_supervisor: Supervisor::new(view.clone(), leader.clone(), lifecycle.clone()),
+            roll_supervisor: Supervisor::new(view.clone(), leader.clone(), lifecycle.clone()),
             view,
             leader,
             pod_writer,
@@ -120,13 +101,11 @@ impl Drains {
             sidecars,
             config: config.clone(),
             queue: Default::default(),
-            logs: Logs::default(),
-            roll_logs: Logs::default(),
         });
         if drains.is_enabled() {
             stats::declare(drains.view.name());
-            drains.lifecycle.spawn(supervisor::run(drains.clone()));
-            drains.lifecycle.spawn(roll::supervise(drains.clone()));
+            drains.drain_supervisor.spawn(drains.clone());
+            drains.roll_supervisor.spawn(drains.clone());
         }
         drains
     }
@@ -150,13 +129,79 @@ impl Drains {
             some => Err(DrainError::NamespaceScoped(some.to_vec())),
         }
     }
+
+    fn require_watches(&self) -> Result<()> {
+        self.require_whole_cluster()?;
+        let health = self.view.health();
+        let health = health.borrow();
+        let all = health.require::<Pod>().and(health.require::<Node>()).and(health.require::<Budget>());
+        all.map_err(DrainError::NotWatching)
+    }
+
+    /// Calls `read`, and says why what it read from the cache may be out of date, if it may.
+    fn read_with_staleness<T>(&self, read: impl FnOnce() -> T) -> (T, Option<String>) {
+        // A watch that is current only afterwards may have become so by a list that `read` did not see.
+        let before = self.require_watches();
+        let value = read();
+        (value, before.and(self.require_watches()).err().map(|stale| stale.to_string()))
+    }
+
+    fn nodes_with_records(&self) -> Vec<Arc<Node>> {
+        self.view.cache().nodes.iter().filter(|node| DrainRecord::is_on(node)).cloned().collect()
+    }
+
+    /// The node's record, if the cache shows a drain under way there.
+    fn ongoing_drain(&self, name: &str) -> Option<(DrainKey, DrainRecord)> {
+        let node = self.view.cache().node(name).cloned()?;
+        let record = DrainRecord::in_force(&node, self.view.now())?;
+        (record.state == RecordState::Draining).then(|| (DrainKey::of(&node, &record), record))
+    }
+
+    /// Brings the node's place in the queue up to date with the cache.
+    fn update_queue(&self, name: &str) {
+        // Holds the cache still, so that an older reading never overwrites a newer one.
+        let _cache = self.view.cache();
+        let started = self.ongoing_drain(name).map(|(_, record)| record.started);
+        self.queue.send_if_modified(|queue| queue.set(name, started));
+    }
+
+    /// Starts the drain's reconciler now, without waiting for the supervisor to notice the drain.
+    fn reconcile(self: &Arc<Self>, key: DrainKey) {
+        self.update_queue(&key.node);
+        self.drain_supervisor.start(self, key);
+    }
 }
 
-/// Fails unless all the watches that a plan reads are current.
-fn require_current(health: &Health) -> Result<()> {
-    health
-        .require::<Pod>()
-        .and(health.require::<Node>())
-        .and(health.require::<Budget>())
-        .map_err(DrainError::NotWatching)
+/// Makes the `requests`, a few at a time. One that fails stops no other, and the first failure is returned.
+async fn finish_all(requests: Vec<impl Future<Output = Result<()>>>) -> Result<()> {
+    let results: Vec<_> = stream::iter(requests).buffer_unordered(PARALLEL_REQUESTS).collect().await;
+    results.into_iter().collect()
+}
+
+/// When each unfinished drain began, by node. Every replica derives the same order from it, for `drain.max_concurrent`.
+#[derive(Default)]
+struct DrainQueue(HashMap<Text, Timestamp>);
+
+impl DrainQueue {
+    /// Notes when the node's drain began, or with `None` that it has none. Returns whether that is a change.
+    fn set(&mut self, node: &str, started: Option<Timestamp>) -> bool {
+        let before = match started {
+            Some(started) => self.0.insert(node.into(), started),
+            None => self.0.remove(node),
+        };
+        before != started
+    }
+
+    /// How many other drains come before the one that `started` on this node.
+    fn count_ahead_of(&self, node: &Text, started: Timestamp) -> usize {
+        self.0.iter().filter(|(other, at)| *other != node && (**at, *other) < (started, node)).count()
+    }
+
+    fn has(&self, node: &str) -> bool {
+        self.0.contains_key(node)
+    }
+
+    fn nodes(&self) -> impl Iterator<Item = &Text> {
+        self.0.keys()
+    }
 }

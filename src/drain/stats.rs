@@ -1,10 +1,32 @@
 //! The metrics of drains.
 
-use std::sync::LazyLock;
+use std::{
+    collections::BTreeMap,
+    fmt,
+    sync::{Arc, LazyLock},
+};
 
-use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
+use jiff::Timestamp;
+use prometheus_client::{
+    collector::Collector,
+    encoding::DescriptorEncoder,
+    metrics::{MetricType, counter::Counter, family::Family, gauge::Gauge},
+};
+use strum::IntoEnumIterator;
 
-use crate::{metrics, model::Obstacle};
+use super::{
+    Drains,
+    plan::{
+        drain_steps::{Step, StepKind},
+        roll::NodeState,
+        wait_reason::WaitReason,
+    },
+    roll,
+};
+use crate::{
+    metrics,
+    model::{Obstacle, time},
+};
 
 type Labels<const N: usize> = [(&'static str, String); N];
 
@@ -56,5 +78,92 @@ impl Leading {
 impl Drop for Leading {
     fn drop(&mut self) {
         self.0.dec();
+    }
+}
+
+/// The gauges of the drains and rolls under way, which are read when scraped. Every replica has them all.
+pub struct Gauges(pub Vec<Arc<Drains>>);
+
+/// One gauge's values, by their labels.
+#[derive(Default)]
+struct GaugeSamples(BTreeMap<Vec<(&'static str, String)>, i64>);
+
+#[derive(Default)]
+struct AllSamples {
+    drain_age: GaugeSamples,
+    drain_holds: GaugeSamples,
+    roll_age: GaugeSamples,
+    roll_nodes: GaugeSamples,
+    roll_holds: GaugeSamples,
+}
+
+impl GaugeSamples {
+    fn add(&mut self, labels: &[(&'static str, &str)], value: impl TryInto<i64>) {
+        let labels = labels.iter().map(|(name, value)| (*name, (*value).to_owned())).collect();
+        *self.0.entry(labels).or_default() += value.try_into().unwrap_or_default();
+    }
+
+    fn encode(&self, encoder: &mut DescriptorEncoder<'_>, name: &str, help: &str) -> fmt::Result {
+        let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
+        self.0.iter().try_for_each(|(labels, value)| family.encode_family(labels)?.encode_gauge(value))
+    }
+}
+
+/// The reason of a wait. A word from a node's annotation is not passed on, since anything can be written there.
+fn wait_reason(step: &Step) -> Option<&str> {
+    match &step.kind {
+        StepKind::Waiting { reason: WaitReason::Other(_), .. } => Some("Other"),
+        StepKind::Waiting { reason, .. } => Some(reason.as_ref()),
+        _ => None,
+    }
+}
+
+impl AllSamples {
+    fn add_cluster(&mut self, drains: &Drains) {
+        let cluster = ("cluster", drains.cluster());
+        let age = |started: Timestamp| time::between(started, drains.view.now()).as_secs();
+        let names = Vec::from_iter(drains.queue.borrow().nodes().cloned());
+        for (key, record) in names.iter().filter_map(|name| drains.ongoing_drain(name)) {
+            let node = ("node", key.node.as_str());
+            self.drain_age.add(&[cluster, node], age(record.started));
+            for reason in drains.drain_supervisor.summary(&key).iter().filter_map(wait_reason) {
+                self.drain_holds.add(&[cluster, node, ("reason", reason)], 1);
+            }
+        }
+        let rolls = roll::cached_rolls(drains);
+        let statuses = rolls.values().filter_map(|members| roll::describe_roll(drains, members));
+        for status in statuses.filter(|status| status.outcome.is_none()) {
+            let roll = ("roll", status.id.as_str());
+            self.roll_age.add(&[cluster, roll], age(status.started));
+            // Deleted nodes are done.
+            self.roll_nodes.add(&[cluster, roll, ("state", "done")], status.size.saturating_sub(status.nodes.len()));
+            for state in NodeState::iter() {
+                let count = status.nodes.iter().filter(|node| node.state == state).count();
+                self.roll_nodes.add(&[cluster, roll, ("state", state.as_ref())], count);
+            }
+            for reason in status.waits.iter().filter_map(|wait| wait_reason(&wait.step)) {
+                self.roll_holds.add(&[cluster, roll, ("reason", reason)], 1);
+            }
+        }
+    }
+}
+
+impl Collector for Gauges {
+    fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        let mut samples = AllSamples::default();
+        for drains in self.0.iter().filter(|drains| drains.is_enabled()) {
+            samples.add_cluster(drains);
+        }
+        samples.drain_age.encode(&mut encoder, "drain_age_seconds", "How long each unfinished drain has lasted")?;
+        samples.drain_holds.encode(&mut encoder, "drain_holds", "The waits that hold each drain")?;
+        samples.roll_age.encode(&mut encoder, "roll_age_seconds", "How long each unfinished roll has lasted")?;
+        samples.roll_nodes.encode(&mut encoder, "roll_nodes", "The nodes of each roll, by how far they have come")?;
+        samples.roll_holds.encode(&mut encoder, "roll_holds", "The waits that hold each roll, besides its drains")
+    }
+}
+
+impl fmt::Debug for Gauges {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.0.iter().map(|drains| drains.cluster())).finish()
     }
 }

@@ -6,21 +6,22 @@ use jiff::Timestamp;
 use proptest::prelude::*;
 
 use super::{
-    Config, OptionChanges, Options, Thresholds, WaitReason,
-    evict::rejection,
+    config::DrainConfig,
     plan::{
-        Action, Decision, PodStatus,
+        PodAction, PodDecision, PodStatus,
         attempts::{Attempts, Request, SidecarStop},
-        force::Siblings,
-        input::{NodeView, PodOnNode, Work},
+        drain_status::{self, DrainEnding, Pause, Standing},
+        node_view::{BudgetSiblings, NodeView, PodOnNode, Work},
+        options::{DrainOptions, OptionChanges, Thresholds},
         plan,
-        record::{Record, State, Unreadable},
-        rules::Skip,
-        status::{self, Ending, Pause, Status},
-        wait::Wait,
+        pod_rules::Skip,
+        record::{DrainRecord, RecordState, Unreadable},
+        wait_reason::{Wait, WaitReason},
     },
+    removal::rejection,
 };
 use crate::{
+    api::switches::Switches,
     cluster::{ApiError, Refusal},
     model::{time::Period, *},
 };
@@ -56,7 +57,7 @@ fn budget(name: &str, allowed: i32) -> Arc<Budget> {
 }
 
 /// A drain that began a day ago, of pods that are all under `budgets`.
-fn view(pods: impl IntoIterator<Item = Pod>, budgets: &[Arc<Budget>], options: Options) -> NodeView {
+fn view(pods: impl IntoIterator<Item = Pod>, budgets: &[Arc<Budget>], options: DrainOptions) -> NodeView {
     let on_node = |pod| PodOnNode {
         pod: Arc::new(pod),
         work: Work::NotATask,
@@ -65,7 +66,7 @@ fn view(pods: impl IntoIterator<Item = Pod>, budgets: &[Arc<Budget>], options: O
         profile: Text::default(),
         profile_policy: None,
     };
-    let mut record = Record::begin(&Node::default(), None, None, ago(24 * HOUR));
+    let mut record = DrainRecord::begin(&Node::default(), None, None, ago(24 * HOUR));
     record.options = options;
     let pods = pods.into_iter().map(on_node).collect();
     NodeView {
@@ -79,21 +80,21 @@ fn view(pods: impl IntoIterator<Item = Pod>, budgets: &[Arc<Budget>], options: O
     }
 }
 
-fn forcing() -> Options {
-    Options { override_budgets: Some(Thresholds::default()), ..Options::default() }
+fn forcing() -> DrainOptions {
+    DrainOptions { override_budgets: Some(Thresholds::default()), ..DrainOptions::default() }
 }
 
 /// A blocked pod that the default thresholds would force, were it not for its `siblings`.
 fn forceable(pod: Pod, siblings: &[Pod]) -> NodeView {
     let mut view = view([pod.clone()], &[budget("web", 0)], forcing());
     let covered = Vec::from_iter(siblings.iter().cloned().chain([pod]).map(Arc::new));
-    view.siblings.insert("web".into(), Siblings::among(covered.iter()));
+    view.siblings.insert("web".into(), BudgetSiblings::among(covered.iter()));
     view
 }
 
 /// For each pod, its action, or else its wait.
 fn outline(view: &NodeView, attempts: &Attempts) -> Vec<String> {
-    let word = |decision: &Decision<'_>| match (decision.action, &decision.status) {
+    let word = |decision: &PodDecision<'_>| match (decision.action, &decision.status) {
         (Some(action), _) => format!("{action:?}"),
         (None, PodStatus::Waiting(wait)) => wait.reason.to_string(),
         (None, PodStatus::Skipped(Skip::Marker)) => "SkipMarker".into(),
@@ -101,7 +102,7 @@ fn outline(view: &NodeView, attempts: &Attempts) -> Vec<String> {
         (None, PodStatus::Skipped(other)) => format!("{other:?}"),
         (None, PodStatus::Evicting) => String::new(),
     };
-    plan(view, attempts, &Config::default()).decisions.iter().map(word).collect()
+    plan(view, attempts, &DrainConfig::default()).decisions.iter().map(word).collect()
 }
 
 fn at_first(view: &NodeView) -> Vec<String> {
@@ -114,7 +115,7 @@ fn refusal(code: u16, message: &str, cause: &str) -> ApiError {
 
 #[test]
 fn each_force_condition_holds_a_pod_back_alone_until_its_boundary() {
-    let with = |change: fn(&mut Record)| {
+    let with = |change: fn(&mut DrainRecord)| {
         let mut view = forceable(pod("a"), &[]);
         change(&mut view.record);
         view
@@ -130,7 +131,7 @@ fn each_force_condition_holds_a_pod_back_alone_until_its_boundary() {
     for (condition, mut view) in cases {
         assert_eq!(at_first(&view), ["Force"], "{condition}");
         view.now -= TICK;
-        let plan = plan(&view, &Attempts::default(), &Config::default());
+        let plan = plan(&view, &Attempts::default(), &DrainConfig::default());
         let (wait, action) = (plan.decisions[0].status.wait().unwrap(), plan.decisions[0].action);
         assert!(wait.message.ends_with(&format!("waits for {condition} until {}", now())), "{wait:?}");
         assert_eq!((action, wait.until, plan.plan_again), (None, Some(now()), Some(now())));
@@ -184,21 +185,22 @@ fn throttling_and_denials_are_retried_and_never_forced() {
         let (mut view, mut attempts) = (forceable(pod("a"), &[]), Attempts::default());
         attempts.answered(&view.pods[0], Err(rejection(&error)), now());
         assert_eq!(outline(&view, &attempts), [reason]);
-        view.now = plan(&view, &attempts, &Config::default()).plan_again.unwrap();
+        view.now = plan(&view, &attempts, &DrainConfig::default()).plan_again.unwrap();
         assert_eq!(outline(&view, &attempts), ["Evict"], "{reason}");
     }
 }
 
 #[test]
 fn a_refused_pod_is_retried_when_its_budget_changes_or_by_the_slow_timer() {
-    let (mut view, mut attempts) = (view([pod("a")], &[budget("web", 1)], Options::default()), Attempts::default());
+    let (mut view, mut attempts) =
+        (view([pod("a")], &[budget("web", 1)], DrainOptions::default()), Attempts::default());
     attempts.answered(&view.pods[0], Err(rejection(&refusal(429, "", "DisruptionBudget"))), now());
     assert_eq!(outline(&view, &attempts), ["DisruptionBudget"]);
     for (allowed, expected) in [(2, "Evict"), (0, "DisruptionBudget")] {
         view.pods[0].budgets = vec![budget("web", allowed)];
         assert_eq!(outline(&view, &attempts), [expected]);
     }
-    view.now += Config::default().retry_interval.0;
+    view.now += DrainConfig::default().retry_interval.0;
     assert_eq!(outline(&view, &attempts), ["Evict"]);
 }
 
@@ -206,7 +208,7 @@ fn a_refused_pod_is_retried_when_its_budget_changes_or_by_the_slow_timer() {
 fn a_budget_is_rationed_as_the_api_server_would() {
     let pending = Pod { phase: Phase::Pending, ready: false, ..pod("pending") };
     let pods = [pending, pod("a"), pod("b"), pod("c"), Pod { ready: false, ..pod("unready") }];
-    let mut view = view(pods, &[budget("web", 2)], Options::default());
+    let mut view = view(pods, &[budget("web", 2)], DrainOptions::default());
     assert_eq!(at_first(&view), ["Evict", "Evict", "Evict", "DisruptionBudget", "DisruptionBudget"]);
 
     view.pods[4].budgets = vec![Arc::new(Budget { always_allow_unhealthy: true, ..(*budget("web", 2)).clone() })];
@@ -238,17 +240,22 @@ fn markers_hold_until_overridden() {
         (marked(autoscaler, "false"), ["Evict", "NotSafeToEvict", "Evict"]),
         (Pod { controller: None, ..marked(autoscaler, "true") }, ["Unmanaged", "Evict", "Evict"]),
     ];
-    let hurried = Options { wait_for_tasks: Some(Period::secs(0)), ..forcing() };
-    let honouring = Options { honor_safe_to_evict: true, ..hurried.clone() };
+    let hurried = DrainOptions { wait_for_tasks: Some(Period::secs(0)), ..forcing() };
+    let honouring =
+        DrainOptions { switches: Switches { honor_safe_to_evict: true, ..Switches::default() }, ..hurried.clone() };
     for (pod, expected) in cases {
-        let options = [hurried.clone(), honouring.clone(), Options { override_markers: true, ..honouring.clone() }];
+        let options = [
+            hurried.clone(),
+            honouring.clone(),
+            DrainOptions { switches: Switches { override_markers: true, ..honouring.switches }, ..honouring.clone() },
+        ];
         assert_eq!(options.map(|options| at_first(&view([pod.clone()], &[], options)).remove(0)), expected);
     }
 }
 
 #[test]
 fn work_holds_until_wait_for_tasks_ends_and_sidecars_get_their_chance() {
-    let options = Options { wait_for_tasks: Some(Period::secs(24 * HOUR)), ..Options::default() };
+    let options = DrainOptions { wait_for_tasks: Some(Period::secs(24 * HOUR)), ..DrainOptions::default() };
     let mut view = view(["a", "b", "c", "d"].map(pod), &[], options);
     let work = [Work::Unfinished, Work::Helper("wait".into()), Work::Done, Work::Sidecars];
     view.pods.iter_mut().zip(work).for_each(|(on_node, work)| on_node.work = work);
@@ -273,7 +280,7 @@ fn owned_by(kind: &str) -> Pod {
 
 #[test]
 fn a_finished_job_is_not_made_to_fail() {
-    let mut held = view([owned_by("Job")], &[], Options::default());
+    let mut held = view([owned_by("Job")], &[], DrainOptions::default());
     held.pods[0].work = Work::Sidecars;
     let mut attempts = Attempts::default();
     for (is_futile, expected) in [(false, "StopSidecars"), (true, "SidecarNotStopped")] {
@@ -295,10 +302,10 @@ fn a_finished_job_is_not_made_to_fail() {
 #[test]
 fn a_statefulset_gets_a_moment_to_put_its_pod_back() {
     for (kind, is_awaited) in [("StatefulSet", true), ("ReplicaSet", false)] {
-        let (before, mut attempts) = (view([owned_by(kind)], &[], Options::default()), Attempts::default());
+        let (before, mut attempts) = (view([owned_by(kind)], &[], DrainOptions::default()), Attempts::default());
         attempts.observe(&before);
         attempts.answered(&before.pods[0], Ok(()), now());
-        attempts.observe(&view([], &[], Options::default()));
+        attempts.observe(&view([], &[], DrainOptions::default()));
         assert_eq!(attempts.returns_by > now(), is_awaited, "{kind}");
     }
 }
@@ -310,7 +317,7 @@ fn a_finished_pod_holds_only_if_its_deletion_is_recent() {
         Pod { phase: Phase::Succeeded, deletion, finalizers: ["keep".into()].into(), ..pod(name) }
     };
     let pods = [deleted("a", now()), deleted("b", ago(HOUR)), deleted("c", ago(25 * HOUR))];
-    assert_eq!(at_first(&view(pods, &[], Options::default())), ["Terminating", "Finalizer", "Finished"]);
+    assert_eq!(at_first(&view(pods, &[], DrainOptions::default())), ["Terminating", "Finalizer", "Finished"]);
 }
 
 fn annotated(annotations: &[(&str, &str)]) -> Node {
@@ -322,7 +329,7 @@ fn format_1_stays_readable_and_damaged_clocks_force_least() {
     let record = r#"{"version":1,"id":"a1","state":"draining","cordoned":true,"options":{"wait_for_tasks":"1h30m"}}"#;
     let read = |started, forced| {
         let clocks = [("podherd.dev/drain-started", started), ("podherd.dev/drain-last-forced", forced)];
-        Record::read(&annotated(&[("podherd.dev/drain", record), clocks[0], clocks[1]]), now()).unwrap().unwrap()
+        DrainRecord::read(&annotated(&[("podherd.dev/drain", record), clocks[0], clocks[1]]), now()).unwrap().unwrap()
     };
     let sound = read("2027-01-15T07:00:00Z", "2027-01-15T07:59:00Z");
     assert_eq!((sound.started, sound.last_forced), (ago(HOUR), Some(ago(60))));
@@ -331,7 +338,10 @@ fn format_1_stays_readable_and_damaged_clocks_force_least() {
     assert_eq!((damaged.started, damaged.last_forced, damaged.damaged.len()), (now(), Some(now()), 2));
 
     for bad in ["", "[]", r#"{"version":1}"#, &record.replace("a1", "../a1")] {
-        assert!(matches!(Record::read(&annotated(&[("podherd.dev/drain", bad)]), now()), Err(Unreadable::Damaged(_))));
+        assert!(matches!(
+            DrainRecord::read(&annotated(&[("podherd.dev/drain", bad)]), now()),
+            Err(Unreadable::Damaged(_))
+        ));
     }
 }
 
@@ -349,23 +359,24 @@ fn a_note_keeps_its_format_and_a_newer_podherds_reason() {
 fn a_drain_ends_as_its_own_record_says_and_is_withdrawn_without_one() {
     let ending = |id: &str, state: &str, unschedulable| {
         let record = format!(r#"{{"version":1,"id":"{id}","state":"{state}","cordoned":true,"options":{{}}}}"#);
-        status::ongoing(&Node { unschedulable, ..annotated(&[("podherd.dev/drain", &record)]) }, "a1", now()).err()
+        drain_status::ongoing(&Node { unschedulable, ..annotated(&[("podherd.dev/drain", &record)]) }, "a1", now())
+            .err()
     };
     assert_eq!(ending("a1", "draining", true), None);
-    assert_eq!(ending("a1", "drained", true), Some(Ending::Drained));
-    assert_eq!(ending("a1", "timed_out", true), Some(Ending::TimedOut));
-    assert_eq!(ending("a1", "cancelled", true), Some(Ending::Cancelled));
-    assert_eq!(ending("a1", "drained", false), Some(Ending::Withdrawn));
-    assert_eq!(ending("b2", "drained", true), Some(Ending::Withdrawn));
+    assert_eq!(ending("a1", "drained", true), Some(DrainEnding::Drained));
+    assert_eq!(ending("a1", "timed_out", true), Some(DrainEnding::TimedOut));
+    assert_eq!(ending("a1", "cancelled", true), Some(DrainEnding::Cancelled));
+    assert_eq!(ending("a1", "drained", false), Some(DrainEnding::Withdrawn));
+    assert_eq!(ending("b2", "drained", true), Some(DrainEnding::Withdrawn));
 }
 
-fn status_of(view: &NodeView, attempts: &Attempts, pause: Option<Pause>) -> Status {
-    Status::of(view, &plan(view, attempts, &Config::default()), attempts, pause)
+fn status_of(view: &NodeView, attempts: &Attempts, pause: Option<Pause>) -> Standing {
+    Standing::of(view, &plan(view, attempts, &DrainConfig::default()), attempts, pause)
 }
 
 #[test]
 fn only_a_confirmation_drains_a_node_and_none_is_sought_while_a_pod_may_remain() {
-    let (occupied, empty) = (view([pod("a")], &[], Options::default()), view([], &[], Options::default()));
+    let (occupied, empty) = (view([pod("a")], &[], DrainOptions::default()), view([], &[], DrainOptions::default()));
     let mut attempts = Attempts::default();
     assert!(!status_of(&occupied, &attempts, None).needs_confirmation());
     attempts.sent(&pod("a"), Request::InFlight);
@@ -377,24 +388,25 @@ fn only_a_confirmation_drains_a_node_and_none_is_sought_while_a_pod_may_remain()
     attempts.returns_by = now();
     let status = status_of(&empty, &attempts, None);
     assert!(status.needs_confirmation());
-    assert_eq!([true, false].map(|it| status.next_state(it)), [State::Drained, State::Draining]);
+    assert_eq!([true, false].map(|it| status.next_state(it)), [RecordState::Drained, RecordState::Draining]);
 }
 
 #[test]
 fn a_timeout_or_a_pause_stops_evictions_and_a_stale_cache_also_writes() {
-    let mut view = view([pod("a")], &[], Options { timeout: Some(Period::secs(24 * HOUR)), ..Options::default() });
+    let mut view =
+        view([pod("a")], &[], DrainOptions { timeout: Some(Period::secs(24 * HOUR)), ..DrainOptions::default() });
     let attempts = Attempts::default();
     let late = status_of(&view, &attempts, None);
-    assert_eq!((late.may_act_on_pods(), late.next_state(false)), (false, State::TimedOut));
+    assert_eq!((late.may_act_on_pods(), late.next_state(false)), (false, RecordState::TimedOut));
 
     view.now -= TICK;
-    let queued = Pause::Queued(Config::default().max_concurrent);
+    let queued = Pause::Queued(DrainConfig::default().max_concurrent);
     let cases =
         [(None, (true, true)), (Some(queued), (false, true)), (Some(Pause::CacheStale("".into())), (false, false))];
     for (pause, expected) in cases {
         let status = status_of(&view, &attempts, pause);
         assert_eq!((status.may_act_on_pods(), status.may_write_record()), expected);
-        assert_eq!(status.next_state(false), State::Draining);
+        assert_eq!(status.next_state(false), RecordState::Draining);
     }
 }
 
@@ -410,22 +422,23 @@ proptest! {
     ) {
         let [evict_unmanaged, override_markers, honor_safe_to_evict] = switches;
         let wait_for_tasks = Some(Period::secs(0));
-        let options = Options { wait_for_tasks, evict_unmanaged, override_markers, honor_safe_to_evict, ..Options::default() };
+        let switches = Switches { evict_unmanaged, override_markers, honor_safe_to_evict, ..Switches::default() };
+        let options = DrainOptions { wait_for_tasks, switches, ..DrainOptions::default() };
         let pods = ages.iter().enumerate().map(|(index, age)| aged(&index.to_string(), *age));
         let view = view(pods, &[budget("one", allowed), budget("two", allowed)][..budgets], options);
-        let actions = Vec::from_iter(plan(&view, &Attempts::default(), &Config::default()).decisions.iter().filter_map(|it| it.action));
+        let actions = Vec::from_iter(plan(&view, &Attempts::default(), &DrainConfig::default()).decisions.iter().filter_map(|it| it.action));
         let expected = if budgets == 1 { ages.len().min(allowed as usize) } else { 0 };
-        prop_assert_eq!(actions, vec![Action::Evict; expected]);
+        prop_assert_eq!(actions, vec![PodAction::Evict; expected]);
     }
 
     #[test]
     fn any_duration_survives_the_annotation(seconds in 0..315_576_000_000_u64, nanos in 0..1_000_000_000_u32, shift in 0..40_u32) {
         let wait_for_tasks = Some(Period::from(Duration::new(seconds >> shift, nanos >> shift.min(31))));
-        let mut record = Record::begin(&Node::default(), None, None, now());
+        let mut record = DrainRecord::begin(&Node::default(), None, None, now());
         record.options = forcing().updated(&OptionChanges { wait_for_tasks, ..Default::default() });
         let patch = record.patch(&Node::default(), None);
         let annotations = patch["metadata"]["annotations"].as_object().unwrap().iter();
         let stored = Vec::from_iter(annotations.filter_map(|(key, value)| Some((key.as_str(), value.as_str()?))));
-        prop_assert_eq!(Record::read(&annotated(&stored), now()), Ok(Some(record)));
+        prop_assert_eq!(DrainRecord::read(&annotated(&stored), now()), Ok(Some(record)));
     }
 }

@@ -21,7 +21,7 @@ use std::{sync::Arc, time::Duration};
 use self::step::Runner;
 pub use self::{
     changes::{Changed, Changes},
-    leader::Leader,
+    leader::{Candidate, Election, Leader, Role},
     pod_writer::{EndError, Markable, PodWriter},
     stats::Stats,
     tail_requests::{TailReceipt, TailRequests},

@@ -8,7 +8,7 @@ use crate::{
     api::{self, ShutdownSidecarRequest, ShutdownSidecarResponse},
     error::{Error, Result, Steps},
     model::{check_dns_label, check_dns_subdomain},
-    sidecar::{Exec, Selection, Sidecars, Step},
+    sidecar::{Exec, Selection, ShutdownStep, Sidecars},
 };
 
 pub async fn shutdown(
@@ -31,7 +31,7 @@ pub async fn shutdown(
     Ok(steps.map_ok(response).map_err(Error::from).boxed())
 }
 
-fn response(step: Step) -> ShutdownSidecarResponse {
+fn response(step: ShutdownStep) -> ShutdownSidecarResponse {
     ShutdownSidecarResponse {
         step: step.kind.into(),
         container: step.container,

@@ -6,8 +6,10 @@ use futures::{StreamExt, TryStreamExt, stream::FuturesUnordered};
 use tokio::time::{Instant, sleep_until};
 
 use super::{
-    Exec, Selection, ShutdownError, Sidecars, Step, plan,
-    queue::{LiveSidecars, Queue},
+    Exec, Selection, Sidecars,
+    error::ShutdownError,
+    plan::{self, shutdown_steps::ShutdownStep},
+    pod_queue::{LiveSidecars, PodQueue},
     stats::Resisting,
 };
 use crate::{
@@ -34,7 +36,7 @@ impl AutoShutdown {
         let config = &self.sidecars.config.auto;
         let mut changes = self.view.changes();
         let mut health = self.view.health();
-        let mut queue = Queue::new(config.backoff.0);
+        let mut queue = PodQueue::new(config.backoff.0);
         let resisting = Resisting::of(self.view.name());
         let mut freeing = FuturesUnordered::new();
         self.view.until_live().await;
@@ -66,7 +68,7 @@ impl AutoShutdown {
         }
     }
 
-    fn review_all(&self, queue: &mut Queue) {
+    fn review_all(&self, queue: &mut PodQueue) {
         let mut uids: Vec<Uid> = queue.uids().cloned().collect();
         uids.extend(self.view.cache().pods.iter().filter(|pod| may_need_freeing(pod)).map(|pod| pod.meta.uid.clone()));
         for uid in &uids {
@@ -75,7 +77,7 @@ impl AutoShutdown {
     }
 
     /// Brings the pod's place in the queue up to date with the cache.
-    fn review(&self, queue: &mut Queue, uid: &Uid) {
+    fn review(&self, queue: &mut PodQueue, uid: &Uid) {
         let sidecars = self.cached(uid).and_then(|pod| self.sidecars_to_stop(&pod));
         queue.observe(uid, sidecars, Instant::now());
     }
@@ -120,7 +122,8 @@ impl AutoShutdown {
         if self.sidecars_to_stop(&pod).is_none() {
             return Ok(());
         }
-        let outcome: Result<Vec<Step>, _> = self.sidecars.run(pod, plan, Vec::new(), Exec::Allowed).try_collect().await;
+        let outcome: Result<Vec<ShutdownStep>, _> =
+            self.sidecars.run(pod, plan, Vec::new(), Exec::Allowed).try_collect().await;
         tracing::info!(
             target: "audit",
             action = "shutdown_sidecars",

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use serde::Deserialize;
 
-use super::{Config, plan::endpoint::Endpoint};
+use super::{config::SidecarConfig, plan::endpoint::Endpoint};
 use crate::model::{Container, ContainerPattern, Glob, check_dns_label, time::Period};
 
 /// Stands for the endpoint's port in a command.
@@ -13,7 +13,7 @@ pub const PORT_PLACEHOLDER: &str = "{port}";
 /// A kind of sidecar. In the configuration: a new one, or changes to the built-in one of that name.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Entry {
+pub struct CatalogEntry {
     pub name: String,
     containers: Option<Vec<Glob>>,
     images: Option<Vec<Glob>>,
@@ -42,7 +42,7 @@ impl Signal {
     }
 }
 
-impl Entry {
+impl CatalogEntry {
     /// Empty where there is none.
     pub fn command(&self) -> &[String] {
         self.exec.as_deref().unwrap_or_default()
@@ -93,11 +93,11 @@ impl Entry {
 }
 
 /// In the order in which entries are tried: the configured ones first.
-pub struct Catalog(Vec<(ContainerPattern, Entry)>);
+pub struct Catalog(Vec<(ContainerPattern, CatalogEntry)>);
 
 impl Catalog {
-    pub fn new(config: &Config) -> Result<Self, String> {
-        let mut built_in: Vec<Entry> =
+    pub fn new(config: &SidecarConfig) -> Result<Self, String> {
+        let mut built_in: Vec<CatalogEntry> =
             serde_saphyr::from_str(include_str!("catalog.yaml")).map_err(|error| error.to_string())?;
         let (mut entries, mut names) = (Vec::new(), HashSet::new());
         for entry in &config.catalog {
@@ -106,10 +106,10 @@ impl Catalog {
                 return Err(format!("the catalog entry {:?} is given twice", entry.name));
             }
             let base = built_in.extract_if(.., |base| base.name == entry.name).next();
-            entries.push(base.into_iter().fold(entry.clone(), Entry::over));
+            entries.push(base.into_iter().fold(entry.clone(), CatalogEntry::over));
         }
         entries.append(&mut built_in);
-        entries.iter().try_for_each(Entry::check)?;
+        entries.iter().try_for_each(CatalogEntry::check)?;
         Ok(Self(entries.into_iter().map(|entry| (entry.pattern(), entry)).collect()))
     }
 
@@ -118,7 +118,7 @@ impl Catalog {
         self.0.iter().map(|(pattern, _)| pattern.clone()).collect()
     }
 
-    pub(super) fn entry_for(&self, container: &Container) -> Option<&Entry> {
+    pub(super) fn entry_for(&self, container: &Container) -> Option<&CatalogEntry> {
         self.0.iter().find(|(pattern, _)| pattern.matches(container)).map(|(_, entry)| entry)
     }
 }

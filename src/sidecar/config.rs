@@ -7,7 +7,7 @@ use std::{
 
 use serde::Deserialize;
 
-use super::catalog::Entry;
+use super::catalog::CatalogEntry;
 use crate::{
     model::{Interval, Namespace, Selector, time::Period},
     task::Rules,
@@ -15,17 +15,17 @@ use crate::{
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Config {
+pub struct SidecarConfig {
     pub(super) tries: NonZeroU32,
     pub(super) retry_delay: Interval,
     pub(super) request_timeout: Interval,
     pub(super) exit_timeout: Period,
     pub(super) start_timeout: Period,
     pub(super) auto: AutoConfig,
-    pub(super) catalog: Vec<Entry>,
+    pub(super) catalog: Vec<CatalogEntry>,
 }
 
-impl Default for Config {
+impl Default for SidecarConfig {
     fn default() -> Self {
         Self {
             tries: const { NonZeroU32::new(3).expect("not zero") },
@@ -66,7 +66,7 @@ impl Default for AutoConfig {
     }
 }
 
-impl Config {
+impl SidecarConfig {
     /// `--auto-shutdown-sidecars`.
     pub fn enable_auto(&mut self) {
         self.auto.enabled = true;

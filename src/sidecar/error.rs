@@ -2,14 +2,14 @@
 
 use tonic::Code;
 
-use super::plan::{Failure, Reason};
+use super::plan::failure::{ShutdownFailure, ShutdownReason};
 use crate::{cluster::ApiError, error::Error, model::SwitchedOff};
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum ShutdownError {
     /// The sidecars may not be stopped, or did not stop.
     #[error(transparent)]
-    Failed(#[from] Failure),
+    Failed(#[from] ShutdownFailure),
     /// The pod could not be read.
     #[error(transparent)]
     Api(#[from] ApiError),
@@ -22,7 +22,7 @@ pub enum ShutdownError {
 
 impl ShutdownError {
     /// The reason, where it lies with the pod or its sidecars.
-    pub fn reason(&self) -> Option<Reason> {
+    pub fn reason(&self) -> Option<ShutdownReason> {
         match self {
             Self::Failed(failure) => Some(failure.reason),
             Self::Api(_) | Self::NotWatching(_) | Self::SwitchedOff(_) => None,
@@ -49,21 +49,23 @@ impl From<ShutdownError> for Error {
     }
 }
 
-impl From<Failure> for Error {
-    fn from(Failure { reason, message }: Failure) -> Self {
+impl From<ShutdownFailure> for Error {
+    fn from(ShutdownFailure { reason, message }: ShutdownFailure) -> Self {
         let code = match reason {
-            Reason::NoSuchContainer => return Self::invalid("containers", message),
-            Reason::PodNotFound => Code::NotFound,
-            Reason::ApiServerForbade | Reason::CallerForbidden => Code::PermissionDenied,
-            Reason::CacheStale | Reason::QuitFailed => Code::Unavailable,
-            Reason::QuitTimedOut | Reason::SidecarNotStarted | Reason::SidecarStillRunning => Code::DeadlineExceeded,
-            Reason::NoWayToStop
-            | Reason::NotASidecar
-            | Reason::QuitEndpointOff
-            | Reason::SidecarRestarts
-            | Reason::SidecarTooOld
-            | Reason::SidecarUnknown
-            | Reason::WorkNotDone => Code::FailedPrecondition,
+            ShutdownReason::NoSuchContainer => return Self::invalid("containers", message),
+            ShutdownReason::PodNotFound => Code::NotFound,
+            ShutdownReason::ApiServerForbade | ShutdownReason::CallerForbidden => Code::PermissionDenied,
+            ShutdownReason::CacheStale | ShutdownReason::QuitFailed => Code::Unavailable,
+            ShutdownReason::QuitTimedOut | ShutdownReason::SidecarNotStarted | ShutdownReason::SidecarStillRunning => {
+                Code::DeadlineExceeded
+            }
+            ShutdownReason::NoWayToStop
+            | ShutdownReason::NotASidecar
+            | ShutdownReason::QuitEndpointOff
+            | ShutdownReason::SidecarRestarts
+            | ShutdownReason::SidecarTooOld
+            | ShutdownReason::SidecarUnknown
+            | ShutdownReason::WorkNotDone => Code::FailedPrecondition,
         };
         Self::new(code, reason.as_str(), message)
     }

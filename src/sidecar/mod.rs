@@ -1,18 +1,16 @@
 //! Stopping the sidecars that keep a finished pod alive.
 //!
-//! `plan` decides whether and how, with no I/O. `stop` carries a plan out on one pod, and `runs` lets several
-//! callers follow that. `auto` finds the pods to free unasked, in the order of its `queue`. `survey` finds those
-//! that could not be freed.
+//! `plan` decides whether and how, with no I/O. `shutdown` carries a plan out on one pod, for any number of callers.
+//! `auto` finds the pods to free unasked, in the order of its `pod_queue`. `survey` finds those that could not be freed.
 
 mod auto;
 mod catalog;
 mod config;
 mod error;
 mod plan;
-mod queue;
-mod runs;
+mod pod_queue;
+mod shutdown;
 mod stats;
-mod stop;
 mod survey;
 #[cfg(test)]
 mod tests;
@@ -23,15 +21,14 @@ use futures::stream::BoxStream;
 
 use self::{
     auto::AutoShutdown,
-    plan::{Input, Plan, steps},
-    runs::{RunKey, Runs},
-    stop::Shutdown,
+    plan::{Input, ShutdownPlan, shutdown_steps},
+    shutdown::{RunKey, Runs, Shutdown},
 };
 pub use self::{
     catalog::Catalog,
-    config::Config,
+    config::SidecarConfig,
     error::ShutdownError,
-    plan::{Failure, Reason, steps::Step},
+    plan::{ShutdownFailure, ShutdownReason, shutdown_steps::ShutdownStep},
     survey::{Finding, Survey},
 };
 use crate::{
@@ -43,7 +40,7 @@ use crate::{
 };
 
 /// A shutdown's steps. An error ends the stream.
-pub type Steps = BoxStream<'static, Result<Step, ShutdownError>>;
+pub type ShutdownSteps = BoxStream<'static, Result<ShutdownStep, ShutdownError>>;
 
 /// Whether a shutdown may run commands in the pod.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,7 +78,7 @@ pub struct Sidecars {
     api: Api,
     lifecycle: Lifecycle,
     catalog: Arc<Catalog>,
-    config: Config,
+    config: SidecarConfig,
     runs: Runs,
 }
 
@@ -93,7 +90,7 @@ impl Sidecars {
         api: Api,
         lifecycle: Lifecycle,
         catalog: Arc<Catalog>,
-        config: &Config,
+        config: &SidecarConfig,
     ) -> Arc<Self> {
         stats::declare();
         let this = Arc::new(Self { view, api, lifecycle, catalog, config: config.clone(), runs: Runs::default() });
@@ -110,7 +107,7 @@ impl Sidecars {
     }
 
     /// Stops the sidecars. Once this has returned a stream, the shutdown goes on even if that is dropped.
-    pub async fn stop(self: &Arc<Self>, selection: Selection, exec: Exec) -> Result<Steps, ShutdownError> {
+    pub async fn stop(self: &Arc<Self>, selection: Selection, exec: Exec) -> Result<ShutdownSteps, ShutdownError> {
         self.view.features().require(Feature::Sidecars)?;
         self.require_watch(&selection.namespace)?;
         let (pod, plan) = self.plan(&selection).await?;
@@ -118,10 +115,10 @@ impl Sidecars {
     }
 
     /// The steps that `stop` would plan. Changes nothing.
-    pub async fn preview(&self, selection: &Selection) -> Result<Vec<Step>, ShutdownError> {
+    pub async fn preview(&self, selection: &Selection) -> Result<Vec<ShutdownStep>, ShutdownError> {
         self.require_watch(&selection.namespace)?;
         let (_, plan) = self.plan(selection).await?;
-        Ok(steps::of_dry_run(&plan, self.view.now()))
+        Ok(shutdown_steps::of_dry_run(&plan, self.view.now()))
     }
 
     /// Whether the pod has a live sidecar that only ends if it is told to.
@@ -145,10 +142,11 @@ impl Sidecars {
     }
 
     /// Plans for the pod as the API server has it now.
-    async fn plan(&self, selection: &Selection) -> Result<(Pod, Plan), ShutdownError> {
+    async fn plan(&self, selection: &Selection) -> Result<(Pod, ShutdownPlan), ShutdownError> {
         let Selection { namespace, pod_name, uid, containers } = selection;
-        let missing =
-            |detail| Failure::new(Reason::PodNotFound, format!("there is no pod {namespace}/{pod_name}{detail}"));
+        let missing = |detail| {
+            ShutdownFailure::new(ShutdownReason::PodNotFound, format!("there is no pod {namespace}/{pod_name}{detail}"))
+        };
         let Some((pod, manifest)) = self.api.get_with_manifest(namespace, pod_name).await? else {
             return Err(missing("").into());
         };
@@ -161,7 +159,7 @@ impl Sidecars {
     }
 
     /// Carries the plan out in the background, or joins the run that is doing the same already.
-    fn run(self: &Arc<Self>, pod: Pod, plan: Plan, containers: Vec<String>, exec: Exec) -> Steps {
+    fn run(self: &Arc<Self>, pod: Pod, plan: ShutdownPlan, containers: Vec<String>, exec: Exec) -> ShutdownSteps {
         let uid = pod.meta.uid.clone();
         let key = RunKey { containers: containers.into_iter().collect(), exec };
         let work = |log| Shutdown { sidecars: self.clone(), pod, exec, log }.carry_out(plan);

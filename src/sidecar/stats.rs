@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
 
-use super::ShutdownError;
+use super::error::ShutdownError;
 use crate::{error::Error, metrics};
 
 static STOPS: LazyLock<Family<[(&str, String); 3], Counter>> =

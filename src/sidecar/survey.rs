@@ -3,8 +3,13 @@
 use std::{collections::HashMap, sync::Arc};
 
 use super::{
-    Failure, Reason, ShutdownError, Sidecars,
-    plan::{self, Input, Target, methods::Method},
+    Sidecars,
+    error::ShutdownError,
+    plan::{
+        self, Input, SidecarTarget,
+        failure::{ShutdownFailure, ShutdownReason},
+        methods::Method,
+    },
 };
 use crate::{
     cluster::{Api, ApiError, Right},
@@ -27,7 +32,7 @@ pub struct Survey {
 
 pub struct Finding {
     pub pod: Arc<Pod>,
-    pub failure: Failure,
+    pub failure: ShutdownFailure,
     pub is_work_done: bool,
 }
 
@@ -94,7 +99,7 @@ struct OwnRights<'a> {
 
 impl OwnRights<'_> {
     /// Fails for the first sidecar none of whose methods podherd may use.
-    async fn lack(&mut self, namespace: &str, targets: &[Target]) -> Result<Option<Failure>, ApiError> {
+    async fn lack(&mut self, namespace: &str, targets: &[SidecarTarget]) -> Result<Option<ShutdownFailure>, ApiError> {
         let exec = self.features.require(Feature::SidecarExec);
         'targets: for target in targets {
             let (name, mut needed) = (&target.container.name, Vec::new());
@@ -112,12 +117,13 @@ impl OwnRights<'_> {
             }
             needed.dedup();
             return Ok(Some(match exec {
-                Err(off) if needed.is_empty() => {
-                    Failure::new(Reason::NoWayToStop, format!("only an exec can stop {name}, and {off}"))
-                }
+                Err(off) if needed.is_empty() => ShutdownFailure::new(
+                    ShutdownReason::NoWayToStop,
+                    format!("only an exec can stop {name}, and {off}"),
+                ),
                 _ => {
                     let message = format!("{name} can't be stopped: podherd may not create {}", needed.join(" or "));
-                    Failure::new(Reason::ApiServerForbade, message)
+                    ShutdownFailure::new(ShutdownReason::ApiServerForbade, message)
                 }
             }));
         }

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::plan::{Decision, Input, Plan, attempts::Attempts, methods::Method, steps};
+use super::plan::{Input, ShutdownPlan, SidecarDecision, methods::Method, quitting::QuitAttempts, shutdown_steps};
 use crate::{
     api::ContainerRole,
     app::config::{Config, decoder},
@@ -47,14 +47,14 @@ fn judge<T>(config: &str, pod: &Value, ask: impl FnOnce(Input<'_>) -> T) -> T {
     ask(Input { pod: &pod, manifest: &manifest, roles, catalog: &catalog })
 }
 
-fn plan(config: &str, pod: &Value) -> Result<Plan> {
+fn plan(config: &str, pod: &Value) -> Result<ShutdownPlan> {
     judge(config, pod, |input| input.plan(&[]).map_err(Error::from))
 }
 
 /// What a dry run says.
 fn said(config: &str, pod: &Value) -> String {
     match plan(config, pod) {
-        Ok(plan) => steps::of_plan(&plan, Timestamp::UNIX_EPOCH)
+        Ok(plan) => shutdown_steps::of_plan(&plan, Timestamp::UNIX_EPOCH)
             .map(|step| format!("{}: {}\n", step.container, step.message))
             .collect(),
         Err(error) => format!("{}: {error}", error.reason),
@@ -220,7 +220,7 @@ fn an_awaited_helper_is_never_stopped_even_if_the_catalog_knows_it() {
 
     let regular = flyte(finished(&[named("flyte-copilot-uploader"), named("envoy")]));
     assert_says(config, &regular, "WORK_NOT_DONE: the helper container flyte-copilot-uploader still runs");
-    assert_eq!(by_name(&regular).err().map(|failure| failure.reason), Some(super::Reason::NotASidecar));
+    assert_eq!(by_name(&regular).err().map(|failure| failure.reason), Some(super::ShutdownReason::NotASidecar));
 
     let uploader = json!([{"name": "flyte-copilot-uploader", "restartPolicy": "Always"}]);
     let native = with(flyte(finished(&[named("envoy")])), "spec/initContainers", uploader);
@@ -272,9 +272,11 @@ fn a_bad_configuration_names_its_fault() {
 
 /// Istio's two methods get `replies` in turn, and it never exits. Gives the waits in seconds, and the error's reason.
 fn endure(replies: &[Reply], is_starting: bool) -> (Vec<f64>, Option<&'static str>) {
-    let config = super::Config::default();
-    let Decision::Stop(target) = plan("", &finished(&[named("istio-proxy")])).unwrap().remove(0).1 else { panic!() };
-    let mut attempts = Attempts::new(&config, target);
+    let config = super::SidecarConfig::default();
+    let SidecarDecision::Stop(target) = plan("", &finished(&[named("istio-proxy")])).unwrap().remove(0).1 else {
+        panic!()
+    };
+    let mut attempts = QuitAttempts::new(&config, target);
     let waits = replies.iter().map(|reply| {
         assert!(attempts.next_method().is_ok(), "it gave up before {reply:?}");
         attempts.note(Ok(*reply), is_starting).0.as_secs_f64()

@@ -108,10 +108,7 @@ async fn a_budget_is_named_and_holds_until_it_allows() {
     let listed = site.listed(server).await.unwrap();
     assert_eq!((listed.state(), listed.remaining, &listed.holds[0].message), (DrainState::Draining, 1, &wait));
     let table = String::from_utf8(server.cli(&["drains"]).await.stdout).unwrap();
-    assert!(
-        table.contains(site.name()) && table.contains(&wait.replace("override_budgets", "--override-budgets")),
-        "{table}"
-    );
+    assert!(table.contains(site.name()) && table.contains(&wait), "{table}");
 
     drop(drain);
     site.cluster.patch(&budget, json!({"spec": {"minAvailable": 0}})).await;

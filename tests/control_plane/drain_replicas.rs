@@ -212,5 +212,8 @@ async fn the_command_reconnects_when_its_replica_goes_and_begins_no_drain_anew()
     let _server = restart().await;
     cluster.delete(&task, None).await;
     let (is_success, text) = outcome(command).await;
-    assert!(is_success && text.contains("reconnecting") && text.contains("--wait-for-tasks would bound"), "{text}");
+    assert!(
+        is_success && text.contains("reconnecting") && text.contains("the option wait_for_tasks would bound"),
+        "{text}"
+    );
 }

@@ -377,3 +377,80 @@ async fn a_bad_request_names_its_cause_and_touches_no_node() {
     }
     assert_eq!(server.version(), version);
 }
+
+/// What a roll's caller hears of the node `a`, from its first `DONE` on, if `meanwhile` happens then.
+async fn steps_of_a_around(meanwhile: impl AsyncFnOnce(&ApiServer, &Replica)) -> Vec<DrainStep> {
+    let server = pool_with([]);
+    let replica = start(&server).await;
+    let roll = call(&replica, named(&["a", "b"])).await.unwrap();
+    assert_eq!(cordoned(&server).await, "a");
+    meanwhile(&server, &replica).await;
+    assert_eq!(cordoned(&server).await, "a");
+    resume(&replica, "a").await;
+    let steps = finish(roll).await.unwrap();
+    let of_a = steps.iter().filter(|step| step.node == "a").map(DrainNodesResponse::step);
+    of_a.filter(|step| matches!(step, DrainStep::Done | DrainStep::Resumed)).collect()
+}
+
+/// Drains `a` by itself, with a pod on it that holds that drain for a while.
+async fn drain_a_again(server: &ApiServer, replica: &Replica) {
+    server.put(on("a", task_pod("late")));
+    pass(1).await;
+    replica.client().drain_node(DrainNodeRequest { node: "a".into(), ..Default::default() }).await.unwrap();
+    pass(5).await;
+    server.remove(Kind::Pod, "late");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_second_drain_of_a_drained_node_is_no_resume() {
+    let steps = steps_of_a_around(async |server, replica| {
+        drain_a_again(server, replica).await;
+        pass(5).await;
+    });
+    assert_eq!(steps.await, [DrainStep::Done, DrainStep::Resumed]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_drain_of_a_node_that_was_resumed_does_not_hand_it_to_the_caller_again() {
+    let steps = steps_of_a_around(async |server, replica| {
+        set_ready(server, "a", "False");
+        resume(replica, "a").await;
+        drain_a_again(server, replica).await;
+        set_ready(server, "a", "True");
+    });
+    assert_eq!(steps.await, [DrainStep::Done, DrainStep::Resumed]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_missing_right_to_node_leases_is_named_and_not_blamed_on_the_kubelet() {
+    let server = pool_with([]);
+    let replica = Replica::start(&server).await;
+    call(&replica, named(&["a", "b"])).await.unwrap();
+    pass(60).await;
+    replica.link.inject(Verb::Get, Kind::Lease, Fault::Refuse(403));
+    server.patch(Kind::Node, "a", json!({"spec": {"unschedulable": null}}));
+    pass(5).await;
+    assert_eq!(holds(&replica).await, ["a Forbidden"]);
+    assert!(listed(&replica).await[0].holds[0].message.contains("kube-node-lease"));
+
+    replica.link.mend();
+    pass(5).await;
+    assert_eq!(holds(&replica).await, ["a NodeUnhealthy"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rolls_lease_is_owned_by_the_nodes_that_it_still_has() {
+    let server = pool_with([]);
+    let replica = start(&server).await;
+    call(&replica, whole_pool()).await.unwrap();
+    let owners = async || {
+        pass(10).await;
+        let leases = server.all(Kind::Lease);
+        let lease = leases.iter().find(|lease| lease["metadata"]["name"].to_string().contains("podherd-roll-"));
+        let owners = lease.unwrap()["metadata"]["ownerReferences"].as_array().cloned().unwrap_or_default();
+        String::from_iter(owners.iter().map(|owner| owner["name"].as_str().unwrap()))
+    };
+    assert_eq!(owners().await, "dcba");
+    server.remove(Kind::Node, "a");
+    assert_eq!(owners().await, "dcb");
+}

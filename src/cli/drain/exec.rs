@@ -13,7 +13,7 @@ use tokio::{
 };
 use tonic::Code;
 
-use super::{lines::pod, reconnect::Reconnection};
+use super::following::{Reconnection, pod};
 use crate::{
     api::{DrainNodeRequest, DrainStep, ResumeNodesRequest},
     cli::{connection::Client, output::printable_lines},
@@ -23,7 +23,7 @@ use crate::{
 const LAST_OUTPUT: Duration = Duration::from_millis(500);
 const EMPTINESS_POLL: Duration = Duration::from_secs(2);
 
-pub struct Exec {
+pub struct NodeCommand {
     pub command: String,
     pub lift_other_cordons: bool,
 }
@@ -66,7 +66,7 @@ pub async fn until_empty(
     }
 }
 
-impl Exec {
+impl NodeCommand {
     /// Runs the command. Its output goes to standard error, each line after the node's name.
     pub async fn run(&self, node: &str, progress: &ProgressBar) -> anyhow::Result<()> {
         let mut command = Command::new("sh");

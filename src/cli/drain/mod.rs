@@ -1,32 +1,36 @@
 //! `podherd drain`, `drains` and `resume`.
 //!
-//! `drain` follows one `node`, or a `pool` for which it can also `exec` a command on each node.
+//! `drain` follows one node, or a roll in `rolling`, which can `exec` a command on each node.
 
+mod drain_flags;
 mod exec;
-mod flag_names;
-mod lines;
-mod list;
-mod node;
-mod options;
-mod pool;
-mod reconnect;
-mod resume;
+mod following;
+mod listing;
+mod resuming;
+mod rolling;
 
 use std::time::Duration;
 
 use clap::ArgGroup;
+use indicatif::ProgressBar;
+use tonic::Status;
 
 use self::{
-    flag_names::name_flags_in_error,
-    options::{Options, Thresholds},
-    reconnect::Reconnection,
+    drain_flags::{DrainFlags, ForceFlags},
+    following::{Reconnection, node_name, out_of_reach, pod, spinner, step_line, step_name},
 };
 pub use self::{
-    list::{DrainsArgs, drains},
-    resume::{ResumeArgs, resume},
+    listing::{DrainsArgs, drains},
+    resuming::{ResumeArgs, resume},
 };
-use super::{connection::Connection, output::Output};
-use crate::{api::DrainNodesRequest, model::time::parse_duration};
+use super::{
+    connection::{Connection, is_from_transport},
+    output::Output,
+};
+use crate::{
+    api::{DrainNodeRequest, DrainNodeResponse, DrainNodesRequest, switches::SwitchChanges},
+    model::time::parse_duration,
+};
 
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("selection").args(["nodes", "selector", "roll"]).required(true)))]
@@ -41,19 +45,21 @@ pub struct DrainArgs {
     #[arg(long, value_name = "ID")]
     roll: Option<String>,
     /// Stop the drain or the roll instead, and leave cordoned nodes so
-    #[arg(long, conflicts_with_all = ["Options", "Thresholds", "RollFlags"])]
+    #[arg(long, conflicts_with_all = ["DrainFlags", "SwitchChanges", "ForceFlags", "RollFlags"])]
     cancel: bool,
     /// Give up when podherd has been out of reach for this long
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "5m")]
     reconnect_timeout: Duration,
     #[command(flatten)]
-    options: Options,
+    options: DrainFlags,
+    #[command(flatten)]
+    switches: SwitchChanges,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
     roll_flags: RollFlags,
     #[command(flatten)]
-    thresholds: Thresholds,
+    thresholds: ForceFlags,
     #[command(flatten)]
     connection: Connection,
 }
@@ -80,10 +86,10 @@ struct RollFlags {
 
 pub async fn drain(args: DrainArgs) -> anyhow::Result<()> {
     let DrainArgs { nodes, selector, roll, connection, output, roll_flags, .. } = args;
-    let result = if args.cancel {
-        list::cancel(&connection, output, nodes, selector, roll).await
+    if args.cancel {
+        listing::cancel(&connection, output, nodes, selector, roll).await
     } else {
-        let mut request = options::request(&connection.cluster, args.options, args.thresholds);
+        let mut request = drain_flags::request(&connection.cluster, args.options, args.switches, args.thresholds);
         let reconnection = Reconnection::new(&connection, args.reconnect_timeout);
         let RollFlags { max_unavailable, by_label, exec, lift_other_cordons } = roll_flags;
         if let [node] = &nodes[..]
@@ -92,7 +98,7 @@ pub async fn drain(args: DrainArgs) -> anyhow::Result<()> {
             && exec.is_none()
         {
             request.node.clone_from(node);
-            node::drain(request, reconnection, output).await
+            drain_node(request, reconnection, output).await
         } else {
             let request = DrainNodesRequest {
                 nodes,
@@ -104,18 +110,49 @@ pub async fn drain(args: DrainArgs) -> anyhow::Result<()> {
                 require_resume: exec.is_some().then_some(true),
                 ..DrainNodesRequest::with_drain_options(request)
             };
-            let exec = exec.map(|command| exec::Exec { command, lift_other_cordons });
-            pool::roll(request, exec, reconnection, output).await
+            let exec = exec.map(|command| exec::NodeCommand { command, lift_other_cordons });
+            rolling::roll(request, exec, reconnection, output).await
         }
-    };
-    result.map_err(|error| error.downcast().map_or_else(|other| other, |status| name_flags_in_error(status).into()))
+    }
 }
 
-/// Also takes `node/NAME`, as `kubectl get nodes -o name` prints it.
-fn node_name(text: &str) -> Result<String, String> {
-    match text.split_once('/') {
-        None => Ok(text.into()),
-        Some(("node" | "nodes" | "no", name)) => Ok(name.into()),
-        Some(_) => Err("it is neither a node's name nor node/NAME".into()),
+async fn drain_node(
+    request: DrainNodeRequest,
+    mut reconnection: Reconnection<'_>,
+    output: Output,
+) -> anyhow::Result<()> {
+    let mut client = reconnection.connection.open().await?;
+    let mut steps = client.drain_node(request.clone()).await?.into_inner();
+    let progress = spinner(output);
+    // Follows by the drain's id, since the first request would begin a drain anew that was cancelled meanwhile.
+    let mut rejoin = DrainNodeRequest { cluster: request.cluster, node: request.node, ..DrainNodeRequest::default() };
+    loop {
+        let mut failure: Status = match steps.message().await {
+            Ok(None) => return Ok(()),
+            Ok(Some(step)) => {
+                reconnection.note_progress();
+                rejoin.drain_id.clone_from(&step.drain_id);
+                print(&step, &progress, output)?;
+                continue;
+            }
+            Err(status) => status,
+        };
+        // A dry run has no id.
+        if rejoin.drain_id.is_empty() {
+            let goes_on = is_from_transport(&failure) && !request.dry_run;
+            return Err(if goes_on { out_of_reach("the drain", failure.message()) } else { failure }.into());
+        }
+        steps = loop {
+            match reconnection.after(failure, "the drain").await?.drain_node(rejoin.clone()).await {
+                Ok(response) => break response.into_inner(),
+                Err(status) => failure = status,
+            }
+        };
     }
+}
+
+fn print(step: &DrainNodeResponse, progress: &ProgressBar, output: Output) -> anyhow::Result<()> {
+    progress.set_message(format!("pods left: {}; Ctrl-C leaves the drain running", step.remaining));
+    let text = || step_line(step.time, step_name(step.step()), &pod(&step.namespace, &step.pod_name), &step.message);
+    progress.suspend(|| output.print(step, text))
 }

@@ -7,7 +7,7 @@ use std::{
 
 use jiff::Timestamp;
 
-use super::input::{NodeView, PodOnNode, Work};
+use super::node_view::{NodeView, PodOnNode, Work};
 use crate::model::{Obstacle, Pod, Text, Uid, Version, time};
 
 /// How long a controller is given to replace a pod that has left.

@@ -1,54 +1,46 @@
 //! A drain's decisions. No I/O, and time is an argument.
 //!
-//! - `record` and `options` are the drain as its node stores it, and `input` is the node with its pods.
-//! - `planner` gives each pod an action or a `wait`, by the `rules`, `markers`, `policy`, `force` and the leader's
-//!   `attempts`.
-//! - `status` decides for the node: whether to pause, and how the drain ends.
-//! - `diff` and `preview` turn plans into the `steps` that callers see, `warnings` among them.
+//! - `record` and `options` are the drain as its node stores it, and `node_view` is the node with its pods.
+//! - `planner` gives each pod an action or a `wait_reason`, by the `pod_rules`, the `budgets` and the leader's `attempts`.
+//! - `drain_status` decides for the node: whether to pause, and how the drain ends.
+//! - `reported` turns one plan after another into the `drain_steps` that callers see.
 //! - `roll` decides for many nodes whose turn it is.
 
-pub mod alarm;
 pub mod attempts;
-pub mod budget;
-pub mod diff;
-mod endless;
-pub mod force;
-pub mod input;
-mod markers;
+pub mod budgets;
+pub mod drain_status;
+pub mod drain_steps;
+pub mod node_view;
 pub mod options;
 mod planner;
-pub mod policy;
-pub mod preview;
+pub mod pod_rules;
 pub mod readiness;
 pub mod record;
+pub mod reported;
 pub mod roll;
-pub mod rules;
-pub mod status;
-pub mod steps;
-pub mod wait;
-mod warnings;
+pub mod wait_reason;
 
 use jiff::Timestamp;
 
 pub use self::planner::plan;
 use self::{
-    input::PodOnNode,
-    record::Record,
-    rules::Skip,
-    wait::{Wait, WaitReason},
+    node_view::PodOnNode,
+    pod_rules::Skip,
+    record::DrainRecord,
+    wait_reason::{Wait, WaitReason},
 };
 
-pub struct Plan<'a> {
+pub struct DrainPlan<'a> {
     /// Lowest priority first.
-    pub decisions: Vec<Decision<'a>>,
+    pub decisions: Vec<PodDecision<'a>>,
     /// When the plan changes, even if nothing else does.
     pub plan_again: Option<Timestamp>,
 }
 
-pub struct Decision<'a> {
+pub struct PodDecision<'a> {
     pub subject: &'a PodOnNode,
     pub status: PodStatus,
-    pub action: Option<Action>,
+    pub action: Option<PodAction>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -61,14 +53,14 @@ pub enum PodStatus {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Action {
+pub enum PodAction {
     Evict,
     /// Evict, and if a budget refuses, delete.
     Force,
     StopSidecars,
 }
 
-impl Plan<'_> {
+impl DrainPlan<'_> {
     /// How many pods have yet to go.
     pub fn remaining(&self) -> usize {
         self.decisions.iter().filter(|decision| !decision.status.is_skipped()).count()
@@ -80,7 +72,7 @@ impl Plan<'_> {
     }
 
     /// Replaces a follower's own decisions with the waits that the leader has noted in the record.
-    pub fn apply_notes(&mut self, record: &Record) {
+    pub fn apply_notes(&mut self, record: &DrainRecord) {
         for decision in &mut self.decisions {
             let pod = &decision.subject.pod;
             if decision.status.is_skipped() || pod.deletion.is_some() {

@@ -1,25 +1,25 @@
 //! What a drain is allowed to do.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
-use super::policy::WorkPolicy;
-use crate::model::time::Period;
+use crate::{
+    api::switches::{SwitchChanges, Switches},
+    model::{DrainPolicy, Pod, Selector, Text, time::Period},
+};
 
 const HOUR: u64 = 3600;
 
 /// The default destroys no work.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Options {
+pub struct DrainOptions {
     pub wait_for_tasks: Option<Period>,
     pub timeout: Option<Period>,
-    pub evict_unmanaged: bool,
     pub override_budgets: Option<Thresholds>,
-    pub override_markers: bool,
-    pub honor_safe_to_evict: bool,
-    pub wait_for_volumes: bool,
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub keep_local_data: bool,
+    #[serde(flatten)]
+    pub switches: Switches,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub policies: Vec<WorkPolicy>,
 }
@@ -51,35 +51,32 @@ pub struct OptionChanges {
     pub wait_for_tasks: Option<Period>,
     /// Zero removes the timeout.
     pub timeout: Option<Period>,
-    pub evict_unmanaged: Option<bool>,
     pub override_budgets: Option<Thresholds>,
-    pub override_markers: Option<bool>,
-    pub honor_safe_to_evict: Option<bool>,
-    pub wait_for_volumes: Option<bool>,
-    pub keep_local_data: Option<bool>,
+    pub switches: SwitchChanges,
     /// Any replace all earlier ones.
     pub policies: Vec<WorkPolicy>,
 }
 
-impl Options {
+impl DrainOptions {
     pub fn updated(&self, changes: &OptionChanges) -> Self {
         Self {
             wait_for_tasks: changes.wait_for_tasks.or(self.wait_for_tasks),
             timeout: changes.timeout.or(self.timeout).filter(|timeout| !timeout.0.is_zero()),
-            evict_unmanaged: changes.evict_unmanaged.unwrap_or(self.evict_unmanaged),
             override_budgets: changes.override_budgets.or(self.override_budgets),
-            override_markers: changes.override_markers.unwrap_or(self.override_markers),
-            honor_safe_to_evict: changes.honor_safe_to_evict.unwrap_or(self.honor_safe_to_evict),
-            wait_for_volumes: changes.wait_for_volumes.unwrap_or(self.wait_for_volumes),
-            keep_local_data: changes.keep_local_data.unwrap_or(self.keep_local_data),
+            switches: self.switches.updated(changes.switches),
             policies: if changes.policies.is_empty() { self.policies.clone() } else { changes.policies.clone() },
         }
+    }
+
+    /// The oldest format of a record that can hold these. A podherd that would ignore one must leave the drain alone.
+    pub fn oldest_format(&self) -> u64 {
+        let without_switches = if self.policies.is_empty() { 1 } else { 2 };
+        self.switches.that_are_on().map(|(_, format)| format).fold(without_switches, u64::max)
     }
 
     /// Such as `wait_for_tasks=5m, evict_unmanaged`.
     pub fn describe(&self) -> String {
         let timed = |name: &str, period: Period| format!("{name}={}", String::from(period));
-        let flag = |name: &str, is_set: bool| is_set.then(|| name.to_owned());
         let thresholds = self.override_budgets.map(|it| {
             let all = [
                 timed("grace_period", it.grace_period),
@@ -90,18 +87,39 @@ impl Options {
             ];
             format!("override_budgets({})", all.join(", "))
         });
-        let set = [
-            self.wait_for_tasks.map(|period| timed("wait_for_tasks", period)),
-            self.timeout.map(|period| timed("timeout", period)),
-            flag("evict_unmanaged", self.evict_unmanaged),
-            flag("override_markers", self.override_markers),
-            flag("honor_safe_to_evict", self.honor_safe_to_evict),
-            flag("wait_for_volumes", self.wait_for_volumes),
-            flag("keep_local_data", self.keep_local_data),
-            thresholds,
-        ];
-        let policies = self.policies.iter().map(|policy| format!("the policy {policy}"));
-        let set = Vec::from_iter(set.into_iter().flatten().chain(policies));
+        let mut set = Vec::from_iter(self.wait_for_tasks.map(|period| timed("wait_for_tasks", period)));
+        set.extend(self.timeout.map(|period| timed("timeout", period)));
+        set.extend(self.switches.that_are_on().map(|(name, _)| name.to_owned()));
+        set.extend(thresholds);
+        set.extend(self.policies.iter().map(|policy| format!("the policy {policy}")));
         if set.is_empty() { "the default options".into() } else { set.join(", ") }
+    }
+}
+
+/// A request's policy for one kind of work.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct WorkPolicy {
+    pub selector: Selector,
+    /// Empty matches any pod, also one that is no task.
+    pub profile: Text,
+    pub policy: DrainPolicy,
+}
+
+impl WorkPolicy {
+    pub fn matches(&self, pod: &Pod, profile: &str) -> bool {
+        (self.profile.is_empty() || self.profile == profile) && self.selector.matches(&pod.meta.labels)
+    }
+}
+
+/// As the command line writes it, such as `spark-role=executor:evict` or `profile:kyuubi:1h`.
+impl fmt::Display for WorkPolicy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if !self.profile.is_empty() {
+            write!(f, "profile:{}:", self.profile)?;
+        }
+        if !self.selector.0.is_empty() {
+            write!(f, "{}:", self.selector)?;
+        }
+        f.write_str(&String::from(self.policy))
     }
 }

@@ -5,17 +5,17 @@ use std::{collections::HashMap, time::Duration};
 use jiff::Timestamp;
 
 use super::{
-    Action, Decision, Plan, PodStatus,
-    alarm::Alarm,
+    DrainPlan, PodAction, PodDecision, PodStatus,
     attempts::{Attempts, Basis, Rejections, Request, Tried},
-    budget, force,
-    input::{NodeView, PodOnNode},
-    policy, rules,
-    wait::{Wait, WaitReason, some_of},
+    budgets,
+    node_view::{NodeView, PodOnNode},
+    pod_rules,
+    wait_reason::{Wait, WaitReason, some_of},
 };
 use crate::{
-    drain::config::Config,
+    drain::config::DrainConfig,
     model::{Budget, Obstacle, Phase, Pod, time},
+    reconciler::Alarm,
 };
 
 /// `system-cluster-critical` and above.
@@ -28,7 +28,7 @@ const SIDECAR_PATIENCE: Duration = Duration::from_secs(5);
 const PHASE_PATIENCE: Duration = Duration::from_secs(10);
 const FIRST_BACKOFF: Duration = Duration::from_millis(50);
 
-pub fn plan<'a>(view: &'a NodeView, attempts: &Attempts, config: &Config) -> Plan<'a> {
+pub fn plan<'a>(view: &'a NodeView, attempts: &Attempts, config: &DrainConfig) -> DrainPlan<'a> {
     let mut planner = Planner { view, config, spent: HashMap::new(), forceable: None, alarm: Alarm::new(view.now) };
     let untried = Tried::default();
     let tried = |subject: &PodOnNode| attempts.of(&subject.pod).unwrap_or(&untried);
@@ -43,10 +43,10 @@ pub fn plan<'a>(view: &'a NodeView, attempts: &Attempts, config: &Config) -> Pla
     for subject in &view.pods {
         let pod = &*subject.pod;
         let is_critical = pod.priority >= CRITICAL_PRIORITY;
-        let decision = if let Some(skip) = rules::skip(pod, view.record.started, config) {
-            Decision { subject, status: PodStatus::Skipped(skip), action: None }
+        let decision = if let Some(skip) = pod_rules::skip(pod, view.record.started, config) {
+            PodDecision { subject, status: PodStatus::Skipped(skip), action: None }
         } else if let Some(deletion) = pod.deletion {
-            waiting(subject, rules::termination(pod, deletion, view, config))
+            waiting(subject, pod_rules::termination(pod, deletion, view, config))
         } else {
             planner.decide(subject, tried(subject), is_critical && has_ordinary)
         };
@@ -59,12 +59,12 @@ pub fn plan<'a>(view: &'a NodeView, attempts: &Attempts, config: &Config) -> Pla
         decisions.push(decision);
     }
     planner.force_one(&mut decisions, attempts);
-    Plan { decisions, plan_again: planner.alarm.time() }
+    DrainPlan { decisions, plan_again: planner.alarm.time() }
 }
 
 struct Planner<'a, 'c> {
     view: &'a NodeView,
-    config: &'c Config,
+    config: &'c DrainConfig,
     /// For each budget, the disruptions that its cached status may not count yet.
     spent: HashMap<&'a str, i32>,
     /// The first pod that meets every condition for a forced deletion.
@@ -72,19 +72,19 @@ struct Planner<'a, 'c> {
     alarm: Alarm,
 }
 
-fn waiting(subject: &PodOnNode, wait: Wait) -> Decision<'_> {
-    Decision { subject, status: PodStatus::Waiting(wait), action: None }
+fn waiting(subject: &PodOnNode, wait: Wait) -> PodDecision<'_> {
+    PodDecision { subject, status: PodStatus::Waiting(wait), action: None }
 }
 
 impl<'a> Planner<'a, '_> {
-    fn decide(&mut self, subject: &'a PodOnNode, tried: &Tried, awaits_ordinary: bool) -> Decision<'a> {
+    fn decide(&mut self, subject: &'a PodOnNode, tried: &Tried, awaits_ordinary: bool) -> PodDecision<'a> {
         if tried.request == Request::Accepted {
-            return Decision { subject, status: PodStatus::Evicting, action: None };
+            return PodDecision { subject, status: PodStatus::Evicting, action: None };
         }
         if let Some(decision) = self.let_work_end(subject, tried) {
             return decision;
         }
-        if let Some(wait) = rules::protection(subject, &self.view.record.options, self.view.now) {
+        if let Some(wait) = pod_rules::protection(subject, &self.view.record.options, self.view.now) {
             return waiting(subject, wait);
         }
         if tried.generation >= MAX_GENERATIONS {
@@ -97,11 +97,11 @@ impl<'a> Planner<'a, '_> {
     }
 
     /// The decision for a pod that is given time to end by itself. `None` once that time is over.
-    fn let_work_end(&mut self, subject: &'a PodOnNode, tried: &Tried) -> Option<Decision<'a>> {
+    fn let_work_end(&mut self, subject: &'a PodOnNode, tried: &Tried) -> Option<PodDecision<'a>> {
         if subject.work.has_sidecars_to_stop() {
             return self.stop_sidecars(subject, tried);
         }
-        if let Some(wait) = rules::task_wait(subject, self.view) {
+        if let Some(wait) = pod_rules::task_wait(subject, self.view) {
             return Some(waiting(subject, wait));
         }
         if !subject.pod.is_controlled_by("Job") {
@@ -111,11 +111,11 @@ impl<'a> Planner<'a, '_> {
     }
 
     /// Stops the sidecars. Evicting would do as well, but a Job would count the pod as failed and run it again.
-    fn stop_sidecars(&mut self, subject: &'a PodOnNode, tried: &Tried) -> Option<Decision<'a>> {
-        let task_wait = rules::task_wait(subject, self.view);
+    fn stop_sidecars(&mut self, subject: &'a PodOnNode, tried: &Tried) -> Option<PodDecision<'a>> {
+        let task_wait = pod_rules::task_wait(subject, self.view);
         let Some(stop) = &tried.sidecars else {
-            let wait = task_wait.or_else(|| rules::work_left(subject))?;
-            return Some(Decision { action: Some(Action::StopSidecars), ..waiting(subject, wait) });
+            let wait = task_wait.or_else(|| pod_rules::work_left(subject))?;
+            return Some(PodDecision { action: Some(PodAction::StopSidecars), ..waiting(subject, wait) });
         };
         let Some((failed, problem)) = &stop.failure else {
             return match task_wait {
@@ -125,27 +125,27 @@ impl<'a> Planner<'a, '_> {
         };
         let message = format!("{}, but its sidecars could not be stopped: {problem}", subject.work.describe_end());
         let wait = Wait::new(WaitReason::SidecarNotStopped, message).leader_only();
-        let mut decision = waiting(subject, policy::bounded(wait, subject, self.view)?);
+        let mut decision = waiting(subject, pod_rules::bounded(wait, subject, self.view)?);
         if !stop.is_running && !stop.is_futile {
             let retry_at = time::after(*failed, self.config.retry_interval.0);
             self.alarm.add(retry_at);
             if retry_at <= self.view.now {
-                decision.action = Some(Action::StopSidecars);
+                decision.action = Some(PodAction::StopSidecars);
             }
         }
         Some(decision)
     }
 
     /// Waits for the pod's work until `end`, though `wait_for_tasks` has run out.
-    fn wait_briefly(&mut self, subject: &'a PodOnNode, end: Timestamp) -> Option<Decision<'a>> {
+    fn wait_briefly(&mut self, subject: &'a PodOnNode, end: Timestamp) -> Option<PodDecision<'a>> {
         if end <= self.view.now {
             return None;
         }
         self.alarm.add(end);
-        Some(waiting(subject, rules::work_left(subject)?))
+        Some(waiting(subject, pod_rules::work_left(subject)?))
     }
 
-    fn evict(&mut self, subject: &'a PodOnNode, tried: &Tried) -> Decision<'a> {
+    fn evict(&mut self, subject: &'a PodOnNode, tried: &Tried) -> PodDecision<'a> {
         let is_idle = tried.request == Request::None;
         let mut is_retry_due = false;
         if is_idle && let Some(since) = tried.since {
@@ -164,12 +164,12 @@ impl<'a> Planner<'a, '_> {
         };
         let is_way_clear = is_idle && rejections.is_none() && !is_blocked;
         if !is_retry_due && !is_way_clear {
-            return Decision { subject, status, action: None };
+            return PodDecision { subject, status, action: None };
         }
         if !is_blocked {
             self.spend(subject);
         }
-        Decision { subject, status, action: Some(Action::Evict) }
+        PodDecision { subject, status, action: Some(PodAction::Evict) }
     }
 
     /// What the Eviction API would say, by the cache.
@@ -198,32 +198,34 @@ impl<'a> Planner<'a, '_> {
 
     /// Words the wait for a pod that a budget blocks, and notes the pod if it may be forced.
     fn wait_for_budget(&mut self, subject: &'a PodOnNode) -> Wait {
-        let what = budget::explain(subject, self.view);
+        let what = budgets::explain_budget(subject, self.view);
         let reason = if subject.budgets.len() > 1 { WaitReason::SeveralBudgets } else { WaitReason::DisruptionBudget };
         let thresholds = match (self.view.record.options.override_budgets, self.view.force_is_off) {
-            (Some(_), Some(off)) => return Wait::new(reason, format!("{what}; override_budgets is ignored: {off}")),
+            (Some(_), Some(off)) => {
+                return Wait::new(reason, format!("{what}; the option override_budgets is ignored: {off}"));
+            }
             (None, Some(_)) => return Wait::new(reason, what),
             // Never forces a pod whose budgets the cache lacks, since its siblings are unknown.
             (Some(thresholds), None) if !subject.budgets.is_empty() => thresholds,
             _ => {
                 return Wait::new(
                     reason,
-                    format!("{what}; as a last resort, override_budgets would delete it in stages"),
+                    format!("{what}; as a last resort, the option override_budgets would delete it in stages"),
                 );
             }
         };
-        let unmet = force::unmet_conditions(subject, &thresholds, self.view);
+        let unmet = budgets::unmet_conditions(subject, &thresholds, self.view);
         if unmet.is_empty() {
             self.forceable.get_or_insert(&subject.pod.meta.uid);
-            return Wait::new(reason, format!("{what}; override_budgets deletes such pods one at a time"));
+            return Wait::new(reason, format!("{what}; the option override_budgets deletes such pods one at a time"));
         }
         self.alarm.add(unmet.iter().map(|condition| condition.until).min());
         let until = unmet.iter().map(|condition| condition.until).max();
-        Wait::new(reason, format!("{what}; override_budgets waits for {}", some_of(&unmet))).until(until)
+        Wait::new(reason, format!("{what}; the option override_budgets waits for {}", some_of(&unmet))).until(until)
     }
 
     /// Forces one pod at most, and only once the budgets' pods are at rest, since a replacement is a young sibling.
-    fn force_one(&mut self, decisions: &mut [Decision<'a>], attempts: &Attempts) {
+    fn force_one(&mut self, decisions: &mut [PodDecision<'a>], attempts: &Attempts) {
         let Some(uid) = self.forceable else { return };
         let is_any_leaving = decisions.iter().any(|it| it.status.is_leaving() && !it.subject.budgets.is_empty());
         if is_any_leaving || attempts.is_forcing() || !self.spent.is_empty() {
@@ -232,7 +234,7 @@ impl<'a> Planner<'a, '_> {
         if self.view.now < attempts.siblings_by {
             self.alarm.add(attempts.siblings_by);
         } else if let Some(decision) = decisions.iter_mut().find(|it| &*it.subject.pod.meta.uid == uid) {
-            decision.action = Some(Action::Force);
+            decision.action = Some(PodAction::Force);
         }
     }
 }

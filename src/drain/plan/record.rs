@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{options::Options, wait::Wait};
+use super::{options::DrainOptions, wait_reason::Wait};
 use crate::{
     drain::config::Label,
     model::{Node, Text, Uid, check_dns_label, check_label_key, time},
@@ -15,15 +15,15 @@ use crate::{
 const RECORD: &str = "podherd.dev/drain";
 const STARTED: &str = "podherd.dev/drain-started";
 const LAST_FORCED: &str = "podherd.dev/drain-last-forced";
-/// The newest format. It adds `keep_local_data` and `policies`.
+/// The newest format that this podherd reads.
 const VERSION: u64 = 2;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Record {
+pub struct DrainRecord {
     /// Tells this drain from the node's earlier and later ones.
     pub id: Text,
-    pub state: State,
-    pub options: Options,
+    pub state: RecordState,
+    pub options: DrainOptions,
     /// The cordon is podherd's, and so podherd's to lift.
     pub cordoned: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -45,7 +45,7 @@ pub struct Record {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum State {
+pub enum RecordState {
     #[default]
     Draining,
     Drained,
@@ -67,7 +67,7 @@ pub enum Unreadable {
     Damaged(String),
 }
 
-impl Record {
+impl DrainRecord {
     /// A new drain of `node`, which keeps what `earlier` has yet to undo.
     pub fn begin(node: &Node, earlier: Option<Self>, label: Option<&Label>, now: Timestamp) -> Self {
         let earlier = earlier.unwrap_or_default();
@@ -133,13 +133,13 @@ impl Record {
 
     /// Whether a call joins this drain, as opposed to beginning another.
     pub fn is_open(&self, now: Timestamp) -> bool {
-        self.state == State::Draining && self.deadline().is_none_or(|deadline| now < deadline)
+        self.state == RecordState::Draining && self.deadline().is_none_or(|deadline| now < deadline)
     }
 
     /// The patch that stores this record and cordons the node. It applies to this version of `node` only.
     pub fn patch(&self, node: &Node, label: Option<&Label>) -> Value {
         let mut json = json!(self);
-        json["version"] = self.version().into();
+        json["version"] = self.options.oldest_format().into();
         let mut patch = patch_of(node, json!({RECORD: json.to_string(), STARTED: self.started}));
         patch["metadata"]["annotations"][LAST_FORCED] = json!(self.last_forced);
         patch["spec"]["unschedulable"] = true.into();
@@ -147,11 +147,6 @@ impl Record {
             patch["metadata"]["labels"][&*label.key] = json!(label.value);
         }
         patch
-    }
-
-    /// The oldest format that can hold this record. A podherd that would ignore an option must leave the drain alone.
-    fn version(&self) -> u64 {
-        if self.options.keep_local_data || !self.options.policies.is_empty() { VERSION } else { 1 }
     }
 
     /// The patch that takes every trace of a drain off this version of `node`, but for the cordon.
@@ -171,4 +166,18 @@ impl Record {
 /// A patch that applies to this version of `node` only.
 pub(super) fn patch_of(node: &Node, annotations: Value) -> Value {
     json!({"metadata": {"uid": node.meta.uid, "resourceVersion": node.meta.version.0, "annotations": annotations}})
+}
+
+/// Names one drain.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct DrainKey {
+    pub node: Text,
+    pub node_uid: Uid,
+    pub id: Text,
+}
+
+impl DrainKey {
+    pub fn of(node: &Node, record: &DrainRecord) -> Self {
+        Self { node: node.meta.name.clone(), node_uid: node.meta.uid.clone(), id: record.id.clone() }
+    }
 }

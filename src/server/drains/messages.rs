@@ -3,8 +3,8 @@
 use crate::{
     api::{self, *},
     drain::{
-        self, DrainStatus, NodeState, Options, Outcome, Phase, ResumeEvent, ResumeProgress, RollStatus, RollStep, Skip,
-        Step, StepKind,
+        self, DrainOptions, DrainPhase, DrainStatus, NodeState, ResumeEvent, ResumeProgress, RollOutcome, RollStatus,
+        RollStep, Skip, Step, StepKind,
     },
     model::{DrainPolicy, time::Period},
 };
@@ -19,7 +19,7 @@ fn step_and_reason(kind: &StepKind) -> (DrainStep, &str) {
         StepKind::Attached => (DrainStep::Cordoned, "Attached"),
         StepKind::OptionsChanged => (DrainStep::OptionsChanged, "OptionsChanged"),
         StepKind::Skipped(skip) => (DrainStep::Skipped, skip_reason(*skip)),
-        StepKind::Waiting { reason, .. } => (DrainStep::Waiting, reason.as_str()),
+        StepKind::Waiting { reason, .. } => (DrainStep::Waiting, reason.as_ref()),
         StepKind::Evicted => (DrainStep::Evicted, "Evicted"),
         StepKind::Forced => (DrainStep::Forced, "OverrideBudgets"),
         StepKind::Gone => (DrainStep::Gone, "Gone"),
@@ -100,9 +100,9 @@ fn hold_message(wait: Step, node: &str) -> DrainHold {
 pub fn roll_message(cluster: &str, status: RollStatus) -> Roll {
     let state = match status.outcome {
         None => RollState::Rolling,
-        Some(Outcome::Done) => RollState::Done,
-        Some(Outcome::TimedOut) => RollState::TimedOut,
-        Some(Outcome::Cancelled) => RollState::Cancelled,
+        Some(RollOutcome::Done) => RollState::Done,
+        Some(RollOutcome::TimedOut) => RollState::TimedOut,
+        Some(RollOutcome::Cancelled) => RollState::Cancelled,
     };
     let settings = status.settings;
     let request = DrainNodesRequest {
@@ -124,7 +124,7 @@ pub fn roll_message(cluster: &str, status: RollStatus) -> Roll {
     }
 }
 
-fn roll_node_message(node: drain::RollNode) -> api::RollNode {
+fn roll_node_message(node: drain::MemberStatus) -> api::RollNode {
     let state = match node.state {
         NodeState::Waiting => RollNodeState::Waiting,
         NodeState::Draining => RollNodeState::Draining,
@@ -137,11 +137,11 @@ fn roll_node_message(node: drain::RollNode) -> api::RollNode {
 
 pub fn status_message(cluster: &str, status: DrainStatus) -> Drain {
     let state = match status.phase {
-        Phase::Queued => DrainState::Queued,
-        Phase::Draining => DrainState::Draining,
-        Phase::Drained => DrainState::Drained,
-        Phase::TimedOut => DrainState::TimedOut,
-        Phase::Cancelled => DrainState::Cancelled,
+        DrainPhase::Queued => DrainState::Queued,
+        DrainPhase::Draining => DrainState::Draining,
+        DrainPhase::Drained => DrainState::Drained,
+        DrainPhase::TimedOut => DrainState::TimedOut,
+        DrainPhase::Cancelled => DrainState::Cancelled,
     };
     Drain {
         node: status.node.to_string(),
@@ -155,15 +155,13 @@ pub fn status_message(cluster: &str, status: DrainStatus) -> Drain {
 }
 
 /// The request that would begin a drain with these options.
-fn request_message(cluster: &str, node: &str, options: Options) -> DrainNodeRequest {
+fn request_message(cluster: &str, node: &str, options: DrainOptions) -> DrainNodeRequest {
     let duration = |period: Period| Some(api::duration(period.0));
     DrainNodeRequest {
         cluster: cluster.into(),
         node: node.into(),
-        dry_run: false,
         wait_for_tasks: options.wait_for_tasks.and_then(duration),
         timeout: options.timeout.and_then(duration),
-        evict_unmanaged: options.evict_unmanaged.then_some(true),
         override_budgets: options.override_budgets.map(|it| OverrideBudgets {
             grace_period: duration(it.grace_period),
             interval: duration(it.interval),
@@ -171,12 +169,8 @@ fn request_message(cluster: &str, node: &str, options: Options) -> DrainNodeRequ
             min_ready_sibling_age: duration(it.min_ready_sibling_age),
             min_unready_sibling_age: duration(it.min_unready_sibling_age),
         }),
-        override_markers: options.override_markers.then_some(true),
-        honor_safe_to_evict: options.honor_safe_to_evict.then_some(true),
-        wait_for_volumes: options.wait_for_volumes.then_some(true),
-        keep_local_data: options.keep_local_data.then_some(true),
         policies: options.policies.into_iter().map(policy_message).collect(),
-        drain_id: String::new(),
+        ..options.switches.as_changes().into_request()
     }
 }
 

@@ -13,7 +13,7 @@ use self::{
 };
 use crate::{
     api::*,
-    drain::{DrainError, Drains, Following, Forcing},
+    drain::{DrainError, Drains, Following, Forcing, resume_nodes, roll},
     error::{Error, Result, Steps},
 };
 
@@ -45,14 +45,17 @@ pub async fn roll(
     let (pool, is_dry_run) = (pool(&request)?, request.dry_run);
     let changes = setting_changes(request, drains.view())?;
     if is_dry_run {
-        return Ok(drains.preview_roll(&pool, &changes).await?.map(|step| Ok(roll_step_message(step, ""))).boxed());
+        return Ok(roll::preview_roll(drains, &pool, &changes)
+            .await?
+            .map(|step| Ok(roll_step_message(step, "")))
+            .boxed());
     }
-    let Following { id, steps } = drains.start_roll(&pool, &changes, forcing).await?;
+    let Following { id, steps } = roll::start_roll(drains, &pool, &changes, forcing).await?;
     Ok(steps.map_ok(move |step| roll_step_message(step, &id)).map_err(Error::from).boxed())
 }
 
 pub async fn list(drains: &Drains) -> Result<ListDrainsResponse> {
-    let (statuses, rolls) = tokio::try_join!(drains.statuses(), drains.roll_statuses())?;
+    let (statuses, rolls) = tokio::try_join!(drains.statuses(), roll::roll_statuses(drains))?;
     Ok(ListDrainsResponse {
         drains: statuses.into_iter().map(|status| status_message(drains.cluster(), status)).collect(),
         rolls: rolls.into_iter().map(|status| roll_message(drains.cluster(), status)).collect(),
@@ -66,15 +69,15 @@ pub async fn cancel(drains: &Drains, request: CancelDrainRequest) -> Result<Canc
         if !request.node.is_empty() {
             return Err(Error::invalid("node", "give a node or roll_id, not both"));
         }
-        let roll = drains.cancel_roll(&request.roll_id).await?;
+        let roll = roll::cancel_roll(drains, &request.roll_id).await?;
         return Ok(CancelDrainResponse { drain: None, roll: Some(roll_message(cluster, roll)) });
     }
     check_node("node", &request.node)?;
-    let Some(id) = drains.roll_of(&request.node).await? else {
+    let Some(id) = roll::roll_of(drains, &request.node).await? else {
         let drain = drains.cancel_drain(&request.node).await?;
         return Ok(CancelDrainResponse { drain: Some(status_message(cluster, drain)), roll: None });
     };
-    let roll = drains.cancel_roll(&id).await?;
+    let roll = roll::cancel_roll(drains, &id).await?;
     // The node may have a drain that is not the roll's, or none.
     let drain = match drains.cancel_drain(&request.node).await {
         Err(DrainError::NoDrain(_)) => None,
@@ -84,6 +87,6 @@ pub async fn cancel(drains: &Drains, request: CancelDrainRequest) -> Result<Canc
 }
 
 pub async fn resume(drains: &Arc<Drains>, request: ResumeNodesRequest) -> Result<Steps<ResumeNodesResponse>> {
-    let steps = drains.resume_nodes(checked_resume(request)?).await?;
+    let steps = resume_nodes(drains, checked_resume(request)?).await?;
     Ok(steps.map_ok(resume_message).map_err(Error::from).boxed())
 }

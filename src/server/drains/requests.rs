@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    api::{self, *},
-    drain::{self, OptionChanges, Pool, Resume, SettingChanges, Thresholds},
+    api::{self, switches::SwitchChanges, *},
+    drain::{self, NodesToResume, OptionChanges, Pool, SettingChanges, Thresholds},
     error::{Error, Result},
     model::{DrainPolicy, Feature, Selector, check_dns_label, check_dns_subdomain, check_label_key, time::Period},
     runner::View,
@@ -44,12 +44,8 @@ pub fn option_changes(request: &DrainNodeRequest, view: &View) -> Result<OptionC
     Ok(OptionChanges {
         wait_for_tasks: period("wait_for_tasks", request.wait_for_tasks)?,
         timeout: period("timeout", request.timeout)?,
-        evict_unmanaged: request.evict_unmanaged,
         override_budgets: request.override_budgets.map(thresholds).transpose()?,
-        override_markers: request.override_markers,
-        honor_safe_to_evict: request.honor_safe_to_evict,
-        wait_for_volumes: request.wait_for_volumes,
-        keep_local_data: request.keep_local_data,
+        switches: SwitchChanges::of(request),
         policies: request.policies.iter().map(|given| policy(given, view)).collect::<Result<_>>()?,
     })
 }
@@ -74,7 +70,7 @@ pub fn pool(request: &DrainNodesRequest) -> Result<Pool> {
         (true, false, false) => Ok(Pool::Nodes(request.nodes.iter().cloned().collect())),
         (false, true, false) => Ok(Pool::Selector(selector)),
         (false, false, true) => check_id("roll_id", &request.roll_id).map(|()| Pool::Roll(request.roll_id.clone())),
-        _ => Err(Error::invalid("nodes", "give exactly one of the nodes' names, label_selector and roll_id")),
+        _ => Err(Error::invalid("nodes", "give exactly one of the nodes' names, a label selector and a roll's id")),
     }
 }
 
@@ -109,11 +105,11 @@ fn thresholds(given: OverrideBudgets) -> Result<Thresholds> {
     })
 }
 
-pub fn checked_resume(request: ResumeNodesRequest) -> Result<Resume> {
+pub fn checked_resume(request: ResumeNodesRequest) -> Result<NodesToResume> {
     let parsed: Selector = request.label_selector.parse().map_err(|it| Error::invalid("label_selector", it))?;
     let selector = if parsed.0.is_empty() { None } else { Some((parsed, request.label_selector)) };
     if selector.is_none() && request.nodes.is_empty() {
-        return Err(Error::invalid("nodes", "name the nodes, or give a label_selector"));
+        return Err(Error::invalid("nodes", "name the nodes, or give a label selector"));
     }
     for name in &request.nodes {
         check_node("nodes", name)?;
@@ -123,7 +119,7 @@ pub fn checked_resume(request: ResumeNodesRequest) -> Result<Resume> {
         Ok(min_nodes) if selector.is_some() || min_nodes <= nodes.len() => min_nodes,
         _ => return Err(Error::invalid("min_nodes", "it must be between zero and the number of nodes selected")),
     };
-    Ok(Resume {
+    Ok(NodesToResume {
         nodes,
         selector,
         min_nodes,

@@ -23,16 +23,16 @@ pub struct Endpoint {
     #[serde(default)]
     path: Path,
     #[serde(default)]
-    port_from: Vec<Source>,
+    port_from: Vec<SettingPlace>,
     #[serde(default)]
-    path_from: Vec<Source>,
+    path_from: Vec<SettingPlace>,
     /// How to switch the endpoint on.
     pub hint: Option<String>,
 }
 
 /// One pod's endpoint.
 #[derive(Clone)]
-pub struct Address {
+pub struct QuitAddress {
     pub port: NonZeroU16,
     pub path: PathAndQuery,
     /// Such as "port 15020".
@@ -52,8 +52,8 @@ impl Endpoint {
         manifest: &Manifest,
         container: &str,
         annotated: Option<NonZeroU16>,
-    ) -> Result<Address, String> {
-        let first = |sources: &[Source]| {
+    ) -> Result<QuitAddress, String> {
+        let first = |sources: &[SettingPlace]| {
             let launch = manifest.launch(container)?;
             sources.iter().find_map(|source| Some((source.to_string(), source.read(manifest, launch)?)))
         };
@@ -75,7 +75,7 @@ impl Endpoint {
                 (path, format!("the path in {source}"))
             }
         };
-        Ok(Address { port, path, port_label, path_label })
+        Ok(QuitAddress { port, path, port_label, path_label })
     }
 }
 
@@ -109,57 +109,57 @@ impl TryFrom<String> for Path {
 /// A place in a pod, written `kind:name`, or `kind:name#field` where the value is a YAML or JSON map.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
-struct Source {
-    kind: Kind,
+struct SettingPlace {
+    kind: PlaceKind,
     name: String,
     field: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Kind {
+enum PlaceKind {
     Flag,
     Env,
     Port,
     Annotation,
 }
 
-impl TryFrom<String> for Source {
+impl TryFrom<String> for SettingPlace {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
         let (place, field) = text.split_once('#').map_or((&*text, None), |(place, field)| (place, Some(field.into())));
         let (kind, name) = match place.split_once(':').filter(|(_, name)| !name.is_empty()) {
-            Some(("flag", name)) => (Kind::Flag, name.trim_start_matches('-')),
-            Some(("env", name)) => (Kind::Env, name),
-            Some(("port", name)) => (Kind::Port, name),
-            Some(("annotation", name)) => (Kind::Annotation, name),
+            Some(("flag", name)) => (PlaceKind::Flag, name.trim_start_matches('-')),
+            Some(("env", name)) => (PlaceKind::Env, name),
+            Some(("port", name)) => (PlaceKind::Port, name),
+            Some(("annotation", name)) => (PlaceKind::Annotation, name),
             _ => return Err(format!("{text:?} must be flag:NAME, env:NAME, port:NAME or annotation:NAME")),
         };
         Ok(Self { kind, name: name.into(), field })
     }
 }
 
-impl fmt::Display for Source {
+impl fmt::Display for SettingPlace {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let kind = match self.kind {
-            Kind::Flag => "flag --",
-            Kind::Env => "variable ",
-            Kind::Port => "container port ",
-            Kind::Annotation => "annotation ",
+            PlaceKind::Flag => "flag --",
+            PlaceKind::Env => "variable ",
+            PlaceKind::Port => "container port ",
+            PlaceKind::Annotation => "annotation ",
         };
         write!(f, "the {kind}{}", self.name)
     }
 }
 
-impl Source {
+impl SettingPlace {
     /// `None` where the pod does not set it, and empty where it does but podherd can't see the value.
     fn read(&self, manifest: &Manifest, launch: &Launch) -> Option<String> {
         let name = self.name.as_str();
         let text = match self.kind {
-            Kind::Flag => flag(launch, name)?.into(),
-            Kind::Env => variable(launch, name)?.into(),
-            Kind::Port => launch.ports.iter().find(|port| port.name == name)?.container_port.to_string(),
-            Kind::Annotation => manifest.annotation(name)?.into(),
+            PlaceKind::Flag => flag(launch, name)?.into(),
+            PlaceKind::Env => variable(launch, name)?.into(),
+            PlaceKind::Port => launch.ports.iter().find(|port| port.name == name)?.container_port.to_string(),
+            PlaceKind::Annotation => manifest.annotation(name)?.into(),
         };
         let Some(field) = &self.field else { return Some(text) };
         Some(match parse_yaml::<Value>(&text).ok()?.first()?.get(field)? {

@@ -2,20 +2,20 @@
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{message}")]
-pub struct Failure {
-    pub reason: Reason,
+pub struct ShutdownFailure {
+    pub reason: ShutdownReason,
     pub message: String,
 }
 
-impl Failure {
-    pub fn new(reason: Reason, message: impl Into<String>) -> Self {
+impl ShutdownFailure {
+    pub fn new(reason: ShutdownReason, message: impl Into<String>) -> Self {
         Self { reason, message: message.into() }
     }
 }
 
 /// docs/sidecars.md explains each of these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reason {
+pub enum ShutdownReason {
     ApiServerForbade,
     CacheStale,
     CallerForbidden,
@@ -34,7 +34,7 @@ pub enum Reason {
     WorkNotDone,
 }
 
-impl Reason {
+impl ShutdownReason {
     /// The `ErrorInfo.reason`, which is part of the contract.
     pub const fn as_str(self) -> &'static str {
         match self {

@@ -2,21 +2,22 @@
 
 use std::fmt;
 
+use semver::{Prerelease, Version};
+
 use super::{
-    Failure, Reason,
-    endpoint::{Address, Endpoint, QUIT_PORTS, annotated_port},
-    istio,
+    endpoint::{Endpoint, QUIT_PORTS, QuitAddress, annotated_port},
+    failure::{ShutdownFailure, ShutdownReason},
 };
 use crate::{
-    model::{Container, Manifest, Pod},
-    sidecar::catalog::{Entry, PORT_PLACEHOLDER},
+    model::{Container, Manifest, Pod, split_image},
+    sidecar::catalog::{CatalogEntry, PORT_PLACEHOLDER},
 };
 
 /// One way to tell a sidecar to quit. Its `Display` shows nothing that was read from the manifest.
 #[derive(Clone)]
 pub enum Method {
     Post {
-        address: Address,
+        address: QuitAddress,
         /// What to check if the endpoint turns out to be off.
         hints: Vec<String>,
     },
@@ -57,10 +58,11 @@ pub fn find(
     pod: &Pod,
     manifest: &Manifest,
     container: &Container,
-    entry: Option<&Entry>,
-) -> Result<Vec<Method>, Failure> {
+    entry: Option<&CatalogEntry>,
+) -> Result<Vec<Method>, ShutdownFailure> {
     let name = &container.name;
-    let impossible = |why: String| Failure::new(Reason::NoWayToStop, format!("{name} can't be stopped: {why}"));
+    let impossible =
+        |why: String| ShutdownFailure::new(ShutdownReason::NoWayToStop, format!("{name} can't be stopped: {why}"));
     let annotated = annotated_port(pod, name).map_err(impossible)?;
     if let Some(entry) = entry {
         if is_unconfigured(pod, container, entry) {
@@ -103,14 +105,14 @@ pub fn find(
 }
 
 /// Fails for an Istio proxy from before it had a quit endpoint.
-fn require_quit_endpoint(container: &Container, entry: &Entry) -> Result<(), Failure> {
+fn require_quit_endpoint(container: &Container, entry: &CatalogEntry) -> Result<(), ShutdownFailure> {
     if entry.name == "istio"
-        && let Some(found) = istio::too_old(&container.image)
+        && let Some(found) = too_old_istio(&container.image)
     {
         let name = &container.name;
-        let first = istio::FIRST_WITH_ENDPOINT;
+        let first = FIRST_ISTIO_WITH_ENDPOINT;
         let message = format!("{name} is Istio {found}, which has no quit endpoint; upgrade to {first} or later");
-        return Err(Failure::new(Reason::SidecarTooOld, message));
+        return Err(ShutdownFailure::new(ShutdownReason::SidecarTooOld, message));
     }
     Ok(())
 }
@@ -121,17 +123,17 @@ pub fn is_annotated(pod: &Pod, container: &Container) -> bool {
 }
 
 /// Whether the catalog knows the container as a sidecar, but nothing says how to stop it.
-pub fn is_unconfigured(pod: &Pod, container: &Container, entry: &Entry) -> bool {
+pub fn is_unconfigured(pod: &Pod, container: &Container, entry: &CatalogEntry) -> bool {
     entry.http.is_none() && entry.command().is_empty() && entry.signal.is_none() && !is_annotated(pod, container)
 }
 
-pub fn unknown(container: &Container) -> Failure {
+pub fn unknown(container: &Container) -> ShutdownFailure {
     let name = &container.name;
     let message = format!(
         "{name} has not ended and is not a sidecar that podherd knows; if it is one, add it to sidecars.catalog in \
          the config file, or annotate the pod with {QUIT_PORTS}: {name}=PORT if it exits on POST /quitquitquit"
     );
-    Failure::new(Reason::SidecarUnknown, message)
+    ShutdownFailure::new(ShutdownReason::SidecarUnknown, message)
 }
 
 const HOST_NETWORK: &str =
@@ -139,7 +141,7 @@ const HOST_NETWORK: &str =
 const SANDBOXED: &str =
     "the pod has a runtimeClassName, and under gVisor or Kata only an `exec` or `signal` can reach it";
 
-fn post(pod: &Pod, manifest: &Manifest, address: Address, hint: Option<String>) -> Result<Method, String> {
+fn post(pod: &Pod, manifest: &Manifest, address: QuitAddress, hint: Option<String>) -> Result<Method, String> {
     if pod.host_network {
         return Err(HOST_NETWORK.into());
     }
@@ -154,7 +156,7 @@ fn exec(
     pod: &Pod,
     manifest: &Manifest,
     template: &[String],
-    address: Option<Result<Address, String>>,
+    address: Option<Result<QuitAddress, String>>,
 ) -> Result<Method, String> {
     let mentions = |text: &str| template.iter().any(|word| word.contains(text));
     if pod.host_network && [PORT_PLACEHOLDER, "localhost", "127.0.0.1", "::1"].into_iter().any(mentions) {
@@ -178,4 +180,58 @@ fn signal(manifest: &Manifest, name: &str) -> Result<Method, String> {
     // Uses the shell's own `kill`, since many images have a shell and no kill program.
     let command = vec!["sh".into(), "-c".into(), format!("kill -s {name} 1")];
     Ok(Method::Exec { command, label: format!("SIG{name} to PID 1 through `sh`") })
+}
+
+const FIRST_ISTIO_WITH_ENDPOINT: &str = "1.3.0-rc.0";
+
+/// The image's Istio version, if it shows one that is too old.
+fn too_old_istio(image: &str) -> Option<Version> {
+    istio_version(image).filter(|found| Version::parse(FIRST_ISTIO_WITH_ENDPOINT).is_ok_and(|first| *found < first))
+}
+
+fn istio_version(image: &str) -> Option<Version> {
+    let (repository, tag) = split_image(image);
+    // Rebuilds under other names, such as Maistra's proxyv2-ubi8, count their own versions.
+    if !matches!(repository.rsplit('/').next()?, "proxyv2" | "proxy_debug") && !repository.ends_with("istio/proxy") {
+        return None;
+    }
+    let mut parts = tag?.trim_start_matches('v').split('-');
+    let numbers = parts.next()?;
+    let mut version = Version::parse(numbers).or_else(|_| Version::parse(&format!("{numbers}.0"))).ok()?;
+    // Other suffixes, such as `distroless` and `asm.3`, name a build of the release.
+    let is_early = |suffix: &&str| ["alpha", "beta", "rc", "snapshot"].iter().any(|stage| suffix.starts_with(stage));
+    if let Some(stage) = parts.next().filter(is_early) {
+        version.pre = Prerelease::new(stage).ok()?;
+    }
+    Some(version)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn versions_before_the_first_release_candidate_are_named() {
+        for (image, found) in [
+            ("docker.io/istio/proxyv2:1.2.10", "1.2.10"),
+            ("host:5000/proxyv2:1.2@sha256:ab", "1.2.0"),
+            ("istio/proxyv2:1.3.0-beta.1", "1.3.0-beta.1"),
+            ("istio/proxyv2:1.2.5-distroless", "1.2.5"),
+            ("istio/proxy:v0.8.0", "0.8.0"),
+        ] {
+            assert_eq!(too_old_istio(image).map(|version| version.to_string()).as_deref(), Some(found), "{image}");
+        }
+    }
+
+    #[test]
+    fn newer_and_unknown_versions_proceed() {
+        let tags = ["1.3.0-rc.0", "1.3.0-rc.1-distroless", "1.3.0-distroless", "1.3.0-asm.3", "1.3", "1.20", "1.10.0"];
+        let unknown = ["latest", "1", "1.2.x", "", "99999999999999999999.0", "1.3.0-rc.00"];
+        for tag in tags.into_iter().chain(unknown) {
+            assert_eq!(too_old_istio(&format!("gcr.io/istio-release/proxyv2:{tag}")), None, "{tag}");
+        }
+        for image in ["host:1/proxyv2", "proxyv2@sha256:ab", "busybox:1.2", "maistra/proxyv2-ubi8:1.1.0"] {
+            assert_eq!(too_old_istio(image), None, "{image}");
+        }
+    }
 }

@@ -1,22 +1,19 @@
 //! Decides whether a pod's sidecars may be stopped now, and how. No I/O, and time is an argument.
 //!
-//! `methods` finds how one sidecar can be told to quit, `attempts` picks what to try next, `container`
-//! reads what became of it, and `steps` words all that for callers.
+//! `methods` finds how one sidecar can be told to quit, `quitting` picks what to try next and reads what became of it,
+//! and `shutdown_steps` words all that for callers.
 
-pub mod attempts;
-pub mod container;
 pub mod endpoint;
-mod failure;
-mod istio;
+pub mod failure;
 pub mod methods;
-mod outlook;
-pub mod steps;
+pub mod quitting;
+pub mod shutdown_steps;
 
 use std::time::Duration;
 
-pub use self::failure::{Failure, Reason};
+pub use self::failure::{ShutdownFailure, ShutdownReason};
 use self::methods::Method;
-use super::Catalog;
+use super::catalog::Catalog;
 use crate::{
     api::ContainerRole,
     model::{Container, ContainerKind, Exit, Manifest, Pod, State, Text},
@@ -24,10 +21,10 @@ use crate::{
 };
 
 /// Each sidecar's name and what to do with it, in the order of stopping.
-pub type Plan = Vec<(Text, Decision)>;
+pub type ShutdownPlan = Vec<(Text, SidecarDecision)>;
 
-pub enum Decision {
-    Stop(Box<Target>),
+pub enum SidecarDecision {
+    Stop(Box<SidecarTarget>),
     /// It has ended for good, with this exit code.
     Ended(i32),
     /// It is left alone, for this reason.
@@ -35,7 +32,7 @@ pub enum Decision {
 }
 
 /// A sidecar to stop.
-pub struct Target {
+pub struct SidecarTarget {
     pub container: Container,
     /// Its catalog entry's name.
     pub kind: String,
@@ -56,8 +53,17 @@ pub struct Input<'a> {
 }
 
 impl Input<'_> {
+    /// The sidecars that a plan would stop, or why it would fail, with the work taken as done.
+    pub fn outlook(&self) -> Result<Vec<SidecarTarget>, ShutdownFailure> {
+        let to_stop = sidecars_to_stop(self.pod, &self.roles, self.catalog);
+        to_stop.iter().try_for_each(|sidecar| require_staying_down(sidecar))?;
+        self.require_all_known()?;
+        self.require_configured(&to_stop)?;
+        to_stop.into_iter().map(|sidecar| self.target(sidecar)).collect()
+    }
+
     /// Plans for the `wanted` sidecars, or for all if there are none. Fails unless each of them can go now.
-    pub fn plan(&self, wanted: &[String]) -> Result<Plan, Failure> {
+    pub fn plan(&self, wanted: &[String]) -> Result<ShutdownPlan, ShutdownFailure> {
         for name in wanted {
             self.require_sidecar(name)?;
         }
@@ -72,17 +78,23 @@ impl Input<'_> {
         self.require_all_known()?;
         self.require_configured(&to_stop)?;
 
-        let mut plan = Plan::new();
+        let mut plan = ShutdownPlan::new();
         for (container, role) in self.roles.iter() {
             let decision = match (role, self.pod.final_exit(container)) {
-                (ContainerRole::NativeSidecar, _) => Decision::Skip("it is a native sidecar, which the kubelet stops"),
-                (ContainerRole::Sidecar, _) if !is_wanted(container) => Decision::Skip("the request does not name it"),
-                (ContainerRole::Sidecar, Some(exit)) => Decision::Ended(exit.code),
-                (ContainerRole::Sidecar, None) if self.pod.phase.is_terminal() => Decision::Skip("the pod has ended"),
-                (ContainerRole::Sidecar, None) if exits_by_itself(container, self.catalog) => {
-                    Decision::Skip("it exits by itself once the pod's other containers have ended")
+                (ContainerRole::NativeSidecar, _) => {
+                    SidecarDecision::Skip("it is a native sidecar, which the kubelet stops")
                 }
-                (ContainerRole::Sidecar, None) => Decision::Stop(Box::new(self.target(container)?)),
+                (ContainerRole::Sidecar, _) if !is_wanted(container) => {
+                    SidecarDecision::Skip("the request does not name it")
+                }
+                (ContainerRole::Sidecar, Some(exit)) => SidecarDecision::Ended(exit.code),
+                (ContainerRole::Sidecar, None) if self.pod.phase.is_terminal() => {
+                    SidecarDecision::Skip("the pod has ended")
+                }
+                (ContainerRole::Sidecar, None) if exits_by_itself(container, self.catalog) => {
+                    SidecarDecision::Skip("it exits by itself once the pod's other containers have ended")
+                }
+                (ContainerRole::Sidecar, None) => SidecarDecision::Stop(Box::new(self.target(container)?)),
                 _ => continue,
             };
             plan.push((container.name.clone(), decision));
@@ -91,9 +103,9 @@ impl Input<'_> {
         Ok(plan)
     }
 
-    fn target(&self, container: &Container) -> Result<Target, Failure> {
+    fn target(&self, container: &Container) -> Result<SidecarTarget, ShutdownFailure> {
         let entry = self.catalog.entry_for(container);
-        Ok(Target {
+        Ok(SidecarTarget {
             methods: methods::find(self.pod, self.manifest, container, entry)?,
             container: container.clone(),
             kind: entry.map_or("annotated", |entry| &entry.name).into(),
@@ -103,19 +115,21 @@ impl Input<'_> {
         })
     }
 
-    fn require_sidecar(&self, name: &str) -> Result<(), Failure> {
+    fn require_sidecar(&self, name: &str) -> Result<(), ShutdownFailure> {
         match self.roles.iter().find(|(container, _)| container.name == name) {
-            None => Err(Failure::new(Reason::NoSuchContainer, format!("the pod has no container {name}"))),
+            None => {
+                Err(ShutdownFailure::new(ShutdownReason::NoSuchContainer, format!("the pod has no container {name}")))
+            }
             Some((_, ContainerRole::Sidecar | ContainerRole::NativeSidecar)) => Ok(()),
             Some((_, role)) => {
                 let message = format!("the {} {name} is not a sidecar, and is never stopped", describe(role));
-                Err(Failure::new(Reason::NotASidecar, message))
+                Err(ShutdownFailure::new(ShutdownReason::NotASidecar, message))
             }
         }
     }
 
     /// Fails while an unknown container is live. It may still be at work, and need the other sidecars.
-    fn require_all_known(&self) -> Result<(), Failure> {
+    fn require_all_known(&self) -> Result<(), ShutdownFailure> {
         for sidecar in live_sidecars(self.pod, &self.roles) {
             if self.catalog.entry_for(sidecar).is_none() && !methods::is_annotated(self.pod, sidecar) {
                 return Err(methods::unknown(sidecar));
@@ -126,7 +140,7 @@ impl Input<'_> {
 
     /// Fails if one of the sidecars is in the catalog without a method. The message covers all of them, so
     /// that one round of configuration is enough.
-    fn require_configured(&self, sidecars: &[&Container]) -> Result<(), Failure> {
+    fn require_configured(&self, sidecars: &[&Container]) -> Result<(), ShutdownFailure> {
         let lacks_method = |sidecar: &&Container| {
             self.catalog.entry_for(sidecar).is_some_and(|entry| methods::is_unconfigured(self.pod, sidecar, entry))
         };
@@ -144,12 +158,12 @@ impl Input<'_> {
         if !stoppable.is_empty() {
             problems.push(format!("podherd can stop {}, but stops none until it can stop all", stoppable.join(", ")));
         }
-        Err(Failure::new(Reason::NoWayToStop, problems.join(". ")))
+        Err(ShutdownFailure::new(ShutdownReason::NoWayToStop, problems.join(". ")))
     }
 }
 
-impl Decision {
-    pub fn target(&self) -> Option<&Target> {
+impl SidecarDecision {
+    pub fn target(&self) -> Option<&SidecarTarget> {
         match self {
             Self::Stop(target) => Some(target),
             Self::Ended(_) | Self::Skip(_) => None,
@@ -180,7 +194,7 @@ fn live_sidecars<'a>(pod: &'a Pod, roles: &Roles<'a>) -> impl Iterator<Item = &'
 }
 
 /// Fails while a main container or a helper waits, runs or will restart.
-pub fn require_work_done(pod: &Pod, roles: &Roles<'_>) -> Result<(), Failure> {
+pub fn require_work_done(pod: &Pod, roles: &Roles<'_>) -> Result<(), ShutdownFailure> {
     let mut workers = roles.iter().filter(|(_, role)| matches!(role, ContainerRole::Main | ContainerRole::Helper));
     let Some((worker, role)) = workers.find(|(worker, _)| is_live(pod, worker)) else { return Ok(()) };
     let doing = match &worker.state {
@@ -189,7 +203,7 @@ pub fn require_work_done(pod: &Pod, roles: &Roles<'_>) -> Result<(), Failure> {
         _ => "has not started",
     };
     let message = format!("the {} {} {doing}; call again once it has ended", describe(role), worker.name);
-    Err(Failure::new(Reason::WorkNotDone, message))
+    Err(ShutdownFailure::new(ShutdownReason::WorkNotDone, message))
 }
 
 fn is_live(pod: &Pod, container: &Container) -> bool {
@@ -197,7 +211,7 @@ fn is_live(pod: &Pod, container: &Container) -> bool {
 }
 
 /// Fails if the kubelet would restart the sidecar, or the whole pod, after its exit.
-fn require_staying_down(sidecar: &Container) -> Result<(), Failure> {
+fn require_staying_down(sidecar: &Container) -> Result<(), ShutdownFailure> {
     // Any rule that restarts all containers counts, since the sidecar's exit code can't be known beforehand.
     let why = if sidecar.restart_rules.iter().any(|rule| rule.restarts_all) {
         "a rule in its restartPolicyRules could restart the whole pod"
@@ -206,7 +220,7 @@ fn require_staying_down(sidecar: &Container) -> Result<(), Failure> {
     } else {
         return Ok(());
     };
-    Err(Failure::new(Reason::SidecarRestarts, format!("{} can't be stopped: {why}", sidecar.name)))
+    Err(ShutdownFailure::new(ShutdownReason::SidecarRestarts, format!("{} can't be stopped: {why}", sidecar.name)))
 }
 
 fn describe(role: ContainerRole) -> &'static str {

@@ -8,11 +8,11 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Hold, Member, PoolView};
+use super::{Member, PoolView, RollWait, Surroundings};
 use crate::{
     drain::plan::{
-        budget::{is_unschedulable, scheduler_message},
-        wait::{Wait, WaitReason, some_of},
+        budgets::{is_unschedulable, scheduler_message},
+        wait_reason::{Wait, WaitReason, some_of},
     },
     model::{Phase, Pod, State, Text, Uid, shorten, time},
 };
@@ -89,7 +89,7 @@ impl Workload {
 }
 
 /// What is missing of the replacements for the member's pods. While it drains, only those that have no place count.
-pub fn holds(member: &Member, view: &PoolView) -> Vec<Hold> {
+pub fn holds(member: &Member, view: &PoolView) -> Vec<RollWait> {
     let workloads = member.membership.turn.iter().flat_map(|turn| &turn.workloads);
     let mut holds = Vec::new();
     for workload in workloads {
@@ -110,15 +110,17 @@ pub fn holds(member: &Member, view: &PoolView) -> Vec<Hold> {
         if !has_unschedulable && member.empty_since.is_some() {
             let names = some_of(unready.iter().map(|pod| describe_unready(pod)));
             let message = format!("the next node waits for its pods' replacements to be ready: {names}");
-            holds.push(Hold::on(member, WaitReason::ReplacementsNotReady, message));
+            holds.push(RollWait::on(member, WaitReason::ReplacementsNotReady, message));
         }
     }
     holds
 }
 
-/// The pods of the `workloads` on a node that is about to be drained which were created during the roll and have no place.
-/// Evicting more of them would only add to those. This needs no counts, which are lost with a deleted node.
-pub fn holds_before_turn(member: &Member, workloads: &[Workload], pods: &PodsByOwner) -> Vec<Hold> {
+/// Holds a turn back while a service on the node has pods, created during the roll, that can't be scheduled. Evicting
+/// more would only add to those. Unlike `holds`, this needs no counts, so it still works after a node's deletion.
+pub fn holds_before_turn(member: &Member, around: &impl Surroundings) -> Vec<RollWait> {
+    let workloads = around.workloads_on(&member.node);
+    let pods = around.pods_of(&Vec::from_iter(&workloads));
     // Creation times have whole seconds.
     let since = time::before(member.membership.started, Duration::from_secs(1));
     let is_new = |pod: &&Arc<Pod>| pod.meta.created.is_some_and(|created| created >= since);
@@ -126,10 +128,10 @@ pub fn holds_before_turn(member: &Member, workloads: &[Workload], pods: &PodsByO
     services.flat_map(|workload| holds_on_unschedulable(member, pods.of(workload).iter().filter(is_new))).collect()
 }
 
-fn holds_on_unschedulable<'a>(member: &Member, pods: impl Iterator<Item = &'a Arc<Pod>>) -> Vec<Hold> {
+fn holds_on_unschedulable<'a>(member: &Member, pods: impl Iterator<Item = &'a Arc<Pod>>) -> Vec<RollWait> {
     let hold = |pod: &Arc<Pod>| {
         let message = format!("it can't be scheduled ({}), so the roll pauses until it is", scheduler_message(pod));
-        Hold { pod: Some(pod.clone()), ..Hold::on(member, WaitReason::Unschedulable, message) }
+        RollWait { pod: Some(pod.clone()), ..RollWait::on(member, WaitReason::Unschedulable, message) }
     };
     pods.filter(|pod| is_unschedulable(pod)).take(MAX_NAMED).map(hold).collect()
 }
@@ -144,7 +146,7 @@ fn describe_unready(pod: &Pod) -> String {
 }
 
 /// The hold for a workload that has fewer ready pods than before, and no new ones on their way.
-fn uncreated(member: &Member, workload: &Workload, ready: usize, now: Timestamp) -> Option<Hold> {
+fn uncreated(member: &Member, workload: &Workload, ready: usize, now: Timestamp) -> Option<RollWait> {
     let until = time::after(member.empty_since?, CREATION_PATIENCE);
     if workload.runs_tasks || until <= now {
         return None;
@@ -154,11 +156,11 @@ fn uncreated(member: &Member, workload: &Workload, ready: usize, now: Timestamp)
         workload.name, workload.namespace, workload.ready
     );
     let wait = Wait::new(WaitReason::ReplacementsNotReady, message).until(until);
-    Some(Hold { node: member.node.meta.name.clone(), pod: None, wait })
+    Some(RollWait { node: member.node.meta.name.clone(), pod: None, wait })
 }
 
 /// Keeps the first hold on each pod, since several nodes can wait for the same one.
-pub fn deduplicate(holds: &mut Vec<Hold>) {
+pub fn deduplicate(holds: &mut Vec<RollWait>) {
     let mut named: Vec<Uid> = Vec::new();
     holds.retain(|hold| {
         let Some(pod) = &hold.pod else { return true };

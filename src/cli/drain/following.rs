@@ -1,0 +1,100 @@
+//! What the commands about nodes share: reconnecting, and progress as a person reads it.
+
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressStyle};
+use tokio::time::{Instant, sleep};
+use tonic::{Code, Status};
+
+use crate::{
+    api::DrainStep,
+    cli::{
+        connection::{Client, Connection, cause_of_break, is_from_transport},
+        describe,
+        output::{self, Output, printable},
+    },
+};
+
+const PAUSE: Duration = Duration::from_millis(500);
+
+/// Calls again when a replica goes away, as one does when it is evicted from the node that is being drained.
+#[derive(Clone)]
+pub struct Reconnection<'a> {
+    pub connection: &'a Connection,
+    timeout: Duration,
+    broken_since: Option<Instant>,
+}
+
+impl<'a> Reconnection<'a> {
+    pub fn new(connection: &'a Connection, timeout: Duration) -> Self {
+        Self { connection, timeout, broken_since: None }
+    }
+
+    pub fn note_progress(&mut self) {
+        self.broken_since = None;
+    }
+
+    /// A client for the next try, or the error to end with. `what` goes on meanwhile, such as `the drain`.
+    pub async fn after(&mut self, status: Status, what: &str) -> anyhow::Result<Client> {
+        if !is_break(&status) {
+            return Err(status.into());
+        }
+        if self.broken_since.is_none() && !self.timeout.is_zero() {
+            eprintln!("podherd: {}; reconnecting", printable(cause_of_break(&status)));
+        }
+        let broken_since = *self.broken_since.get_or_insert_with(Instant::now);
+        let mut cause = status.message().to_owned();
+        while broken_since.elapsed() < self.timeout {
+            sleep(PAUSE).await;
+            match self.connection.open().await {
+                Ok(client) => return Ok(client),
+                Err(error) => cause = describe(&error),
+            }
+        }
+        Err(out_of_reach(what, &cause).into())
+    }
+}
+
+/// Whether the call failed because no replica can serve it, and not because of how the drain went.
+pub fn is_break(status: &Status) -> bool {
+    status.code() == Code::Unavailable || is_from_transport(status)
+}
+
+pub fn out_of_reach(what: &str, cause: &str) -> Status {
+    Status::unavailable(format!(
+        "the connection to podherd broke ({cause}), and {what} goes on; run this again to follow it"
+    ))
+}
+
+/// A status line under the steps. It shows on a terminal only, and is cleared when dropped.
+pub fn spinner(output: Output) -> ProgressBar {
+    if output.is_json() {
+        return ProgressBar::hidden();
+    }
+    let style = ProgressStyle::with_template("{spinner} {elapsed} {wide_msg}");
+    let spinner = ProgressBar::new_spinner().with_style(style.unwrap_or_else(|_| ProgressStyle::default_spinner()));
+    spinner.enable_steady_tick(Duration::from_millis(120));
+    spinner
+}
+
+pub fn step_line(time: Option<prost_types::Timestamp>, kind: &str, subject: &str, message: &str) -> String {
+    let separator = if subject.is_empty() { "" } else { ": " };
+    format!("{}  {kind:<10}  {}{separator}{}\n", output::time(time), printable(subject), printable(message))
+}
+
+pub fn pod(namespace: &str, name: &str) -> String {
+    if name.is_empty() { String::new() } else { format!("{namespace}/{name}") }
+}
+
+pub fn step_name(step: DrainStep) -> &'static str {
+    step.as_str_name().trim_start_matches("DRAIN_STEP_")
+}
+
+/// Also takes `node/NAME`, as `kubectl get nodes -o name` prints it.
+pub fn node_name(text: &str) -> Result<String, String> {
+    match text.split_once('/') {
+        None => Ok(text.into()),
+        Some(("node" | "nodes" | "no", name)) => Ok(name.into()),
+        Some(_) => Err("it is neither a node's name nor node/NAME".into()),
+    }
+}

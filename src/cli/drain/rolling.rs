@@ -1,0 +1,274 @@
+//! Rolling through a pool of nodes.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    pin::pin,
+};
+
+use anyhow::{anyhow, bail};
+use futures::{
+    FutureExt, Stream, StreamExt,
+    stream::{self, FuturesUnordered},
+};
+use indicatif::ProgressBar;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    exec::{NodeCommand, until_empty},
+    following::{Reconnection, pod, spinner, step_line, step_name},
+};
+use crate::{
+    api::{CancelDrainRequest, DrainNodesRequest, DrainNodesResponse, DrainStep},
+    cli::{
+        connection::Client,
+        describe,
+        output::{Output, printable},
+    },
+};
+
+/// How far the roll has come, by its steps so far.
+#[derive(Default)]
+struct RollTally {
+    roll_id: String,
+    total: i32,
+    drained: i32,
+    nodes: BTreeMap<String, NodeStage>,
+    /// The nodes whose command has yet to end.
+    at_work: BTreeSet<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum NodeStage {
+    Waiting,
+    Draining,
+    Drained,
+    Resumed,
+    Finished,
+}
+
+/// A node for which the command failed, or which could not be resumed after it.
+struct CommandFailure {
+    node: String,
+    error: anyhow::Error,
+}
+
+pub async fn roll(
+    request: DrainNodesRequest,
+    exec: Option<NodeCommand>,
+    reconnection: Reconnection<'_>,
+    output: Output,
+) -> anyhow::Result<()> {
+    let mut client = reconnection.connection.open().await?;
+    let (cluster, is_dry_run) = (request.cluster.clone(), request.dry_run);
+    let exec = exec.as_ref().filter(|_| !is_dry_run);
+    let mut steps = Box::pin(follow(request, client.clone(), reconnection.clone()));
+    let progress = if is_dry_run { ProgressBar::hidden() } else { spinner(output) };
+    let mut pool = RollTally::default();
+    let stopping = CancellationToken::new();
+    let mut commands = FuturesUnordered::new();
+    let mut failures = Vec::new();
+    let mut signals = pin!(if exec.is_some() { signals()?.left_stream() } else { stream::pending().right_stream() });
+
+    let mut ending = loop {
+        tokio::select! {
+            // Ctrl-C also ends the commands, which must not count as their failure.
+            biased;
+            _ = signals.next() => break Err(anyhow!(
+                "interrupted. The roll {} waits at its drained nodes: run this again to go on, or with --cancel",
+                pool.roll_id
+            )),
+            Some((node, result)) = commands.next() => {
+                failures.extend(pool.note_work(node, result));
+                if !failures.is_empty() {
+                    break Ok(());
+                }
+            }
+            step = steps.next() => {
+                let step = match step {
+                    Some(Ok(step)) => step,
+                    Some(Err(error)) => break Err(error),
+                    None => break Ok(()),
+                };
+                let has_become_empty = pool.note(&step);
+                progress.set_message(pool.describe());
+                // A closed pipe must not end the command line while it has commands to run.
+                let printed = progress.suspend(|| output.print(&step, || line(&step)));
+                match exec {
+                    Some(exec) if has_become_empty => {
+                        let work = work_on(step.node.clone(), exec, client.clone(), reconnection.clone(), &progress, &stopping);
+                        pool.at_work.insert(step.node.clone());
+                        commands.push(work.map(|result| (step.node, result)));
+                    }
+                    Some(_) => {}
+                    None => printed?,
+                }
+            }
+        }
+    };
+    let is_cancelling = !failures.is_empty();
+    if is_cancelling {
+        // Stops the roll first, so that no more nodes are emptied for a command that does not work.
+        let cancel = CancelDrainRequest { cluster, node: String::new(), roll_id: pool.roll_id.clone() };
+        ending = client.cancel_drain(cancel).await.map(drop).map_err(Into::into);
+    }
+    if is_cancelling || ending.is_err() {
+        stopping.cancel();
+    }
+    // A command that has begun is never broken off, since that could leave its node half upgraded.
+    if !commands.is_empty() {
+        progress.suspend(|| eprintln!("podherd: waiting for the commands that still run"));
+    }
+    while let Some(Some((node, result))) = unless(signals.next(), commands.next()).await {
+        failures.extend(pool.note_work(node, result));
+    }
+    progress.finish_and_clear();
+    if !commands.is_empty() {
+        let nodes = Vec::from_iter(pool.at_work).join(", ");
+        bail!(
+            "interrupted before the command ended for {nodes}; finish that by hand. Unless `podherd drains` shows the roll \
+             {} as ROLLING, the same command line would begin a new roll, of all nodes",
+            pool.roll_id
+        );
+    }
+    pool.conclude(ending, &failures)
+}
+
+/// Yields for each SIGINT and SIGTERM, which then no longer end the process.
+fn signals() -> std::io::Result<impl Stream<Item = ()>> {
+    let [mut interrupts, mut terminations] = [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
+    Ok(stream::select(
+        stream::poll_fn(move |context| interrupts.poll_recv(context)),
+        stream::poll_fn(move |context| terminations.poll_recv(context)),
+    ))
+}
+
+/// `None` if `interruption` completes first.
+async fn unless<T>(interruption: impl Future, work: impl Future<Output = T>) -> Option<T> {
+    tokio::select! {
+        _ = interruption => None,
+        result = work => Some(result),
+    }
+}
+
+/// The roll's steps, from one replica after another if need be. An error ends the stream.
+fn follow(
+    mut request: DrainNodesRequest,
+    mut client: Client,
+    mut reconnection: Reconnection<'_>,
+) -> impl Stream<Item = anyhow::Result<DrainNodesResponse>> {
+    async_stream::try_stream! {
+        let mut roll_id = String::new();
+        loop {
+            let failure = match client.drain_nodes(request.clone()).await.map(tonic::Response::into_inner) {
+                Err(status) => status,
+                Ok(mut steps) => loop {
+                    match steps.message().await {
+                        Ok(Some(step)) => {
+                            reconnection.note_progress();
+                            roll_id.clone_from(&step.roll_id);
+                            yield step;
+                        }
+                        Ok(None) => return,
+                        Err(status) => break status,
+                    }
+                },
+            };
+            client = if roll_id.is_empty() { Err(failure)? } else { reconnection.after(failure, "the roll").await? };
+            // Follows by the roll's id, since the first request would begin anew a roll that has ended meanwhile.
+            request = DrainNodesRequest { cluster: request.cluster, roll_id: roll_id.clone(), ..DrainNodesRequest::default() };
+        }
+    }
+}
+
+/// Runs the command and resumes the node. Returns whether it did, since no command begins once `stopping`.
+async fn work_on(
+    node: String,
+    exec: &NodeCommand,
+    client: Client,
+    reconnection: Reconnection<'_>,
+    progress: &ProgressBar,
+    stopping: &CancellationToken,
+) -> anyhow::Result<bool> {
+    let emptiness = until_empty(&node, client.clone(), reconnection.clone(), progress);
+    let Some(emptiness) = stopping.run_until_cancelled(emptiness).await else { return Ok(false) };
+    emptiness.map_err(|error| anyhow!("cannot check that it is empty: {}", describe(&error)))?;
+    exec.run(&node, progress).await?;
+    let resumed = exec.resume(&node, client, reconnection).await;
+    resumed.map_err(|error| anyhow!("the command succeeded, but the node was not resumed: {}", describe(&error)))?;
+    Ok(true)
+}
+
+fn line(step: &DrainNodesResponse) -> String {
+    let subject = format!("{} {}", step.node, pod(&step.namespace, &step.pod_name));
+    step_line(step.time, step_name(step.step()), subject.trim(), &step.message)
+}
+
+impl RollTally {
+    /// Returns whether the step is the first to say that its node is drained. A new call repeats such steps.
+    fn note(&mut self, step: &DrainNodesResponse) -> bool {
+        self.roll_id.clone_from(&step.roll_id);
+        self.total = step.total_nodes;
+        self.drained = step.drained_nodes;
+        let stage = match step.step() {
+            _ if step.node.is_empty() => return false,
+            DrainStep::Queued => NodeStage::Waiting,
+            DrainStep::Cordoned => NodeStage::Draining,
+            DrainStep::Done => NodeStage::Drained,
+            DrainStep::Resumed => NodeStage::Resumed,
+            DrainStep::Finished => NodeStage::Finished,
+            _ => return false,
+        };
+        let is_news = self.nodes.get(&step.node).is_none_or(|earlier| *earlier < stage);
+        self.advance(&step.node, stage);
+        is_news && stage == NodeStage::Drained
+    }
+
+    fn note_work(&mut self, node: String, result: anyhow::Result<bool>) -> Option<CommandFailure> {
+        self.at_work.remove(&node);
+        if matches!(result, Ok(true)) {
+            self.advance(&node, NodeStage::Resumed);
+        }
+        result.err().map(|error| CommandFailure { node, error })
+    }
+
+    fn advance(&mut self, node: &str, stage: NodeStage) {
+        let current = self.nodes.entry(node.into()).or_insert(stage);
+        *current = stage.max(*current);
+    }
+
+    fn names(&self, test: impl Fn(NodeStage) -> bool) -> Vec<&str> {
+        self.nodes.iter().filter(|(_, stage)| test(**stage)).map(|(name, _)| name.as_str()).collect()
+    }
+
+    /// Such as `[####------] 4 of 12 nodes drained; draining node-5; returning node-4`.
+    fn describe(&self) -> String {
+        let filled = usize::try_from(i64::from(self.drained) * 10 / i64::from(self.total.max(1))).unwrap_or_default();
+        let bar = "#".repeat(filled.min(10));
+        let mut text = format!("[{bar:-<10}] {} of {} nodes drained", self.drained, self.total);
+        for (stage, word) in
+            [(NodeStage::Draining, "draining"), (NodeStage::Drained, "empty"), (NodeStage::Resumed, "returning")]
+        {
+            let names = self.names(|other| other == stage);
+            if !names.is_empty() {
+                text += &format!("; {word}: {}", printable(&names.join(", ")));
+            }
+        }
+        text
+    }
+
+    /// Where a failure has cancelled the roll, `ending` is how that went.
+    fn conclude(&self, ending: anyhow::Result<()>, failures: &[CommandFailure]) -> anyhow::Result<()> {
+        if failures.is_empty() {
+            return ending;
+        }
+        let causes = Vec::from_iter(failures.iter().map(|it| format!("{}: {:#}", it.node, it.error))).join("; ");
+        if let Err(error) = ending {
+            bail!("{causes}; {}", describe(&error));
+        }
+        let left = self.names(|stage| stage < NodeStage::Resumed).join(" ");
+        bail!(
+            "{causes}. The roll has ended, and cordoned nodes stay so. The same command line would begin with all nodes again; to go on, drain these by name: {left}"
+        )
+    }
+}

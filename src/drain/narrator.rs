@@ -1,0 +1,67 @@
+//! Writes one drain's steps and errors to its progress log.
+
+use jiff::Timestamp;
+
+use super::{
+    Result,
+    error::DrainError,
+    plan::{
+        drain_status::{self, DrainEnding},
+        drain_steps::Step,
+        node_view::NodeView,
+        reported::ReportedDrain,
+    },
+};
+use crate::{model::Text, reconciler::ProgressLog};
+
+/// What a drain's callers on this replica are told.
+pub struct DrainNarrator {
+    pub reported: ReportedDrain,
+    log: ProgressLog<Step, DrainError>,
+    node: Text,
+    /// The last deadline that passed with no ending on the node.
+    missed_deadline: Option<Timestamp>,
+}
+
+impl DrainNarrator {
+    pub fn new(node: Text, log: ProgressLog<Step, DrainError>) -> Self {
+        Self { reported: ReportedDrain::default(), log, node, missed_deadline: None }
+    }
+
+    /// Sends the new steps. Also ends the present callers' wait if nobody has recorded the timeout in time.
+    pub fn publish(&mut self, view: &NodeView) {
+        self.send_steps(view.now);
+        let Some(deadline) = drain_status::callers_deadline(&view.record) else { return };
+        // Leaves the log open, and does this once for each deadline: the cache may only have missed an extension.
+        if deadline <= view.now && self.missed_deadline != Some(deadline) {
+            self.missed_deadline = Some(deadline);
+            self.log.fail_readers(self.timed_out());
+        }
+    }
+
+    /// Sends the last steps, and returns what the log is to end with.
+    pub fn finish(&mut self, ending: DrainEnding, now: Timestamp) -> Result<()> {
+        let node = self.node.clone();
+        if ending == DrainEnding::Drained {
+            self.reported.note_drained(&node, now);
+        }
+        self.send_steps(now);
+        match ending {
+            DrainEnding::Drained => Ok(()),
+            DrainEnding::TimedOut => Err(self.timed_out()),
+            DrainEnding::Cancelled => Err(DrainError::Cancelled(node)),
+            DrainEnding::Withdrawn => Err(DrainError::Withdrawn(node)),
+            DrainEnding::NodeDeleted => Err(DrainError::NodeDeleted(node)),
+        }
+    }
+
+    fn send_steps(&mut self, now: Timestamp) {
+        if let Some(update) = self.reported.take_update(now) {
+            self.log.publish(update.steps, update.summary);
+        }
+    }
+
+    fn timed_out(&self) -> DrainError {
+        DrainError::TimedOut { node: self.node.clone(), remaining: self.reported.describe_remaining() }
+    }
+}

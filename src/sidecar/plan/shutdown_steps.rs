@@ -1,0 +1,58 @@
+//! The steps of a shutdown, as callers are told of them.
+
+use jiff::Timestamp;
+
+use super::{ShutdownPlan, SidecarDecision};
+use crate::api::SidecarStep;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ShutdownStep {
+    pub kind: SidecarStep,
+    /// Empty for a step about the whole pod.
+    pub container: String,
+    pub message: String,
+    pub time: Timestamp,
+    pub exit_code: Option<i32>,
+}
+
+impl ShutdownStep {
+    pub fn new(kind: SidecarStep, container: &str, message: impl Into<String>, time: Timestamp) -> Self {
+        Self { kind, container: container.into(), message: message.into(), time, exit_code: None }
+    }
+}
+
+pub fn of_decision(container: &str, decision: &SidecarDecision, now: Timestamp) -> ShutdownStep {
+    match decision {
+        SidecarDecision::Skip(why) => ShutdownStep::new(SidecarStep::Skipped, container, *why, now),
+        SidecarDecision::Ended(code) => ShutdownStep {
+            exit_code: Some(*code),
+            ..ShutdownStep::new(SidecarStep::Stopped, container, format!("it exited with code {code}"), now)
+        },
+        SidecarDecision::Stop(target) => {
+            let methods: Vec<String> = target.methods.iter().map(ToString::to_string).collect();
+            let when = if target.container.is_running() { "" } else { ", once it runs" };
+            ShutdownStep::new(SidecarStep::Planned, container, format!("{}{when}", methods.join(", else ")), now)
+        }
+    }
+}
+
+pub fn of_plan(plan: &ShutdownPlan, now: Timestamp) -> impl Iterator<Item = ShutdownStep> {
+    plan.iter().map(move |(container, decision)| of_decision(container, decision, now))
+}
+
+pub fn of_dry_run(plan: &ShutdownPlan, now: Timestamp) -> Vec<ShutdownStep> {
+    of_plan(plan, now).chain([last_step(plan, "would stop", now)]).collect()
+}
+
+/// The last step of a plan that was carried out.
+pub fn done(plan: &ShutdownPlan, now: Timestamp) -> ShutdownStep {
+    last_step(plan, "stopped", now)
+}
+
+fn last_step(plan: &ShutdownPlan, verb: &str, now: Timestamp) -> ShutdownStep {
+    let stopped = plan.iter().filter(|(_, decision)| decision.target().is_some());
+    let names: Vec<&str> = stopped.map(|(name, _)| name.as_str()).collect();
+    let message =
+        if names.is_empty() { "there is no sidecar to stop".into() } else { format!("{verb} {}", names.join(", ")) };
+    ShutdownStep::new(SidecarStep::Done, "", message, now)
+}
