@@ -10,8 +10,8 @@ use std::{
 use jiff::Timestamp;
 use podherd::{
     api::{self, Fault, Node, Task, TaskState},
-    engine::{Evidence, Row},
-    store::{Batch, History, Store},
+    engine::{Batch, Evidence, Row},
+    store::{DataFile, HistoryFile},
     work::Snapshot,
 };
 use serde_json::{Value, json};
@@ -86,8 +86,8 @@ fn write_files(data_file: &Path, template: &Task, verdicts: usize) {
     };
 
     let tasks = (0..RETAINED).map(row).map(|row| (row.0.uid.clone(), Some(row))).collect();
-    Store::open(data_file, None).unwrap().0.write(&Batch { tasks, ..Batch::default() }).unwrap();
-    let history = History::open(&History::path_beside(data_file)).unwrap();
+    DataFile::open(data_file, None).unwrap().0.write(&Batch { tasks, ..Batch::default() }).unwrap();
+    let history = HistoryFile::open(&HistoryFile::path_beside(data_file)).unwrap();
     for first in (RETAINED..verdicts).step_by(ROWS_PER_WRITE) {
         history.add(&Vec::from_iter((first..first + ROWS_PER_WRITE).map(row))).unwrap();
     }

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use super::Config;
 use crate::{
     model::time::Period,
-    store::{DataFile, DatabaseUrl, HistoryLimits, Options, Place, Store, UrlSource},
+    store::{DataFile, DataPath, DatabaseUrl, HistoryLimits, Place, StoreSettings, UrlSource},
     work::Retention,
 };
 
@@ -46,10 +46,10 @@ impl StoreConfig {
 }
 
 /// The cluster's store, if it has one. Its files are checked here, so that a bad one stops podherd before it listens.
-pub(super) fn options(config: &Config, cluster: &str, retention: Retention) -> anyhow::Result<Option<Options>> {
+pub(super) fn settings(config: &Config, cluster: &str, retention: Retention) -> anyhow::Result<Option<StoreSettings>> {
     let file = config.data_dir.as_deref().map(|directory| data_file(config, directory, cluster));
     if let Some(file) = &file {
-        Store::check(&file.path, None)?;
+        DataFile::check(&file.path, None)?;
     }
     let (place, default_history) = match (config.store.source()?, file, &config.data_dir) {
         (Some(url), import, _) => {
@@ -59,7 +59,7 @@ pub(super) fn options(config: &Config, cluster: &str, retention: Retention) -> a
         (None, Some(file), Some(directory)) => {
             std::fs::create_dir_all(directory)
                 .with_context(|| format!("cannot create the data directory {}", directory.display()))?;
-            (Place::File(file), Duration::ZERO)
+            (Place::Directory(file), Duration::ZERO)
         }
         _ if config.tasks.history.is_some_and(|history| !history.0.is_zero()) => {
             bail!("tasks.history needs a store to keep it in: pass --data-dir or --store")
@@ -70,10 +70,10 @@ pub(super) fn options(config: &Config, cluster: &str, retention: Retention) -> a
         age: config.tasks.history.map_or(default_history, |history| history.0),
         max_bytes: config.tasks.max_history_bytes,
     };
-    Ok(Some(Options { place, retention, history }))
+    Ok(Some(StoreSettings { place, retention, history }))
 }
 
-fn data_file(config: &Config, directory: &Path, cluster: &str) -> DataFile {
+fn data_file(config: &Config, directory: &Path, cluster: &str) -> DataPath {
     let path_of = |cluster: &str| directory.join(format!("{cluster}.redb"));
-    DataFile { path: path_of(cluster), in_use: config.clusters.iter().map(|it| path_of(&it.name.0)).collect() }
+    DataPath { path: path_of(cluster), in_use: config.clusters.iter().map(|it| path_of(&it.name.0)).collect() }
 }

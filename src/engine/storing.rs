@@ -67,6 +67,16 @@ impl Engine {
         self.take_effects()
     }
 
+    /// Says that the store has lost commits, so the next batch holds every task and Job.
+    pub fn store_again(&mut self) -> Vec<Effect> {
+        let snapshots = self.tracker.tasks().chain(self.jobs.entries().iter());
+        let rows = Vec::from_iter(snapshots.map(|it| (it.clone(), self.evidence(it.kind, &it.uid))));
+        if let Some(journal) = &mut self.journal {
+            rows.into_iter().for_each(|row| journal.write(row));
+        }
+        vec![Effect::StoreNow]
+    }
+
     /// Says that the store can't be used. Verdicts wait until it can.
     pub fn store_failed(&mut self, problem: String, now: Timestamp) -> Vec<Effect> {
         if let Some(journal) = &mut self.journal {

@@ -4,24 +4,29 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, LazyLock, Once, Weak},
+    num::{NonZeroU16, NonZeroUsize},
+    sync::{Arc, LazyLock, Once},
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use prometheus_client::metrics::{counter::Counter, family::Family};
+use serde::Deserialize;
 use tokio::sync::{Semaphore, watch};
 
-use super::{LogsConfig, last_lines::LastLines};
+use super::last_lines::{LastLines, is_better};
 use crate::{
     cluster::{Api, ApiError, LogOptions},
     lifecycle::Lifecycle,
     metrics,
-    model::{Text, Uid},
+    model::{Text, Uid, time::Period},
     runner::{TailReceipt, TailRequests, View},
-    store::Tail,
+    store::{LogTail, TailLimits},
     task::{TailRequest, TailTiming},
 };
 
+/// A tail travels in one message.
+const MAX_TAIL_BYTES: usize = 1 << 20;
 const READ_TIME: Duration = Duration::from_secs(10);
 /// For a container that is being stopped. One that takes longer is read again when it has exited.
 const FOLLOW_TIME: Duration = Duration::from_secs(600);
@@ -38,6 +43,54 @@ static TAILS: LazyLock<Family<[(&str, &str); 1], Counter>> =
 
 fn count(result: &'static str, times: u64) {
     TAILS.get_or_create(&[("result", result)]).inc_by(times);
+}
+
+/// The `logs` section of the configuration.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct LogsConfig {
+    pub keep_tail: bool,
+    pub tail_lines: NonZeroU16,
+    pub tail_bytes: NonZeroUsize,
+    /// Of all tails together.
+    pub max_bytes: u64,
+    pub max_age: Period,
+    /// The longest that a verdict waits for its log.
+    pub max_delay: Period,
+    pub concurrency: NonZeroU16,
+}
+
+impl Default for LogsConfig {
+    fn default() -> Self {
+        Self {
+            keep_tail: false,
+            tail_lines: const { NonZeroU16::new(200).unwrap() },
+            tail_bytes: const { NonZeroUsize::new(16 << 10).unwrap() },
+            max_bytes: 64 << 20,
+            max_age: Period::secs(7 * 24 * 3600),
+            max_delay: Period::secs(1),
+            concurrency: const { NonZeroU16::new(32).unwrap() },
+        }
+    }
+}
+
+impl LogsConfig {
+    pub fn check(&self) -> Result<(), String> {
+        if self.tail_bytes.get() > MAX_TAIL_BYTES {
+            return Err(format!("tail_bytes can be at most {MAX_TAIL_BYTES}"));
+        }
+        if self.keep_tail && self.max_bytes < 2 * self.tail_bytes.get() as u64 {
+            return Err("max_bytes must be at least twice tail_bytes, or no tail would stay".into());
+        }
+        if self.keep_tail && self.max_age.0.is_zero() {
+            return Err("max_age is zero, so no tail would stay".into());
+        }
+        Ok(())
+    }
+
+    pub fn limits(&self) -> TailLimits {
+        TailLimits { age: self.max_age.0, max_bytes: self.max_bytes }
+    }
 }
 
 /// How many reads are under way or waiting, for each task.
@@ -88,10 +141,49 @@ impl Slots {
     }
 }
 
+/// The reads that are under way or waiting. One namespace gets at most half of the queue and of the slots.
+#[derive(Default)]
+struct ReadQueue {
+    length: usize,
+    namespaces: HashMap<Text, NamespaceReads>,
+}
+
+struct NamespaceReads {
+    length: usize,
+    slots: Arc<Slots>,
+}
+
+impl ReadQueue {
+    /// Adds a read, and returns its namespace's slots. `None` if there is no room.
+    fn enter(&mut self, request: &TailRequest, concurrency: usize) -> Option<Arc<Slots>> {
+        let room = if request.timing == TailTiming::Later { MAX_PENDING / 2 } else { MAX_PENDING };
+        if self.length >= room {
+            return None;
+        }
+        let first = || NamespaceReads { length: 0, slots: Arc::new(Slots::new(concurrency.div_ceil(2))) };
+        let reads = self.namespaces.entry(request.namespace.clone()).or_insert_with(first);
+        if reads.length >= room / 2 {
+            return None;
+        }
+        reads.length += 1;
+        self.length += 1;
+        Some(reads.slots.clone())
+    }
+
+    fn leave(&mut self, request: &TailRequest) {
+        self.length -= 1;
+        match self.namespaces.get_mut(&request.namespace) {
+            Some(reads) if reads.length > 1 => reads.length -= 1,
+            _ => drop(self.namespaces.remove(&request.namespace)),
+        }
+    }
+}
+
 pub struct TailKeeper {
     view: View,
     api: Api,
     config: LogsConfig,
+    queue: Mutex<ReadQueue>,
     slots: Slots,
     pending: PendingTails,
     waiting_bytes: Semaphore,
@@ -102,40 +194,42 @@ impl TailKeeper {
         for result in ["kept", "unreadable", "unstored", "skipped"] {
             count(result, 0);
         }
-        let (slots, waiting_bytes) = (Slots::new(config.concurrency.get().into()), Semaphore::new(MAX_WAITING_BYTES));
-        Self { view, api, slots, config: config.clone(), pending, waiting_bytes }
+        Self {
+            view,
+            api,
+            config: config.clone(),
+            queue: Mutex::default(),
+            slots: Slots::new(config.concurrency.get().into()),
+            pending,
+            waiting_bytes: Semaphore::new(MAX_WAITING_BYTES),
+        }
     }
 
-    /// Takes each request at once. One namespace gets at most half of the slots and of the queue.
+    /// Takes each request at once, and skips those that the queue has no room for.
     pub async fn run(self, mut requests: TailRequests, lifecycle: Lifecycle) {
         let keeper = Arc::new(self);
-        let mut shares: HashMap<Text, Weak<Slots>> = HashMap::new();
         while let Some(receipt) = requests.next().await {
-            let namespace = &receipt.request.namespace;
-            let share = shares.get(namespace).and_then(Weak::upgrade).unwrap_or_else(|| {
-                let share = Arc::new(Slots::new(usize::from(keeper.config.concurrency.get()).div_ceil(2)));
-                shares.retain(|_, share| share.strong_count() > 0);
-                shares.insert(namespace.clone(), Arc::downgrade(&share));
-                share
-            });
-            // Each read holds the keeper and its namespace's share, so their counts are the queues' lengths.
-            let room = if receipt.request.timing == TailTiming::Later { MAX_PENDING / 2 } else { MAX_PENDING };
-            if Arc::strong_count(&keeper) > room || Arc::strong_count(&share) > room / 2 {
+            let Some(share) = keeper.queue.lock().enter(&receipt.request, keeper.config.concurrency.get().into())
+            else {
                 count("skipped", 1);
+                receipt.finish();
                 continue;
-            }
+            };
             let keeper = keeper.clone();
             keeper.pending.add(&receipt.request.uid);
             lifecycle.spawn(async move {
                 keeper.keep(&receipt, &share).await;
                 keeper.pending.remove(&receipt.request.uid);
+                keeper.queue.lock().leave(&receipt.request);
+                receipt.finish();
             });
         }
     }
 
     async fn keep(&self, receipt: &TailReceipt, share: &Slots) {
         let request = &receipt.request;
-        let slots = (share.of(request.timing).acquire().await, self.slots.of(request.timing).acquire().await);
+        let namespace_slot = share.of(request.timing).acquire().await;
+        let slot = self.slots.of(request.timing).acquire().await;
         let (tail, is_whole) = self.read(request).await;
 
         // A task that was being stopped can turn out to have succeeded, or not to have been needed.
@@ -143,18 +237,15 @@ impl TailKeeper {
         if task.is_some_and(|task| task.state().is_terminal() && !task.state().is_failure(task.fault())) {
             return;
         }
-        // An earlier read can have the previous run too, which the kubelet forgets once this one has ended.
-        // And where this read broke off, another may have got further.
-        let is_better = |kept: Tail| {
-            let has_all_of_it = kept.container == tail.container && kept.data.ends_with(&tail.data);
-            !kept.data.is_empty() && (has_all_of_it || !is_whole && !tail.data.ends_with(&kept.data))
-        };
-        if self.view.kept_tail(&request.uid).await.is_ok_and(|kept| kept.is_some_and(is_better)) {
+        if let Ok(Some(kept)) = self.view.kept_tail(&request.uid).await
+            && !is_better(&tail, is_whole, &kept)
+        {
             return;
         }
         let is_unreadable = !is_whole && tail.data.is_empty();
         let mut result = receipt.keep(tail.clone()).await;
-        drop(slots);
+        drop(slot);
+        drop(namespace_slot);
         if result.is_err() && self.store_later(receipt, &tail).await {
             result = Ok(());
         }
@@ -173,7 +264,7 @@ impl TailKeeper {
     }
 
     /// Returns whether the store came back in time.
-    async fn store_later(&self, receipt: &TailReceipt, tail: &Tail) -> bool {
+    async fn store_later(&self, receipt: &TailReceipt, tail: &LogTail) -> bool {
         let Ok(_room) = self.waiting_bytes.try_acquire_many(tail.data.len() as u32) else { return false };
         let trying = async {
             loop {
@@ -187,7 +278,7 @@ impl TailKeeper {
     }
 
     /// The log's last lines, and whether it was read to its end.
-    async fn read(&self, request: &TailRequest) -> (Tail, bool) {
+    async fn read(&self, request: &TailRequest) -> (LogTail, bool) {
         let mut lines = LastLines::new(self.config.tail_lines.get().into(), self.config.tail_bytes.get());
         let time = if request.timing == TailTiming::Follow { FOLLOW_TIME } else { READ_TIME };
         let has_previous = request.with_previous
@@ -203,7 +294,7 @@ impl TailKeeper {
             None => String::new(),
         };
         let is_whole = problem.is_none() && has_previous == request.with_previous;
-        (Tail { container: request.container.to_string(), data, note }, is_whole)
+        (LogTail { container: request.container.to_string(), data, note }, is_whole)
     }
 
     async fn read_into(&self, lines: &mut LastLines, request: &TailRequest, previous: bool) -> Result<(), String> {

@@ -1,4 +1,19 @@
-//! The end of a log, in bounded memory.
+//! The end of a log, in bounded memory, and which of two reads of it to keep.
+
+use crate::store::LogTail;
+
+/// Whether a new read of a log should replace the tail that was kept. `is_whole` if it did not break off.
+pub fn is_better(new: &LogTail, is_whole: bool, kept: &LogTail) -> bool {
+    if kept.data.is_empty() {
+        return true;
+    }
+    // An earlier read can have the previous run too, which the kubelet forgets once this one has ended.
+    if kept.container == new.container && kept.data.ends_with(&new.data) {
+        return false;
+    }
+    // A read that broke off must hold all that was kept, since the other may have got further.
+    is_whole || new.data.ends_with(&kept.data)
+}
 
 /// The last `count` lines. One that is cut off at the end counts too.
 pub fn last_lines(log: &[u8], count: usize) -> &[u8] {
@@ -45,6 +60,20 @@ impl LastLines {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_new_read_replaces_the_kept_tail_only_if_it_has_more() {
+        let tail = |text: &str| LogTail { data: text.into(), ..LogTail::default() };
+        for (kept, new, is_whole, expected) in [
+            ("", "", false, true),
+            ("crash\nstop\n", "stop\n", true, false),
+            ("one\n", "one\ntwo\n", true, true),
+            ("one\ntwo\n", "one\n", false, false),
+            ("two\n", "one\ntwo\n", false, true),
+        ] {
+            assert_eq!(is_better(&tail(new), is_whole, &tail(kept)), expected, "{new:?} after {kept:?}");
+        }
+    }
 
     #[test]
     fn the_end_is_the_same_however_the_log_arrives() {

@@ -2,13 +2,11 @@
 //!
 //! A log can hold secrets. Its bytes go to the caller or into the store of tails, and nowhere else.
 
-mod config;
 mod keeper;
 mod last_lines;
 mod reader;
 
 pub use self::{
-    config::LogsConfig,
-    keeper::{PendingTails, TailKeeper},
+    keeper::{LogsConfig, PendingTails, TailKeeper},
     reader::{LogPiece, LogReader, LogRequest},
 };

@@ -5,14 +5,14 @@ use std::{cmp::Reverse, time::Duration};
 use bytes::Bytes;
 use futures::StreamExt;
 
-use super::{PendingTails, last_lines::last_lines};
+use super::{keeper::PendingTails, last_lines::last_lines};
 use crate::{
     api::{Container, ContainerRole, ContainerState, LogSource, Task},
     cluster::{Api, ApiError, LogOptions, LogStream},
     error::{Error, Result, Steps},
     model::Pod,
     runner::View,
-    store::Tail,
+    store::LogTail,
     work::Snapshot,
 };
 
@@ -72,7 +72,7 @@ impl LogReader {
             Err(_) if matches!(live, Live::Empty) => None,
             kept => kept?,
         };
-        let is_wanted = |tail: &Tail| request.container.is_empty() || tail.container == request.container;
+        let is_wanted = |tail: &LogTail| request.container.is_empty() || tail.container == request.container;
         let piece = match (live, kept) {
             (_, Some(tail)) if is_wanted(&tail) && (!tail.data.is_empty() || tail.note.is_empty()) => {
                 let data = Bytes::copy_from_slice(last_lines(&tail.data, request.tail_lines.unwrap_or(usize::MAX)));
@@ -114,7 +114,7 @@ impl LogReader {
         }
     }
 
-    fn why_not_kept(&self, task: &Task, kept: Option<Tail>) -> String {
+    fn why_not_kept(&self, task: &Task, kept: Option<LogTail>) -> String {
         let why = match kept {
             Some(tail) if tail.data.is_empty() && !tail.note.is_empty() => {
                 format!("podherd could keep none: {}", tail.note)

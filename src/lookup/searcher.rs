@@ -1,52 +1,112 @@
-//! Running searches, a few at a time.
+//! Running searches, a few at a time, with a share for each caller.
 
-use std::sync::Arc;
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+};
 
-use tokio::sync::Semaphore;
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     error::{Error, Result},
     runner::View,
-    search::{Criteria, Dimension, Page, Summary},
-    store::{self, Search},
+    search::{Criteria, Dimension, Page, Summary, Tally},
+    store::{Search, Store},
     work::Snapshot,
 };
 
-/// Each can keep a core or a database connection busy. The others wait their turn.
-const RUNNING_SEARCHES: usize = 2;
+/// How many searches run at once. Each keeps a core or a database connection busy.
+const RUNNING_IN_MEMORY: usize = 2;
+const RUNNING_IN_STORE: usize = 3;
 
+/// Searches of the memory and of the store queue apart, so that a slow store holds up only those that need it.
 pub struct Searcher {
     view: View,
-    turns: Arc<Semaphore>,
+    in_memory: Turns,
+    in_store: Turns,
 }
 
 impl Searcher {
     pub fn new(view: View) -> Self {
-        Self { view, turns: Arc::new(Semaphore::new(RUNNING_SEARCHES)) }
+        Self { view, in_memory: Turns::new(RUNNING_IN_MEMORY), in_store: Turns::new(RUNNING_IN_STORE) }
     }
 
-    pub async fn page(&self, criteria: Criteria, page: Page) -> Result<Vec<Arc<Snapshot>>> {
-        let tasks = self.run(criteria, |search| search.page(page)).await?;
-        Ok(tasks.into_iter().map(|task| self.view.as_configured(task)).collect())
+    pub async fn page(&self, caller: &str, criteria: Criteria, page: Page) -> Result<Vec<Arc<Snapshot>>> {
+        let tasks = self.run(caller, criteria, async |search, store| match store {
+            Some(store) => Ok(store.page(search, page).await?),
+            None => compute(move || page.select(search.candidates(&page))).await,
+        });
+        Ok(tasks.await?.into_iter().map(|task| self.view.as_configured(task)).collect())
     }
 
-    pub async fn summarize(&self, criteria: Criteria, dimensions: Vec<Dimension>) -> Result<Summary> {
-        self.run(criteria, |search| search.summarize(dimensions)).await?.map_err(Error::over_limit)
+    pub async fn summarize(&self, caller: &str, criteria: Criteria, dimensions: Vec<Dimension>) -> Result<Summary> {
+        let summary = self.run(caller, criteria, async |search, store| match store {
+            Some(store) => Ok(store.summarize(search, dimensions).await?),
+            None => {
+                compute(move || {
+                    let mut tally = Tally::new(dimensions);
+                    search.count(&mut tally);
+                    tally.finish()
+                })
+                .await
+            }
+        });
+        summary.await?.map_err(Error::over_limit)
     }
 
-    async fn run<T: Send + 'static, F: Future<Output = Result<T, store::Error>> + Send + 'static>(
+    async fn run<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
         &self,
+        caller: &str,
         criteria: Criteria,
-        work: impl FnOnce(Search) -> F,
+        work: impl FnOnce(Search, Option<Arc<dyn Store>>) -> F,
     ) -> Result<T> {
         self.view.health().borrow().require_synced()?;
-        let turn = self.turns.clone().acquire_owned().await;
+        let store = self.view.store_for(&criteria);
+        let turns = if store.is_some() { &self.in_store } else { &self.in_memory };
+        let turn = turns.wait(caller).await;
         let abandoned = CancellationToken::new();
         let _on_hang_up = abandoned.clone().drop_guard();
-        let work = work(self.view.search(criteria, abandoned).await?);
+        let work = work(self.view.search(criteria, abandoned).await?, store);
         // A search keeps its turn until it has really ended, so that hanging up starts no more of them at once.
-        let (result, _turn) = tokio::spawn(async { (work.await, turn) }).await.map_err(|_| Error::shutting_down())?;
-        result.map_err(|error| Error::unavailable("STORE_UNAVAILABLE", error))
+        let running = tokio::spawn(async {
+            let _turn = turn;
+            work.await
+        });
+        running.await.map_err(|_| Error::shutting_down())?
+    }
+}
+
+async fn compute<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(|_| Error::shutting_down())
+}
+
+/// A queue in which one caller can hold all turns but one. Its further searches wait outside the queue, so callers alternate.
+struct Turns {
+    of_all: Arc<Semaphore>,
+    for_each_caller: usize,
+    /// A caller's semaphore lives for as long as one of its searches waits or runs.
+    of_callers: Mutex<HashMap<String, Weak<Semaphore>>>,
+}
+
+impl Turns {
+    fn new(count: usize) -> Self {
+        Self { of_all: Arc::new(Semaphore::new(count)), for_each_caller: count - 1, of_callers: Mutex::default() }
+    }
+
+    async fn wait(&self, caller: &str) -> [OwnedSemaphorePermit; 2] {
+        let take = async |turns: Arc<Semaphore>| turns.acquire_owned().await.expect("it is never closed");
+        [take(self.of_caller(caller)).await, take(self.of_all.clone()).await]
+    }
+
+    fn of_caller(&self, caller: &str) -> Arc<Semaphore> {
+        let mut callers = self.of_callers.lock();
+        callers.retain(|_, turns| turns.upgrade().is_some());
+        callers.get(caller).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let turns = Arc::new(Semaphore::new(self.for_each_caller));
+            callers.insert(caller.into(), Arc::downgrade(&turns));
+            turns
+        })
     }
 }

@@ -9,7 +9,7 @@ use super::{stats, step::Runner};
 use crate::{
     engine::{Batch, Engine, Sharing},
     lifecycle::Lifecycle,
-    store::{Backend, Error},
+    store::{Store, StoreError},
     work::Kind,
 };
 
@@ -17,8 +17,8 @@ use crate::{
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(2);
 /// The same for a shared store, which is also how soon another replica's verdict is seen.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
-/// The time from one commit to the next, for each verdict that the first carried. A lone verdict so hardly delays
-/// another, and in a burst each commit carries many, however fast the store is.
+/// After a commit, the next waits this long for each verdict that it carried, up to the maximum. So a lone verdict
+/// hardly delays the next, and a burst is written in few large commits, however fast the store is.
 const COMMIT_SPACING: Duration = Duration::from_millis(5);
 const MAX_COMMIT_SPACING: Duration = Duration::from_millis(40);
 const PRUNE_INTERVAL: Duration = Duration::from_secs(60);
@@ -33,13 +33,13 @@ pub(super) const STORE_BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
 
 pub(super) struct Committer {
     runner: Arc<Runner>,
-    store: Arc<Backend>,
+    store: Arc<dyn Store>,
     /// A batch stays here until it is stored.
     batch: Option<Arc<Batch>>,
 }
 
 impl Committer {
-    pub fn new(runner: Arc<Runner>, store: Arc<Backend>) -> Self {
+    pub fn new(runner: Arc<Runner>, store: Arc<dyn Store>) -> Self {
         Self { runner, store, batch: None }
     }
 
@@ -89,7 +89,7 @@ impl Committer {
     }
 
     /// Writes what has changed, and reads all that others have committed. Returns how many verdicts it wrote.
-    async fn round(&mut self) -> Result<u32, Error> {
+    async fn round(&mut self) -> Result<u32, StoreError> {
         if self.batch.is_some() {
             self.write().await?;
         }
@@ -98,6 +98,14 @@ impl Committer {
         self.write().await?;
         loop {
             let news = self.store.read_news().await?;
+            if news.has_lost_commits {
+                let cluster = &self.runner.options.name;
+                tracing::warn!(
+                    cluster,
+                    "the database has lost commits, as after a restore; storing all that is in memory again"
+                );
+                self.runner.step(|engine, _| engine.store_again());
+            }
             if !news.tasks.is_empty() {
                 self.runner.step(|engine, now| engine.adopt(news.tasks, now));
             }
@@ -107,10 +115,10 @@ impl Committer {
         }
     }
 
-    async fn write(&mut self) -> Result<(), Error> {
+    async fn write(&mut self) -> Result<(), StoreError> {
         let Some(batch) = &self.batch else { return Ok(()) };
         let began = Instant::now();
-        let winners = self.store.write(batch).await?;
+        let winners = self.store.write(batch.clone()).await?;
         stats::time_commit(began.elapsed());
         self.batch = None;
         self.runner.step(|engine, now| engine.batch_stored(winners, now));
@@ -118,7 +126,7 @@ impl Committer {
     }
 }
 
-pub(super) async fn prune_history(runner: Arc<Runner>, store: Arc<Backend>) {
+pub(super) async fn prune_history(runner: Arc<Runner>, store: Arc<dyn Store>) {
     // Pruning can wait until podherd serves.
     let _ = runner.health.subscribe().wait_for(|health| health.is_synced()).await;
     loop {

@@ -31,6 +31,7 @@ pub use crate::engine::Health;
 use crate::{
     clock::Clock,
     cluster::{Api, Leases},
+    engine::Sharing,
     lifecycle::Lifecycle,
     model::Features,
     store,
@@ -45,7 +46,7 @@ pub struct Options {
     /// Empty means all.
     pub namespaces: Vec<String>,
     /// `None` keeps tasks only in memory.
-    pub store: Option<store::Options>,
+    pub store: Option<store::StoreSettings>,
     pub tails: store::TailLimits,
     pub upstream_timeout: Duration,
     pub log_bytes: usize,
@@ -56,6 +57,10 @@ pub struct Options {
 }
 
 impl Options {
+    fn has_shared_store(&self) -> bool {
+        self.store.as_ref().is_some_and(|store| store.place.sharing() != Sharing::Private)
+    }
+
     fn watches(&self, namespace: &str) -> bool {
         self.namespaces.is_empty() || self.namespaces.iter().any(|watched| watched == namespace)
     }

@@ -15,7 +15,7 @@ use crate::{
     engine::{Engine, Health, Positions, Watched},
     lifecycle::Lifecycle,
     model::{Budget, Event, Job, Node, Pod, Service, Update},
-    store::{self, Backend, Owner, Tails},
+    store::{self, ABANDONED_AFTER, Scope, StoreSettings, TailFile, TailLimits, Tails},
 };
 
 const RETRY: ConstantBuilder = ConstantBuilder::new().with_delay(Duration::from_secs(1)).without_max_times();
@@ -43,7 +43,7 @@ impl Startup {
         self.runner.health.subscribe().wait_for(Health::is_ready_for_jobs).await?;
 
         let (pod_positions, job_positions) = match &self.runner.options.store {
-            Some(options) => self.restore(options).await?,
+            Some(settings) => self.restore(settings).await?,
             None => Default::default(),
         };
         self.open_tails();
@@ -93,33 +93,40 @@ impl Startup {
     }
 
     fn open_tails(&self) {
-        let limits = self.runner.options.tails;
-        let tails = self.runner.store.get().map_or_else(|| Tails::in_memory(limits), |store| store.tails(limits));
-        self.runner.tails.get_or_init(|| tails);
+        let mut limits = self.runner.options.tails;
+        // A podherd that keeps no tails must not hold those of another install to its limits.
+        if self.runner.rules.wait_for_tail.is_none() && self.runner.options.has_shared_store() {
+            limits = TailLimits { age: limits.age.max(ABANDONED_AFTER), max_bytes: u64::MAX };
+        }
+        let store = match self.runner.store.get() {
+            Some(store) => store.clone().tails(),
+            None => Arc::new(TailFile::in_memory()),
+        };
+        self.runner.tails.get_or_init(|| Tails::new(store, limits));
         self.lifecycle.spawn(commit::prune_tails(self.runner.clone()));
     }
 
     /// Takes up the stored tasks and Jobs, and starts storing. Returns where the watches on pods and on Jobs left off.
-    async fn restore(&self, options: &store::Options) -> anyhow::Result<(Positions, Positions)> {
+    async fn restore(&self, settings: &StoreSettings) -> anyhow::Result<(Positions, Positions)> {
         let runner = &self.runner;
-        let owner = Owner {
-            name: runner.options.name.clone(),
+        let scope = Scope {
+            cluster: runner.options.name.clone(),
             identity: self.cluster_identity().await,
             namespaces: runner.options.namespaces.clone(),
         };
         // Past a limit on file size, a write then fails with an error instead of killing podherd.
         drop(signal(SIGXFSZ)?);
-        let (store, contents) = (|| Backend::open(options, &owner, runner.options.clock.now()))
+        let (store, contents) = (|| store::open(settings, &scope, runner.options.clock.now()))
             .retry(STORE_BACKOFF)
             .when(|error| error.is_transient)
             .notify(|error, _| runner.step(|engine, now| engine.store_failed(error.to_string(), now)))
             .await?;
         runner.step(Engine::store_works);
-        runner.step(|engine, now| engine.restore(contents.tasks, options.sharing(), now));
+        runner.step(|engine, now| engine.restore(contents.tasks, settings.place.sharing(), now));
 
-        let store = runner.store.get_or_init(|| Arc::new(store));
+        let store = runner.store.get_or_init(|| store);
         let committer = Committer::new(runner.clone(), store.clone());
-        self.lifecycle.spawn_graceful(committer.run(options.sharing(), self.lifecycle.clone()));
+        self.lifecycle.spawn_graceful(committer.run(settings.place.sharing(), self.lifecycle.clone()));
         self.lifecycle.spawn(commit::prune_history(runner.clone(), store.clone()));
         Ok((contents.positions, contents.job_positions))
     }

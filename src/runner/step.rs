@@ -25,7 +25,7 @@ use crate::{
     feed::Feed,
     model::{ApiError, Resource, time},
     search::Facts,
-    store::{Backend, Tails},
+    store::{Store, Tails},
     task::{Rules, TailRequest},
     work::{Change, Kind},
 };
@@ -44,7 +44,7 @@ pub(super) struct Runner {
     /// Notified when something waits for the store.
     pub store_now: Notify,
     /// Set once it is open.
-    pub store: OnceLock<Arc<Backend>>,
+    pub store: OnceLock<Arc<dyn Store>>,
     /// Set before the first pod is seen.
     pub tails: OnceLock<Tails>,
     /// When the last round of writing and reading the store began that succeeded.

@@ -6,7 +6,7 @@ use tokio::sync::mpsc;
 
 use super::step::Runner;
 use crate::{
-    store::{self, Tail},
+    store::{LogTail, StoreError},
     task::TailRequest,
 };
 
@@ -15,7 +15,7 @@ pub struct TailRequests {
     receiver: mpsc::UnboundedReceiver<TailRequest>,
 }
 
-/// One request. A verdict may wait for it, until it is dropped or the wait is over.
+/// One request. A verdict may wait for it, until `finish` is called or the wait is over.
 pub struct TailReceipt {
     runner: Arc<Runner>,
     pub request: TailRequest,
@@ -33,14 +33,13 @@ impl TailRequests {
 }
 
 impl TailReceipt {
-    pub async fn keep(&self, tail: Tail) -> Result<(), store::Error> {
+    pub async fn keep(&self, tail: LogTail) -> Result<(), StoreError> {
         let Some(tails) = self.runner.tails.get() else { return Ok(()) };
         tails.put(&self.request.uid, &self.request.namespace, tail, self.runner.options.clock.now()).await
     }
-}
 
-impl Drop for TailReceipt {
-    fn drop(&mut self) {
+    /// Lets the verdict go ahead, whether or not a tail was kept.
+    pub fn finish(self) {
         self.runner.step(|engine, now| engine.tail_done(&self.request, now));
     }
 }

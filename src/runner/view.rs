@@ -11,12 +11,12 @@ use super::{Changes, step::Runner};
 use crate::{
     api::StoreKind,
     cache::Cache,
-    engine::{Engine, Health, Sharing, WatchId},
+    engine::{Engine, Health, WatchId},
     error::{Error, Result},
     feed::{Feed, Filter, Query, Subscription, Token},
     model::{Features, Pod, Uid, Version, time},
     search::Criteria,
-    store::{Search, Tail},
+    store::{LogTail, Search, Store},
     task::{DueDeletion, Profile, Roles, Rules},
     work::{Kind, Snapshot},
 };
@@ -161,25 +161,28 @@ impl View {
         self.0.engine().unpublished(kind).cloned().collect()
     }
 
-    /// Sets a search up, within the watched namespaces. Only one with a time filter reads the store.
+    /// The store, if this search has to read it. Only one with a time filter does.
+    pub fn store_for(&self, criteria: &Criteria) -> Option<Arc<dyn Store>> {
+        criteria.ended.as_ref().and(self.0.store.get()).cloned()
+    }
+
+    /// Sets a search up, within the watched namespaces.
     pub async fn search(&self, mut criteria: Criteria, abandoned: CancellationToken) -> Result<Search> {
         if criteria.namespaces.is_empty() {
             criteria.namespaces = self.namespaces().iter().map(Into::into).collect();
         }
-        let store = self.0.store.get().filter(|_| criteria.ended.is_some()).cloned();
-        if store.is_some() && self.has_shared_store() {
-            return Ok(Search { criteria, in_memory: Vec::new(), store, abandoned });
+        let reads_store = self.store_for(&criteria).is_some();
+        if reads_store && self.0.options.has_shared_store() {
+            return Ok(Search { criteria, in_memory: Vec::new(), abandoned });
         }
-        // Where a shared store is down, what is in memory has to do, as for a watch.
-        let _ = self.catch_up_with_store().await;
         let scope =
             Filter { namespaces: criteria.namespaces.clone(), keys: criteria.keys.clone(), ..Filter::default() };
         let in_memory = self.0.feed.page(&scope, "", usize::MAX).await;
         // A task leaves the memory a moment before it is written to the history.
-        if store.is_some() {
+        if reads_store {
             self.await_store_round().await?;
         }
-        Ok(Search { criteria, in_memory, store, abandoned })
+        Ok(Search { criteria, in_memory, abandoned })
     }
 
     /// Tasks that ended before this may have been forgotten, or never seen.
@@ -195,9 +198,9 @@ impl View {
     }
 
     /// The tail that was kept of this task's log.
-    pub async fn kept_tail(&self, uid: &Uid) -> Result<Option<Tail>> {
+    pub async fn kept_tail(&self, uid: &Uid) -> Result<Option<LogTail>> {
         let Some(tails) = self.0.tails.get() else { return Ok(None) };
-        tails.get(uid).await.map_err(|error| Error::unavailable("STORE_UNAVAILABLE", error))
+        Ok(tails.get(uid).await?)
     }
 
     /// A task that came from the store, under the names that its cluster and its profile have now.
@@ -207,24 +210,16 @@ impl View {
 
     /// Waits until every verdict that other replicas have committed by now is published here. Fails if the store is down.
     pub async fn catch_up_with_store(&self) -> Result<()> {
-        if self.has_shared_store() { self.await_store_round().await } else { Ok(()) }
+        if self.0.options.has_shared_store() { self.await_store_round().await } else { Ok(()) }
     }
 
     pub fn store_kind(&self) -> StoreKind {
-        match self.0.options.store {
-            None => StoreKind::Memory,
-            Some(_) if self.has_shared_store() => StoreKind::Postgresql,
-            Some(_) => StoreKind::DataDirectory,
-        }
+        self.0.options.store.as_ref().map_or(StoreKind::Memory, |store| store.place.kind())
     }
 
     /// Has the store take what has changed by now. Fails if it is down.
     pub async fn check_store(&self) -> Result<()> {
         if self.0.options.store.is_some() { self.await_store_round().await } else { Ok(()) }
-    }
-
-    fn has_shared_store(&self) -> bool {
-        self.0.options.store.as_ref().is_some_and(|store| store.sharing() != Sharing::Private)
     }
 
     /// Waits until all that has changed by now is written, and all that others have committed is read.
@@ -243,7 +238,7 @@ impl View {
     /// The ended task with this UID from the store, also if its retention is over.
     pub async fn task_in_history(&self, uid: &str) -> Result<Option<Arc<Snapshot>>> {
         let Some(store) = self.0.store.get() else { return Ok(None) };
-        let found = store.find_in_history(uid).await.map_err(|error| Error::unavailable("STORE_UNAVAILABLE", error))?;
+        let found = store.find_in_history(uid).await?;
         let watched = found.filter(|task| self.0.options.watches(&task.namespace));
         Ok(watched.map(|task| self.as_configured(task)))
     }

@@ -4,12 +4,10 @@
 
 mod criteria;
 mod facts;
-mod order;
 mod summary;
 
 pub use self::{
-    criteria::Criteria,
+    criteria::{Criteria, Order, Page, Position},
     facts::Facts,
-    order::{Order, Page, Position},
     summary::{Counts, Dimension, MAX_GROUPS, Summary, Tally, TooManyGroups},
 };

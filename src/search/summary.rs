@@ -2,7 +2,7 @@ use std::{ops::AddAssign, str::FromStr};
 
 use foldhash::HashMap;
 
-use super::Facts;
+use super::facts::Facts;
 use crate::{
     api::Fault,
     model::{Text, check_label_key},

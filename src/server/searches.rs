@@ -30,7 +30,12 @@ pub fn is_search(request: &ListTasksRequest) -> bool {
         || request.newest_first
 }
 
-pub async fn list(cluster: &Cluster, request: &ListTasksRequest, limits: &Limits) -> Result<ListTasksResponse> {
+pub async fn list(
+    cluster: &Cluster,
+    caller: &str,
+    request: &ListTasksRequest,
+    limits: &Limits,
+) -> Result<ListTasksResponse> {
     let view = &cluster.view;
     let (filter, criteria) = read_filters(request, view, limits)?;
     let order = match (request.newest_first, &criteria.ended) {
@@ -43,7 +48,7 @@ pub async fn list(cluster: &Cluster, request: &ListTasksRequest, limits: &Limits
 
     let complete_since = complete_since(&criteria, view);
     let found = if is_search(request) {
-        cluster.searcher.page(criteria, page.clone()).await?
+        cluster.searcher.page(caller, criteria, page.clone()).await?
     } else {
         view.page(Kind::Task, &filter, paging::uid_before(&page), page.limit).await
     };
@@ -53,6 +58,7 @@ pub async fn list(cluster: &Cluster, request: &ListTasksRequest, limits: &Limits
 
 pub async fn summarize(
     cluster: &Cluster,
+    caller: &str,
     request: SummarizeTasksRequest,
     limits: &Limits,
 ) -> Result<SummarizeTasksResponse> {
@@ -78,7 +84,7 @@ pub async fn summarize(
     let (_, criteria) = read_filters(&as_list, &cluster.view, limits)?;
 
     let complete_since = complete_since(&criteria, &cluster.view);
-    let summary = cluster.searcher.summarize(criteria, dimensions).await?;
+    let summary = cluster.searcher.summarize(caller, criteria, dimensions).await?;
     let group_count = summary.groups.len() + summary.omitted_groups;
     let mut bytes = 0;
     let groups = summary.groups.into_iter().map(|(values, counts)| group(values, counts)).take_while(|group| {
@@ -96,7 +102,7 @@ pub async fn summarize(
 
 fn complete_since(criteria: &Criteria, view: &View) -> Option<prost_types::Timestamp> {
     let since = view.remembers_since();
-    // A request for exactly as long as the history is kept was made a moment earlier.
+    // The slack covers a request for exactly as long as the history is kept, whose caller read the clock a moment ago.
     let is_beyond = criteria.ended.as_ref()?.start.saturating_add(CLOCK_SLACK_MS) < since.as_millisecond();
     is_beyond.then(|| api::timestamp(since))
 }

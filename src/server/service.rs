@@ -48,13 +48,13 @@ impl PodLifecycleService for Service {
     async fn list_tasks(&self, request: Request<ListTasksRequest>) -> Reply<ListTasksResponse> {
         let (pass, request) = self.admit(request).await?;
         let _permits = searches::is_search(&request).then(|| self.quotas.search(&pass.caller)).transpose()?;
-        pass.answer(searches::list(pass.cluster, &request, &self.config.limits).await?)
+        pass.answer(searches::list(pass.cluster, &pass.caller, &request, &self.config.limits).await?)
     }
 
     async fn summarize_tasks(&self, request: Request<SummarizeTasksRequest>) -> Reply<SummarizeTasksResponse> {
         let (pass, request) = self.admit(request).await?;
         let _permits = self.quotas.search(&pass.caller)?;
-        pass.answer(searches::summarize(pass.cluster, request, &self.config.limits).await?)
+        pass.answer(searches::summarize(pass.cluster, &pass.caller, request, &self.config.limits).await?)
     }
 
     async fn get_task_logs(&self, request: Request<GetTaskLogsRequest>) -> Reply<Stream<GetTaskLogsResponse>> {

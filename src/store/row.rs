@@ -29,7 +29,8 @@ pub fn of((snapshot, evidence): StoredTask) -> Row {
     (snapshot, Some(Box::new(evidence)))
 }
 
-/// When the task ended, if it has, for the age of its history. A node's clock can't put that after the verdict.
+/// The time from which an ended task's age in the history counts: its reported end, or its verdict if that was earlier,
+/// since a node's clock can be ahead.
 pub fn ended_at((snapshot, evidence): &Row) -> Option<Timestamp> {
     if snapshot.kind == Kind::Job || !snapshot.state.is_terminal() {
         return None;

@@ -4,7 +4,8 @@ use std::{fs, path::PathBuf, process::Stdio, sync::Arc};
 
 use podherd::{
     api::{GetTaskRequest, Task, TaskState},
-    store::{Batch, Store},
+    engine::{Batch, Evidence},
+    store::DataFile,
     work::Snapshot,
 };
 use serde_json::json;
@@ -58,7 +59,7 @@ impl SmallDisk {
 
     /// Stores ended tasks until the disk refuses one, as the first release did. Returns how many it took.
     fn fill_with_tasks(&self, namespace: &str, label_count: usize) -> usize {
-        let (store, _) = Store::open(&self.path.join("default.redb"), None).unwrap();
+        let (store, _) = DataFile::open(&self.path.join("default.redb"), None).unwrap();
         let is_stored = |number: &usize| {
             let task = Task {
                 uid: number.to_string(),

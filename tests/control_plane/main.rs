@@ -31,7 +31,7 @@ mod rolls;
 mod searches;
 mod shared_store;
 mod sidecars;
-mod tails;
+mod stores;
 mod tasks;
 mod watch;
 mod wire;

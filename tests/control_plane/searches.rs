@@ -9,9 +9,9 @@ use podherd::{
         TaskState::{Failed, Killed, Lost, Pending, Running, Succeeded},
         *,
     },
-    engine::{Evidence, Row},
+    engine::{Batch, Evidence, Row},
     model::{Pairs, Selector},
-    store::{Batch, History, Store},
+    store::{DataFile, HistoryFile},
     work::Snapshot,
 };
 use serde_json::{Value, json};
@@ -88,9 +88,9 @@ fn write_files(directory: &TempDir, tasks: &[Task], now: Timestamp) {
     let age = |task: &&Task| now.duration_since(ended(task)).as_mins();
     let path = directory.path().join("default.redb");
     let retained = tasks.iter().filter(|task| age(task) < 50).map(row).map(|row| (row.0.uid.clone(), Some(row)));
-    Store::open(&path, None).unwrap().0.write(&Batch { tasks: retained.collect(), ..Batch::default() }).unwrap();
+    DataFile::open(&path, None).unwrap().0.write(&Batch { tasks: retained.collect(), ..Batch::default() }).unwrap();
     let history = Vec::from_iter(tasks.iter().filter(|task| age(task) > 30).map(row));
-    History::open(&History::path_beside(&path)).unwrap().add(&history).unwrap();
+    HistoryFile::open(&HistoryFile::path_beside(&path)).unwrap().add(&history).unwrap();
 }
 
 /// Each filter is used in about a quarter of them.

@@ -1,16 +1,19 @@
 //! Replicas on one PostgreSQL.
 
-use std::{collections::BTreeMap, fs};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+};
 
 use podherd::api::{
-    GetTaskRequest, Heartbeat, KillTaskRequest, Task,
+    GetTaskRequest, Heartbeat, KillTaskRequest, ListTasksRequest, SummarizeTasksRequest, Task,
     TaskState::{Failed, Killed, Lost, Running, Succeeded},
     WatchTaskStatesRequest,
     watch_task_states_response::Event,
 };
 use serde_json::Value;
 use tempfile::TempDir;
-use tonic::{Code, Status};
+use tonic::{Code, Status, transport::Endpoint};
 
 use crate::{
     support::{pods::*, *},
@@ -310,6 +313,186 @@ async fn the_limit_on_history_spares_retained_verdicts() {
     site.until_rows(0, "gone_at < now() - interval '1 day'").await;
     let (_new, watcher) = site.replica(config).await;
     assert_eq!(watcher.tasks().count(), 2);
+}
+
+#[tokio::test]
+async fn an_install_with_short_limits_leaves_the_verdicts_and_tails_of_other_namespaces_alone() {
+    let site = Site::new().await;
+    let (server, _) = site.replica("").await;
+    site.end_and_delete(&site.run_task("job").await, 3).await;
+    site.until_rows(1, "gone_at IS NOT NULL").await;
+    drop(server);
+    // Another install's task, and a tail for each task.
+    let copy = "INSERT INTO podherd_tasks SELECT cluster, 'other', 'other', is_job, task, bytes, evidence, verdict, \
+                ended_at, gone_at, 0, now(), 0, 0 FROM podherd_tasks; \
+                INSERT INTO podherd_log_tails SELECT cluster, uid, namespace, extract(epoch FROM now()) * 1000 - 5000, \
+                1, '', '', '' FROM podherd_tasks";
+    site.database.sql(copy).await;
+
+    let _short = site.replica("{tasks: {retention: 1ms, history: 1ms}, logs: {keep_tail: true, max_age: 1s}}").await;
+
+    for table in ["podherd_tasks", "podherd_log_tails"] {
+        let select = format!("SELECT uid FROM {table}");
+        let left = async || Some(site.database.sql(&select).await).filter(|uids| uids.lines().count() < 2);
+        assert_eq!(eventually("its own rows to go", left).await, "other", "{table}");
+    }
+}
+
+#[tokio::test]
+async fn a_quiet_namespace_keeps_its_verdict_through_a_restart() {
+    let site = Site::new().await;
+    let quiet = site.cluster.new_namespace().await;
+    let args = ["-n", &site.namespace, "-n", &quiet, "--store", &site.database.url()];
+    let start =
+        async || Podherd::spawn(&site.cluster.kubeconfig, "tasks: {max_retained: 3}", &args).await.ready().await;
+    let server = start().await;
+    site.end_and_delete(&start_task(&site.cluster, &quiet, "nightly").await, 0).await;
+    for number in 0..5 {
+        site.end_and_delete(&site.run_task(&format!("busy-{number}")).await, 0).await;
+    }
+    site.until_rows(6, "gone_at IS NOT NULL").await;
+    drop(server);
+
+    let server = start().await;
+    let watcher = Watcher::synced(&server, WatchTaskStatesRequest::default()).await;
+    let names = BTreeSet::from_iter(watcher.tasks().map(|task| task.pod_name.as_str()));
+    assert_eq!(names, ["busy-3", "busy-4", "nightly"].into());
+}
+
+#[tokio::test]
+async fn one_callers_slow_reports_hold_up_neither_another_caller_nor_a_search_of_the_memory() {
+    let site = Site::new().await;
+    let (server, _) = site.replica("").await;
+    let until_running = async |query: &str, count: usize| {
+        let sql = format!(
+            "SELECT count(*) >= {count} FROM pg_stat_activity WHERE state = 'active' AND query LIKE '{query}%'"
+        );
+        eventually(query, async || (site.database.sql(&sql).await == "t").then_some(())).await;
+    };
+    let ever = Some(Default::default());
+    let reports = async {
+        until_running("BEGIN; LOCK", 1).await;
+        let request = SummarizeTasksRequest { ended_after: ever, ..Default::default() };
+        let report = async || server.client().await.summarize_tasks(request.clone()).await;
+        futures::future::select_all((0..7).map(|_| Box::pin(report()))).await.0
+    };
+    let others = async {
+        until_running("SELECT count(*) OVER", 2).await;
+        server.client().await.summarize_tasks(SummarizeTasksRequest::default()).await.unwrap();
+
+        // Without authentication, a caller is an address.
+        let endpoint = Endpoint::from_shared(format!("http://{}", server.grpc)).unwrap();
+        let mut other = Client::new(endpoint.local_address(Some([127, 0, 0, 2].into())).connect().await.unwrap());
+        tokio::select! {
+            answer = other.list_tasks(ListTasksRequest { ended_after: ever, ..Default::default() }) => panic!("{answer:?}"),
+            () = until_running("SELECT task, evidence, is_job FROM (", 1) => {}
+        }
+    };
+    tokio::select! {
+        _ = site.database.sql("BEGIN; LOCK podherd_tasks; SELECT pg_sleep(600)") => panic!("the lock has ended"),
+        answer = reports => panic!("the others waited until a report had ended: {answer:?}"),
+        () = others => {}
+    }
+}
+
+#[tokio::test]
+async fn commits_that_hang_do_not_use_up_the_databases_connections() {
+    let site = Site::new().await;
+    let (_server, mut watcher) = site.replica("").await;
+    let require_standby = async |name: &str| {
+        site.database.sql(&format!("ALTER SYSTEM SET synchronous_standby_names = '{name}'")).await;
+        site.database.sql("SELECT pg_reload_conf()").await;
+    };
+    let waiting = async || {
+        let select = "SELECT pid FROM pg_stat_activity WHERE wait_event = 'SyncRep' OR wait_event_type = 'Lock'";
+        Vec::from_iter(site.database.sql(select).await.lines().map(String::from))
+    };
+    require_standby("absent").await;
+    site.end_and_delete(&site.run_task("job").await, 3).await;
+
+    let mut seen = BTreeSet::new();
+    let third_try = async || {
+        seen.extend(waiting().await);
+        (seen.len() >= 3).then_some(())
+    };
+    eventually("the third try", third_try).await;
+    eventually("only the first and the latest to be left", async || (waiting().await.len() <= 2).then_some(())).await;
+
+    require_standby("").await;
+    assert_eq!(outcome(&watcher.verdict("job").await), (Failed, "Error"));
+}
+
+#[tokio::test]
+async fn a_replica_stores_its_verdicts_again_in_a_database_that_has_lost_them() {
+    let site = Site::new().await;
+    let (server, _) = site.replica("").await;
+    let pod = site.run_task("job").await;
+    site.end_and_delete(&pod, 3).await;
+    site.until_rows(1, "gone_at IS NOT NULL").await;
+
+    let restore = "DELETE FROM podherd_tasks; UPDATE podherd_clusters SET revision = 0; \
+                   SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = 'podherd'";
+    site.database.sql(restore).await;
+
+    site.until_rows(1, "verdict IS NOT NULL").await;
+    server.until_logged("has lost commits").await;
+    assert_eq!(get(&site.replica("").await.0, uid(&pod)).await.unwrap().exit_code, Some(3));
+}
+
+#[tokio::test]
+async fn sslrootcert_is_the_only_authority_that_is_trusted() {
+    let site = Site::new().await;
+    let url = site.database.url();
+    let right = site.database.certificate();
+    let wrong = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&wrong, rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap().cert.pem()).unwrap();
+    let wrong = wrong.path().display();
+
+    for (parameters, complaint) in [
+        (format!("sslmode=require&sslrootcert={wrong}"), "certificate"),
+        (format!("sslmode=verify-ca&sslrootcert={wrong}"), "certificate"),
+        (format!("sslmode=verify-full&sslrootcert={wrong}"), "certificate"),
+        (format!("sslrootcert={wrong}"), "certificate"),
+        ("sslmode=verify-ca".into(), "needs the authority's file as sslrootcert"),
+        ("sslmode=require&sslrootcert=/no/ca.pem".into(), "sslrootcert /no/ca.pem: No such file"),
+        (format!("sslcert={wrong}&sslkey=/no/key.pem"), "sslkey /no/key.pem: No such file"),
+    ] {
+        let mut podherd = tokio::process::Command::new(BINARY);
+        podherd.args(["serve", "--listen=127.0.0.1:0", "--admin-listen=127.0.0.1:0", "-n", &site.namespace]);
+        podherd.env("KUBECONFIG", &site.cluster.kubeconfig).env("PODHERD_STORE", format!("{url}?{parameters}"));
+        // The system trusts the server.
+        let output =
+            within(&parameters, podherd.env("SSL_CERT_FILE", &right).kill_on_drop(true).output()).await.unwrap();
+        let log = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(1) && log.contains(complaint), "{parameters}: {log}");
+    }
+
+    // Only verify-full checks the name.
+    let by_address = url.replace("localhost", "127.0.0.1");
+    for mode in ["require", "verify-ca"] {
+        site.replica_at(&format!("{by_address}?sslmode={mode}&sslrootcert={}", right.display()), "").await;
+    }
+}
+
+#[tokio::test]
+async fn a_password_that_rotates_is_read_from_its_file_again() {
+    let site = Site::new().await;
+    site.database.sql("CREATE USER rotating SUPERUSER PASSWORD 'first'").await;
+    let url_file = tempfile::NamedTempFile::new().unwrap();
+    let write_url = |password| {
+        fs::write(&url_file, format!("postgres://rotating:{password}@localhost:{}/postgres", site.database.port))
+            .unwrap();
+    };
+    write_url("first");
+    let config = format!("store: {{url_file: {}}}", url_file.path().display());
+    let _server = Podherd::confined(&site.cluster, &site.namespace, &config).await;
+
+    write_url("second");
+    site.database.sql("ALTER USER rotating PASSWORD 'second'").await;
+    site.database.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'rotating'").await;
+
+    site.end_and_delete(&site.run_task("job").await, 3).await;
+    site.until_rows(1, "verdict IS NOT NULL").await;
 }
 
 /// The sample is from the first release, and from another cluster, so this podherd may not read its own cluster's UID.

@@ -17,4 +17,5 @@ mod missing;
 mod process;
 mod rolls;
 mod sidecars;
+mod store;
 mod watches;

@@ -7,9 +7,9 @@ use podherd::{
         Task,
         TaskState::{self, *},
     },
-    engine::{Evidence, Sharing},
+    engine::{Batch, Evidence, Sharing},
     model::{Listing, Pod, Update},
-    store::{Batch, Contents, History, Store},
+    store::{Contents, DataFile, HistoryFile},
     work::{Kind, Snapshot},
 };
 use serde_json::Value;
@@ -26,7 +26,7 @@ fn format_1() -> Vec<u8> {
 
 fn open(path: &Path, bytes: &[u8]) -> Result<Contents, String> {
     fs::write(path, bytes).unwrap();
-    Store::open(path, Some(CLUSTER)).map(|(_, contents)| contents).map_err(|error| error.to_string())
+    DataFile::open(path, Some(CLUSTER)).map(|(_, contents)| contents).map_err(|error| error.to_string())
 }
 
 #[test]
@@ -112,7 +112,7 @@ fn a_file_whose_creation_was_cut_short_is_made_anew() {
     let directory = TempDir::new().unwrap();
     fs::write(directory.path().join("east.redb.new"), "redb").unwrap();
 
-    let (_store, contents) = Store::open(&directory.path().join("east.redb"), None).unwrap();
+    let (_store, contents) = DataFile::open(&directory.path().join("east.redb"), None).unwrap();
 
     assert!(contents.tasks.is_empty());
     assert_eq!(Vec::from_iter(directory.path().read_dir().unwrap().map(|it| it.unwrap().file_name())), ["east.redb"]);
@@ -143,9 +143,9 @@ fn batches_read_back_whether_or_not_the_store_was_empty() {
                 false => expected.remove(&uid),
             };
         }
-        Store::open(&path, None).unwrap().0.write(&batch).unwrap();
+        DataFile::open(&path, None).unwrap().0.write(&batch).unwrap();
 
-        let stored = Store::open(&path, None).unwrap().1.tasks;
+        let stored = DataFile::open(&path, None).unwrap().1.tasks;
         assert!(stored.into_iter().map(|(task, evidence)| (task.task(), evidence)).eq(expected.values().cloned()));
     }
 }
@@ -164,8 +164,8 @@ fn the_history_file_drops_what_is_too_old_and_then_what_is_over_a_namespaces_sha
         (Arc::new(Snapshot::from_task(task)), Some(evidence))
     };
     let rows = Vec::from_iter((0..2500).map(row));
-    History::open(&path).unwrap().add(&rows).unwrap();
-    let history = History::open(&path).unwrap();
+    HistoryFile::open(&path).unwrap().add(&rows).unwrap();
+    let history = HistoryFile::open(&path).unwrap();
     history.add(&rows[..20]).unwrap();
 
     let kept = Vec::from_iter((5..10).chain(2490..2500));

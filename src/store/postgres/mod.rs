@@ -1,57 +1,74 @@
 //! The store that replicas share. The database decides whose verdict counts: the first that is committed.
 
-mod connection;
 mod import;
+mod pool;
 mod prune;
 mod read;
 mod schema;
 mod search;
-mod searching;
-mod tails;
+mod tls;
 mod url;
 mod write;
 
-use std::{
-    sync::{Arc, atomic::AtomicUsize},
-    time::Duration,
-};
+use std::{pin::pin, sync::Arc, time::Duration};
 
+use async_trait::async_trait;
 use jiff::Timestamp;
 use parking_lot::Mutex;
+use sqlx::{PgConnection, Row as _, postgres::PgRow};
 
-pub use self::url::{DatabaseUrl, UrlSource};
 use self::{
-    connection::{Connection, Failure, within},
-    read::{Cursor, Reader},
+    pool::{Access, Failure, Pool, Transaction, query, storable},
+    read::{Cursor, Milestone, Reader},
+    url::Connector,
     write::Writer,
 };
-use super::{Contents, Error, HistoryLimits, News, Options, Owner};
+pub use self::{
+    prune::ABANDONED_AFTER,
+    url::{DatabaseUrl, UrlSource},
+};
+use super::interface::{
+    Contents, HistoryLimits, LogTail, News, Scope, Search, Store, StoreError, StoredItem, TailStore,
+};
 use crate::{
     engine::{Batch, Positions, Row, StoredTask},
+    model::Uid,
+    search::{Dimension, Page, Summary, TooManyGroups},
     work::{Kind, Retention, Snapshot},
 };
 
 /// A database that takes longer for a small transaction counts as down.
 const TIMEOUT: Duration = Duration::from_secs(10);
+const SEARCH_TIMEOUT: Duration = Duration::from_secs(60);
 /// For the transactions whose work grows with the database.
 const LONG_TIMEOUT: Duration = Duration::from_secs(600);
+/// Three searches, pruning and the writing of tails still leave one for look-ups.
+const OTHER_CONNECTIONS: u32 = 6;
+
+const UPSERT_TAIL: &str = "
+    INSERT INTO podherd_log_tails AS stored VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
+    ON CONFLICT (cluster, uid) DO UPDATE SET
+        kept_ms = excluded.kept_ms, bytes = excluded.bytes, container = excluded.container, note = excluded.note,
+        data = excluded.data
+    WHERE excluded.data <> '' OR stored.data = ''";
+
+const SELECT_TAIL_SIZES: &str = "
+    SELECT uid, namespace, kept_ms, bytes FROM podherd_log_tails
+    WHERE cluster = $1 AND (cardinality($2::text[]) = 0 OR namespace = ANY($2))";
 
 pub struct Postgres {
     /// The database's host and name, for messages.
     address: String,
-    owner: Owner,
+    scope: Scope,
     retention: Retention,
     history: HistoryLimits,
     /// Tells this process's rows from those of others.
     id: i64,
-    /// For writes and news. The others have their own, so that they never hold up a verdict.
-    main: Connection,
-    lookups: Connection,
-    pruning: Connection,
-    tails: Connection,
-    /// Used in turn.
-    searches: [Connection; 2],
-    searches_begun: AtomicUsize,
+    /// For writes and news alone, so that nothing holds up a verdict.
+    commits: Pool,
+    others: Pool,
+    /// Tails are changed one at a time, so that a burst of them takes one connection.
+    tail_turn: tokio::sync::Mutex<()>,
     state: Mutex<State>,
 }
 
@@ -62,118 +79,264 @@ struct State {
     /// False after a failure, since the database may have been replaced meanwhile.
     is_prepared: bool,
     cursor: Cursor,
+    milestone: Milestone,
+    /// Set until the news has said so.
+    has_lost_commits: bool,
     /// How far this replica's watches had come at its last batch.
     positions: Positions,
 }
 
+#[async_trait]
+impl Store for Postgres {
+    async fn write(&self, batch: Arc<Batch>) -> Result<Vec<StoredTask>, StoreError> {
+        self.prepare().await?;
+        let rows = Vec::from_iter(batch.rows());
+        self.state.lock().positions.extend(batch.positions.clone());
+        let positions = self.state.lock().positions.clone();
+        let writer = Writer { cluster: self.cluster(), id: self.id, positions: &positions };
+        self.run(&self.commits, Access::Write(write_timeout(&rows)), async |mut transaction| {
+            self.check_for_lost_commits(&mut transaction).await?;
+            let (winners, reached) = writer.write_rows(&mut transaction, &rows).await?;
+            writer.write_positions(&mut transaction, Kind::Task, &batch.positions).await?;
+            writer.write_positions(&mut transaction, Kind::Job, &batch.job_positions).await?;
+            transaction.commit().await?;
+            if let Some(reached) = reached {
+                let last = &mut self.state.lock().milestone;
+                *last = Milestone { revision: reached.revision, time: reached.time.max(last.time) };
+            }
+            Ok(winners)
+        })
+        .await
+    }
+
+    async fn read_news(&self) -> Result<News, StoreError> {
+        self.prepare().await?;
+        self.run(&self.commits, Access::Read(TIMEOUT), async |mut transaction| {
+            self.check_for_lost_commits(&mut transaction).await?;
+            let mut cursor = self.state.lock().cursor.clone();
+            let news = self.reader().news(&mut transaction, &mut cursor).await?;
+            transaction.commit().await?;
+            let mut state = self.state.lock();
+            state.cursor = cursor;
+            Ok(News { has_lost_commits: std::mem::take(&mut state.has_lost_commits), ..news })
+        })
+        .await
+    }
+
+    async fn find_in_history(&self, uid: &str) -> Result<Option<Arc<Snapshot>>, StoreError> {
+        self.run(&self.others, Access::Read(TIMEOUT), async |mut transaction| {
+            let found = self.reader().ended_task(&mut transaction, &storable(uid)).await?;
+            transaction.commit().await?;
+            Ok(found.map(|(task, _)| task))
+        })
+        .await
+    }
+
+    async fn page(&self, search: Search, page: Page) -> Result<Vec<Arc<Snapshot>>, StoreError> {
+        self.run(&self.others, Access::Read(SEARCH_TIMEOUT), async |mut transaction| {
+            let process = server_process(&mut transaction).await?;
+            let finding = search::page(&mut transaction, self.cluster(), &search.criteria, &page);
+            let Some(found) = self.unless_abandoned(&search, process, finding).await? else { return Ok(Vec::new()) };
+            transaction.commit().await?;
+            Ok(found.into_iter().map(|(task, _)| task).collect())
+        })
+        .await
+    }
+
+    async fn summarize(
+        &self,
+        search: Search,
+        dimensions: Vec<Dimension>,
+    ) -> Result<Result<Summary, TooManyGroups>, StoreError> {
+        let summary = self.run(&self.others, Access::Read(SEARCH_TIMEOUT), async |mut transaction| {
+            let process = server_process(&mut transaction).await?;
+            let counting = search::summarize(&mut transaction, self.cluster(), &search.criteria, &dimensions);
+            let Some(summary) = self.unless_abandoned(&search, process, counting).await? else {
+                return Ok(Summary::default());
+            };
+            transaction.commit().await?;
+            Ok(summary)
+        });
+        summary.await.map(Ok)
+    }
+
+    async fn prune(&self, _: Timestamp) -> Result<(), StoreError> {
+        self.run(&self.others, Access::Write(LONG_TIMEOUT), async |mut transaction| {
+            prune::prune(&mut transaction, self.cluster(), &self.scope.namespaces, self.history, self.retention)
+                .await?;
+            transaction.commit().await
+        })
+        .await
+    }
+
+    fn tails(self: Arc<Self>) -> Arc<dyn TailStore> {
+        self
+    }
+}
+
+#[async_trait]
+impl TailStore for Postgres {
+    async fn put(&self, item: StoredItem, tail: LogTail) -> Result<(), StoreError> {
+        let upsert = query(UPSERT_TAIL).bind(self.cluster()).bind(&*item.uid).bind(item.namespace.as_str());
+        let upsert = upsert.bind(item.time).bind(item.bytes as i64).bind(storable(&tail.container));
+        self.change_tails(TIMEOUT, upsert.bind(storable(&tail.note)).bind(&tail.data)).await
+    }
+
+    async fn get(&self, uid: &Uid) -> Result<Option<LogTail>, StoreError> {
+        self.run(&self.others, Access::Read(TIMEOUT), async |mut transaction| {
+            let select = query("SELECT container, note, data FROM podherd_log_tails WHERE cluster = $1 AND uid = $2");
+            let row = select.bind(self.cluster()).bind(&**uid).fetch_optional(&mut *transaction).await?;
+            transaction.commit().await?;
+            let Some(row) = row else { return Ok(None) };
+            Ok(Some(LogTail { container: row.try_get(0)?, note: row.try_get(1)?, data: row.try_get(2)? }))
+        })
+        .await
+    }
+
+    async fn list(&self) -> Result<Vec<StoredItem>, StoreError> {
+        self.run(&self.others, Access::Read(LONG_TIMEOUT), async |mut transaction| {
+            let select = query(SELECT_TAIL_SIZES).bind(self.cluster()).bind(&self.scope.namespaces);
+            let rows = select.fetch_all(&mut *transaction).await?;
+            transaction.commit().await?;
+            rows.iter().map(read_tail_size).collect()
+        })
+        .await
+    }
+
+    async fn remove(&self, uids: Vec<Uid>) -> Result<(), StoreError> {
+        let uids = Vec::from_iter(uids.iter().map(ToString::to_string));
+        let delete = query("DELETE FROM podherd_log_tails WHERE cluster = $1 AND uid = ANY($2)");
+        self.change_tails(LONG_TIMEOUT, delete.bind(self.cluster()).bind(uids)).await
+    }
+
+    async fn own_time(&self) -> Result<Option<Timestamp>, StoreError> {
+        self.run(&self.others, Access::Read(TIMEOUT), async |mut transaction| {
+            let now = prune::database_time(&mut transaction).await?;
+            transaction.commit().await?;
+            Ok(Some(now))
+        })
+        .await
+    }
+}
+
 impl Postgres {
-    pub async fn open(url: &UrlSource, owner: &Owner, options: &Options) -> Result<Self, Error> {
-        let address = url.read().map_err(|message| Error { message, is_transient: false })?.to_string();
+    pub async fn open(
+        url: &UrlSource,
+        scope: &Scope,
+        retention: Retention,
+        history: HistoryLimits,
+    ) -> Result<Self, StoreError> {
+        let connector = Arc::new(Connector::new(url.clone()));
         let postgres = Self {
-            address,
-            owner: owner.clone(),
-            retention: options.retention,
-            history: options.history,
+            address: url.read().map_err(StoreError::permanent)?.to_string(),
+            scope: scope.clone(),
+            retention,
+            history,
             id: fastrand::i64(..),
-            main: Connection::new(url),
-            lookups: Connection::new(url),
-            pruning: Connection::new(url),
-            tails: Connection::new(url),
-            searches: [Connection::new(url), Connection::new(url)],
-            searches_begun: AtomicUsize::new(0),
+            commits: Pool::new(connector.clone(), 1),
+            others: Pool::new(connector, OTHER_CONNECTIONS),
+            tail_turn: tokio::sync::Mutex::default(),
             state: Mutex::default(),
         };
-        postgres.check(within(TIMEOUT, postgres.prepare()).await)?;
+        postgres.prepare().await?;
         Ok(postgres)
     }
 
-    pub async fn load(&self, now: Timestamp) -> Result<Contents, Error> {
-        let load = async {
-            let mut transaction = self.main.begin_read().await?;
-            let loaded = self.reader().load(&mut transaction.connection, self.retention, now).await?;
+    pub async fn load(&self, now: Timestamp) -> Result<Contents, StoreError> {
+        self.run(&self.commits, Access::Read(LONG_TIMEOUT), async |mut transaction| {
+            let (milestone, _) = self.reader().milestone(&mut transaction, Milestone::default()).await?;
+            let contents = self.reader().load(&mut transaction, self.retention, now).await?;
             transaction.commit().await?;
-            Ok(loaded)
-        };
-        let (contents, cursor) = self.check(within(LONG_TIMEOUT, load).await)?;
-        let mut state = self.state.lock();
-        state.cursor = cursor;
-        state.positions = contents.positions.clone();
-        Ok(contents)
-    }
-
-    pub async fn write(&self, batch: &Batch) -> Result<Vec<StoredTask>, Error> {
-        let rows = Vec::from_iter(batch.rows());
-        let positions = {
             let mut state = self.state.lock();
-            state.positions.extend(batch.positions.clone());
-            state.positions.clone()
-        };
-        let write = async {
-            self.prepare().await?;
-            let writer = Writer { cluster: self.cluster(), id: self.id, positions: &positions };
-            let mut transaction = self.main.begin_write().await?;
-            let winners = writer.write_rows(&mut transaction.connection, &rows).await?;
-            writer.write_positions(&mut transaction.connection, Kind::Task, &batch.positions).await?;
-            writer.write_positions(&mut transaction.connection, Kind::Job, &batch.job_positions).await?;
-            transaction.commit().await?;
-            Ok(winners)
-        };
-        self.check(within(write_timeout(&rows), write).await)
-    }
-
-    pub async fn read_news(&self) -> Result<News, Error> {
-        let read = async {
-            self.prepare().await?;
-            let mut cursor = self.state.lock().cursor.clone();
-            let mut transaction = self.main.begin_read().await?;
-            let news = self.reader().news(&mut transaction.connection, &mut cursor).await?;
-            transaction.commit().await?;
-            self.state.lock().cursor = cursor;
-            Ok(news)
-        };
-        self.check(within(TIMEOUT, read).await)
-    }
-
-    pub async fn find(&self, uid: &str) -> Result<Option<Arc<Snapshot>>, Error> {
-        // PostgreSQL refuses such text, and so has none.
-        if uid.contains('\0') {
-            return Ok(None);
-        }
-        let find = async {
-            let mut transaction = self.lookups.begin_read().await?;
-            let found = self.reader().ended_task(&mut transaction.connection, uid).await?;
-            transaction.commit().await?;
-            Ok(found.map(|(task, _)| task))
-        };
-        self.check(within(TIMEOUT, find).await)
-    }
-
-    pub async fn prune(&self, now: Timestamp) -> Result<(), Error> {
-        let prune = async {
-            let mut transaction = self.pruning.begin_write().await?;
-            prune::prune(&mut transaction.connection, self.cluster(), self.history, self.retention, now).await?;
-            transaction.commit().await
-        };
-        self.check(within(LONG_TIMEOUT, prune).await)
+            state.milestone = milestone;
+            state.cursor = Cursor::after(milestone.revision);
+            state.positions = contents.positions.clone();
+            Ok(contents)
+        })
+        .await
     }
 
     /// Makes sure of the schema and of the cluster's row, unless that was done since the last failure.
-    async fn prepare(&self) -> Result<(), Failure> {
+    async fn prepare(&self) -> Result<(), StoreError> {
         if self.state.lock().is_prepared {
             return Ok(());
         }
-        let mut transaction = self.main.begin_write().await?;
-        let cluster = schema::prepare(&mut transaction.connection, &self.owner).await?;
-        transaction.commit().await?;
+        self.run(&self.commits, Access::Write(TIMEOUT), async |mut transaction| {
+            let cluster = schema::prepare(&mut transaction, &self.scope).await?;
+            transaction.commit().await?;
+            let mut state = self.state.lock();
+            state.cluster = cluster;
+            state.is_prepared = true;
+            Ok(())
+        })
+        .await
+    }
 
-        let mut state = self.state.lock();
-        state.cluster = cluster.id;
-        state.is_prepared = true;
-        if state.cursor.revision > Cursor::after(cluster.revision).revision {
-            tracing::warn!(cluster = self.owner.name, "the database has lost commits, as after a restore");
-            state.cursor = Cursor::after(cluster.revision);
+    /// Each write and each reading of news begins with this, since behind a pooler a failover need not break a connection.
+    async fn check_for_lost_commits(&self, connection: &mut PgConnection) -> Result<(), Failure> {
+        let last = self.state.lock().milestone;
+        let (current, has_lost_commits) = self.reader().milestone(connection, last).await?;
+        if has_lost_commits {
+            let kept = Cursor::after(self.reader().last_kept_revision(connection, last).await?);
+            let mut state = self.state.lock();
+            state.has_lost_commits = true;
+            if kept.revision <= state.cursor.revision {
+                state.cursor = kept;
+            }
         }
+        self.state.lock().milestone = current;
         Ok(())
+    }
+
+    async fn change_tails(&self, timeout: Duration, statement: pool::Statement) -> Result<(), StoreError> {
+        let Ok(_turn) = tokio::time::timeout(timeout, self.tail_turn.lock()).await else {
+            return Err(self.describe(&Failure::Timeout(timeout)));
+        };
+        self.run(&self.others, Access::Write(timeout), async |mut transaction| {
+            // A commit that waits for a standby outlives its connection. This lock keeps more from piling up behind it.
+            query("SELECT pg_advisory_xact_lock($1)").bind(self.id).execute(&mut *transaction).await?;
+            statement.execute(&mut *transaction).await?;
+            transaction.commit().await
+        })
+        .await
+    }
+
+    /// Runs a search's query, and has the server cancel it if the caller hangs up. Then it gives `None`, once it has ended.
+    async fn unless_abandoned<T>(
+        &self,
+        search: &Search,
+        process: i32,
+        running: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<Option<T>, Failure> {
+        if search.abandoned.is_cancelled() {
+            return Ok(None);
+        }
+        let mut running = pin!(running);
+        if let Some(result) = search.abandoned.run_until_cancelled(&mut running).await {
+            return result.map(Some);
+        }
+        let cancel = self.others.run(Access::Read(TIMEOUT), async |mut transaction| {
+            query("SELECT pg_cancel_backend($1)").bind(process).execute(&mut *transaction).await?;
+            transaction.commit().await
+        });
+        // Nobody is left to hear how either went.
+        let _ = tokio::join!(running, cancel);
+        Ok(None)
+    }
+
+    /// As `Pool::run`. After a failure, the next commit prepares anew.
+    async fn run<T, F>(&self, pool: &Pool, access: Access, work: impl FnOnce(Transaction) -> F) -> Result<T, StoreError>
+    where
+        F: Future<Output = Result<T, Failure>>,
+    {
+        pool.run(access, work).await.map_err(|failure| {
+            self.state.lock().is_prepared = false;
+            self.describe(&failure)
+        })
+    }
+
+    fn describe(&self, failure: &Failure) -> StoreError {
+        StoreError { message: format!("database {}: {failure}", self.address), is_transient: failure.is_transient() }
     }
 
     fn cluster(&self) -> i32 {
@@ -181,15 +344,8 @@ impl Postgres {
     }
 
     fn reader(&self) -> Reader<'_> {
-        Reader { cluster: self.cluster(), id: self.id, namespaces: &self.owner.namespaces }
-    }
-
-    /// Names the database in a failure, and has the next transaction prepare anew.
-    fn check<T>(&self, result: Result<T, Failure>) -> Result<T, Error> {
-        result.map_err(|failure| {
-            self.state.lock().is_prepared = false;
-            Error { message: format!("database {}: {failure}", self.address), is_transient: failure.is_transient() }
-        })
+        let Scope { cluster: cluster_name, namespaces, .. } = &self.scope;
+        Reader { cluster: self.cluster(), cluster_name, id: self.id, namespaces }
     }
 }
 
@@ -199,12 +355,16 @@ fn write_timeout(rows: &[&Row]) -> Duration {
     TIMEOUT + Duration::from_secs((bytes >> 20) as u64)
 }
 
-/// The time as `to_timestamp` takes it.
-fn seconds(time: Timestamp) -> f64 {
-    time.max(Timestamp::UNIX_EPOCH).as_duration().as_secs_f64()
+/// The ID of the server's process. Behind a pooler, that holds only until the transaction ends.
+async fn server_process(connection: &mut PgConnection) -> Result<i32, Failure> {
+    Ok(query("SELECT pg_backend_pid()").fetch_one(connection).await?.try_get(0)?)
 }
 
-/// PostgreSQL's text can't hold a NUL, which an annotation, and so a key, can.
-fn storable(text: &str) -> String {
-    text.replace('\0', "\u{fffd}")
+fn read_tail_size(row: &PgRow) -> Result<StoredItem, Failure> {
+    Ok(StoredItem {
+        uid: row.try_get::<&str, _>(0)?.into(),
+        namespace: row.try_get::<&str, _>(1)?.into(),
+        time: row.try_get(2)?,
+        bytes: row.try_get::<i64, _>(3)?.unsigned_abs(),
+    })
 }

@@ -4,14 +4,15 @@ use futures::TryStreamExt;
 use jiff::Timestamp;
 use sqlx::{PgConnection, Row, postgres::PgRow};
 
-use super::{
-    connection::{Failure, query},
-    seconds,
-};
+use super::pool::{Failure, query, seconds};
 use crate::{
     engine::StoredTask,
     model::{Version, time},
-    store::{Contents, News, row},
+    store::{
+        interface::{Contents, News},
+        row,
+        share::fair_share,
+    },
     work::{Kind, Retention},
 };
 
@@ -21,11 +22,35 @@ const SELECT_PRESENT: &str = "
     SELECT task, evidence, is_job FROM podherd_tasks
     WHERE cluster = $1 AND (cardinality($2::text[]) = 0 OR namespace = ANY($2)) AND gone_at IS NULL";
 
+const SELECT_RETAINED_USAGE: &str = "
+    SELECT count(*), sum(bytes) FROM podherd_tasks
+    WHERE cluster = $1 AND (cardinality($2::text[]) = 0 OR namespace = ANY($2))
+        AND gone_at > to_timestamp($3) AND is_job = $4
+    GROUP BY namespace";
+
+/// Each namespace's newest rows: as many as fit in `$5` rows and `$6` bytes, and one more. Shares are rounded down, so
+/// the engine may have room for that one.
 const SELECT_RETAINED: &str = "
-    SELECT task, evidence, is_job FROM podherd_tasks
-    WHERE cluster = $1 AND (cardinality($2::text[]) = 0 OR namespace = ANY($2)) AND gone_at > to_timestamp($3)
-        AND is_job = $5
-    ORDER BY gone_at DESC LIMIT $4";
+    SELECT task, evidence, is_job FROM podherd_tasks WHERE cluster = $1 AND uid IN (
+        SELECT uid FROM (
+            SELECT uid, row_number() OVER newest_first - 1 AS rows_before, sum(bytes) OVER newest_first - bytes AS bytes_before
+            FROM podherd_tasks
+            WHERE cluster = $1 AND (cardinality($2::text[]) = 0 OR namespace = ANY($2))
+                AND gone_at > to_timestamp($3) AND is_job = $4
+            WINDOW newest_first AS (PARTITION BY namespace ORDER BY gone_at DESC, uid DESC)
+        ) AS ranked WHERE rows_before <= $5 AND bytes_before <= $6)";
+
+/// The cluster's revision, the time, and when the newest verdict up to revision `$3` was written.
+const SELECT_MILESTONE: &str = "
+    SELECT revision, extract(epoch FROM clock_timestamp())::float8, (
+        SELECT extract(epoch FROM written_at)::float8 FROM podherd_tasks
+        WHERE cluster = $1 AND verdict IS NOT NULL AND revision <= $3 ORDER BY revision DESC LIMIT 1)
+    FROM podherd_clusters JOIN podherd_cluster_names ON cluster = id WHERE id = $1 AND name = $2";
+
+const SELECT_LAST_KEPT_REVISION: &str = "
+    SELECT revision FROM podherd_tasks
+    WHERE cluster = $1 AND verdict IS NOT NULL AND revision <= $2 AND extract(epoch FROM written_at)::float8 <= $3
+    ORDER BY revision DESC LIMIT 1";
 
 /// The reader's own rows and those of other namespaces come without their bytes, so that the cursor passes them.
 const SELECT_NEWS: &str = "
@@ -49,9 +74,17 @@ impl Cursor {
     }
 }
 
+/// A revision that the database had reached, and a time, in seconds by its own clock, at which it had.
+#[derive(Clone, Copy, Default)]
+pub struct Milestone {
+    pub revision: i64,
+    pub time: f64,
+}
+
 /// Who reads.
 pub struct Reader<'a> {
     pub cluster: i32,
+    pub cluster_name: &'a str,
     pub id: i64,
     /// Empty means all.
     pub namespaces: &'a [String],
@@ -64,10 +97,7 @@ impl Reader<'_> {
         connection: &mut PgConnection,
         retention: Retention,
         now: Timestamp,
-    ) -> Result<(Contents, Cursor), Failure> {
-        let revision = query("SELECT revision FROM podherd_clusters WHERE id = $1").bind(self.cluster);
-        let cursor = Cursor::after(revision.fetch_one(&mut *connection).await?.try_get(0)?);
-
+    ) -> Result<Contents, Failure> {
         let mut contents = Contents::default();
         let positions =
             query("SELECT namespace, version, is_job FROM podherd_positions WHERE cluster = $1").bind(self.cluster);
@@ -82,24 +112,43 @@ impl Reader<'_> {
         }
         drop(present);
 
-        for kind in [Kind::Task, Kind::Job] {
-            let mut retained = query(SELECT_RETAINED)
-                .bind(self.cluster)
-                .bind(self.namespaces)
-                .bind(seconds(time::before(now, retention.age)))
-                .bind(i64::try_from(retention.max_tasks).unwrap_or(i64::MAX))
-                .bind(kind == Kind::Job)
-                .fetch(&mut *connection);
-            let mut bytes_left = retention.max_bytes;
+        let since = seconds(time::before(now, retention.age));
+        for is_job in [false, true] {
+            let select = |sql| query(sql).bind(self.cluster).bind(self.namespaces).bind(since).bind(is_job);
+            let usage = select(SELECT_RETAINED_USAGE).fetch_all(&mut *connection).await?;
+            let rows = share_of(&usage, 0, retention.max_tasks)?;
+            let bytes = share_of(&usage, 1, retention.max_bytes)?;
+            let mut retained = select(SELECT_RETAINED).bind(rows).bind(bytes).fetch(&mut *connection);
             while let Some(row) = retained.try_next().await? {
-                let bytes = row.try_get::<&[u8], _>(0)?.len();
-                if bytes <= bytes_left {
-                    bytes_left -= bytes;
-                    contents.tasks.push(decode(&row)?);
-                }
+                contents.tasks.push(decode(&row)?);
             }
         }
-        Ok((contents, cursor))
+        Ok(contents)
+    }
+
+    /// Where the database stands now, and whether it has lost commits since `last`.
+    ///
+    /// A lower revision shows a loss. But others may have raised it again by now, and then a revision that had been
+    /// reached by `last.time` has a verdict that was written later.
+    pub async fn milestone(
+        &self,
+        connection: &mut PgConnection,
+        last: Milestone,
+    ) -> Result<(Milestone, bool), Failure> {
+        let select = query(SELECT_MILESTONE).bind(self.cluster).bind(self.cluster_name).bind(last.revision);
+        let row = select.fetch_one(connection).await?;
+        let revision: i64 = row.try_get(0)?;
+        let now: f64 = row.try_get(1)?;
+        let written = row.try_get::<Option<f64>, _>(2)?.unwrap_or_default();
+        // The time never goes back, so that a clock which does is not taken for one loss after another.
+        let time = now.max(written).max(last.time);
+        Ok((Milestone { revision, time }, revision < last.revision || written > last.time))
+    }
+
+    /// After a loss of commits: the revision of the newest verdict that is still as it was at `last`.
+    pub async fn last_kept_revision(&self, connection: &mut PgConnection, last: Milestone) -> Result<i64, Failure> {
+        let select = query(SELECT_LAST_KEPT_REVISION).bind(self.cluster).bind(last.revision).bind(last.time);
+        Ok(select.fetch_optional(connection).await?.map_or(Ok(0), |row| row.try_get(0))?)
     }
 
     /// The next verdicts of other replicas after `cursor`, which it advances.
@@ -113,7 +162,7 @@ impl Reader<'_> {
             .bind(NEWS_PER_PAGE as i64)
             .fetch_all(connection)
             .await?;
-        let mut news = News { tasks: Vec::new(), has_more: rows.len() == NEWS_PER_PAGE };
+        let mut news = News { tasks: Vec::new(), has_more: rows.len() == NEWS_PER_PAGE, has_lost_commits: false };
         for row in &rows {
             if row.try_get(3)? {
                 news.tasks.push(decode(row)?);
@@ -131,6 +180,12 @@ impl Reader<'_> {
         );
         find.bind(self.cluster).bind(uid).fetch_optional(connection).await?.as_ref().map(decode).transpose()
     }
+}
+
+/// Each namespace's share of `limit`, given what each uses in one column.
+fn share_of(usage: &[PgRow], column: usize, limit: usize) -> Result<i64, Failure> {
+    let used: Vec<i64> = usage.iter().map(|row| row.try_get(column)).collect::<Result<_, _>>()?;
+    Ok(fair_share(used.into_iter().map(i64::unsigned_abs), limit as u64).try_into().unwrap_or(i64::MAX))
 }
 
 /// Reads a row that begins with `task`, `evidence` and `is_job`.

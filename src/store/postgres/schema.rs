@@ -2,30 +2,22 @@
 
 use sqlx::{PgConnection, Row};
 
-use super::connection::{Failure, query};
-use crate::store::Owner;
+use super::pool::{Failure, query};
+use crate::store::interface::Scope;
 
 /// Each brings the schema from the version before it to its own. One that is released never changes.
 const MIGRATIONS: [&str; 1] = [include_str!("migrations/1.sql")];
 /// The advisory lock under which replicas that start together take turns. It spells "podherd".
 const SCHEMA_LOCK: i64 = 0x0070_6f64_6865_7264;
 
-#[derive(Clone, Copy)]
-pub struct ClusterRow {
-    pub id: i32,
-    pub revision: i64,
-}
-
-/// Applies the migrations that are missing, and finds or adds the cluster's row. Call it in a transaction.
-pub async fn prepare(connection: &mut PgConnection, owner: &Owner) -> Result<ClusterRow, Failure> {
+/// Applies the migrations that are missing, and returns the cluster's ID, which may be new. Call it in a transaction.
+pub async fn prepare(connection: &mut PgConnection, scope: &Scope) -> Result<i32, Failure> {
     query("SELECT pg_advisory_xact_lock($1)").bind(SCHEMA_LOCK).execute(&mut *connection).await?;
     migrate(connection).await?;
-    let id = match find_by_name(connection, owner).await? {
-        Some(id) => id,
-        None => add_name(connection, owner).await?,
-    };
-    let row = query("SELECT revision FROM podherd_clusters WHERE id = $1").bind(id).fetch_one(connection).await?;
-    Ok(ClusterRow { id, revision: row.try_get(0)? })
+    match find_by_name(connection, scope).await? {
+        Some(id) => Ok(id),
+        None => add_name(connection, scope).await,
+    }
 }
 
 async fn migrate(connection: &mut PgConnection) -> Result<(), Failure> {
@@ -51,16 +43,16 @@ async fn migrate(connection: &mut PgConnection) -> Result<(), Failure> {
     Ok(())
 }
 
-async fn find_by_name(connection: &mut PgConnection, owner: &Owner) -> Result<Option<i32>, Failure> {
+async fn find_by_name(connection: &mut PgConnection, scope: &Scope) -> Result<Option<i32>, Failure> {
     let find = "SELECT id, identity FROM podherd_clusters JOIN podherd_cluster_names ON cluster = id WHERE name = $1";
-    let Some(row) = query(find).bind(&owner.name).fetch_optional(&mut *connection).await? else { return Ok(None) };
+    let Some(row) = query(find).bind(&scope.cluster).fetch_optional(&mut *connection).await? else { return Ok(None) };
     let id: i32 = row.try_get(0)?;
-    match (row.try_get::<Option<String>, _>(1)?, &owner.identity) {
+    match (row.try_get::<Option<String>, _>(1)?, &scope.identity) {
         (Some(stored), Some(identity)) if stored != *identity => {
             return Err(Failure::Unusable(format!(
                 "the name {:?} belongs to another cluster there (kube-system UID {stored}, not {identity}); \
                  give this cluster another name or database",
-                owner.name
+                scope.cluster
             )));
         }
         (None, Some(identity)) => {
@@ -74,10 +66,14 @@ async fn find_by_name(connection: &mut PgConnection, owner: &Owner) -> Result<Op
 }
 
 /// A cluster that is known by its identity keeps its rows under the new name.
-async fn add_name(connection: &mut PgConnection, owner: &Owner) -> Result<i32, Failure> {
+async fn add_name(connection: &mut PgConnection, scope: &Scope) -> Result<i32, Failure> {
     let add = "INSERT INTO podherd_clusters (identity) VALUES ($1) \
                ON CONFLICT (identity) DO UPDATE SET identity = excluded.identity RETURNING id";
-    let id: i32 = query(add).bind(&owner.identity).fetch_one(&mut *connection).await?.try_get(0)?;
-    query("INSERT INTO podherd_cluster_names VALUES ($1, $2)").bind(&owner.name).bind(id).execute(connection).await?;
+    let id: i32 = query(add).bind(&scope.identity).fetch_one(&mut *connection).await?.try_get(0)?;
+    query("INSERT INTO podherd_cluster_names VALUES ($1, $2)")
+        .bind(&scope.cluster)
+        .bind(id)
+        .execute(connection)
+        .await?;
     Ok(id)
 }

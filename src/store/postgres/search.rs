@@ -6,7 +6,10 @@ use std::collections::BTreeSet;
 
 use sqlx::{PgConnection, Postgres, QueryBuilder, Row, postgres::PgRow};
 
-use super::{connection::Failure, read::decode, storable};
+use super::{
+    pool::{Failure, storable},
+    read::decode,
+};
 use crate::{
     api::{Fault, TaskState},
     engine::StoredTask,
@@ -17,7 +20,7 @@ use crate::{
 const SUCCEEDED: i32 = TaskState::Succeeded as i32;
 const NO_FAULT: i32 = Fault::None as i32;
 
-type Statement = QueryBuilder<Postgres>;
+type SqlBuilder = QueryBuilder<Postgres>;
 
 pub async fn page(
     connection: &mut PgConnection,
@@ -27,8 +30,8 @@ pub async fn page(
 ) -> Result<Vec<StoredTask>, Failure> {
     let (follows, direction) = if page.order == Order::NewestFirst { ("<", "DESC") } else { (">", "ASC") };
     let order = format!("ORDER BY end_ms {direction}, uid {direction}");
-    // Very large tasks are left in the database once one too many has been found.
-    let mut sql = Statement::new(format!(
+    // The page ends one task after `max_bytes` is passed, so that the caller sees that more follow.
+    let mut sql = SqlBuilder::new(format!(
         "SELECT task, evidence, is_job FROM (\
             SELECT *, sum(bytes) OVER ({order} ROWS BETWEEN UNBOUNDED PRECEDING AND 2 PRECEDING) AS earlier_bytes FROM (\
                 SELECT task, evidence, is_job, bytes, end_ms, uid"
@@ -50,7 +53,7 @@ pub async fn summarize(
     criteria: &Criteria,
     dimensions: &[Dimension],
 ) -> Result<Summary, Failure> {
-    let mut sql = Statement::new(format!(
+    let mut sql = SqlBuilder::new(format!(
         "SELECT count(*) OVER (), (sum(tasks) OVER ())::int8, (sum(failures) OVER ())::int8, (sum(lost) OVER ())::int8, * \
          FROM (SELECT count(*) AS tasks, count(*) FILTER (WHERE state <> {SUCCEEDED} AND fault <> {NO_FAULT}) AS failures, \
          coalesce(sum(run_ms) FILTER (WHERE state <> {SUCCEEDED} AND fault <> {NO_FAULT}), 0)::int8 AS lost"
@@ -84,7 +87,7 @@ pub async fn summarize(
     Ok(Summary::new(groups?, read_counts(first, 1)?, first.try_get::<i64, _>(0)? as usize))
 }
 
-async fn fetch(connection: &mut PgConnection, mut sql: Statement) -> Result<Vec<PgRow>, Failure> {
+async fn fetch(connection: &mut PgConnection, mut sql: SqlBuilder) -> Result<Vec<PgRow>, Failure> {
     Ok(sql.build().persistent(false).fetch_all(connection).await?)
 }
 
@@ -106,7 +109,7 @@ fn read_values(row: &PgRow, first: usize, dimensions: &[Dimension]) -> Result<Ve
 }
 
 /// Appends `FROM` and `WHERE`. Only an ended task has an `end_ms`.
-fn push_matching_tasks(sql: &mut Statement, cluster: i32, criteria: &Criteria) {
+fn push_matching_tasks(sql: &mut SqlBuilder, cluster: i32, criteria: &Criteria) {
     let ended = criteria.ended.clone().unwrap_or(i64::MIN..i64::MAX);
     sql.push(" FROM podherd_tasks WHERE cluster = ").push_bind(cluster);
     sql.push(" AND end_ms >= ").push_bind(ended.start).push(" AND end_ms < ").push_bind(ended.end);
@@ -140,8 +143,8 @@ fn push_matching_tasks(sql: &mut Statement, cluster: i32, criteria: &Criteria) {
     }
 }
 
-fn push_requirement(sql: &mut Statement, Requirement { key, test }: &Requirement) {
-    let push_value = |sql: &mut Statement| {
+fn push_requirement(sql: &mut SqlBuilder, Requirement { key, test }: &Requirement) {
+    let push_value = |sql: &mut SqlBuilder| {
         sql.push("(labels ->> ").push_bind(key.as_str()).push(")");
     };
     match test {

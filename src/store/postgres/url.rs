@@ -1,10 +1,16 @@
 //! The database's URL. It can hold a password, so nothing here ever shows it.
 
-use std::{fmt, path::PathBuf};
+use std::{env, fmt, path::PathBuf};
 
+use parking_lot::Mutex;
 use serde::Deserialize;
-use sqlx::{ConnectOptions, postgres::PgConnectOptions};
+use sqlx::{
+    ConnectOptions,
+    postgres::{PgConnectOptions, PgSslMode},
+};
 use url::Url;
+
+use super::tls::{Relay, TlsFiles, VerifiedServer};
 
 /// Any other would be ignored, and logged with its value.
 const PARAMETERS: [&str; 11] = [
@@ -23,7 +29,10 @@ const PARAMETERS: [&str; 11] = [
 
 #[derive(Clone, Deserialize)]
 #[serde(try_from = "String")]
-pub struct DatabaseUrl(Box<PgConnectOptions>);
+pub struct DatabaseUrl {
+    options: Box<PgConnectOptions>,
+    files: TlsFiles,
+}
 
 #[derive(Clone, Debug)]
 pub enum UrlSource {
@@ -67,21 +76,55 @@ impl TryFrom<String> for DatabaseUrl {
         }
         // A pooler in transaction mode keeps neither prepared statements nor this setting.
         let options = options.statement_cache_capacity(0).extra_float_digits(None).disable_statement_logging();
-        Ok(Self(Box::new(options)))
+        let path = |parameter: &str, variable| {
+            let given = url.query_pairs().filter(|(key, _)| key == parameter).last();
+            let text = given.map(|(_, value)| value.into_owned()).or_else(|| env::var(variable).ok());
+            text.filter(|text| !text.is_empty()).map(PathBuf::from)
+        };
+        let needs_tls =
+            matches!(options.get_ssl_mode(), PgSslMode::Require | PgSslMode::VerifyCa | PgSslMode::VerifyFull);
+        let default_roots =
+            || Some(env::home_dir()?.join(".postgresql/root.crt")).filter(|path| needs_tls && path.exists());
+        let mut files = TlsFiles {
+            roots: path("sslrootcert", "PGSSLROOTCERT").or_else(default_roots),
+            certificate: path("sslcert", "PGSSLCERT"),
+            key: path("sslkey", "PGSSLKEY"),
+        };
+        let mut options = Box::new(options);
+        if files.roots.take_if(|roots| roots.as_os_str() == "system").is_some() {
+            // Anyone can get some certificate from the system's authorities, so the name has to be checked too.
+            *options = options.ssl_mode(PgSslMode::VerifyFull).ssl_root_cert_from_pem(Vec::new());
+        }
+        if files.roots.is_none() && matches!(options.get_ssl_mode(), PgSslMode::VerifyCa) {
+            return Err("the store's URL has sslmode=verify-ca, which needs the authority's file as sslrootcert".into());
+        }
+        Ok(Self { options, files })
     }
 }
 
 impl DatabaseUrl {
-    pub(super) fn options(&self) -> &PgConnectOptions {
-        &self.0
+    /// The server and how to check it, where the URL names the authority that must have signed its certificate.
+    fn verified_server(&self) -> Option<VerifiedServer> {
+        let options = &self.options;
+        let is_local = options.get_socket().is_some() || options.get_host().starts_with('/');
+        if is_local || matches!(options.get_ssl_mode(), PgSslMode::Disable) {
+            return None;
+        }
+        Some(VerifiedServer {
+            host: options.get_host().trim_matches(['[', ']']).into(),
+            port: options.get_port(),
+            checks_name: matches!(options.get_ssl_mode(), PgSslMode::VerifyFull),
+            roots: self.files.roots.clone()?,
+            identity: self.files.certificate.clone().zip(self.files.key.clone()),
+        })
     }
 }
 
 /// Such as `db.example:5432/podherd`.
 impl fmt::Display for DatabaseUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let database = self.0.get_database().unwrap_or(self.0.get_username());
-        write!(f, "{}:{}/{database}", self.0.get_host(), self.0.get_port())
+        let database = self.options.get_database().unwrap_or(self.options.get_username());
+        write!(f, "{}:{}/{database}", self.options.get_host(), self.options.get_port())
     }
 }
 
@@ -92,14 +135,43 @@ impl fmt::Debug for DatabaseUrl {
 }
 
 impl UrlSource {
+    /// Also checks that the files which the URL names are there.
     pub fn read(&self) -> Result<DatabaseUrl, String> {
-        match self {
-            Self::Given(url) => Ok(url.clone()),
+        let url = match self {
+            Self::Given(url) => url.clone(),
             Self::File(path) => {
                 let text = crate::input::read_text(path, 1).map_err(|error| format!("{error:#}"));
-                text.and_then(DatabaseUrl::try_from)
-                    .map_err(|problem| format!("store.url_file {}: {problem}", path.display()))
+                let url = text.and_then(DatabaseUrl::try_from);
+                url.map_err(|problem| format!("store.url_file {}: {problem}", path.display()))?
             }
+        };
+        if !matches!(url.options.get_ssl_mode(), PgSslMode::Disable) {
+            url.files.check()?;
         }
+        Ok(url)
+    }
+}
+
+/// Says where and how the next connection is made.
+pub struct Connector {
+    source: UrlSource,
+    /// Started when a URL first needs it.
+    relay: Mutex<Option<Relay>>,
+}
+
+impl Connector {
+    pub fn new(source: UrlSource) -> Self {
+        Self { source, relay: Mutex::default() }
+    }
+
+    pub fn options(&self) -> Result<PgConnectOptions, String> {
+        let url = self.source.read()?;
+        let Some(server) = url.verified_server() else { return Ok(*url.options) };
+        let mut slot = self.relay.lock();
+        let relay = match slot.take() {
+            Some(relay) => relay,
+            None => Relay::start(server.clone()).map_err(|error| format!("cannot open a socket for TLS: {error}"))?,
+        };
+        Ok(slot.insert(relay).route(server, *url.options))
     }
 }

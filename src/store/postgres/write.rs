@@ -3,9 +3,8 @@
 use sqlx::{PgConnection, Row as _};
 
 use super::{
-    connection::{Failure, query},
-    read::decode,
-    seconds, storable,
+    pool::{Failure, query, seconds, storable},
+    read::{Milestone, decode},
 };
 use crate::{
     engine::{Positions, Row, StoredTask, position_of},
@@ -18,8 +17,12 @@ use crate::{
 const ROWS_PER_STATEMENT: usize = 1000;
 const BYTES_PER_STATEMENT: usize = 4 << 20;
 
+const RAISE_REVISION: &str = "
+    UPDATE podherd_clusters SET revision = revision + 1 WHERE id = $1
+    RETURNING revision, extract(epoch FROM clock_timestamp())::float8";
+
 /// An unfinished task gives way to any verdict. Otherwise a row is replaced only by a newer version with the same
-/// verdict. A row that has lain for a minute counts as older, since versions go backward when etcd is restored.
+/// verdict. A row that is over a minute old gives way to any version, since a restore of etcd turns versions back.
 const UPSERT_TASKS: &str = "
     INSERT INTO podherd_tasks AS stored
         (cluster, revision, writer, written_at, uid, namespace, task, bytes, evidence, verdict, ended_at, gone_at,
@@ -78,15 +81,20 @@ pub struct Columns {
 }
 
 impl Writer<'_> {
-    /// Writes the rows. Returns the tasks that have another verdict than the one given. Call it in a transaction.
-    pub async fn write_rows(&self, connection: &mut PgConnection, rows: &[&Row]) -> Result<Vec<StoredTask>, Failure> {
+    /// Writes the rows. Returns the tasks that have another verdict than the one given, and the revision that the
+    /// commit will reach, if there are any rows. Call it in a transaction.
+    pub async fn write_rows(
+        &self,
+        connection: &mut PgConnection,
+        rows: &[&Row],
+    ) -> Result<(Vec<StoredTask>, Option<Milestone>), Failure> {
         let mut winners = Vec::new();
         if rows.is_empty() {
-            return Ok(winners);
+            return Ok((winners, None));
         }
         // This locks the cluster's row, so revisions are committed in order, and writers can't deadlock.
-        let raise = query("UPDATE podherd_clusters SET revision = revision + 1 WHERE id = $1 RETURNING revision");
-        let revision: i64 = raise.bind(self.cluster).fetch_one(&mut *connection).await?.try_get(0)?;
+        let raised = query(RAISE_REVISION).bind(self.cluster).fetch_one(&mut *connection).await?;
+        let revision: i64 = raised.try_get(0)?;
 
         let mut columns = Columns::default();
         for (index, row) in rows.iter().enumerate() {
@@ -96,7 +104,7 @@ impl Writer<'_> {
                 winners.extend(self.upsert(connection, revision, &std::mem::take(&mut columns)).await?);
             }
         }
-        Ok(winners)
+        Ok((winners, Some(Milestone { revision, time: raised.try_get(1)? })))
     }
 
     pub async fn write_positions(

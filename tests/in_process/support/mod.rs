@@ -8,6 +8,7 @@ use std::time::Duration;
 
 pub use podherd::api::*;
 pub use serde_json::json;
+pub use tempfile::TempDir;
 
 pub use self::{objects::*, replica::Replica, streams::Progress};
 pub use crate::api_server::{ApiServer, Fault, Kind, Link, Verb};

@@ -1,5 +1,7 @@
 //! One podherd, in this process.
 
+use std::{fs, time::Duration};
+
 use axum::body::Body;
 use http_body_util::BodyExt;
 use podherd::{
@@ -7,6 +9,7 @@ use podherd::{
     app::{App, Config},
     clock::Clock,
 };
+use tempfile::TempDir;
 use tonic::{Status, service::Routes};
 use tower::ServiceExt;
 
@@ -19,6 +22,7 @@ use crate::api_server::{ApiServer, Link};
 pub struct Replica {
     pub link: Link,
     app: App,
+    data: Option<TempDir>,
 }
 
 impl Replica {
@@ -34,8 +38,19 @@ impl Replica {
 
     /// As `start_with`, on a clock that need not be the server's.
     pub async fn start_on(clock: Clock, link: Link, config: &str) -> Self {
-        let app = App::start(Config::parse(config).unwrap(), link.client(), clock).await.unwrap();
-        let replica = Self { link, app };
+        Self::launch(clock, link, Config::parse(config).unwrap(), None).await
+    }
+
+    /// Starts one on a data directory: a new one, or the one that `crash` returned.
+    pub async fn start_in(server: &ApiServer, data: TempDir, config: &str) -> Self {
+        let mut config = Config::parse(config).unwrap();
+        config.data_dir = Some(data.path().into());
+        Self::launch(server.clock(), server.link(), config, Some(data)).await
+    }
+
+    async fn launch(clock: Clock, link: Link, config: Config, data: Option<TempDir>) -> Self {
+        let app = App::start(config, link.client(), clock).await.unwrap();
+        let replica = Self { link, app, data };
         eventually("the replica to be ready", async || replica.http("/ready").await.0 == 200).await;
         replica
     }
@@ -44,6 +59,20 @@ impl Replica {
     pub fn kill(self) {
         self.link.cut();
         self.app.stop();
+    }
+
+    /// As `kill`, and returns its data directory as it was at that moment.
+    pub async fn crash(self) -> TempDir {
+        // Paused time moves on only while no blocking task runs, so after this no file is half written.
+        tokio::time::sleep(Duration::from_millis(1)).await;
+        // A copy has no last commit from the shutdown, and no lock that an open stream could keep held.
+        let copy = TempDir::new().unwrap();
+        for file in fs::read_dir(self.data.as_ref().expect("it has a data directory")).unwrap() {
+            let file = file.unwrap();
+            fs::copy(file.path(), copy.path().join(file.file_name())).unwrap();
+        }
+        self.kill();
+        copy
     }
 
     /// Ends it as SIGTERM would.

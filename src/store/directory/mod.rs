@@ -1,66 +1,151 @@
 //! The store in a data directory: a data file, and beside it files for the history and for log tails.
 
+mod data_file;
+mod history_file;
+mod redb_file;
+mod room;
+mod tail_file;
+
 use std::{
     fs,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
+use async_trait::async_trait;
 use jiff::Timestamp;
 use parking_lot::{Mutex, RwLock};
 
+pub(super) use self::redb_file::blocking;
+pub use self::{data_file::DataFile, history_file::HistoryFile, tail_file::TailFile};
+use self::{history_file::HistorySearch, redb_file::FileError, room::Reserve};
 use super::{
-    Contents, DataFile, History, HistoryLimits, Owner, Store, StoreError,
-    history_search::HistorySearch,
-    room, row,
-    space::{Reserve, takes_most_of_its_disk},
-    tail_file::TailFile,
+    interface::{Contents, HistoryLimits, News, Scope, Search, Store, StoreError, TailStore},
+    row,
 };
 use crate::{
-    engine::{Batch, Row},
+    engine::{Batch, Row, StoredTask},
     model::{Uid, time},
+    search::{Dimension, Page, Summary, Tally, TooManyGroups},
     work::{Kind, Snapshot},
 };
 
 const MAX_ROWS_PER_STEP: usize = 1024;
 
-pub struct Embedded {
+/// Where one cluster's data file is.
+#[derive(Clone)]
+pub struct DataPath {
+    pub path: PathBuf,
+    /// The files of all configured clusters. Any other in the directory may be this cluster's under an earlier name.
+    pub in_use: Vec<PathBuf>,
+}
+
+#[derive(Clone)]
+pub struct DataDirectory {
     path: PathBuf,
     limits: HistoryLimits,
-    files: Mutex<Files>,
-    /// Shared by searches, which read without `files`, and taken after that. Making room has to wait for them.
-    searches: RwLock<()>,
-    pub tails: Arc<TailFile>,
+    files: Arc<Mutex<Files>>,
+    /// Searches hold this for reading, so that making room can wait until none has the history open. Lock `files` first.
+    searches: Arc<RwLock<()>>,
+    tails: TailFile,
 }
 
 struct Files {
     /// `None` from a failed write until it is opened again.
-    data: Option<Store>,
-    history: Option<History>,
+    data: Option<DataFile>,
+    history: Option<HistoryFile>,
     /// `None` while room is made, and where the file system can't set space aside.
     reserve: Option<Reserve>,
     /// The disk has been full, so very large sets of labels are no longer stored.
     strips_labels: bool,
-    /// During this write. The file may come back at once, and must not keep anything else from giving way.
+    /// Each write discards the tails only once. New ones may arrive at any time, and then something else has to go.
     has_discarded_tails: bool,
 }
 
-impl Embedded {
-    pub fn open(file: &DataFile, owner: &Owner, limits: HistoryLimits) -> Result<(Self, Contents), StoreError> {
+#[async_trait]
+impl Store for DataDirectory {
+    async fn write(&self, batch: Arc<Batch>) -> Result<Vec<StoredTask>, StoreError> {
+        self.run(move |this| this.write_or_make_room(&batch)).await?;
+        Ok(Vec::new())
+    }
+
+    async fn read_news(&self) -> Result<News, StoreError> {
+        Ok(News::default())
+    }
+
+    async fn find_in_history(&self, uid: &str) -> Result<Option<Arc<Snapshot>>, StoreError> {
+        let uid = uid.to_owned();
+        self.run(move |this| {
+            let files = &mut *this.files.lock();
+            let Some(history) = this.existing_history(files)? else { return Ok(None) };
+            Ok(history.get(&uid)?.map(|(task, _)| task))
+        })
+        .await
+    }
+
+    async fn page(&self, search: Search, page: Page) -> Result<Vec<Arc<Snapshot>>, StoreError> {
+        self.run(move |this| {
+            let mut found = search.candidates(&page);
+            found.extend(this.search(|history| history.candidates(&search, &page))?.unwrap_or_default());
+            Ok(page.select(found))
+        })
+        .await
+    }
+
+    async fn summarize(
+        &self,
+        search: Search,
+        dimensions: Vec<Dimension>,
+    ) -> Result<Result<Summary, TooManyGroups>, StoreError> {
+        self.run(move |this| {
+            let mut tally = Tally::new(dimensions);
+            // A task can move into the history while this runs, and must not count twice.
+            let counted = search.count(&mut tally);
+            this.search(|history| history.count(&search, &counted, &mut tally))?;
+            Ok(tally.finish())
+        })
+        .await
+    }
+
+    async fn prune(&self, now: Timestamp) -> Result<(), StoreError> {
+        // In steps, so that a verdict never waits long for the files.
+        while self.run(move |this| this.prune_some(now)).await? > 0 {}
+        Ok(())
+    }
+
+    fn tails(self: Arc<Self>) -> Arc<dyn TailStore> {
+        Arc::new(self.tails.clone())
+    }
+}
+
+impl DataDirectory {
+    pub async fn open(file: DataPath, scope: Scope, limits: HistoryLimits) -> Result<(Self, Contents), StoreError> {
+        blocking(move || Self::open_files(&file, &scope, limits)).await
+    }
+
+    async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Self) -> Result<T, FileError> + Send + 'static,
+    ) -> Result<T, StoreError> {
+        let this = self.clone();
+        blocking(move || work(&this)).await
+    }
+
+    fn open_files(file: &DataPath, scope: &Scope, limits: HistoryLimits) -> Result<(Self, Contents), FileError> {
         let path = &file.path;
-        if let Some(earlier) = file.under_earlier_name(owner) {
-            rename(&History::path_beside(&earlier), &History::path_beside(path))?;
+        if let Some(earlier) = file.under_earlier_name(scope) {
+            rename(&HistoryFile::path_beside(&earlier), &HistoryFile::path_beside(path))?;
             rename(&TailFile::path_beside(&earlier), &TailFile::path_beside(path))?;
             rename(&earlier, path)?;
-            tracing::info!(cluster = owner.name, from = ?earlier, "the cluster was renamed, and its data file with it");
+            tracing::info!(cluster = scope.cluster, from = ?earlier, "the cluster was renamed, and its data file with it");
         }
-        let (data, mut contents) = Store::open(path, owner.identity.as_deref())?;
-        contents.tasks.retain(|(task, _)| owner.watches(&task.namespace));
+        let (data, mut contents) = DataFile::open(path, scope.identity.as_deref())?;
+        contents.tasks.retain(|(task, _)| scope.watches(&task.namespace));
 
         let mut history = None;
-        let history_path = History::path_beside(path);
+        let history_path = HistoryFile::path_beside(path);
         if !limits.age.is_zero() && history_path.exists() {
-            history = Some(History::open(&history_path)?);
+            history = Some(HistoryFile::open(&history_path)?);
         }
         let files = Files {
             data: Some(data),
@@ -69,12 +154,13 @@ impl Embedded {
             strips_labels: false,
             has_discarded_tails: false,
         };
-        let tails = TailFile::new(Some(TailFile::path_beside(path))).into();
-        Ok((Self { path: path.clone(), limits, files: files.into(), searches: RwLock::default(), tails }, contents))
+        let files = Arc::new(Mutex::new(files));
+        let tails = TailFile::beside(path);
+        Ok((Self { path: path.clone(), limits, files, searches: Arc::default(), tails }, contents))
     }
 
     /// Writes the batch. On a full disk it makes room first, for as long as anything can give way.
-    pub fn write(&self, batch: &Batch) -> Result<(), StoreError> {
+    fn write_or_make_room(&self, batch: &Batch) -> Result<(), FileError> {
         let files = &mut *self.files.lock();
         files.has_discarded_tails = false;
         loop {
@@ -97,27 +183,18 @@ impl Embedded {
         }
     }
 
-    pub fn find_in_history(&self, uid: &str) -> Result<Option<Arc<Snapshot>>, StoreError> {
-        let files = &mut *self.files.lock();
-        let Some(history) = self.existing_history(files)? else { return Ok(None) };
-        Ok(history.get(uid)?.map(|(task, _)| task))
-    }
-
     /// Runs `work` on the history, if there is one. Writes go on meanwhile.
-    pub fn search<T>(
-        &self,
-        work: impl FnOnce(&HistorySearch) -> Result<T, redb::Error>,
-    ) -> Result<Option<T>, StoreError> {
+    fn search<T>(&self, work: impl FnOnce(&HistorySearch) -> Result<T, redb::Error>) -> Result<Option<T>, FileError> {
         let mut files = self.files.lock();
         let Some(history) = self.existing_history(&mut files)? else { return Ok(None) };
         let _searching = self.searches.read();
         let search = history.search()?;
         drop(files);
-        work(&search).map(Some).map_err(|error| StoreError::unreadable(&History::path_beside(&self.path), error))
+        work(&search).map(Some).map_err(|error| FileError::unreadable(&HistoryFile::path_beside(&self.path), error))
     }
 
     /// Removes some of the history that is past its limits. Returns how many tasks.
-    pub fn prune_some(&self, now: Timestamp) -> Result<usize, StoreError> {
+    fn prune_some(&self, now: Timestamp) -> Result<usize, FileError> {
         let files = &mut *self.files.lock();
         let Some(history) = self.existing_history(files)? else { return Ok(0) };
         let pruned = history.prune_some(time::before(now, self.limits.age), self.limits.max_bytes);
@@ -127,7 +204,7 @@ impl Embedded {
         pruned
     }
 
-    fn try_write(&self, files: &mut Files, batch: &Batch) -> Result<(), StoreError> {
+    fn try_write(&self, files: &mut Files, batch: &Batch) -> Result<(), FileError> {
         let mut stripped;
         let mut batch = batch;
         if files.strips_labels {
@@ -148,7 +225,7 @@ impl Embedded {
     }
 
     /// Gives up whatever is missed least, and says what that was. `None` if nothing is left to give up.
-    fn make_room(&self, files: &mut Files, batch: &Batch) -> Result<Option<&'static str>, StoreError> {
+    fn make_room(&self, files: &mut Files, batch: &Batch) -> Result<Option<&'static str>, FileError> {
         let tasks = self.data(files)?.contents()?.tasks;
 
         let large = tasks.iter().filter(|(task, _)| room::has_large_labels(task));
@@ -182,70 +259,70 @@ impl Embedded {
     ///
     /// That removes the file first, so it is done only where the file itself has filled the disk. Under a limit on
     /// file size, or beside another file that grows, there might be no room for the new one.
-    fn shrink(&self, files: &mut Files, changes: Vec<(Uid, Option<Row>)>) -> Result<(), StoreError> {
+    fn shrink(&self, files: &mut Files, changes: Vec<(Uid, Option<Row>)>) -> Result<(), FileError> {
         match write_in_steps(self.data(files)?, &changes) {
-            Err(error) if error.is_out_of_space() && takes_most_of_its_disk(&self.path) => files.data = None,
+            Err(error) if error.is_out_of_space() && room::takes_most_of_its_disk(&self.path) => files.data = None,
             result => return result,
         }
         tracing::warn!(file = ?self.path, "the disk has no room for any change; writing the data file anew");
-        let identity = Store::identity_of(&self.path);
-        let Contents { tasks, positions, job_positions } = Store::read(&self.path, None)?;
+        let identity = DataFile::identity_of(&self.path);
+        let Contents { tasks, positions, job_positions } = DataFile::read(&self.path, None)?;
         let rows = tasks.into_iter().map(|task| (task.0.uid.clone(), Some(row::of(task))));
         let mut whole = Batch { tasks: rows.collect(), positions, job_positions, ..Batch::default() };
         whole.tasks.extend(changes);
 
         // A crash from here to the commit loses the file. The next start is then a cold one, which invents nothing.
         remove(&self.path)?;
-        let (data, _) = Store::open(&self.path, identity.as_deref())?;
+        let (data, _) = DataFile::open(&self.path, identity.as_deref())?;
         files.data.insert(data).write(&whole)
     }
 
     /// Returns whether there was any history. Where there is no room even to remove half, all of it goes.
-    fn halve_history(&self, files: &mut Files) -> Result<bool, StoreError> {
+    fn halve_history(&self, files: &mut Files) -> Result<bool, FileError> {
         let mut halve = || {
             let Some(history) = self.existing_history(files)? else { return Ok(false) };
             let bytes = history.bytes()?;
             while history.prune_some(Timestamp::MIN, bytes / 2)? > 0 {}
             history.compact()?;
-            Ok::<_, StoreError>(bytes > 0)
+            Ok::<_, FileError>(bytes > 0)
         };
         match halve() {
             Err(error) if error.is_out_of_space() => {
                 files.history = None;
-                remove(&History::path_beside(&self.path))?;
+                remove(&HistoryFile::path_beside(&self.path))?;
                 Ok(true)
             }
             result => result,
         }
     }
 
-    fn data<'f>(&self, files: &'f mut Files) -> Result<&'f mut Store, StoreError> {
+    fn data<'f>(&self, files: &'f mut Files) -> Result<&'f mut DataFile, FileError> {
         let data = match files.data.take() {
             Some(data) => data,
-            None => Store::reopen(&self.path)?,
+            None => DataFile::reopen(&self.path)?,
         };
         Ok(files.data.insert(data))
     }
 
-    fn history<'f>(&self, files: &'f mut Files) -> Result<&'f mut History, StoreError> {
+    fn history<'f>(&self, files: &'f mut Files) -> Result<&'f mut HistoryFile, FileError> {
         let history = match files.history.take() {
             Some(history) => history,
-            None => History::open(&History::path_beside(&self.path))?,
+            None => HistoryFile::open(&HistoryFile::path_beside(&self.path))?,
         };
         Ok(files.history.insert(history))
     }
 
-    fn existing_history<'f>(&self, files: &'f mut Files) -> Result<Option<&'f mut History>, StoreError> {
-        if self.limits.age.is_zero() || !History::path_beside(&self.path).exists() {
+    fn existing_history<'f>(&self, files: &'f mut Files) -> Result<Option<&'f mut HistoryFile>, FileError> {
+        if self.limits.age.is_zero() || !HistoryFile::path_beside(&self.path).exists() {
             return Ok(None);
         }
         self.history(files).map(Some)
     }
 }
 
-impl DataFile {
+impl DataPath {
     /// Where the file is absent: the one that the same cluster has under a name that is no longer configured.
-    pub(super) fn under_earlier_name(&self, owner: &Owner) -> Option<PathBuf> {
+    pub(super) fn under_earlier_name(&self, scope: &Scope) -> Option<PathBuf> {
         if self.path.exists() {
             return None;
         }
@@ -253,13 +330,13 @@ impl DataFile {
         let unused =
             paths.filter(|path| path.extension().is_some_and(|it| it == "redb") && !self.in_use.contains(path));
         let (mut same_cluster, others): (Vec<_>, Vec<_>) =
-            unused.partition(|path| owner.identity.is_some() && Store::identity_of(path) == owner.identity);
+            unused.partition(|path| scope.identity.is_some() && DataFile::identity_of(path) == scope.identity);
         if same_cluster.len() == 1 {
             return same_cluster.pop();
         }
         for unused in same_cluster.iter().chain(&others) {
             tracing::warn!(
-                cluster = owner.name,
+                cluster = scope.cluster,
                 file = ?self.path,
                 ?unused,
                 "this cluster has no data file yet, and another is unused; if the cluster was renamed, rename that file"
@@ -270,7 +347,7 @@ impl DataFile {
 }
 
 /// Writes one row, then two, and so on, since a transaction needs the room that those before it have freed.
-fn write_in_steps(data: &Store, changes: &[(Uid, Option<Row>)]) -> Result<(), StoreError> {
+fn write_in_steps(data: &DataFile, changes: &[(Uid, Option<Row>)]) -> Result<(), FileError> {
     let mut changes = changes.iter().cloned();
     let mut step = 1;
     loop {
@@ -283,14 +360,14 @@ fn write_in_steps(data: &Store, changes: &[(Uid, Option<Row>)]) -> Result<(), St
     }
 }
 
-fn remove(path: &Path) -> Result<(), StoreError> {
-    fs::remove_file(path).map_err(|error| StoreError::unwritable(path, error.into()))
+fn remove(path: &Path) -> Result<(), FileError> {
+    fs::remove_file(path).map_err(|error| FileError::unwritable(path, error.into()))
 }
 
 /// Renames a file, if it exists.
-fn rename(from: &Path, to: &Path) -> Result<(), StoreError> {
+fn rename(from: &Path, to: &Path) -> Result<(), FileError> {
     match fs::rename(from, to) {
-        Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(StoreError::unwritable(from, error.into())),
+        Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(FileError::unwritable(from, error.into())),
         _ => Ok(()),
     }
 }

@@ -1,15 +1,11 @@
-//! What gives way when a store is over its limit, or its disk is full.
+//! Each namespace's share of a limit: past the limit, the namespaces that have most lose their oldest first.
+//!
+//! Every store prunes and loads by [`fair_share`]. The engine's retention comes to the same result, one task at a time.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
-use crate::{
-    engine::{Row, StoredTask},
-    model::{Text, Uid},
-    work::Snapshot,
-};
-
-/// A pod's labels are seldom a tenth of this.
-const LARGE_LABELS: usize = 16 << 10;
+use super::interface::StoredItem;
+use crate::model::{Text, Uid};
 
 /// The most that each namespace may keep for all to fit in `limit`. Those that use less than that lose nothing.
 pub fn fair_share(usages: impl IntoIterator<Item = u64>, limit: u64) -> u64 {
@@ -26,17 +22,8 @@ pub fn fair_share(usages: impl IntoIterator<Item = u64>, limit: u64) -> u64 {
     u64::MAX
 }
 
-/// Something stored that can give way.
-pub struct Item {
-    pub uid: Uid,
-    pub namespace: Text,
-    /// In milliseconds.
-    pub time: i64,
-    pub bytes: u64,
-}
-
 /// What to drop for the rest to fit in `limit`: the oldest of the namespaces that have most.
-pub fn oldest_over_share(mut items: Vec<Item>, limit: u64) -> Vec<Uid> {
+pub fn oldest_over_share(mut items: Vec<StoredItem>, limit: u64) -> Vec<Uid> {
     items.sort_by_key(|item| item.time);
     let mut usages: BTreeMap<Text, u64> = BTreeMap::new();
     for item in &items {
@@ -53,26 +40,6 @@ pub fn oldest_over_share(mut items: Vec<Item>, limit: u64) -> Vec<Uid> {
         }
     }
     dropped
-}
-
-/// The retained tasks to drop for them to take half the room.
-pub fn half_of_retained(tasks: &[StoredTask]) -> Vec<Uid> {
-    let retained = Vec::from_iter(tasks.iter().filter_map(|(task, evidence)| {
-        let time = evidence.gone_at()?.as_millisecond();
-        Some(Item { uid: task.uid.clone(), namespace: task.namespace.clone(), time, bytes: task.encoded_len() as u64 })
-    }));
-    let half = retained.iter().map(|item| item.bytes).sum::<u64>() / 2;
-    oldest_over_share(retained, half)
-}
-
-pub fn has_large_labels(task: &Snapshot) -> bool {
-    task.labels.encoded().len() > LARGE_LABELS
-}
-
-pub fn strip_large_labels((task, _): &mut Row) {
-    if has_large_labels(task) {
-        *task = Arc::new(task.without_labels());
-    }
 }
 
 #[cfg(test)]
