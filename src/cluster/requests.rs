@@ -7,7 +7,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderValue, Method, Request, Response, header};
+use http::{HeaderValue, Request, Response, header};
 use k8s_openapi::{api::core::v1::Namespace, apimachinery::pkg::version};
 use kube::{
     client::{AuthError, Body},
@@ -102,7 +102,8 @@ impl Api {
     }
 
     pub async fn server_version(&self) -> Result<String, ApiError> {
-        let info: version::Info = self.call_json(Method::GET, "/version", None::<&()>).await?;
+        let request = Request::get("/version").body(Vec::new()).map_err(kube::core::request::Error::BuildRequest);
+        let info: version::Info = self.execute_json(request).await?;
         Ok(info.git_version)
     }
 
@@ -131,16 +132,6 @@ impl Api {
         let path = request.as_ref().map(|request| request.uri().path().to_owned()).unwrap_or_default();
         let reply = self.execute(request).await?;
         serde_json::from_slice(&reply).map_err(|_| ApiError::Malformed(format!("an unreadable answer for {path}")))
-    }
-
-    /// As `execute_json`, for a path that the caller has put together.
-    pub(super) async fn call_json<T: DeserializeOwned>(
-        &self,
-        method: Method,
-        path: &str,
-        body: Option<&impl Serialize>,
-    ) -> Result<T, ApiError> {
-        self.execute_json(json_request(method, path, body)).await
     }
 
     /// Waits for the rate limit to allow one request.
@@ -182,15 +173,6 @@ impl Api {
     pub(super) fn unreachable(&self, error: &(dyn Error + 'static)) -> ApiError {
         ApiError::Unreachable { server: self.server.to_string(), cause: root_cause(error) }
     }
-}
-
-fn json_request(method: Method, path: &str, body: Option<&impl Serialize>) -> Built {
-    use kube::core::request::Error;
-
-    let body = body.map(serde_json::to_vec).transpose().map_err(Error::SerializeBody)?;
-    let content_type = if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
-    let request = Request::builder().method(method).uri(path).header(header::CONTENT_TYPE, content_type);
-    request.body(body.unwrap_or_default()).map_err(Error::BuildRequest)
 }
 
 /// Turns 404 into `None`.

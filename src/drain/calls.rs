@@ -6,20 +6,12 @@ use futures::{future::join_all, stream::BoxStream};
 use jiff::Timestamp;
 
 use super::{
-    Drains, Result,
-    error::DrainError,
-    node_reader,
+    DrainError, DrainOptions, Drains, OptionChanges, Result, Step, StepKind, WaitReason, node_reader,
     node_requests::{Edit, stored_record},
-    plan::{
-        drain_steps::{self, Report, Step, StepKind},
-        options::{DrainOptions, OptionChanges},
-        pod_rules,
-        record::{DrainKey, DrainRecord, RecordState},
-        roll::membership::{self, Membership},
-        wait_reason::WaitReason,
-    },
+    plan::{DrainKey, DrainRecord, Membership, RecordState, Report, drain_steps, pod_rules, roll::membership},
 };
 use crate::{
+    api::DrainState,
     cluster::Severity,
     model::{Node, Text},
     runner::CACHE_LAG,
@@ -52,7 +44,7 @@ impl Forcing {
 #[derive(Clone, Debug)]
 pub struct DrainStatus {
     pub node: Text,
-    pub phase: DrainPhase,
+    pub state: DrainState,
     pub started: Timestamp,
     pub options: DrainOptions,
     pub last_forced: Option<Timestamp>,
@@ -60,15 +52,6 @@ pub struct DrainStatus {
     pub remaining: usize,
     /// The waits that apply now.
     pub waits: Vec<Step>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum DrainPhase {
-    Queued,
-    Draining,
-    Drained,
-    TimedOut,
-    Cancelled,
 }
 
 /// What a call to `start_drain` does to its node.
@@ -223,16 +206,16 @@ impl Drains {
         }
         let is_queued =
             waits.iter().any(|step| matches!(step.kind, StepKind::Waiting { reason: WaitReason::Queued, .. }));
-        let phase = match record.state {
-            RecordState::Draining if is_queued => DrainPhase::Queued,
-            RecordState::Draining => DrainPhase::Draining,
-            RecordState::Drained => DrainPhase::Drained,
-            RecordState::TimedOut => DrainPhase::TimedOut,
-            RecordState::Cancelled => DrainPhase::Cancelled,
+        let state = match record.state {
+            RecordState::Draining if is_queued => DrainState::Queued,
+            RecordState::Draining => DrainState::Draining,
+            RecordState::Drained => DrainState::Drained,
+            RecordState::TimedOut => DrainState::TimedOut,
+            RecordState::Cancelled => DrainState::Cancelled,
         };
         DrainStatus {
             node: node.meta.name.clone(),
-            phase,
+            state,
             started: record.started,
             options: record.options.clone(),
             last_forced: record.last_forced,

@@ -7,18 +7,11 @@ use jiff::Timestamp;
 use tokio::task::{JoinError, JoinSet};
 
 use super::{
-    Drains,
+    Drains, WaitReason,
     narrator::DrainNarrator,
     plan::{
-        DrainPlan, PodAction, PodDecision, PodStatus,
-        attempts::{Attempts, Request},
-        drain_status::{self, Pause, Standing},
-        node_view::{NodeView, PodOnNode},
-        plan,
-        record::{DrainRecord, RecordState},
-        reported::Removal,
-        roll::membership,
-        wait_reason::{Wait, WaitReason},
+        Attempts, DrainPlan, DrainRecord, NodeView, Pause, PodAction, PodDecision, PodOnNode, PodStatus, RecordState,
+        Removal, Request, Standing, Wait, ongoing, plan, roll::membership,
     },
     removal::{self, Emptiness, Force},
     stats,
@@ -155,8 +148,7 @@ impl DrainDriver {
     /// as after a pause of the process, and no pod may be evicted once a cancellation has been answered.
     async fn check_record(&self, view: &NodeView, alarm: &mut Alarm) -> Option<Pause> {
         let is_unchanged = |node: &Node| {
-            drain_status::ongoing(node, &view.record.id, view.now)
-                .is_ok_and(|record| record.options == view.record.options)
+            ongoing(node, &view.record.id, view.now).is_ok_and(|record| record.options == view.record.options)
         };
         let why = match self.drains.api.get::<Node>("", &view.node.meta.name).await {
             Ok(Some(node)) if is_unchanged(&node) => return None,

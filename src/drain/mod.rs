@@ -27,20 +27,12 @@ use futures::{StreamExt, stream};
 use jiff::Timestamp;
 
 pub use self::{
-    calls::{DrainPhase, DrainStatus, Following, Forcing},
+    calls::{DrainStatus, Following, Forcing},
     config::DrainConfig,
     error::DrainError,
     plan::{
-        drain_steps::{PodName, Step, StepKind},
-        options::{DrainOptions, OptionChanges, Thresholds, WorkPolicy},
-        pod_rules::{POD_ANNOTATIONS, POD_LABELS, Skip},
-        readiness::Unfit,
-        roll::{
-            NodeState,
-            membership::{MaxUnavailable, RollOutcome, SettingChanges, Settings},
-            roll_steps::RollStep,
-        },
-        wait_reason::WaitReason,
+        DrainOptions, MaxUnavailable, NodeState, OptionChanges, POD_ANNOTATIONS, POD_LABELS, PodName, RollOutcome,
+        RollStep, SettingChanges, Settings, Skip, Step, StepKind, Thresholds, Unfit, WaitReason, WorkPolicy,
     },
     resumption::{NodesToResume, ResumeEvent, ResumeProgress, resume_nodes},
     roll::{MemberStatus, Pool, RollStatus},
@@ -48,7 +40,7 @@ pub use self::{
 };
 use self::{
     node_reconciler::NodeReconciler,
-    plan::record::{DrainKey, DrainRecord, RecordState},
+    plan::{DrainKey, DrainRecord, RecordState},
     roll::PoolReconciler,
 };
 use crate::{

@@ -3,14 +3,8 @@
 use jiff::Timestamp;
 
 use super::{
-    Result,
-    error::DrainError,
-    plan::{
-        drain_status::{self, DrainEnding},
-        drain_steps::Step,
-        node_view::NodeView,
-        reported::ReportedDrain,
-    },
+    DrainError, Result, Step,
+    plan::{DrainEnding, NodeView, ReportedDrain, callers_deadline},
 };
 use crate::{model::Text, reconciler::ProgressLog};
 
@@ -31,7 +25,7 @@ impl DrainNarrator {
     /// Sends the new steps. Also ends the present callers' wait if nobody has recorded the timeout in time.
     pub fn publish(&mut self, view: &NodeView) {
         self.send_steps(view.now);
-        let Some(deadline) = drain_status::callers_deadline(&view.record) else { return };
+        let Some(deadline) = callers_deadline(&view.record) else { return };
         // Leaves the log open, and does this once for each deadline: the cache may only have missed an extension.
         if deadline <= view.now && self.missed_deadline != Some(deadline) {
             self.missed_deadline = Some(deadline);

@@ -12,10 +12,8 @@ use tokio::sync::watch::Receiver;
 use super::{
     DrainQueue, Drains,
     plan::{
-        budgets::is_unschedulable,
-        drain_status::{self, DrainEnding, Pause},
-        node_view::{BudgetSiblings, NodeView, PodOnNode, Work},
-        record::{DrainKey, DrainRecord},
+        BudgetSiblings, DrainEnding, DrainKey, DrainRecord, NodeView, Pause, PodOnNode, Work,
+        budgets::is_unschedulable, ongoing,
     },
 };
 use crate::{
@@ -99,7 +97,7 @@ impl NodeReader {
         let node = cache.nodes.get(&self.key.node_uid).cloned().ok_or(DrainEnding::NodeDeleted)?;
         let pods = cache.pods_on(&node.meta.name).cloned().collect();
         drop(cache);
-        let record = drain_status::ongoing(&node, &self.key.id, now)?;
+        let record = ongoing(&node, &self.key.id, now)?;
         Ok(gather(&self.drains, node, record, pods, now))
     }
 
@@ -137,7 +135,7 @@ impl NodeReader {
     }
 
     fn note_ending(&mut self, node: &Node) {
-        match drain_status::ongoing(node, &self.key.id, self.drains.view.now()) {
+        match ongoing(node, &self.key.id, self.drains.view.now()) {
             // A version without the record may be from before the drain, so only the cache can tell of a withdrawal.
             Ok(_) | Err(DrainEnding::Withdrawn) => {}
             Err(ending) => self.ending = self.ending.or(Some(ending)),

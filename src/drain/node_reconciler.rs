@@ -7,23 +7,15 @@ use std::{
 };
 
 use super::{
-    Drains, Result,
+    DrainError, Drains, Result, Step, WaitReason,
     driver::DrainDriver,
-    error::DrainError,
     finish_all,
     narrator::DrainNarrator,
     node_reader::NodeReader,
     node_requests::Edit,
     plan::{
-        DrainPlan,
-        attempts::Attempts,
-        drain_status::{self, DrainEnding, Pause},
-        drain_steps::Step,
-        node_view::NodeView,
-        plan,
-        record::{DrainKey, DrainRecord, RecordState},
-        reported::Removal,
-        wait_reason::{Wait, WaitReason},
+        Attempts, DrainEnding, DrainKey, DrainPlan, DrainRecord, NodeView, Pause, RecordState, Removal, Wait,
+        callers_deadline, needs_leader, plan,
     },
 };
 use crate::{
@@ -97,8 +89,8 @@ impl Reconciler for NodeReconciler {
         };
         pass.alarm.add(plan.plan_again);
         pass.alarm.add(view.record.deadline());
-        pass.alarm.add(drain_status::callers_deadline(&view.record));
-        if drain_status::needs_leader(view, &plan, pause.as_ref()) {
+        pass.alarm.add(callers_deadline(&view.record));
+        if needs_leader(view, &plan, pause.as_ref()) {
             pass.election.lease().set_owners([&*view.node]);
             pass.election.contend();
         }

@@ -6,9 +6,8 @@ use jiff::Timestamp;
 use serde_json::Value;
 
 use super::{
-    Drains, Result,
-    error::DrainError,
-    plan::record::{DrainRecord, Unreadable},
+    DrainError, Drains, Result,
+    plan::{DrainRecord, Unreadable},
     stats,
 };
 use crate::{

@@ -5,15 +5,8 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 use futures::TryStreamExt;
 
 use super::{
-    Drains,
-    plan::{
-        attempts::Rejection,
-        node_view::{NodeView, PodOnNode},
-        pod_rules,
-        record::DrainRecord,
-        reported::Removal,
-        wait_reason::{Wait, WaitReason, some_of},
-    },
+    Drains, WaitReason,
+    plan::{DrainRecord, NodeView, PodOnNode, Rejection, Removal, Wait, pod_rules, some_of},
     stats,
 };
 use crate::{

@@ -14,14 +14,9 @@ use jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::{
-    Drains, PARALLEL_REQUESTS, Result,
-    error::DrainError,
+    DrainError, Drains, PARALLEL_REQUESTS, Result, Unfit,
     node_requests::{Edit, stored_record},
-    plan::{
-        readiness::{self, Unfit},
-        record::DrainRecord,
-        wait_reason::some_of,
-    },
+    plan::{DrainRecord, readiness, some_of},
     roll,
 };
 use crate::{

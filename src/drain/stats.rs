@@ -14,15 +14,7 @@ use prometheus_client::{
 };
 use strum::IntoEnumIterator;
 
-use super::{
-    Drains,
-    plan::{
-        drain_steps::{Step, StepKind},
-        roll::NodeState,
-        wait_reason::WaitReason,
-    },
-    roll,
-};
+use super::{Drains, NodeState, Step, StepKind, WaitReason, roll};
 use crate::{
     metrics,
     model::{Obstacle, time},

@@ -6,17 +6,10 @@ use jiff::Timestamp;
 use proptest::prelude::*;
 
 use super::{
-    config::DrainConfig,
+    DrainConfig, DrainOptions, OptionChanges, Skip, Thresholds, WaitReason,
     plan::{
-        PodAction, PodDecision, PodStatus,
-        attempts::{Attempts, Request, SidecarStop},
-        drain_status::{self, DrainEnding, Pause, Standing},
-        node_view::{BudgetSiblings, NodeView, PodOnNode, Work},
-        options::{DrainOptions, OptionChanges, Thresholds},
-        plan,
-        pod_rules::Skip,
-        record::{DrainRecord, RecordState, Unreadable},
-        wait_reason::{Wait, WaitReason},
+        Attempts, BudgetSiblings, DrainEnding, DrainRecord, NodeView, Pause, PodAction, PodDecision, PodOnNode,
+        PodStatus, RecordState, Request, Standing, Unreadable, Wait, Work, attempts::SidecarStop, ongoing, plan,
     },
     removal::rejection,
 };
@@ -359,8 +352,7 @@ fn a_note_keeps_its_format_and_a_newer_podherds_reason() {
 fn a_drain_ends_as_its_own_record_says_and_is_withdrawn_without_one() {
     let ending = |id: &str, state: &str, unschedulable| {
         let record = format!(r#"{{"version":1,"id":"{id}","state":"{state}","cordoned":true,"options":{{}}}}"#);
-        drain_status::ongoing(&Node { unschedulable, ..annotated(&[("podherd.dev/drain", &record)]) }, "a1", now())
-            .err()
+        ongoing(&Node { unschedulable, ..annotated(&[("podherd.dev/drain", &record)]) }, "a1", now()).err()
     };
     assert_eq!(ending("a1", "draining", true), None);
     assert_eq!(ending("a1", "drained", true), Some(DrainEnding::Drained));

@@ -67,6 +67,6 @@ impl From<ShutdownFailure> for Error {
             | ShutdownReason::SidecarUnknown
             | ShutdownReason::WorkNotDone => Code::FailedPrecondition,
         };
-        Self::new(code, reason.as_str(), message)
+        Self::new(code, reason.into_str(), message)
     }
 }

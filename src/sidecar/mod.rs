@@ -1,14 +1,13 @@
 //! Stopping the sidecars that keep a finished pod alive.
 //!
 //! `plan` decides whether and how, with no I/O. `shutdown` carries a plan out on one pod, for any number of callers.
-//! `auto` finds the pods to free unasked, in the order of its `pod_queue`. `survey` finds those that could not be freed.
+//! `auto` finds the pods to free unasked. `survey` finds those that could not be freed.
 
 mod auto;
 mod catalog;
 mod config;
 mod error;
 mod plan;
-mod pod_queue;
 mod shutdown;
 mod stats;
 mod survey;

@@ -281,7 +281,7 @@ fn endure(replies: &[Reply], is_starting: bool) -> (Vec<f64>, Option<&'static st
         assert!(attempts.next_method().is_ok(), "it gave up before {reply:?}");
         attempts.note(Ok(*reply), is_starting).0.as_secs_f64()
     });
-    (waits.collect(), attempts.next_method().err().map(|failure| failure.reason.as_str()))
+    (waits.collect(), attempts.next_method().err().map(|failure| failure.reason.into_str()))
 }
 
 #[test]

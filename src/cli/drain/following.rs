@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use futures::Stream;
 use indicatif::{ProgressBar, ProgressStyle};
 use tokio::time::{Instant, sleep};
-use tonic::{Code, Status};
+use tonic::{Code, Response, Status, Streaming};
 
 use crate::{
     api::DrainStep,
@@ -51,19 +52,49 @@ impl<'a> Reconnection<'a> {
                 Err(error) => cause = describe(&error),
             }
         }
-        Err(out_of_reach(what, &cause).into())
+        let message =
+            format!("the connection to podherd broke ({cause}), and {what} goes on; run this again to follow it");
+        Err(Status::unavailable(message).into())
+    }
+}
+
+/// The steps of `what`, from one replica after another if need be. An error ends the stream.
+///
+/// After a break, the first request could begin anew what has ended meanwhile. So `rejoin` makes one from a step that
+/// only follows, by the step's id. A dry run's steps have none.
+pub fn follow<R: Clone, S, F: Future<Output = Result<Response<Streaming<S>>, Status>>>(
+    what: &'static str,
+    request: R,
+    call: impl Fn(Client, R) -> F,
+    rejoin: impl Fn(&S) -> Option<R>,
+    mut client: Client,
+    mut reconnection: Reconnection<'_>,
+) -> impl Stream<Item = anyhow::Result<S>> {
+    async_stream::try_stream! {
+        let mut rejoining = None;
+        loop {
+            let failure = match call(client, rejoining.clone().unwrap_or_else(|| request.clone())).await {
+                Err(status) => status,
+                Ok(mut response) => loop {
+                    match response.get_mut().message().await {
+                        Ok(Some(step)) => {
+                            reconnection.note_progress();
+                            rejoining = rejoin(&step);
+                            yield step;
+                        }
+                        Ok(None) => return,
+                        Err(status) => break status,
+                    }
+                },
+            };
+            client = if rejoining.is_some() { reconnection.after(failure, what).await? } else { Err(failure)? };
+        }
     }
 }
 
 /// Whether the call failed because no replica can serve it, and not because of how the drain went.
-pub fn is_break(status: &Status) -> bool {
+fn is_break(status: &Status) -> bool {
     status.code() == Code::Unavailable || is_from_transport(status)
-}
-
-pub fn out_of_reach(what: &str, cause: &str) -> Status {
-    Status::unavailable(format!(
-        "the connection to podherd broke ({cause}), and {what} goes on; run this again to follow it"
-    ))
 }
 
 /// A status line under the steps. It shows on a terminal only, and is cleared when dropped.

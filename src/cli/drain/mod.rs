@@ -9,22 +9,21 @@ mod listing;
 mod resuming;
 mod rolling;
 
-use std::time::Duration;
+use std::{pin::pin, time::Duration};
 
 use clap::ArgGroup;
-use indicatif::ProgressBar;
-use tonic::Status;
+use futures::TryStreamExt;
 
 use self::{
     drain_flags::{DrainFlags, ForceFlags},
-    following::{Reconnection, node_name, out_of_reach, pod, spinner, step_line, step_name},
+    following::{Reconnection, follow, node_name, pod, spinner, step_line, step_name},
 };
 pub use self::{
     listing::{DrainsArgs, drains},
     resuming::{ResumeArgs, resume},
 };
 use super::{
-    connection::{Connection, is_from_transport},
+    connection::{Client, Connection},
     output::Output,
 };
 use crate::{
@@ -116,43 +115,20 @@ pub async fn drain(args: DrainArgs) -> anyhow::Result<()> {
     }
 }
 
-async fn drain_node(
-    request: DrainNodeRequest,
-    mut reconnection: Reconnection<'_>,
-    output: Output,
-) -> anyhow::Result<()> {
-    let mut client = reconnection.connection.open().await?;
-    let mut steps = client.drain_node(request.clone()).await?.into_inner();
+async fn drain_node(request: DrainNodeRequest, reconnection: Reconnection<'_>, output: Output) -> anyhow::Result<()> {
+    let client = reconnection.connection.open().await?;
+    let call = |mut client: Client, request| async move { client.drain_node(request).await };
+    let bare = DrainNodeRequest { cluster: request.cluster.clone(), node: request.node.clone(), ..Default::default() };
+    let rejoin = |step: &DrainNodeResponse| {
+        (!step.drain_id.is_empty()).then(|| DrainNodeRequest { drain_id: step.drain_id.clone(), ..bare.clone() })
+    };
+    let mut steps = pin!(follow("the drain", request, call, rejoin, client, reconnection));
     let progress = spinner(output);
-    // Follows by the drain's id, since the first request would begin a drain anew that was cancelled meanwhile.
-    let mut rejoin = DrainNodeRequest { cluster: request.cluster, node: request.node, ..DrainNodeRequest::default() };
-    loop {
-        let mut failure: Status = match steps.message().await {
-            Ok(None) => return Ok(()),
-            Ok(Some(step)) => {
-                reconnection.note_progress();
-                rejoin.drain_id.clone_from(&step.drain_id);
-                print(&step, &progress, output)?;
-                continue;
-            }
-            Err(status) => status,
-        };
-        // A dry run has no id.
-        if rejoin.drain_id.is_empty() {
-            let goes_on = is_from_transport(&failure) && !request.dry_run;
-            return Err(if goes_on { out_of_reach("the drain", failure.message()) } else { failure }.into());
-        }
-        steps = loop {
-            match reconnection.after(failure, "the drain").await?.drain_node(rejoin.clone()).await {
-                Ok(response) => break response.into_inner(),
-                Err(status) => failure = status,
-            }
-        };
+    while let Some(step) = steps.try_next().await? {
+        progress.set_message(format!("pods left: {}; Ctrl-C leaves the drain running", step.remaining));
+        let text =
+            || step_line(step.time, step_name(step.step()), &pod(&step.namespace, &step.pod_name), &step.message);
+        progress.suspend(|| output.print(&step, text))?;
     }
-}
-
-fn print(step: &DrainNodeResponse, progress: &ProgressBar, output: Output) -> anyhow::Result<()> {
-    progress.set_message(format!("pods left: {}; Ctrl-C leaves the drain running", step.remaining));
-    let text = || step_line(step.time, step_name(step.step()), &pod(&step.namespace, &step.pod_name), &step.message);
-    progress.suspend(|| output.print(step, text))
+    Ok(())
 }

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     exec::{NodeCommand, until_empty},
-    following::{Reconnection, pod, spinner, step_line, step_name},
+    following::{Reconnection, follow, pod, spinner, step_line, step_name},
 };
 use crate::{
     api::{CancelDrainRequest, DrainNodesRequest, DrainNodesResponse, DrainStep},
@@ -62,7 +62,12 @@ pub async fn roll(
     let mut client = reconnection.connection.open().await?;
     let (cluster, is_dry_run) = (request.cluster.clone(), request.dry_run);
     let exec = exec.as_ref().filter(|_| !is_dry_run);
-    let mut steps = Box::pin(follow(request, client.clone(), reconnection.clone()));
+    let call = |mut client: Client, request| async move { client.drain_nodes(request).await };
+    let rejoin = |step: &DrainNodesResponse| {
+        let by_id = DrainNodesRequest { cluster: cluster.clone(), roll_id: step.roll_id.clone(), ..Default::default() };
+        (!is_dry_run).then_some(by_id)
+    };
+    let mut steps = pin!(follow("the roll", request, call, rejoin, client.clone(), reconnection.clone()));
     let progress = if is_dry_run { ProgressBar::hidden() } else { spinner(output) };
     let mut pool = RollTally::default();
     let stopping = CancellationToken::new();
@@ -109,7 +114,8 @@ pub async fn roll(
     let is_cancelling = !failures.is_empty();
     if is_cancelling {
         // Stops the roll first, so that no more nodes are emptied for a command that does not work.
-        let cancel = CancelDrainRequest { cluster, node: String::new(), roll_id: pool.roll_id.clone() };
+        let cancel =
+            CancelDrainRequest { cluster: cluster.clone(), node: String::new(), roll_id: pool.roll_id.clone() };
         ending = client.cancel_drain(cancel).await.map(drop).map_err(Into::into);
     }
     if is_cancelling || ending.is_err() {
@@ -148,36 +154,6 @@ async fn unless<T>(interruption: impl Future, work: impl Future<Output = T>) -> 
     tokio::select! {
         _ = interruption => None,
         result = work => Some(result),
-    }
-}
-
-/// The roll's steps, from one replica after another if need be. An error ends the stream.
-fn follow(
-    mut request: DrainNodesRequest,
-    mut client: Client,
-    mut reconnection: Reconnection<'_>,
-) -> impl Stream<Item = anyhow::Result<DrainNodesResponse>> {
-    async_stream::try_stream! {
-        let mut roll_id = String::new();
-        loop {
-            let failure = match client.drain_nodes(request.clone()).await.map(tonic::Response::into_inner) {
-                Err(status) => status,
-                Ok(mut steps) => loop {
-                    match steps.message().await {
-                        Ok(Some(step)) => {
-                            reconnection.note_progress();
-                            roll_id.clone_from(&step.roll_id);
-                            yield step;
-                        }
-                        Ok(None) => return,
-                        Err(status) => break status,
-                    }
-                },
-            };
-            client = if roll_id.is_empty() { Err(failure)? } else { reconnection.after(failure, "the roll").await? };
-            // Follows by the roll's id, since the first request would begin anew a roll that has ended meanwhile.
-            request = DrainNodesRequest { cluster: request.cluster, roll_id: roll_id.clone(), ..DrainNodesRequest::default() };
-        }
     }
 }
 

@@ -22,10 +22,11 @@ pub const POD_ANNOTATIONS: &[&str] = &[MIRROR, DO_NOT_DISRUPT, SAFE_TO_EVICT, IN
 pub const POD_LABELS: &[&str] = &[CLUSTER_API_LABEL, NEVER_ENDS, SPARK_APP_NAME];
 
 /// Why a pod stays on its node.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::AsRefStr)]
 pub enum Skip {
     Mirror,
     DaemonSet,
+    #[strum(serialize = "SkipMarker")]
     Marker,
     Finished(Phase),
 }

@@ -15,21 +15,13 @@ use super::{
 use crate::{
     cluster::Freshness,
     drain::{
-        Drains, PARALLEL_REQUESTS, Result,
-        calls::{Following, Forcing},
-        error::DrainError,
-        node_reader,
+        DrainError, Drains, Following, Forcing, NodeState, PARALLEL_REQUESTS, Result, RollOutcome, RollStep,
+        SettingChanges, Settings, Step, StepKind, node_reader,
         node_requests::Edit,
         plan::{
-            drain_steps::{self, Report, Step, StepKind},
-            record::DrainRecord,
-            roll::{
-                self, Member, NodeState, Surroundings, has_begun,
-                membership::{self, MemberStage, Membership, RollEnding, RollOutcome, SettingChanges, Settings},
-                memory::CLAIM_TIMEOUT,
-                roll_steps::RollStep,
-                turn_order,
-            },
+            CLAIM_TIMEOUT, DrainRecord, Member, MemberStage, Membership, Report, RollEnding, Surroundings, drain_steps,
+            has_begun,
+            roll::{self, membership, turn_order},
         },
     },
     model::{Node, Selector, time},

@@ -49,16 +49,8 @@ pub(super) use self::{
     turns::{note_resumed, unresumed_among},
 };
 use super::{
-    Drains, Result,
-    error::DrainError,
-    plan::{
-        drain_steps::StepKind,
-        roll::{
-            Member, NodeState, ending_of, has_begun,
-            membership::{Membership, RollEnding, RollOutcome, Settings},
-            roll_steps::RollStep,
-        },
-    },
+    DrainError, Drains, NodeState, Result, RollOutcome, RollStep, Settings, StepKind,
+    plan::{Member, Membership, RollEnding, ending_of, has_begun},
 };
 use crate::{model::Text, runner::CACHE_LAG};
 

@@ -12,17 +12,10 @@ use jiff::Timestamp;
 use crate::{
     cluster::Freshness,
     drain::{
-        Drains, PARALLEL_REQUESTS, Result,
+        Drains, NodeState, PARALLEL_REQUESTS, Result, Unfit, WaitReason,
         plan::{
-            pod_rules,
-            readiness::Unfit,
-            roll::{
-                Heartbeat, Member, NodeState, PoolView, RollWait, Surroundings, membership,
-                memory::RollMemory,
-                replacements::{PodsByOwner, Workload},
-                turn_order::Cost,
-            },
-            wait_reason::{Wait, WaitReason},
+            Cost, Heartbeat, Member, PodsByOwner, PoolView, RollMemory, RollWait, Surroundings, Wait, Workload,
+            pod_rules, roll::membership,
         },
     },
     model::{Node, Pod, Text, Uid, time},

@@ -16,19 +16,10 @@ use super::{
 };
 use crate::{
     drain::{
-        Drains, Result,
-        error::DrainError,
-        finish_all,
+        DrainError, Drains, Result, RollOutcome, RollStep, WaitReason, finish_all,
         plan::{
-            roll as roll_plan,
-            roll::{
-                PoolView, RollAction, RollPlan, RollWait, ending_of, has_begun,
-                membership::{self, RollEnding, RollOutcome},
-                memory,
-                roll_steps::RollStep,
-                turn_order,
-            },
-            wait_reason::WaitReason,
+            PoolView, RollAction, RollEnding, RollPlan, RollWait, ending_of, has_begun, roll as roll_plan,
+            roll::{membership, memory, turn_order},
         },
     },
     model::{Node, Text, time},

@@ -12,18 +12,11 @@ use futures::{
 
 use crate::{
     drain::{
-        Drains, Result,
-        error::DrainError,
+        DrainError, Drains, NodeState, Result, RollOutcome, RollStep, Step, StepKind,
         plan::{
-            drain_steps::{Report, Step, StepKind},
-            record::DrainKey,
-            roll::{
-                Member, NodeState, PoolView, RollWait,
-                membership::{RollEnding, RollOutcome},
-                replacements,
-                roll_steps::{ReportedRoll, RollStep, describe_left},
-            },
-            wait_reason::some_of,
+            DrainKey, Member, PoolView, Report, ReportedRoll, RollEnding, RollWait,
+            roll::{replacements, roll_steps::describe_left},
+            some_of,
         },
     },
     model::Text,

@@ -11,18 +11,12 @@ use super::pool_reader::{cached_rolls, read_rolls};
 use crate::{
     cluster::Severity,
     drain::{
-        Drains, PARALLEL_REQUESTS, Result,
-        error::DrainError,
-        finish_all,
+        DrainError, Drains, PARALLEL_REQUESTS, Result, Step, finish_all,
         node_requests::{Edit, stored_record},
         plan::{
-            drain_steps::Step,
-            record::{DrainKey, DrainRecord, RecordState},
-            roll::{
-                Member, PoolView, Surroundings,
-                membership::{self, Group, MemberStage, Membership, RollEnding, Turn},
-                turn_order,
-            },
+            DrainKey, DrainRecord, Group, Member, MemberStage, Membership, PoolView, RecordState, RollEnding,
+            Surroundings, Turn,
+            roll::{membership, turn_order},
         },
         stats,
     },

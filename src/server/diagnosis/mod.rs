@@ -111,7 +111,7 @@ fn unstoppable(Finding { pod, failure, is_work_done }: Finding) -> UnstoppablePo
     UnstoppablePod {
         namespace: pod.meta.namespace.to_string(),
         pod_name: pod.meta.name.to_string(),
-        reason: failure.reason.as_str().into(),
+        reason: failure.reason.into_str().into(),
         message: shorten(&failure.message, 1024).into(),
         work_done: is_work_done,
     }

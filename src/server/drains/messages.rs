@@ -3,8 +3,8 @@
 use crate::{
     api::{self, *},
     drain::{
-        self, DrainOptions, DrainPhase, DrainStatus, NodeState, ResumeEvent, ResumeProgress, RollOutcome, RollStatus,
-        RollStep, Skip, Step, StepKind,
+        self, DrainOptions, DrainStatus, NodeState, ResumeEvent, ResumeProgress, RollOutcome, RollStatus, RollStep,
+        Step, StepKind,
     },
     model::{DrainPolicy, time::Period},
 };
@@ -18,12 +18,12 @@ fn step_and_reason(kind: &StepKind) -> (DrainStep, &str) {
         StepKind::Started => (DrainStep::Cordoned, "Started"),
         StepKind::Attached => (DrainStep::Cordoned, "Attached"),
         StepKind::OptionsChanged => (DrainStep::OptionsChanged, "OptionsChanged"),
-        StepKind::Skipped(skip) => (DrainStep::Skipped, skip_reason(*skip)),
+        StepKind::Skipped(skip) => (DrainStep::Skipped, skip.as_ref()),
         StepKind::Waiting { reason, .. } => (DrainStep::Waiting, reason.as_ref()),
         StepKind::Evicted => (DrainStep::Evicted, "Evicted"),
         StepKind::Forced => (DrainStep::Forced, "OverrideBudgets"),
         StepKind::Gone => (DrainStep::Gone, "Gone"),
-        StepKind::Finished(skip) => (DrainStep::Gone, skip_reason(*skip)),
+        StepKind::Finished(skip) => (DrainStep::Gone, skip.as_ref()),
         StepKind::Drained => (DrainStep::Done, "Drained"),
         StepKind::WouldCordon => (DrainStep::Planned, "Cordon"),
         StepKind::WouldEvict => (DrainStep::Planned, "Evict"),
@@ -40,15 +40,6 @@ fn step_and_reason(kind: &StepKind) -> (DrainStep, &str) {
         StepKind::LeftRoll => (DrainStep::Finished, "LeftRoll"),
         StepKind::RollComplete => (DrainStep::Done, "RollComplete"),
         StepKind::WouldRoll => (DrainStep::Planned, "Roll"),
-    }
-}
-
-fn skip_reason(skip: Skip) -> &'static str {
-    match skip {
-        Skip::Mirror => "Mirror",
-        Skip::DaemonSet => "DaemonSet",
-        Skip::Marker => "SkipMarker",
-        Skip::Finished(_) => "Finished",
     }
 }
 
@@ -136,16 +127,9 @@ fn roll_node_message(node: drain::MemberStatus) -> api::RollNode {
 }
 
 pub fn status_message(cluster: &str, status: DrainStatus) -> Drain {
-    let state = match status.phase {
-        DrainPhase::Queued => DrainState::Queued,
-        DrainPhase::Draining => DrainState::Draining,
-        DrainPhase::Drained => DrainState::Drained,
-        DrainPhase::TimedOut => DrainState::TimedOut,
-        DrainPhase::Cancelled => DrainState::Cancelled,
-    };
     Drain {
         node: status.node.to_string(),
-        state: state.into(),
+        state: status.state.into(),
         start_time: Some(api::timestamp(status.started)),
         request: Some(request_message(cluster, &status.node, status.options)),
         last_forced_time: status.last_forced.map(api::timestamp),

@@ -13,12 +13,14 @@ impl ShutdownFailure {
     }
 }
 
-/// docs/sidecars.md explains each of these.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// As text, this is the `ErrorInfo.reason`, which is part of the contract. docs/sidecars.md explains each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "SCREAMING_SNAKE_CASE", const_into_str)]
 pub enum ShutdownReason {
     ApiServerForbade,
     CacheStale,
     CallerForbidden,
+    #[strum(serialize = "INVALID_FIELD")]
     NoSuchContainer,
     NoWayToStop,
     NotASidecar,
@@ -32,28 +34,4 @@ pub enum ShutdownReason {
     SidecarTooOld,
     SidecarUnknown,
     WorkNotDone,
-}
-
-impl ShutdownReason {
-    /// The `ErrorInfo.reason`, which is part of the contract.
-    pub const fn as_str(self) -> &'static str {
-        match self {
-            Self::ApiServerForbade => "API_SERVER_FORBADE",
-            Self::CacheStale => "CACHE_STALE",
-            Self::CallerForbidden => "CALLER_FORBIDDEN",
-            Self::NoSuchContainer => "INVALID_FIELD",
-            Self::NoWayToStop => "NO_WAY_TO_STOP",
-            Self::NotASidecar => "NOT_A_SIDECAR",
-            Self::PodNotFound => "POD_NOT_FOUND",
-            Self::QuitEndpointOff => "QUIT_ENDPOINT_OFF",
-            Self::QuitFailed => "QUIT_FAILED",
-            Self::QuitTimedOut => "QUIT_TIMED_OUT",
-            Self::SidecarNotStarted => "SIDECAR_NOT_STARTED",
-            Self::SidecarRestarts => "SIDECAR_RESTARTS",
-            Self::SidecarStillRunning => "SIDECAR_STILL_RUNNING",
-            Self::SidecarTooOld => "SIDECAR_TOO_OLD",
-            Self::SidecarUnknown => "SIDECAR_UNKNOWN",
-            Self::WorkNotDone => "WORK_NOT_DONE",
-        }
-    }
 }
