@@ -35,7 +35,7 @@ pub use self::{
         RollStep, SettingChanges, Settings, Skip, Step, StepKind, Thresholds, Unfit, WaitReason, WorkPolicy,
     },
     resumption::{NodesToResume, ResumeEvent, ResumeProgress, resume_nodes},
-    roll::{MemberStatus, Pool, RollStatus},
+    roll::{MemberStatus, NodePool, RollStatus},
     stats::Gauges,
 };
 use self::{

@@ -21,7 +21,7 @@ use super::{
 use crate::{
     cluster::Severity,
     model::{Node, Pod, Uid},
-    reconciler::{Alarm, Inventory, Pass, ProgressLog, Reconciler, Supervised, Supervisor},
+    reconciler::{Alarm, Inventory, ProgressLog, ReconcilePass, Reconciler, Supervised, Supervisor},
 };
 
 /// One drain on one replica.
@@ -63,7 +63,7 @@ impl Reconciler for NodeReconciler {
         }
     }
 
-    async fn read(&mut self, _: &mut Pass) -> ControlFlow<DrainEnding, Self::Input> {
+    async fn read(&mut self, _: &mut ReconcilePass) -> ControlFlow<DrainEnding, Self::Input> {
         if let Some(driver) = &mut self.driver {
             driver.note_answers(&mut self.narrator);
         }
@@ -78,7 +78,7 @@ impl Reconciler for NodeReconciler {
         read.map_or_else(ControlFlow::Break, ControlFlow::Continue)
     }
 
-    fn plan<'a>(&mut self, (view, pause): &'a Self::Input, pass: &mut Pass) -> DrainPlan<'a> {
+    fn plan<'a>(&mut self, (view, pause): &'a Self::Input, pass: &mut ReconcilePass) -> DrainPlan<'a> {
         let plan = match &mut self.driver {
             Some(driver) => driver.plan(view),
             None => {
@@ -97,7 +97,7 @@ impl Reconciler for NodeReconciler {
         plan
     }
 
-    fn report<'a>(&mut self, (view, pause): &'a Self::Input, plan: DrainPlan<'a>, pass: &mut Pass) {
+    fn report<'a>(&mut self, (view, pause): &'a Self::Input, plan: DrainPlan<'a>, pass: &mut ReconcilePass) {
         let node_wait = pause.as_ref().map(Pause::wait).or_else(|| view.record.node_note().cloned());
         let is_due = node_wait.is_none() && plan.has_work_for_leader();
         let lease_wait = pass.wait_for_leader(is_due, view.now).map(|why| Wait::new(WaitReason::Lease, why));
@@ -105,7 +105,7 @@ impl Reconciler for NodeReconciler {
         self.narrator.publish(view);
     }
 
-    async fn act<'a>(&mut self, (view, pause): &'a Self::Input, plan: DrainPlan<'a>, pass: &mut Pass) {
+    async fn act<'a>(&mut self, (view, pause): &'a Self::Input, plan: DrainPlan<'a>, pass: &mut ReconcilePass) {
         if let Some(driver) = &mut self.driver {
             driver.act(view, &plan, pause.clone(), &mut self.narrator, &mut pass.alarm).await;
         }

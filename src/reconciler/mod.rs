@@ -64,20 +64,21 @@ pub trait Reconciler: Send + Sized + 'static {
 
     fn new(feature: Arc<Self::Feature>, key: Self::Key, log: ProgressLog<Self::Step, Self::Error>) -> Self;
 
-    fn read(&mut self, pass: &mut Pass) -> impl Future<Output = ControlFlow<Self::Ending, Self::Input>> + Send;
+    fn read(&mut self, pass: &mut ReconcilePass)
+    -> impl Future<Output = ControlFlow<Self::Ending, Self::Input>> + Send;
 
     /// Also calls [`Election::contend`] if the work needs a leader.
-    fn plan<'a>(&mut self, input: &'a Self::Input, pass: &mut Pass) -> Self::Plan<'a>;
+    fn plan<'a>(&mut self, input: &'a Self::Input, pass: &mut ReconcilePass) -> Self::Plan<'a>;
 
     /// As a follower: tells callers of the plan.
-    fn report<'a>(&mut self, input: &'a Self::Input, plan: Self::Plan<'a>, pass: &mut Pass);
+    fn report<'a>(&mut self, input: &'a Self::Input, plan: Self::Plan<'a>, pass: &mut ReconcilePass);
 
     /// As the leader: tells callers of the plan, and carries it out.
     fn act<'a>(
         &mut self,
         input: &'a Self::Input,
         plan: Self::Plan<'a>,
-        pass: &mut Pass,
+        pass: &mut ReconcilePass,
     ) -> impl Future<Output = ()> + Send;
 
     /// Completes when something has changed that the next `read` could see. It must be safe to cancel.
@@ -101,7 +102,7 @@ pub trait Reconciler: Send + Sized + 'static {
 }
 
 /// What the loop lends a reconciler for one pass.
-pub struct Pass {
+pub struct ReconcilePass {
     /// When to make the next pass, even if nothing changes.
     pub alarm: Alarm,
     pub election: Election,
@@ -109,7 +110,7 @@ pub struct Pass {
     leader_due_since: Option<Timestamp>,
 }
 
-impl Pass {
+impl ReconcilePass {
     /// For a follower: what to tell callers, once a step that `is_due` has waited too long for the leader.
     pub fn wait_for_leader(&mut self, is_due: bool, now: Timestamp) -> Option<String> {
         if !is_due {
@@ -179,12 +180,12 @@ struct Reconciliation<R> {
     reconciler: R,
     lifecycle: Lifecycle,
     pacer: Pacer,
-    pass: Pass,
+    pass: ReconcilePass,
 }
 
 impl<R: Reconciler> Reconciliation<R> {
     fn new(reconciler: R, election: Election, view: &View, lifecycle: Lifecycle) -> Self {
-        let pass = Pass { alarm: Alarm::new(view.now()), election, leader_due_since: None };
+        let pass = ReconcilePass { alarm: Alarm::new(view.now()), election, leader_due_since: None };
         Self { reconciler, lifecycle, pacer: Pacer::new(view, R::SPACING), pass }
     }
 

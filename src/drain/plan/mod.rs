@@ -34,7 +34,7 @@ pub use self::{
     record::{DrainKey, DrainRecord, RecordState, Unreadable},
     reported::{Removal, ReportedDrain},
     roll::{
-        Heartbeat, Member, NodeState, PoolView, RollAction, RollPlan, RollWait, Surroundings, ending_of, has_begun,
+        Heartbeat, Member, NodeState, PoolLookups, PoolView, RollAction, RollPlan, RollWait, ending_of, has_begun,
         membership::{
             Group, MaxUnavailable, MemberStage, Membership, RollEnding, RollOutcome, SettingChanges, Settings, Turn,
         },

@@ -19,7 +19,7 @@ use crate::{
         SettingChanges, Settings, Step, StepKind, node_reader,
         node_requests::Edit,
         plan::{
-            CLAIM_TIMEOUT, DrainRecord, Member, MemberStage, Membership, Report, RollEnding, Surroundings, drain_steps,
+            CLAIM_TIMEOUT, DrainRecord, Member, MemberStage, Membership, PoolLookups, Report, RollEnding, drain_steps,
             has_begun,
             roll::{self, membership, turn_order},
         },
@@ -29,7 +29,7 @@ use crate::{
 
 /// The nodes that a call is about. Names and ids must have been validated.
 #[derive(Clone, Debug)]
-pub enum Pool {
+pub enum NodePool {
     Nodes(BTreeSet<String>),
     Selector(Selector),
     Roll(String),
@@ -45,7 +45,7 @@ enum RollTarget {
 /// Begins a roll, or joins the one that `pool` names. The roll goes on if the stream is dropped.
 pub async fn start_roll(
     drains: &Arc<Drains>,
-    pool: &Pool,
+    pool: &NodePool,
     changes: &SettingChanges,
     forcing: Forcing,
 ) -> Result<Following<RollStep>> {
@@ -90,16 +90,16 @@ pub async fn start_roll(
     Ok(Following { id, steps: reader.into_stream_after(opening) })
 }
 
-async fn resolve(drains: &Drains, pool: &Pool, changes: &SettingChanges) -> Result<RollTarget> {
+async fn resolve(drains: &Drains, pool: &NodePool, changes: &SettingChanges) -> Result<RollTarget> {
     drains.require_watches()?;
     let mut rolls = read_rolls(drains).await?;
     let (existing, selector) = match pool {
-        Pool::Roll(id) => {
+        NodePool::Roll(id) => {
             let members = rolls.remove(id.as_str()).or_else(|| cached_rolls(drains).remove(id.as_str()));
             (Some(members.ok_or_else(|| DrainError::NoRoll(id.into()))?), String::new())
         }
-        Pool::Nodes(names) => (with_nodes(&rolls, names), String::new()),
-        Pool::Selector(selector) => {
+        NodePool::Nodes(names) => (with_nodes(&rolls, names), String::new()),
+        NodePool::Selector(selector) => {
             let selector = selector.canonical();
             let has_it = |members: &&Vec<Member>| members.iter().all(|it| it.membership.selector == selector);
             (rolls.values().find(has_it).cloned(), selector)
@@ -130,18 +130,18 @@ async fn resolve(drains: &Drains, pool: &Pool, changes: &SettingChanges) -> Resu
 }
 
 /// The pool's nodes, by name.
-async fn read_pool(drains: &Drains, pool: &Pool) -> Result<Vec<Arc<Node>>> {
+async fn read_pool(drains: &Drains, pool: &NodePool) -> Result<Vec<Arc<Node>>> {
     let limit = drains.config.max_roll_nodes.get();
     let check_size = |count| if count > limit { Err(DrainError::PoolTooLarge { count, limit }) } else { Ok(()) };
     let mut nodes: Vec<Arc<Node>> = match pool {
-        Pool::Roll(_) => Vec::new(),
-        Pool::Nodes(names) => {
+        NodePool::Roll(_) => Vec::new(),
+        NodePool::Nodes(names) => {
             check_size(names.len())?;
             let reads =
                 stream::iter(names.clone()).map(|name| async move { drains.read_node(&name).await.map(Arc::new) });
             reads.buffered(PARALLEL_REQUESTS).try_collect().await?
         }
-        Pool::Selector(selector) => {
+        NodePool::Selector(selector) => {
             let selector = selector.to_string();
             drains.api.list(None, Some(("labelSelector", &selector)), Freshness::Current, |_| true).await?.objects
         }
@@ -278,7 +278,7 @@ fn count_of_nodes(count: usize) -> String {
 /// A dry run: the order of the nodes, and each one's first plan. The plans are made as the caller reads them, each as if that node went first.
 pub async fn preview_roll(
     drains: &Arc<Drains>,
-    pool: &Pool,
+    pool: &NodePool,
     changes: &SettingChanges,
 ) -> Result<BoxStream<'static, RollStep>> {
     let (members, is_new) = match resolve(drains, pool, changes).await? {

@@ -42,7 +42,7 @@ mod turns;
 use futures::future::join_all;
 use jiff::Timestamp;
 
-pub use self::beginning::{Pool, preview_roll, start_roll};
+pub use self::beginning::{NodePool, preview_roll, start_roll};
 pub(super) use self::{
     pool_reader::cached_rolls,
     pool_reconciler::PoolReconciler,

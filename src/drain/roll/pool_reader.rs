@@ -14,7 +14,7 @@ use crate::{
     drain::{
         Drains, NodeState, PARALLEL_REQUESTS, Result, Unfit, WaitReason,
         plan::{
-            Cost, Heartbeat, Member, PodsByOwner, PoolView, RollMemory, RollWait, Surroundings, Wait, Workload,
+            Cost, Heartbeat, Member, PodsByOwner, PoolLookups, PoolView, RollMemory, RollWait, Wait, Workload,
             pod_rules, roll::membership,
         },
     },
@@ -156,7 +156,7 @@ async fn read_heartbeat(drains: &Drains, node: Arc<Node>) -> (Uid, Heartbeat) {
     (node.meta.uid.clone(), heartbeat)
 }
 
-impl Surroundings for Drains {
+impl PoolLookups for Drains {
     fn has_node(&self, uid: &Uid) -> bool {
         self.view.cache().nodes.get(uid).is_some()
     }

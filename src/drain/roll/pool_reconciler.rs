@@ -23,7 +23,7 @@ use crate::{
         },
     },
     model::{Node, Text, time},
-    reconciler::{Alarm, Inventory, Pass, ProgressLog, Reconciler, Supervised, Supervisor},
+    reconciler::{Alarm, Inventory, ProgressLog, ReconcilePass, Reconciler, Supervised, Supervisor},
     runner::CACHE_LAG,
 };
 
@@ -70,7 +70,7 @@ impl Reconciler for PoolReconciler {
         }
     }
 
-    async fn read(&mut self, pass: &mut Pass) -> ControlFlow<RollEnding, PoolView> {
+    async fn read(&mut self, pass: &mut ReconcilePass) -> ControlFlow<RollEnding, PoolView> {
         let mut view = self.reader.read();
         if self.reader.read_heartbeats(&view, &mut pass.alarm).await {
             view = self.reader.read();
@@ -81,7 +81,7 @@ impl Reconciler for PoolReconciler {
         }
     }
 
-    fn plan<'a>(&mut self, view: &'a PoolView, pass: &mut Pass) -> RollPlan<'a> {
+    fn plan<'a>(&mut self, view: &'a PoolView, pass: &mut ReconcilePass) -> RollPlan<'a> {
         let plan = roll_plan::plan(view, &*self.drains);
         for hold in &plan.holds {
             pass.alarm.add(hold.wait.until);
@@ -94,13 +94,13 @@ impl Reconciler for PoolReconciler {
         plan
     }
 
-    fn report<'a>(&mut self, view: &'a PoolView, mut plan: RollPlan<'a>, pass: &mut Pass) {
+    fn report<'a>(&mut self, view: &'a PoolView, mut plan: RollPlan<'a>, pass: &mut ReconcilePass) {
         let why = pass.wait_for_leader(plan.action.is_some(), view.now);
         plan.holds.extend(why.map(|why| RollWait::on_roll(WaitReason::Lease, why)));
         self.publish(view, &plan.holds);
     }
 
-    async fn act<'a>(&mut self, view: &'a PoolView, mut plan: RollPlan<'a>, pass: &mut Pass) {
+    async fn act<'a>(&mut self, view: &'a PoolView, mut plan: RollPlan<'a>, pass: &mut ReconcilePass) {
         if plan.action.is_some() {
             plan.holds.extend(self.problem.clone());
         }

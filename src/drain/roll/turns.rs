@@ -14,8 +14,8 @@ use crate::{
         DrainError, Drains, PARALLEL_REQUESTS, Result, Step, finish_all,
         node_requests::{Edit, stored_record},
         plan::{
-            DrainKey, DrainRecord, Group, Member, MemberStage, Membership, PoolView, RecordState, RollEnding,
-            Surroundings, Turn,
+            DrainKey, DrainRecord, Group, Member, MemberStage, Membership, PoolLookups, PoolView, RecordState,
+            RollEnding, Turn,
             roll::{membership, turn_order},
         },
         stats,

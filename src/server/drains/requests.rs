@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::{
     api::{self, switches::SwitchChanges, *},
-    drain::{self, NodesToResume, OptionChanges, Pool, SettingChanges, Thresholds},
+    drain::{self, NodePool, NodesToResume, OptionChanges, SettingChanges, Thresholds},
     error::{Error, Result},
     model::{DrainPolicy, Feature, Selector, check_dns_label, check_dns_subdomain, check_label_key, time::Period},
     runner::View,
@@ -61,15 +61,15 @@ fn policy(given: &api::WorkPolicy, view: &View) -> Result<drain::WorkPolicy> {
     Ok(drain::WorkPolicy { selector, profile: given.profile.as_str().into(), policy })
 }
 
-pub fn pool(request: &DrainNodesRequest) -> Result<Pool> {
+pub fn pool(request: &DrainNodesRequest) -> Result<NodePool> {
     let selector = stored_selector("label_selector", &request.label_selector)?;
     for name in &request.nodes {
         check_node("nodes", name)?;
     }
     match (!request.nodes.is_empty(), !selector.0.is_empty(), !request.roll_id.is_empty()) {
-        (true, false, false) => Ok(Pool::Nodes(request.nodes.iter().cloned().collect())),
-        (false, true, false) => Ok(Pool::Selector(selector)),
-        (false, false, true) => check_id("roll_id", &request.roll_id).map(|()| Pool::Roll(request.roll_id.clone())),
+        (true, false, false) => Ok(NodePool::Nodes(request.nodes.iter().cloned().collect())),
+        (false, true, false) => Ok(NodePool::Selector(selector)),
+        (false, false, true) => check_id("roll_id", &request.roll_id).map(|()| NodePool::Roll(request.roll_id.clone())),
         _ => Err(Error::invalid("nodes", "give exactly one of the nodes' names, a label selector and a roll's id")),
     }
 }

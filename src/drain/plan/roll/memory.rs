@@ -9,7 +9,7 @@ use std::{
 use jiff::Timestamp;
 
 use super::{
-    Heartbeat, Member, NodeState, PoolView, Surroundings, ending_of, has_begun,
+    Heartbeat, Member, NodeState, PoolLookups, PoolView, ending_of, has_begun,
     membership::{self, Group, Membership, RollEnding, RollOutcome},
     replacements::{self, PodsByOwner},
 };
@@ -73,7 +73,7 @@ impl RollMemory {
     pub fn observe(
         &mut self,
         mut members: Vec<Member>,
-        around: &impl Surroundings,
+        around: &impl PoolLookups,
         max_heartbeat_age: Duration,
         now: Timestamp,
     ) -> PoolView {
@@ -128,7 +128,7 @@ impl RollMemory {
         }
     }
 
-    fn note_gone(&mut self, gone: impl Iterator<Item = Member>, around: &impl Surroundings, now: Timestamp) {
+    fn note_gone(&mut self, gone: impl Iterator<Item = Member>, around: &impl PoolLookups, now: Timestamp) {
         let mut were_all_deleted = true;
         for mut member in gone {
             self.unnoted.append(&mut member.membership.unresumed);

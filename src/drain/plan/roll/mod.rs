@@ -57,7 +57,7 @@ impl PoolView {
 }
 
 /// What a roll asks the cache only when it needs to, since that takes too long to do for every node in every pass.
-pub trait Surroundings {
+pub trait PoolLookups {
     fn has_node(&self, uid: &Uid) -> bool;
     fn cost_of(&self, node: &Node) -> Cost;
     /// The controllers of the node's pods, with their pods counted as they are now.
@@ -208,7 +208,7 @@ pub fn ending_of(members: &[Member]) -> Option<&RollEnding> {
     members.iter().filter_map(|member| member.membership.ending.as_ref()).min_by_key(|ending| ending.time)
 }
 
-pub fn plan<'a>(view: &'a PoolView, around: &impl Surroundings) -> RollPlan<'a> {
+pub fn plan<'a>(view: &'a PoolView, around: &impl PoolLookups) -> RollPlan<'a> {
     if !has_begun(&view.members) {
         return RollPlan { holds: Vec::new(), action: None };
     }
@@ -335,7 +335,7 @@ fn candidates(view: &PoolView) -> Vec<&Member> {
 }
 
 /// A node that is down already makes nothing worse by taking its turn, so it needs no room under the limit.
-fn next_turns<'a>(view: &'a PoolView, around: &impl Surroundings) -> Vec<&'a Member> {
+fn next_turns<'a>(view: &'a PoolView, around: &impl PoolLookups) -> Vec<&'a Member> {
     let mut room = room_among(view, Member::is_unavailable);
     let mut candidates = candidates(view);
     candidates.retain(|member| room > 0 || member.is_unavailable());

@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Member, PoolView, RollWait, Surroundings};
+use super::{Member, PoolLookups, PoolView, RollWait};
 use crate::{
     drain::plan::{
         budgets::{is_unschedulable, scheduler_message},
@@ -118,7 +118,7 @@ pub fn holds(member: &Member, view: &PoolView) -> Vec<RollWait> {
 
 /// Holds a turn back while a service on the node has pods, created during the roll, that can't be scheduled. Evicting
 /// more would only add to those. Unlike `holds`, this needs no counts, so it still works after a node's deletion.
-pub fn holds_before_turn(member: &Member, around: &impl Surroundings) -> Vec<RollWait> {
+pub fn holds_before_turn(member: &Member, around: &impl PoolLookups) -> Vec<RollWait> {
     let workloads = around.workloads_on(&member.node);
     let pods = around.pods_of(&Vec::from_iter(&workloads));
     // Creation times have whole seconds.

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 
-use super::{Member, Surroundings, is_down, membership::Group};
+use super::{Member, PoolLookups, is_down, membership::Group};
 use crate::model::{Node, Phase, Pod, Text, time};
 
 const LEASE_OWNERS: usize = 16;
@@ -33,7 +33,7 @@ impl Cost {
 }
 
 /// Sorts by group, then puts the nodes that are down anyway first, and then the cheapest.
-pub fn sort(members: &mut [&Member], around: &impl Surroundings) {
+pub fn sort(members: &mut [&Member], around: &impl PoolLookups) {
     members.sort_by_cached_key(|Member { node, membership, .. }| {
         let holds_unresumed = !membership.unresumed.is_empty();
         (membership.group.clone(), !is_down(node), holds_unresumed, around.cost_of(node), node.meta.name.clone())
@@ -41,7 +41,7 @@ pub fn sort(members: &mut [&Member], around: &impl Surroundings) {
 }
 
 /// The node that would go last of those that wait, besides `others`.
-pub fn last_waiting<'a>(members: &'a [Member], others: &[&Member], around: &impl Surroundings) -> Option<&'a Member> {
+pub fn last_waiting<'a>(members: &'a [Member], others: &[&Member], around: &impl PoolLookups) -> Option<&'a Member> {
     let is_other = |member: &Member| others.iter().any(|other| other.node.meta.uid == member.node.meta.uid);
     let mut waiting = Vec::from_iter(members.iter().filter(|member| member.is_waiting() && !is_other(member)));
     sort(&mut waiting, around);
