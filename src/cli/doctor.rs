@@ -5,7 +5,7 @@ use serde_json::json;
 use tonic::Code;
 
 use super::{
-    connection::Connection,
+    connection::ConnectionArgs,
     exit::{ExitWith, describe},
     output::{self, Output, printable, time},
 };
@@ -29,7 +29,7 @@ pub struct DoctorArgs {
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionArgs,
 }
 
 pub async fn run(args: DoctorArgs) -> anyhow::Result<()> {

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use tonic::Code;
 
 use super::{
-    connection::{Client, Connection},
+    connection::{Client, ConnectionArgs},
     filters::{Filters, warn_if_incomplete},
     output::{self, Output, WideOutput, table},
     target::{Named, TargetArgs, get_task_or_history},
@@ -35,7 +35,7 @@ pub struct GetArgs {
     #[command(flatten)]
     filters: Filters,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionArgs,
 }
 
 pub async fn run(mut args: GetArgs) -> anyhow::Result<()> {

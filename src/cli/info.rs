@@ -1,7 +1,7 @@
 //! `podherd info`.
 
 use super::{
-    connection::Connection,
+    connection::ConnectionArgs,
     output::{Output, printable, table, time},
 };
 use crate::api::{ClusterInfo, GetServerInfoRequest, GetServerInfoResponse};
@@ -9,7 +9,7 @@ use crate::api::{ClusterInfo, GetServerInfoRequest, GetServerInfoResponse};
 #[derive(clap::Args)]
 pub struct InfoArgs {
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionArgs,
     #[command(flatten)]
     output: Output,
 }

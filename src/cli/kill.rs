@@ -6,7 +6,7 @@ use anyhow::ensure;
 use clap::ArgGroup;
 
 use super::{
-    connection::Connection,
+    connection::ConnectionArgs,
     output::{Output, printable},
     target::{Named, TargetArgs},
     views,
@@ -28,7 +28,7 @@ pub struct KillArgs {
     #[arg(long, default_value = "", hide_default_value = true)]
     reason: String,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionArgs,
     #[command(flatten)]
     output: Output,
 }

@@ -6,7 +6,7 @@ use anyhow::Context;
 use clap::ArgGroup;
 
 use super::{
-    connection::{Client, Connection},
+    connection::{Client, ConnectionArgs},
     get::newest_tasks_of,
     output::{self, printable},
     target::{Named, TargetArgs, get_task_or_history},
@@ -31,7 +31,7 @@ pub struct LogsArgs {
     #[arg(long)]
     raw: bool,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionArgs,
 }
 
 pub async fn run(mut args: LogsArgs) -> anyhow::Result<()> {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{
-    connection::Connection,
+    connection::ConnectionArgs,
     filters::{Filters, warn_if_incomplete},
     output::{self, Output, printable, short_duration, table},
 };
@@ -46,7 +46,7 @@ pub struct ReportArgs {
     #[command(flatten)]
     filters: Filters,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionArgs,
 }
 
 pub async fn run(args: ReportArgs) -> anyhow::Result<()> {

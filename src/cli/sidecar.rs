@@ -1,7 +1,7 @@
 //! `podherd shutdown-sidecar`.
 
 use super::{
-    connection::Connection,
+    connection::ConnectionArgs,
     exit::ExitWith,
     output::{self, Output, printable},
 };
@@ -25,7 +25,7 @@ pub struct SidecarArgs {
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionArgs,
     #[command(flatten)]
     output: Output,
 }

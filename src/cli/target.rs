@@ -3,7 +3,7 @@
 use anyhow::{bail, ensure};
 use tonic::Code;
 
-use super::connection::{Client, Connection};
+use super::connection::{Client, ConnectionArgs};
 use crate::api::{GetJobRequest, GetTaskRequest, GetTaskResponse, ListTasksRequest};
 
 #[derive(clap::Args)]
@@ -42,7 +42,7 @@ pub enum Named {
 
 impl TargetArgs {
     /// Takes the context's namespace where none is named. A node's tasks are in any.
-    pub fn default_namespace(&mut self, connection: &Connection) -> anyhow::Result<()> {
+    pub fn default_namespace(&mut self, connection: &ConnectionArgs) -> anyhow::Result<()> {
         let is_all = self.all_namespaces || matches!(self.read(""), Ok(Named::Node(_)));
         self.namespace = connection.namespace(self.namespace.take(), is_all)?;
         Ok(())

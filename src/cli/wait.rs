@@ -6,7 +6,7 @@ use clap::ArgGroup;
 use tonic::{Code, Status};
 
 use super::{
-    connection::{Client, Connection, cause_of_break},
+    connection::{Client, ConnectionArgs, cause_of_break},
     exit::ExitWith,
     output::{Output, printable},
     target::{Named, TargetArgs, get_task_or_history},
@@ -45,7 +45,7 @@ pub struct WaitArgs {
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     timeout: Option<Duration>,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionArgs,
     #[command(flatten)]
     output: Output,
 }
@@ -93,7 +93,7 @@ pub async fn run(mut args: WaitArgs) -> anyhow::Result<()> {
 }
 
 /// What a name means is settled at once, so that a successor with the same name can't take its place.
-async fn look_up(named: Named, connection: &Connection) -> anyhow::Result<(Client, Awaited)> {
+async fn look_up(named: Named, connection: &ConnectionArgs) -> anyhow::Result<(Client, Awaited)> {
     let mut client = connection.open().await?;
     let first = match named {
         Named::Task(request) => {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tonic::Code;
 
 use super::{
-    connection::{Connection, cause_of_break},
+    connection::{ConnectionArgs, cause_of_break},
     output::{self, Output, printable},
     views,
 };
@@ -35,7 +35,7 @@ pub struct WatchArgs {
     #[arg(long, value_name = "TOKEN", default_value = "", hide_default_value = true)]
     resume_token: String,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionArgs,
     #[command(flatten)]
     output: Output,
 }

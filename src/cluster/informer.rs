@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::{
     Api, ApiError, Freshness,
     watching::{WatchEnd, WatchRequest},
-    wire::Kind,
+    wire::WireObject,
 };
 use crate::model::{Update, Version};
 
@@ -73,7 +73,7 @@ impl InformerState {
     }
 }
 
-impl<K: Kind> Informer<K> {
+impl<K: WireObject> Informer<K> {
     /// A watch is renewed after `watch_timeout`, which so bounds how long a silent one goes unnoticed.
     pub fn new(api: Api, namespace: Option<String>, watch_timeout: Duration) -> Self {
         Self { api, namespace, watch_timeout, kind: PhantomData }
@@ -272,7 +272,7 @@ impl<K: Kind> Informer<K> {
 }
 
 /// Whether the API server has lost changes that podherd saw. Logs it if so.
-fn has_gone_backward<K: Kind>(position: &Version, present: &Version) -> bool {
+fn has_gone_backward<K: WireObject>(position: &Version, present: &Version) -> bool {
     let is_backward = position.is_after(present);
     if is_backward {
         tracing::warn!(

@@ -10,7 +10,7 @@ use kube::client::Body;
 use super::{
     Api, ApiError,
     requests::UNDECODABLE,
-    wire::{DecodeError, Encoded, Format, Kind, ListPage, ListReader},
+    wire::{DecodeError, Encoded, Format, ListPage, ListReader, WireObject},
 };
 use crate::model::{Listing, Uid, Version};
 
@@ -28,13 +28,13 @@ pub enum Freshness {
 
 impl Api {
     /// The current objects that `field_selector` matches, in all namespaces.
-    pub async fn list_where<K: Kind>(&self, field_selector: &str) -> Result<Listing<K>, ApiError> {
+    pub async fn list_where<K: WireObject>(&self, field_selector: &str) -> Result<Listing<K>, ApiError> {
         self.admit().await?;
         self.list(None, Some(("fieldSelector", field_selector)), Freshness::Current, |_| true).await
     }
 
     /// The objects that `keep` accepts.
-    pub async fn list<K: Kind>(
+    pub async fn list<K: WireObject>(
         &self,
         namespace: Option<&str>,
         filter: Option<(&str, &str)>,
@@ -53,7 +53,7 @@ impl Api {
     }
 
     /// Passes each object to `item` as its bytes arrive. Returns the list's version.
-    pub async fn list_encoded<K: Kind>(
+    pub async fn list_encoded<K: WireObject>(
         &self,
         namespace: Option<&str>,
         filter: Option<(&str, &str)>,
@@ -80,7 +80,7 @@ impl Api {
     }
 
     /// The version that a list would have now, for the cost of one object.
-    pub(super) async fn current_version<K: Kind>(&self, namespace: Option<&str>) -> Result<Version, ApiError> {
+    pub(super) async fn current_version<K: WireObject>(&self, namespace: Option<&str>) -> Result<Version, ApiError> {
         let response = self.open::<K>(namespace, vec![("limit", "1")], LIST_SILENCE).await?;
         Ok(self.read_page(response, &mut |_| {}).await?.version)
     }
@@ -99,7 +99,7 @@ impl Api {
     }
 
     /// Begins a list or a watch. kube's `ListParams` won't do: it drops `resourceVersion=0` from a paged list.
-    pub(super) async fn open<K: Kind>(
+    pub(super) async fn open<K: WireObject>(
         &self,
         namespace: Option<&str>,
         query: Vec<(&str, &str)>,
@@ -118,7 +118,7 @@ impl Api {
 }
 
 /// Logs and counts an object that is skipped because it can't be decoded. Returns its UID if that much is legible.
-pub(super) fn report_unreadable<K: Kind>(encoded: &Encoded<'_>, error: &DecodeError) -> Option<Uid> {
+pub(super) fn report_unreadable<K: WireObject>(encoded: &Encoded<'_>, error: &DecodeError) -> Option<Uid> {
     let uid = encoded.identity().map(|(uid, _)| uid);
     tracing::warn!(
         kind = K::PLURAL,

@@ -5,21 +5,15 @@ use std::{path::Path, sync::Arc, time::Duration};
 use bytes::Bytes;
 use http::{HeaderValue, Request, Response, header::AUTHORIZATION};
 use http_body_util::Empty;
-use hyper_timeout::TimeoutConnector;
-use hyper_util::{
-    client::legacy::{self, connect::HttpConnector},
-    rt::{TokioExecutor, TokioIo, TokioTimer},
-};
 use jiff::Timestamp;
 use kube::{
     client::{AuthError, Body, ConfigExt, middleware::AuthLayer},
     config::{AuthInfo, Config},
 };
 use rustls::sign::CertifiedKey;
-use tokio::net::TcpStream;
-use tower::{BoxError, Layer, ServiceBuilder, ServiceExt, service_fn};
+use tower::{BoxError, Layer, ServiceExt, service_fn};
 
-use super::{requests::root_cause, socket::Socket};
+use super::requests::root_cause;
 use crate::input;
 
 /// As often as client-go reads a token file again.
@@ -52,7 +46,7 @@ impl ContextError {
     }
 }
 
-/// Two clients with the same credentials, which share no connection.
+/// Two clients with the same credentials, so that the informers' thread can have connections of its own.
 #[derive(Clone)]
 pub struct Clients {
     pub for_requests: kube::Client,
@@ -178,29 +172,12 @@ fn read_token(user: &mut AuthInfo) -> Result<(), ContextError> {
     Ok(())
 }
 
-/// kube's own client, but over `Socket`s. kube has no way to put those under its proxy support, nor to build a
-/// second client there without running a plug-in again.
 pub(super) fn clients(mut config: Config) -> kube::Result<Clients> {
     // Hidden retries would hide a disruption budget's refusal for minutes.
     config.default_retry = false;
-    if config.proxy_url.is_some() {
-        let client = kube::Client::try_from(config)?;
-        return Ok(Clients { for_requests: client.clone(), for_informers: client });
-    }
-    let mut tcp = HttpConnector::new();
-    tcp.enforce_http(false);
-    let sockets = tcp.map_response(|stream: TokioIo<TcpStream>| TokioIo::new(Socket::new(stream.into_inner())));
-    let mut tls = TimeoutConnector::new(config.rustls_https_connector_with_connector(sockets)?);
-    tls.set_connect_timeout(config.connect_timeout);
-    tls.set_write_timeout(config.write_timeout);
-    let layers = ServiceBuilder::new()
-        .layer(config.base_uri_layer())
-        .option_layer(config.auth_layer()?)
-        .layer(config.extra_headers_layer()?)
-        .map_err(BoxError::from);
-    let client = || {
-        let pool = legacy::Client::builder(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(tls.clone());
-        kube::Client::new(layers.service(pool), &config.default_namespace)
-    };
-    Ok(Clients { for_requests: client(), for_informers: client() })
+    let for_requests = kube::Client::try_from(config.clone())?;
+    // kube runs a certificate's plug-in three times for each client, so with one of those the two are the same.
+    let has_plugin = config.auth_info.exec.is_some();
+    let for_informers = if has_plugin { for_requests.clone() } else { kube::Client::try_from(config)? };
+    Ok(Clients { for_requests, for_informers })
 }

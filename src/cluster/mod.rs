@@ -11,7 +11,6 @@ mod rate;
 mod reads;
 mod requests;
 mod review;
-mod socket;
 mod tunnel;
 mod watching;
 pub mod wire;

@@ -14,13 +14,13 @@ use serde_json::{Map, Value, json};
 use super::{
     Api, ApiError,
     requests::{collection, create},
-    wire::Kind,
+    wire::WireObject,
 };
 use crate::model::{Event, Job, Meta, Pod, shorten};
 
 impl Api {
     /// Sets annotations on a pod or a Job, or removes those given as `None`. 409 if it has changed since it was read.
-    pub async fn annotate<K: Kind>(
+    pub async fn annotate<K: WireObject>(
         &self,
         object: &Meta,
         annotations: &[(&str, Option<impl serde::Serialize>)],

@@ -19,7 +19,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use super::{
     ApiError, Refusal,
     rate::RateLimit,
-    wire::{DecodeError, Decoder, Encoded, Format, Kind},
+    wire::{DecodeError, Decoder, Encoded, Format, WireObject},
 };
 use crate::{metrics, model::shorten};
 
@@ -34,7 +34,7 @@ pub(super) static UNDECODABLE: LazyLock<Counter> = LazyLock::new(|| {
 pub(super) type Built = Result<Request<Vec<u8>>, kube::core::request::Error>;
 
 /// Builds the requests for one kind's objects in `namespace`, which kinds that have none ignore.
-pub(super) fn collection<K: Kind>(namespace: &str) -> kube::core::Request {
+pub(super) fn collection<K: WireObject>(namespace: &str) -> kube::core::Request {
     kube::core::Request::new(K::path(Some(namespace)))
 }
 
@@ -89,14 +89,19 @@ impl Api {
     }
 
     /// The object as it is now, bypassing the cache.
-    pub async fn get<K: Kind>(&self, namespace: &str, name: &str) -> Result<Option<K>, ApiError> {
+    pub async fn get<K: WireObject>(&self, namespace: &str, name: &str) -> Result<Option<K>, ApiError> {
         let request = collection::<K>(namespace).get(name, &GetParams::default());
         let body = unless_absent(self.execute(request).await)?;
         body.map(|body| self.decode(&body)).transpose()
     }
 
     /// Applies a JSON merge patch. A `uid` or `resourceVersion` in it is a precondition.
-    pub async fn patch<K: Kind>(&self, namespace: &str, name: &str, patch: &serde_json::Value) -> Result<K, ApiError> {
+    pub async fn patch<K: WireObject>(
+        &self,
+        namespace: &str,
+        name: &str,
+        patch: &serde_json::Value,
+    ) -> Result<K, ApiError> {
         let request = collection::<K>(namespace).patch(name, &PatchParams::default(), &Patch::Merge(patch));
         self.decode(&self.execute(request).await?)
     }
@@ -115,7 +120,7 @@ impl Api {
     }
 
     /// Reduces a JSON response body.
-    pub fn decode<K: Kind>(&self, body: &[u8]) -> Result<K, ApiError> {
+    pub fn decode<K: WireObject>(&self, body: &[u8]) -> Result<K, ApiError> {
         Ok(self.decoder.decode(&Encoded::body(Format::Json, body)?)?)
     }
 

@@ -15,7 +15,7 @@ use tokio::time::Instant;
 use super::{
     Api, ApiError,
     listing::report_unreadable,
-    wire::{Format, Kind, WatchEvent, WatchReader},
+    wire::{Format, WatchEvent, WatchReader, WireObject},
 };
 use crate::model::{Update, Version};
 
@@ -51,7 +51,7 @@ pub(super) enum WatchEnd {
     ClosedEarly,
 }
 
-impl<K: Kind> WatchRequest<'_, K> {
+impl<K: WireObject> WatchRequest<'_, K> {
     /// Passes the changes after `position` to `sink`, and advances `position`.
     pub async fn run(
         &self,

@@ -4,7 +4,7 @@ use anyhow::{Context, anyhow, bail};
 use serde_json::{Map, Value};
 
 use crate::{
-    cluster::wire::{Decoder, Encoded, Kind},
+    cluster::wire::{Decoder, Encoded, WireObject},
     input,
     model::{Event, Job, Node, Pod, Service},
 };
@@ -160,7 +160,7 @@ impl DocumentReader<'_> {
         Ok(event)
     }
 
-    fn decode<K: Kind>(&self, value: &Value) -> anyhow::Result<K> {
+    fn decode<K: WireObject>(&self, value: &Value) -> anyhow::Result<K> {
         let json = serde_json::value::to_raw_value(value)?;
         let mut object: K = self.decoder.decode(&Encoded::json(&json)).map_err(|error| {
             // The error's line and column refer to the JSON that was made above, not to the user's file.

@@ -39,13 +39,13 @@ impl CatchUp {
         }
     }
 
-    async fn check_all<K: wire::Kind>(&self, namespace: Option<&str>) -> Result<(), ApiError> {
+    async fn check_all<K: wire::WireObject>(&self, namespace: Option<&str>) -> Result<(), ApiError> {
         let mut scopes = self.view.health().borrow().scopes::<K>();
         scopes.retain(|scope| scope.is_none() || namespace.is_none() || scope.as_deref() == namespace);
         try_join_all(scopes.into_iter().map(|scope| self.check::<K>(scope))).await.map(drop)
     }
 
-    async fn check<K: wire::Kind>(&self, scope: Option<String>) -> Result<(), ApiError> {
+    async fn check<K: wire::WireObject>(&self, scope: Option<String>) -> Result<(), ApiError> {
         let asked = Instant::now();
         let source = WatchId { resource: K::RESOURCE, namespace: scope.clone() };
         let last_check = self.last_checks.lock().entry(source.clone()).or_default().clone();

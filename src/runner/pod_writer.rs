@@ -17,7 +17,7 @@ use tokio::{
 };
 
 use crate::{
-    cluster::{Api, ApiError, wire::Kind},
+    cluster::{Api, ApiError, wire::WireObject},
     lifecycle::Lifecycle,
     model::{Job, Meta, Pod, Text, Uid, Version},
     task::Mark,
@@ -40,7 +40,7 @@ pub struct PodWriter {
 }
 
 /// A kind that podherd marks and ends.
-pub trait Markable: Kind {
+pub trait Markable: WireObject {
     fn is_being_deleted(&self) -> bool;
 }
 

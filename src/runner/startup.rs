@@ -11,7 +11,7 @@ use super::{
     step::Runner,
 };
 use crate::{
-    cluster::{Api, ApiError, Informer, wire::Kind},
+    cluster::{Api, ApiError, Informer, wire::WireObject},
     engine::{Engine, Health, Positions, Watched},
     lifecycle::Lifecycle,
     model::{Budget, Event, Job, Node, Pod, Service, Update},
@@ -57,7 +57,7 @@ impl Startup {
         Ok(())
     }
 
-    fn inform<K: Kind + Watched>(&self) {
+    fn inform<K: WireObject + Watched>(&self) {
         for (namespace, informer) in self.informers::<K>() {
             let runner = self.runner.clone();
             let sink = move |updates| runner.step(|engine, now| engine.apply(namespace.as_deref(), updates, now));
@@ -66,7 +66,7 @@ impl Startup {
     }
 
     /// As `inform`, for a kind whose changes since the stored `positions` are replayed first.
-    fn inform_from<K: Kind + Watched>(&self, positions: &Positions) {
+    fn inform_from<K: WireObject + Watched>(&self, positions: &Positions) {
         for (namespace, informer) in self.informers::<K>() {
             let mut resume = Resume::new(positions.clone());
             let version = resume.version(namespace.as_deref());
@@ -80,7 +80,7 @@ impl Startup {
     }
 
     /// One for each watched namespace, or one for all. None for a kind that is switched off, as the engine is told.
-    fn informers<K: Kind + Watched>(&self) -> impl Iterator<Item = (Option<String>, Informer<K>)> {
+    fn informers<K: WireObject + Watched>(&self) -> impl Iterator<Item = (Option<String>, Informer<K>)> {
         let mut scopes = self.runner.engine().health().scopes::<K>();
         if let Err(off) = self.runner.options.features.require_watch(K::RESOURCE) {
             for scope in scopes.drain(..) {

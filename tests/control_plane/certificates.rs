@@ -207,8 +207,8 @@ async fn a_refusal_renews_within_the_first_context(cluster: &Cluster, authority:
 
 async fn a_plugin_that_fails_once_leaves_nobody_anonymous(authority: &Authority, mut it: Credentials) {
     it.install(&authority.issue(LONG));
-    // The third run is the one whose certificate kube uses.
-    let script = r#"echo >>"$0.runs"; [ $(wc -l <"$0.runs") != 3 ] && cat "$0""#;
+    // The fourth run is the one whose certificate kube uses.
+    let script = r#"echo >>"$0.runs"; [ $(wc -l <"$0.runs") != 4 ] && cat "$0""#;
     it.config["users"][0]["user"] = plugin(script, &it.directory.path().join("answer"));
     it.save();
     let server = it.serve("default").await.ready().await;

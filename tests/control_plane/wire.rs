@@ -5,7 +5,7 @@ use std::{fmt::Debug, sync::Arc, time::Duration};
 use podherd::{
     cluster::{
         Api, Freshness, Informer, connect,
-        wire::{Decoder, Format, Kind},
+        wire::{Decoder, Format, WireObject},
     },
     model::{Budget, Event, Job, Node, Pod, Service, Update},
 };
@@ -20,7 +20,7 @@ async fn api(cluster: &Cluster, format: Format) -> Api {
 }
 
 /// The objects named `prefix…`, which must be the same in both formats.
-async fn listed<K: Kind + Debug>(cluster: &Cluster, prefix: &str) -> Vec<Arc<K>> {
+async fn listed<K: WireObject + Debug>(cluster: &Cluster, prefix: &str) -> Vec<Arc<K>> {
     let list = async |format| {
         let keep = |object: &K| object.meta().name.starts_with(prefix);
         let listing = api(cluster, format).await.list(None, K::FILTER, Freshness::Current, keep).await.unwrap();

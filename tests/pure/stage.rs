@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use podherd::{
     api::{Fault, Task, TaskState},
     app::config::{self, Config},
-    cluster::wire::{Decoder, Encoded, Kind},
+    cluster::wire::{Decoder, Encoded, WireObject},
     engine::{Effect, Engine, Watched},
     explain::{InputItem, InputObject},
     model::{self, Listing, Update},
@@ -150,7 +150,7 @@ impl Stage {
         self.engine.tracker().due_deletions().get("uid-1")
     }
 
-    pub fn decode<K: Kind>(&self, object: &Value) -> K {
+    pub fn decode<K: WireObject>(&self, object: &Value) -> K {
         self.decoder.decode(&Encoded::json(&serde_json::value::to_raw_value(object).unwrap())).unwrap()
     }
 

@@ -33,7 +33,7 @@ pub type Client = crate::api::Client<Transport>;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection")]
-pub struct Connection {
+pub struct ConnectionArgs {
     /// Use the podherd in this context's cluster, as the context's user
     #[arg(long, value_name = "NAME")]
     context: Option<String>,
@@ -66,7 +66,7 @@ pub struct Connection {
     session: OnceCell<Arc<Session>>,
 }
 
-impl Connection {
+impl ConnectionArgs {
     /// Connects. After a break, both the client and another call of this find a replica that is ready.
     pub async fn open(&self) -> anyhow::Result<Client> {
         Ok(self.open_and_describe().await?.0)

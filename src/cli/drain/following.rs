@@ -10,7 +10,7 @@ use tonic::{Code, Response, Status, Streaming};
 use crate::{
     api::DrainStep,
     cli::{
-        connection::{Client, Connection, cause_of_break, is_from_transport},
+        connection::{Client, ConnectionArgs, cause_of_break, is_from_transport},
         describe,
         output::{self, Output, printable},
     },
@@ -21,13 +21,13 @@ const PAUSE: Duration = Duration::from_millis(500);
 /// Calls again when a replica goes away, as one does when it is evicted from the node that is being drained.
 #[derive(Clone)]
 pub struct Reconnection<'a> {
-    pub connection: &'a Connection,
+    pub connection: &'a ConnectionArgs,
     timeout: Duration,
     broken_since: Option<Instant>,
 }
 
 impl<'a> Reconnection<'a> {
-    pub fn new(connection: &'a Connection, timeout: Duration) -> Self {
+    pub fn new(connection: &'a ConnectionArgs, timeout: Duration) -> Self {
         Self { connection, timeout, broken_since: None }
     }
 

@@ -6,7 +6,7 @@ use super::following::pod;
 use crate::{
     api::*,
     cli::{
-        connection::{Client, Connection},
+        connection::{Client, ConnectionArgs},
         output::{self, Output, table},
     },
     model::Selector,
@@ -15,7 +15,7 @@ use crate::{
 #[derive(clap::Args)]
 pub struct DrainsArgs {
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionArgs,
     #[command(flatten)]
     output: Output,
 }
@@ -30,7 +30,7 @@ pub async fn drains(args: DrainsArgs) -> anyhow::Result<()> {
 }
 
 pub async fn cancel(
-    connection: &Connection,
+    connection: &ConnectionArgs,
     output: Output,
     nodes: Vec<String>,
     selector: Option<String>,

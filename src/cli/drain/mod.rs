@@ -23,7 +23,7 @@ pub use self::{
     resuming::{ResumeArgs, resume},
 };
 use super::{
-    connection::{Client, Connection},
+    connection::{Client, ConnectionArgs},
     output::Output,
 };
 use crate::{
@@ -60,7 +60,7 @@ pub struct DrainArgs {
     #[command(flatten)]
     thresholds: ForceFlags,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionArgs,
 }
 
 #[derive(clap::Args)]

@@ -7,7 +7,7 @@ use clap::ArgGroup;
 use super::following::{node_name, spinner, step_line};
 use crate::{
     api::{self, ResumeNodesRequest},
-    cli::{connection::Connection, output::Output},
+    cli::{connection::ConnectionArgs, output::Output},
     model::time::parse_duration,
 };
 
@@ -33,7 +33,7 @@ pub struct ResumeArgs {
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionArgs,
     #[command(flatten)]
     output: Output,
 }

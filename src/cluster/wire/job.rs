@@ -1,7 +1,7 @@
 //! `batch/v1` Job. Tags are those of Kubernetes' `generated.proto`.
 
 use super::{
-    DecodeError, Decoder, Encoded, Kind,
+    DecodeError, Decoder, Encoded, WireObject,
     field::{Str, Time, messages},
     meta::{ObjectMeta, text},
     pod::Condition,
@@ -51,7 +51,7 @@ messages! {
     }
 }
 
-impl Kind for model::Job {
+impl WireObject for model::Job {
     const API: &'static str = "/apis/batch/v1";
 
     fn decode(encoded: &Encoded<'_>, decoder: &Decoder) -> Result<Self, DecodeError> {

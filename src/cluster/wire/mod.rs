@@ -96,7 +96,7 @@ impl<'a> Encoded<'a> {
 }
 
 /// A kind that podherd lists and watches.
-pub trait Kind: Object {
+pub trait WireObject: Object {
     /// Such as `/api/v1`.
     const API: &'static str;
     const PLURAL: &'static str = Self::RESOURCE.plural();
@@ -139,7 +139,7 @@ impl Decoder {
         Self { wanted_labels: wanted_labels.map(Into::into).collect(), ..self }
     }
 
-    pub fn decode<K: Kind>(&self, encoded: &Encoded<'_>) -> Result<K, DecodeError> {
+    pub fn decode<K: WireObject>(&self, encoded: &Encoded<'_>) -> Result<K, DecodeError> {
         K::decode(encoded, self)
     }
 

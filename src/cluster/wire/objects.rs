@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 
 use super::{
-    DecodeError, Decoder, Encoded, Kind,
+    DecodeError, Decoder, Encoded, WireObject,
     field::{Map, Str, Time, messages},
     meta::{LabelSelector, ObjectMeta, equality_selector, message, text},
 };
@@ -104,7 +104,7 @@ messages! {
     }
 }
 
-impl Kind for model::Node {
+impl WireObject for model::Node {
     const API: &'static str = "/api/v1";
     const NAMESPACED: bool = false;
 
@@ -138,7 +138,7 @@ impl Kind for model::Node {
     }
 }
 
-impl Kind for model::Budget {
+impl WireObject for model::Budget {
     const API: &'static str = "/apis/policy/v1";
 
     fn decode(encoded: &Encoded<'_>, _: &Decoder) -> Result<Self, DecodeError> {
@@ -156,7 +156,7 @@ impl Kind for model::Budget {
     }
 }
 
-impl Kind for model::Event {
+impl WireObject for model::Event {
     const API: &'static str = "/api/v1";
     const FILTER: Option<(&'static str, &'static str)> = Some(("fieldSelector", Self::WATCHED));
 
@@ -196,7 +196,7 @@ fn container_in(field_path: &str) -> Option<&str> {
     rest.strip_suffix('}')
 }
 
-impl Kind for model::Service {
+impl WireObject for model::Service {
     const API: &'static str = "/api/v1";
     const FILTER: Option<(&'static str, &'static str)> = Some(("labelSelector", model::SPARK_APP_LABEL));
 

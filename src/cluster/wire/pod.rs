@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{
-    DecodeError, Decoder, Encoded, Kind,
+    DecodeError, Decoder, Encoded, WireObject,
     field::{Lazy, Map, Quantity, Str, Time, messages},
     meta::{ObjectMeta, message, text},
 };
@@ -123,7 +123,7 @@ messages! {
     }
 }
 
-impl Kind for model::Pod {
+impl WireObject for model::Pod {
     const API: &'static str = "/api/v1";
 
     fn decode(encoded: &Encoded<'_>, decoder: &Decoder) -> Result<Self, DecodeError> {
