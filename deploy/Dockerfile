@@ -7,10 +7,10 @@ COPY src src
 # Cargo wants the test and bench targets that the manifest names to exist.
 COPY tests tests
 COPY benches/history benches/history
-RUN cargo build --release --locked --bin podherd
+RUN cargo build --profile dist --locked --bin podherd
 
 FROM gcr.io/distroless/cc-debian12:nonroot
-COPY --from=build /src/target/release/podherd /usr/local/bin/podherd
+COPY --from=build /src/target/dist/podherd /usr/local/bin/podherd
 USER 65532:65532
 EXPOSE 50051 50052
 ENTRYPOINT ["/usr/local/bin/podherd"]
