@@ -219,6 +219,7 @@ impl Config {
             .with_fault_rules(&self.fault_rules)
             .map_err(|problem| anyhow!("fault_rules: {problem}"))?;
         rules.wait_for_tail = self.keeps_tails().then_some(self.logs.max_delay.0);
+        rules.watch_timeout = self.watch.upstream_timeout.0;
         rules.reads_nodes = self.features.placement;
         Ok(rules)
     }

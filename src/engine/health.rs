@@ -194,6 +194,7 @@ impl Health {
         };
         CurrentWatches {
             jobs,
+            store: self.store_outage.is_none(),
             pods: self.is_live(),
             events: self.is_up::<Event>(),
             nodes: self.watches_of::<Node>().all(|watch| watch.is_current() || is_forbidden(watch)),

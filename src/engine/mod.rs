@@ -23,7 +23,7 @@ pub use self::{
 use crate::{
     cache::{Cache, Delta},
     job::{JobTracker, Surroundings},
-    model::{ApiError, Budget, Event, Job, Listing, Node, Pod, Update},
+    model::{ApiError, Budget, Event, Job, Listing, Node, Pod, Resource, Update},
     task::{Rules, TailRequest, TaskTracker},
     work::{Change, Kind, Snapshot},
 };
@@ -145,6 +145,9 @@ impl Engine {
                 Update::Reached(version) => {
                     if let Some(journal) = &mut self.journal {
                         journal.reach(K::RESOURCE, namespace, &version);
+                    }
+                    if K::RESOURCE == Resource::Pods {
+                        self.jobs.on_pods_reached(namespace, &version, now);
                     }
                     self.health.reach(&source, version, now);
                     if self.health.problem(&source).is_some() {

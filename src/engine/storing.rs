@@ -5,7 +5,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 
 use super::{
-    Batch, Effect, Engine, Evidence, Sharing, StoredTask,
+    Batch, Effect, Engine, Evidence, Positions, Sharing, StoredTask,
     journal::{Journal, Noted},
 };
 use crate::{
@@ -32,6 +32,19 @@ impl Engine {
             if let Some(snapshot) = self.get(snapshot.kind, &snapshot.uid).cloned() {
                 self.effects.push(Effect::Publish(Change::Updated { snapshot, ended: false }));
             }
+        }
+        let guess_wait = match sharing {
+            Sharing::Private => None,
+            Sharing::Shared { guess_wait } => Some(guess_wait),
+        };
+        self.jobs.on_restored(guess_wait, Surroundings { cache: &self.cache, tasks: &self.tracker, now });
+        self.take_effects()
+    }
+
+    /// Says where an earlier podherd has watched Jobs. Elsewhere, those that have ended by the first list predate it.
+    pub fn resume_jobs(&mut self, positions: &Positions) -> Vec<Effect> {
+        for scope in positions.keys() {
+            self.jobs.note_watched(scope);
         }
         self.take_effects()
     }
@@ -86,7 +99,7 @@ impl Engine {
             self.effects.push(Effect::StoreFailed(problem.clone()));
         }
         self.health.set_store_down(problem, now);
-        self.effects.push(Effect::HealthChanged);
+        self.note_health_change();
         self.take_effects()
     }
 
@@ -98,7 +111,7 @@ impl Engine {
             }
             self.health.set_store_up();
             self.effects.push(Effect::StoreRecovered { dropped_verdicts: std::mem::take(&mut self.dropped_verdicts) });
-            self.effects.push(Effect::HealthChanged);
+            self.note_health_change();
         }
         self.take_effects()
     }
@@ -173,6 +186,7 @@ impl Engine {
         let uid = theirs.uid.clone();
         let withdrawn = self.journal.as_mut().and_then(|journal| journal.withdraw(&uid));
         if withdrawn.as_ref().is_some_and(|ours| ours.is_expired) {
+            self.count_for_job(&theirs, now);
             return self.publish_verdict(theirs.in_cluster(self.tracker.cluster()), true);
         }
         // A verdict that was shown never changes. The store can have another only after it has lost rows.
@@ -193,7 +207,7 @@ impl Engine {
                 self.jobs.take_changes()
             }
         };
-        let Some(snapshot) = self.get(kind, &uid).cloned() else { return };
+        let Some(snapshot) = self.get(kind, &uid).cloned() else { return self.count_for_job(&theirs, now) };
         if changes.is_empty() && withdrawn.is_none() {
             return;
         }
@@ -207,6 +221,14 @@ impl Engine {
             self.jobs.on_tasks(&changes, Surroundings { cache: &self.cache, tasks: &self.tracker, now });
         }
         self.route_changes(now);
+    }
+
+    /// A task that another replica has committed counts for its Job, also if its retention is over.
+    fn count_for_job(&mut self, theirs: &Snapshot, now: Timestamp) {
+        if theirs.kind == Kind::Task {
+            self.jobs.on_task(theirs, Surroundings { cache: &self.cache, tasks: &self.tracker, now });
+            self.route_changes(now);
+        }
     }
 
     fn evidence(&self, kind: Kind, uid: &str) -> Option<Box<Evidence>> {

@@ -40,6 +40,10 @@ impl Watched for Pod {
         tracker.on_pod(cache, delta, now);
     }
 
+    fn track_jobs(jobs: &mut JobTracker, delta: &Delta<Self>, around: Surroundings<'_>) {
+        jobs.on_pod(delta, around);
+    }
+
     /// Restored tasks were never in the cache, so it can't tell that their pods are gone.
     fn track_list(
         tracker: &mut TaskTracker,
@@ -120,6 +124,6 @@ impl Watched for Job {
         unreadable: &[Uid],
         around: Surroundings<'_>,
     ) {
-        jobs.vanish_unlisted(namespace, unreadable, around);
+        jobs.on_listed(namespace, unreadable, around);
     }
 }

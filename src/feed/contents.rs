@@ -57,19 +57,16 @@ impl Latest {
             }
         };
         if let Some(previous) = &previous {
-            *self.counts.entry(previous.state).or_default() -= 1;
-            self.stuck -= usize::from(previous.is_stuck);
+            self.adjust_counts(previous, -1);
         }
-        *self.counts.entry(entry.state).or_default() += 1;
-        self.stuck += usize::from(entry.is_stuck);
+        self.adjust_counts(&entry, 1);
         self.by_change.insert(change, entry);
         previous
     }
 
     pub fn remove(&mut self, uid: &str) -> Option<Arc<Snapshot>> {
         let entry = self.by_change.remove(&self.by_uid.remove(uid)?.latest)?;
-        *self.counts.entry(entry.state).or_default() -= 1;
-        self.stuck -= usize::from(entry.is_stuck);
+        self.adjust_counts(&entry, -1);
         for alias in self.aliases(&entry) {
             self.by_alias.remove(&alias);
         }
@@ -128,6 +125,18 @@ impl Latest {
 
     pub fn count_by_state(&self) -> Vec<(TaskState, usize)> {
         self.counts.iter().map(|(state, count)| (*state, *count)).collect()
+    }
+
+    /// The counts are for metrics, which leave out a Job that predates podherd.
+    fn adjust_counts(&mut self, entry: &Snapshot, by: isize) {
+        if entry.predates_podherd {
+            return;
+        }
+        let count = self.counts.entry(entry.state).or_default();
+        *count = count.saturating_add_signed(by);
+        if entry.is_stuck {
+            self.stuck = self.stuck.saturating_add_signed(by);
+        }
     }
 
     fn aliases(&self, entry: &Snapshot) -> [(u64, Uid); 3] {

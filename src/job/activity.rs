@@ -1,42 +1,62 @@
 //! Brings one unfinished Job up to date, and gives it its verdict once that is due.
 
-use std::time::Duration;
-
 use jiff::Timestamp;
 
 use super::{
     decide::{self, DecidingTask, JobVerdict, SeenTasks},
     ending::{self, EndingKind, JobEnding},
-    findings::{self, Findings, JobEvidence, Successes},
+    findings::{self, Findings, JobEvidence},
     holdup::{self, JobObservation, TaskProgress},
+    tally::Tally,
+    waits,
 };
 use crate::{
-    api::{self, Fault, PodCounts, TaskState},
-    model::{Job, time},
-    task::OwnerEnding,
+    api::{self, Fault, PodCounts, Task, TaskState},
+    model::{Job, Uid},
+    task::{OwnerEnding, TaskTracker},
     work::{
-        Reads, Timers,
+        Timers,
         transitions::{self, Milestone},
     },
 };
-
-/// How long the verdict waits for tasks that have none yet. After that their likely outcome counts.
-const TASK_WAIT: Duration = Duration::from_secs(30);
-/// How long it waits for pods that Kubernetes has counted and the watch on pods has not shown.
-const POD_WAIT: Duration = Duration::from_secs(2);
-/// The pods of a Job that ended longer ago than this have been seen, if they ever will be.
-const MAX_WATCH_LAG: Duration = Duration::from_secs(30);
 
 /// What is kept in memory about a Job until it and its tasks have ended.
 #[derive(Default)]
 pub struct Activity {
     pub pods: TaskProgress,
-    pub successes: Successes,
+    pub tally: Tally,
     parallelism: i32,
     /// Why it deletes its pods, if it does.
     pub for_pods: Option<OwnerEnding>,
     /// `for_pods` is from the Job's ending, and stays.
     has_told_pods: bool,
+}
+
+impl Activity {
+    /// Goes on from what was stored about a Job.
+    pub fn resume(findings: &Findings) -> Self {
+        Self { tally: Tally::resume(&findings.successes), ..Self::default() }
+    }
+
+    /// Takes stock of the Job's tasks that were seen before it, or before a restart.
+    pub fn gather(&mut self, namespace: &str, job_uid: &str, findings: &mut Findings, tasks: &TaskTracker) {
+        for task in tasks.tasks_of_job(namespace, job_uid) {
+            self.note_task(&task.task_without_labels(), true, findings, tasks);
+        }
+    }
+
+    /// Takes the latest version of one of the Job's tasks. `may_be_stored` if an earlier process can have counted it.
+    pub fn note_task(&mut self, task: &Task, may_be_stored: bool, findings: &mut Findings, tasks: &TaskTracker) {
+        let uid = Uid::from(task.uid.as_str());
+        self.pods.note(&uid, task);
+        if !task.state().is_terminal() {
+            return;
+        }
+        if self.tally.note(&mut findings.successes, task, may_be_stored) {
+            findings.in_doubt_since = None;
+        }
+        findings::note(findings, &uid, findings::failed_try(&uid, task, tasks.evidence(&uid)));
+    }
 }
 
 /// Copies the parts of a Job that go on changing after the verdict.
@@ -53,6 +73,10 @@ pub fn note(evidence: &mut Findings, activity: &mut Activity, object: &Job, is_g
         activity.for_pods = ending::release(activity.for_pods.take(), object, activity.parallelism, now);
     }
     activity.parallelism = object.parallelism;
+    let has_had_pods = object.active > 0 || object.succeeded > 0 || object.failed > 0;
+    if object.is_managed_elsewhere && has_had_pods {
+        activity.pods.note_unseen_run(object.start_time.unwrap_or(now));
+    }
 }
 
 /// Gives an unfinished Job its verdict if that is due, and otherwise says how it is doing.
@@ -65,25 +89,36 @@ pub fn advance(
 ) {
     let known = evidence.findings.get_or_insert_default();
     let is_explained = known.ending.as_mut().is_some_and(|it| ending::check_replacement(it, job, seen.cache, timers));
-    let mut milestones = milestones(known, &activity.pods, seen);
-    job.started |= activity.pods.first_entered.contains_key(&TaskState::Running);
-
+    let mut verdict = None;
     if let Some(ending) = known.ending.as_ref().filter(|_| is_explained) {
         if !activity.has_told_pods {
-            let fault = decide::fault_of_failure(ending, &tasks(job, known, &activity.pods, seen));
+            let fault = decide::fault_of_failure(ending, &tasks(job, known, activity, seen));
             activity.for_pods = ending::for_pods(ending, &job.name, activity.parallelism, fault);
             activity.has_told_pods = true;
         }
-        if wait_for_tasks(ending, job, &activity.pods, seen, timers) {
-            let verdict = decide::verdict(ending, tasks(job, known, &activity.pods, seen));
+        if waits::for_tasks(ending, known, &activity.pods, &activity.tally, seen, timers) {
+            verdict = Some(decide::verdict(ending, tasks(job, known, activity, seen)));
+        }
+    }
+
+    if let Some(verdict) = verdict
+        && let Some(ending) = &known.ending
+    {
+        let needs_witness = verdict.is_guess && ending.rests_on_pods();
+        if !needs_witness || waits::for_witness(&mut known.in_doubt_since, seen, timers) {
+            if ending.succeeded_pods > 0 {
+                let started = seen.job.and_then(|job| job.start_time);
+                activity.pods.note_unseen_run(started.or(ending.since).unwrap_or(seen.now));
+            }
+            let mut milestones = milestones(known, &activity.pods, seen);
             milestones.push((verdict.outcome.state.into(), ending.finished));
             job.condition_reason = ending.reason.to_string();
-            enter(job, &milestones, seen.now);
+            enter(job, &activity.pods, &milestones, seen.now);
             return conclude(job, evidence, verdict, seen.now);
         }
     }
 
-    enter(job, &milestones, seen.now);
+    enter(job, &activity.pods, &milestones(known, &activity.pods, seen), seen.now);
     let progress = holdup::assess(known, &activity.pods, seen, timers);
     job.stuck = progress.is_stuck;
     job.reason = progress.waiting.as_ref().map(|waiting| waiting.reason.to_string()).unwrap_or_default();
@@ -109,48 +144,35 @@ fn milestones(evidence: &Findings, pods: &TaskProgress, seen: &JobObservation<'_
     milestones
 }
 
-fn enter(job: &mut api::Job, milestones: &[Milestone], now: Timestamp) {
+fn enter(job: &mut api::Job, pods: &TaskProgress, milestones: &[Milestone], now: Timestamp) {
+    job.started |= pods.first_entered.contains_key(&TaskState::Running);
     let state = transitions::extend(job.state(), &mut job.history, milestones, now);
     job.set_state(state);
 }
 
-/// Waits for Kubernetes to be done with the Job, and then for its tasks. Returns whether the wait is over.
-///
-/// Jobs and pods come on watches of their own, so the Job's end can arrive before the pod's that explains it.
-fn wait_for_tasks(
-    ending: &JobEnding,
+fn tasks<'a>(
     job: &api::Job,
-    pods: &TaskProgress,
+    findings: &'a Findings,
+    activity: &'a Activity,
     seen: &JobObservation<'_>,
-    timers: &mut Timers,
-) -> bool {
-    let Some(over_since) = ending.over_since.filter(|_| seen.has_pods) else { return false };
-    if !pods.unfinished.is_empty() {
-        return timers.wait_for_input(time::after(over_since, TASK_WAIT), Reads::OnlyPods);
-    }
-    let counted = usize::try_from(ending.succeeded_pods.saturating_add(ending.failed_pods)).unwrap_or_default();
-    let has_all = seen.tasks.tasks_of_job(&job.namespace, &job.uid).take(counted).count() == counted;
-    let is_old = ending.finished.is_some_and(|finished| time::between(finished, over_since) > MAX_WATCH_LAG);
-    has_all
-        || is_old && seen.pods_are_current
-        || timers.wait_for_input(time::after(over_since, POD_WAIT), Reads::OnlyPods)
-}
-
-fn tasks<'a>(job: &api::Job, evidence: &'a Findings, pods: &TaskProgress, seen: &JobObservation<'_>) -> SeenTasks<'a> {
-    let about_to_fail = pods.unfinished.iter().filter_map(|uid| {
+) -> SeenTasks<'a> {
+    let about_to_fail = activity.pods.unfinished.iter().filter_map(|uid| {
         let evidence = seen.tasks.evidence(uid)?;
         findings::failed_try(uid, &seen.tasks.get(uid)?.task_without_labels(), Some(evidence))
     });
-    let succeeded = seen.tasks.tasks_of_job(&job.namespace, &job.uid).filter(|task| task.state == TaskState::Succeeded);
-    let last_success = succeeded.last().map(|task| task.task_without_labels());
+    let succeeded =
+        || seen.tasks.tasks_of_job(&job.namespace, &job.uid).filter(|task| task.state == TaskState::Succeeded);
+    let last_success = succeeded().last().map(|task| task.task_without_labels());
     SeenTasks {
-        tries: evidence.failed_tries.iter().cloned().chain(about_to_fail).collect(),
+        tries: findings.failed_tries.iter().cloned().chain(about_to_fail).collect(),
+        has_guessed_success: succeeded().any(|task| seen.tasks.evidence(&task.uid).is_some_and(|it| it.is_guess)),
         last_success: last_success.map(|it| DecidingTask {
             uid: it.uid,
             pod_name: it.pod_name,
             exit_code: it.exit_code,
         }),
-        evidence,
+        findings,
+        tally: &activity.tally,
     }
 }
 

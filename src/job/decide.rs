@@ -1,16 +1,20 @@
 //! A Job's verdict: the table in docs/jobs.md.
 
-use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use super::{
     ending::{self, EndingKind, JobEnding},
     findings::{self, Counted, FailedTry, Findings},
+    tally::Tally,
 };
 use crate::{
     api::Fault,
-    model::{Goal, SuccessRule},
+    model::time,
     task::{FinalState, Outcome, Reason},
 };
+
+/// A Job's controller writes its condition within this time of the failure that it is for.
+const CONDITION_LAG: Duration = Duration::from_secs(10);
 
 pub struct JobVerdict {
     pub outcome: Outcome,
@@ -30,41 +34,27 @@ pub struct SeenTasks<'a> {
     /// Those that failed, and those that are about to.
     pub tries: Vec<FailedTry>,
     pub last_success: Option<DecidingTask>,
-    pub evidence: &'a Findings,
+    /// One of the successes is a guess.
+    pub has_guessed_success: bool,
+    pub findings: &'a Findings,
+    pub tally: &'a Tally,
 }
 
 impl SeenTasks<'_> {
-    fn meet(&self, goal: &Goal) -> bool {
-        let needed = goal.completions.unwrap_or(1);
-        if !goal.is_indexed {
-            return self.evidence.successes >= usize::try_from(needed).unwrap_or_default();
-        }
-        self.successes_within(0, needed.saturating_sub(1)) >= needed.into()
-            || goal.rules.iter().any(|rule| self.meet_rule(rule))
-    }
-
-    fn meet_rule(&self, rule: &SuccessRule) -> bool {
-        let all = || rule.ranges.iter().map(|(first, last)| i64::from(*last) - i64::from(*first) + 1).sum();
-        let needed: i64 = rule.count.map_or_else(all, i64::from);
-        let ranges = if rule.ranges.is_empty() { &[(0, i32::MAX)][..] } else { &rule.ranges };
-        needed > 0 && ranges.iter().map(|(first, last)| self.successes_within(*first, *last)).sum::<i64>() >= needed
-    }
-
-    fn successes_within(&self, first: i32, last: i32) -> i64 {
-        let overlap =
-            |range: &RangeInclusive<i32>| i64::from(last.min(*range.end())) - i64::from(first.max(*range.start()));
-        self.evidence.succeeded_indexes.iter().map(|range| (overlap(range) + 1).max(0)).sum()
-    }
-
     fn deciding(&self, ending: &JobEnding) -> Option<&FailedTry> {
-        findings::deciding(&self.tries, ending, &self.evidence.succeeded_indexes)
+        findings::deciding(&self.tries, ending, &self.findings.successes.indexes)
     }
 }
 
 pub fn verdict(ending: &JobEnding, tasks: SeenTasks<'_>) -> JobVerdict {
     match ending.kind {
-        EndingKind::Complete => of_completion(ending, tasks),
-        EndingKind::Failed => of_failure(ending, &tasks),
+        EndingKind::Complete if tasks.findings.successes.meet(&ending.goal) => success(ending, tasks),
+        EndingKind::Complete => match miscounted_try(ending, &tasks) {
+            Some(failed) => unless_pods_are_missing(false_completion(failed), ending, &tasks),
+            None if ending.is_managed_elsewhere => success(ending, tasks),
+            None => unverified(ending, &tasks),
+        },
+        EndingKind::Failed => unless_pods_are_missing(of_failure(ending, &tasks), ending, &tasks),
         EndingKind::Cancelled | EndingKind::Deleted | EndingKind::Replaced => {
             JobVerdict { outcome: ending::outcome_of_deletion(ending, "the Job"), decided_by: None, is_guess: false }
         }
@@ -76,29 +66,59 @@ pub fn verdict(ending: &JobEnding, tasks: SeenTasks<'_>) -> JobVerdict {
     }
 }
 
-/// Kubernetes counts any pod in the phase Succeeded, also one that was interrupted and exited 0. Where there was such
-/// a pod, the Job is a success only if those that really succeeded are enough.
-fn of_completion(ending: &JobEnding, tasks: SeenTasks<'_>) -> JobVerdict {
+/// Makes the verdict a guess if Kubernetes has counted pods that podherd did not see.
+fn unless_pods_are_missing(mut verdict: JobVerdict, ending: &JobEnding, tasks: &SeenTasks<'_>) -> JobVerdict {
+    verdict.is_guess |= !ending.is_managed_elsewhere && !tasks.findings.account_for(ending, tasks.tally);
+    verdict
+}
+
+/// A try that did not succeed, and that Kubernetes has counted as a success. It counts any pod in the phase Succeeded,
+/// also one that was interrupted and exited 0.
+fn miscounted_try<'a>(ending: &JobEnding, tasks: &'a SeenTasks<'_>) -> Option<&'a FailedTry> {
+    // Otherwise Kubernetes may have counted each as a failure, and a pod that podherd missed as the success.
+    let exceeds_counted_failures =
+        ending.failed_pods == 0 || tasks.findings.has_failures(ending.failed_pods.saturating_add(1), tasks.tally);
+    if !exceeds_counted_failures && !tasks.findings.account_for(ending, tasks.tally) {
+        return None;
+    }
     let may_have_counted = |it: &&FailedTry| match it.counted {
+        _ if it.outcome.state == FinalState::Lost => false,
         Counted::AsFailure => false,
         Counted::PossiblyAsSuccess => true,
-        Counted::Unknown => it.outcome.state != FinalState::Lost && ending.failed_pods == 0,
+        Counted::Unknown => ending.failed_pods == 0,
     };
-    let rank = |it: &&FailedTry| (findings::is_open(it, &tasks.evidence.succeeded_indexes), it.time);
-    let doubtful = tasks.tries.iter().chain(&tasks.evidence.released).filter(may_have_counted).max_by_key(rank);
-    if let Some(failed) = doubtful.filter(|_| !tasks.meet(&ending.goal)) {
-        let what =
-            format!("Kubernetes calls the Job complete, but it counted pod {}, which did not succeed", failed.pod_name);
-        // A Job does not count the pods that it releases, so somebody else deleted this one.
-        if findings::is_released(failed) {
-            let outcome = Outcome::killed(Reason::Deleted, Fault::Unknown, &what, "it was deleted while it ran");
-            return decided_by(failed, outcome);
-        }
-        let Outcome { state, reason, fault, message } = failed.outcome.clone();
-        return decided_by(failed, Outcome::new(state, reason, fault, &what, &message));
-    }
+    let rank = |it: &&FailedTry| (findings::is_open(it, &tasks.findings.successes.indexes), it.time);
+    tasks.tries.iter().chain(&tasks.findings.released).filter(may_have_counted).max_by_key(rank)
+}
 
-    let pods = |count: i32| if count == 1 { "1 pod".into() } else { format!("{count} pods") };
+fn false_completion(failed: &FailedTry) -> JobVerdict {
+    let what =
+        format!("Kubernetes calls the Job complete, but it counted pod {}, which did not succeed", failed.pod_name);
+    // A Job does not count the pods that it releases, so somebody else deleted this one.
+    if findings::is_released(failed) {
+        let outcome = Outcome::killed(Reason::Deleted, Fault::Unknown, &what, "it was deleted while it ran");
+        return decided_by(failed, outcome);
+    }
+    let Outcome { state, reason, fault, message } = failed.outcome.clone();
+    decided_by(failed, Outcome::new(state, reason, fault, &what, &message))
+}
+
+fn unverified(ending: &JobEnding, tasks: &SeenTasks<'_>) -> JobVerdict {
+    let what = format!(
+        "Kubernetes calls the Job complete and counts {} as succeeded, but podherd saw {} succeed",
+        pods(ending.succeeded_pods),
+        tasks.findings.successes.count(),
+    );
+    let why = "Kubernetes also counts a pod that was interrupted and exited 0, so the Job's outcome is unknown";
+    let outcome = Outcome::new(FinalState::Lost, Reason::Unverified, Fault::Unknown, &format!("{what}; {why}"), "");
+    JobVerdict { outcome, decided_by: None, is_guess: true }
+}
+
+fn pods(count: i32) -> String {
+    if count == 1 { "1 pod".into() } else { format!("{count} pods") }
+}
+
+fn success(ending: &JobEnding, tasks: SeenTasks<'_>) -> JobVerdict {
     let mut what = match ending.reason.as_str() {
         "SuccessPolicy" => "the Job met its success policy".into(),
         _ => format!("{} succeeded", pods(ending.succeeded_pods)),
@@ -106,7 +126,11 @@ fn of_completion(ending: &JobEnding, tasks: SeenTasks<'_>) -> JobVerdict {
     if ending.failed_pods > 0 {
         what += &format!(", and {} had failed", pods(ending.failed_pods));
     }
-    JobVerdict { outcome: Outcome::succeeded(&what, ""), decided_by: tasks.last_success, is_guess: false }
+    JobVerdict {
+        outcome: Outcome::succeeded(&what, ""),
+        decided_by: tasks.last_success,
+        is_guess: tasks.has_guessed_success,
+    }
 }
 
 fn of_failure(ending: &JobEnding, tasks: &SeenTasks<'_>) -> JobVerdict {
@@ -125,20 +149,37 @@ fn of_failure(ending: &JobEnding, tasks: &SeenTasks<'_>) -> JobVerdict {
             None => JobVerdict { outcome, decided_by: None, is_guess: false },
         };
     }
-    let Some(failed) = tasks.deciding(ending) else {
+    let Some(failed) = tasks.deciding(ending).filter(|it| was_seen_to_decide(it, ending, tasks)) else {
         // Evicted pods leave no trace, so their absence does not point at the user.
-        let mut detail = String::from("podherd saw none of its tasks fail");
+        let mut detail = String::from(match tasks.tally.failures() {
+            _ if ending.is_managed_elsewhere => "its pods ran elsewhere",
+            0 => "podherd saw none of its tasks fail",
+            _ => "podherd did not see its last try fail",
+        });
         if let Some(task) = tasks.last_success.as_ref().filter(|_| tasks.tries.is_empty()) {
             detail += &format!("; if pod {} is the one that failed, one of its sidecars did", task.pod_name);
         }
         let outcome = Outcome::failed(reason, Fault::Unknown, &what, &detail);
-        return JobVerdict { outcome, decided_by: None, is_guess: true };
+        return JobVerdict { outcome, decided_by: None, is_guess: !ending.is_managed_elsewhere };
     };
     let Outcome { reason, fault, message, .. } = failed.outcome.clone();
     // A pod that the Job ended already quotes the Job's message.
     let is_quoted = !ending.message.is_empty() && message.contains(&what);
     let what = if is_quoted { format!("pod {}", failed.pod_name) } else { format!("{what}; pod {}", failed.pod_name) };
     decided_by(failed, Outcome::failed(reason, fault, &what, &message))
+}
+
+/// False where the try that made the Job fail ended unseen, so that `failed` is only the last that podherd knows of.
+fn was_seen_to_decide(failed: &FailedTry, ending: &JobEnding, tasks: &SeenTasks<'_>) -> bool {
+    if failed.outcome.state == FinalState::Lost {
+        return false;
+    }
+    // A failed index decides, however long the others run after it.
+    if findings::is_named(failed, ending) || ending.reason.contains("FailedIndexes") {
+        return true;
+    }
+    let lag = failed.time.zip(ending.since).map(|(ended, since)| time::between(ended, since));
+    lag.is_none_or(|lag| lag <= CONDITION_LAG) || tasks.findings.has_failures(ending.failed_pods, tasks.tally)
 }
 
 /// Whose fault it is that the Job ran out of tries or of time: the user's, unless the infrastructure took them.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     api::{self, Fault},
     cache::Cache,
-    model::{Goal, Job, Text, time},
+    model::{Goal, Job, Text, Version, time},
     task::{CLOCK_MARGIN, Mark, Outcome, OwnerEnding, Reason},
     work::{Reads, Timers},
 };
@@ -37,6 +37,18 @@ pub struct JobEnding {
     pub goal: Goal,
     pub succeeded_pods: i32,
     pub failed_pods: i32,
+    #[serde(default)]
+    pub is_managed_elsewhere: bool,
+    /// The version of the Job that showed that Kubernetes is done with it.
+    #[serde(skip)]
+    pub version: Version,
+}
+
+impl JobEnding {
+    /// Whether the verdict depends on how the Job's pods ended.
+    pub fn rests_on_pods(&self) -> bool {
+        matches!(self.kind, EndingKind::Complete | EndingKind::Failed)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,7 +70,11 @@ pub fn note(known: Option<JobEnding>, job: &Job, is_gone: bool, now: Timestamp) 
     let result = by_conditions(job, now);
     let mut ending = match (known, result, by_deletion(job, is_gone, now)) {
         (Some(known), Some(result), _) if known.kind == result.kind => {
-            JobEnding { seen_at: known.seen_at, over_since: known.over_since.or(result.over_since), ..result }
+            let result = JobEnding { seen_at: known.seen_at, ..result };
+            match known.over_since {
+                Some(_) => JobEnding { over_since: known.over_since, version: known.version, ..result },
+                None => result,
+            }
         }
         (Some(known), ..) => known,
         (None, Some(result), Some(deletion)) if came_first(&deletion, &result) => deletion,
@@ -77,7 +93,7 @@ pub fn note_vanishing(known: Option<JobEnding>, now: Timestamp) -> JobEnding {
     ending
 }
 
-/// The pods of a Job that is being deleted fail or exit 0, and its controller still draws its conclusions from that.
+/// Whether the deletion began before the result. The controller can give a result because of the pods that it ended.
 fn came_first(deletion: &JobEnding, result: &JobEnding) -> bool {
     let Some((deleted, decided)) = deletion.since.zip(result.since) else { return false };
     // Times have whole seconds. Within one, a plain deletion is most likely the clean-up after the result.
@@ -124,6 +140,8 @@ fn new(kind: EndingKind, job: &Job, now: Timestamp) -> JobEnding {
         goal: job.goal.clone(),
         succeeded_pods: job.succeeded,
         failed_pods: job.failed,
+        is_managed_elsewhere: job.is_managed_elsewhere,
+        version: job.meta.version.clone(),
     }
 }
 

@@ -1,14 +1,15 @@
 //! What a Job and its tasks have shown so far. Stored with the Job, as JSON, and so kept past the tasks' retention.
 
-use std::collections::BTreeSet;
-
 use jiff::Timestamp;
 use rangemap::RangeInclusiveSet;
 use serde::{Deserialize, Serialize};
 
-use super::ending::{EndingKind, JobEnding};
+use super::{
+    ending::{EndingKind, JobEnding},
+    tally::{Successes, Tally},
+};
 use crate::{
-    api::{Fault, Task, TaskState},
+    api::{Fault, Task},
     model::{Text, Uid, shorten, time},
     task::{CLOCK_MARGIN, FinalState, Outcome, Reason, TaskEvidence},
     work::{KeptEvidence, transitions},
@@ -35,9 +36,14 @@ impl KeptEvidence for JobEvidence {
     }
 
     fn own_times(&mut self) -> impl Iterator<Item = &mut Timestamp> {
-        let ending = self.findings.as_mut().and_then(|findings| findings.ending.as_mut());
-        let of_ending = ending.into_iter().flat_map(|it| [Some(&mut it.seen_at), it.over_since.as_mut()]);
-        of_ending.chain([self.decided_at.as_mut(), self.gone_at.as_mut()]).flatten()
+        let mut times = vec![self.decided_at.as_mut(), self.gone_at.as_mut()];
+        if let Some(findings) = &mut self.findings {
+            times.push(findings.in_doubt_since.as_mut());
+            if let Some(ending) = &mut findings.ending {
+                times.extend([Some(&mut ending.seen_at), ending.over_since.as_mut()]);
+            }
+        }
+        times.into_iter().flatten()
     }
 }
 
@@ -50,10 +56,34 @@ pub struct Findings {
     pub failed_tries: Vec<FailedTry>,
     /// The last pod that it seemed to release, and may have counted as a success all the same.
     pub released: Option<FailedTry>,
-    /// How many of its tasks succeeded at least, and with which indexes. These outlast the tasks' retention too.
-    pub successes: usize,
-    pub succeeded_indexes: RangeInclusiveSet<i32>,
+    #[serde(flatten)]
+    pub successes: Successes,
     pub is_gone: bool,
+    /// Since when its verdict would be a guess, with no more of its tasks turning up.
+    #[serde(skip)]
+    pub in_doubt_since: Option<Timestamp>,
+}
+
+impl Findings {
+    /// Whether podherd has seen the end of as many pods as Kubernetes has counted.
+    pub fn account_for(&self, ending: &JobEnding, tally: &Tally) -> bool {
+        let count = |pods: i32| usize::try_from(pods).unwrap_or_default();
+        let may_pass = self.failed_tries.iter().filter(|it| it.counted == Counted::PossiblyAsSuccess).count();
+        let has_successes = self.successes.count() + may_pass >= count(ending.succeeded_pods);
+        let ended = self.successes.count() + self.failures(tally);
+        has_successes && ended >= count(ending.succeeded_pods) + count(ending.failed_pods)
+    }
+
+    /// Whether podherd has seen at least `count` tasks fail, or more than it keeps.
+    pub fn has_failures(&self, count: i32, tally: &Tally) -> bool {
+        self.failed_tries.len() >= MAX_TRIES || self.failures(tally) >= usize::try_from(count).unwrap_or_default()
+    }
+
+    /// After a restart, the tally lacks the failures that are past their retention.
+    fn failures(&self, tally: &Tally) -> usize {
+        let kept = self.failed_tries.iter().filter(|it| it.outcome.state != FinalState::Lost).count();
+        kept.max(tally.failures())
+    }
 }
 
 /// The evidence is stored anew at each change, so it has to stay small.
@@ -117,9 +147,12 @@ pub fn failed_try(uid: &Uid, task: &Task, evidence: Option<&TaskEvidence>) -> Op
 }
 
 /// Takes the latest version of a task that has its verdict. Another replica's can replace an earlier one.
-pub fn note(job: &mut Findings, uid: &Uid, failed: Option<FailedTry>) {
-    let (released, failed) = if failed.as_ref().is_some_and(is_released) { (failed, None) } else { (None, failed) };
-    job.released = released.filter(|it| it.counted != Counted::AsFailure).or(job.released.take());
+pub fn note(job: &mut Findings, uid: &Uid, mut failed: Option<FailedTry>) {
+    if let Some(released) = failed.take_if(|it| is_released(it))
+        && released.counted != Counted::AsFailure
+    {
+        job.released = Some(released);
+    }
 
     let known = job.failed_tries.iter().position(|other| other.uid == *uid);
     let tries = &mut job.failed_tries;
@@ -130,15 +163,17 @@ pub fn note(job: &mut Findings, uid: &Uid, failed: Option<FailedTry>) {
         (None, Some(failed)) => {
             let is_effect = job.ending.as_ref().is_some_and(|ending| follows(&failed, ending));
             let is_first_crash = failed.names_container && !tries.iter().any(|it| it.names_container);
-            tries.extend((tries.is_empty() || is_first_crash || !is_effect).then_some(failed));
+            if tries.is_empty() || is_first_crash || !is_effect {
+                tries.push(failed);
+            }
         }
         (None, None) => {}
     }
     if tries.len() > MAX_TRIES {
-        tries.retain(|it| is_open(it, &job.succeeded_indexes));
+        tries.retain(|it| is_open(it, &job.successes.indexes));
     }
     if tries.len() > MAX_TRIES {
-        // One that may pass for a success is enough to have the Job's success checked, however old it is.
+        // The oldest goes, unless it is the only one that can explain a false completion.
         tries.sort_by_key(|it| it.time);
         let kept = tries.iter().rposition(|it| it.counted == Counted::PossiblyAsSuccess);
         tries.remove(if kept == Some(0) { 1 } else { 0 });
@@ -172,13 +207,18 @@ pub fn follows(failed: &FailedTry, ending: &JobEnding) -> bool {
     }
 }
 
+/// Whether the Job's condition names the try's pod, as that of a pod failure policy does.
+pub fn is_named(failed: &FailedTry, ending: &JobEnding) -> bool {
+    ending.message.contains(&format!("/{} ", failed.pod_name))
+}
+
 /// The try that made the Job fail: the one that its condition names, or else the last before it.
 pub fn deciding<'a>(
     tries: &'a [FailedTry],
     ending: &JobEnding,
     succeeded_indexes: &RangeInclusiveSet<i32>,
 ) -> Option<&'a FailedTry> {
-    let named = tries.iter().find(|it| ending.message.contains(&format!("/{} ", it.pod_name)));
+    let named = tries.iter().find(|it| is_named(it, ending));
     // Each failed index is enough to fail the Job, so a retry is in vain unless the infrastructure took them all.
     let failed_by_itself = |failed: &FailedTry| {
         let is_last = !tries.iter().any(|other| other.index == failed.index && other.time > failed.time);
@@ -190,30 +230,4 @@ pub fn deciding<'a>(
         (is_cause, if is_cause { failed_by_itself(it) } else { it.names_container }, it.time)
     };
     named.or_else(|| tries.iter().filter(|it| is_open(it, succeeded_indexes)).max_by_key(rank))
-}
-
-#[derive(Default)]
-pub struct Successes {
-    seen: BTreeSet<Uid>,
-    /// Those that the stored evidence counts, and that had expired before this process saw them.
-    expired: usize,
-}
-
-impl Successes {
-    /// `retained` is how many of the Job's successful tasks podherd still has. Each is then passed to `note`.
-    pub fn resume(evidence: &Findings, retained: usize) -> Self {
-        Self { seen: BTreeSet::new(), expired: evidence.successes.saturating_sub(retained) }
-    }
-
-    /// Takes the latest version of a task that has its verdict. Another replica's can replace an earlier one.
-    pub fn note(&mut self, evidence: &mut Findings, uid: &Uid, task: &Task) {
-        let index = task.job_index.map(|index| index..=index);
-        if task.state() == TaskState::Succeeded {
-            self.seen.insert(uid.clone());
-            evidence.succeeded_indexes.extend(index);
-        } else if let (true, Some(index)) = (self.seen.remove(uid), index) {
-            evidence.succeeded_indexes.remove(index);
-        }
-        evidence.successes = self.expired + self.seen.len();
-    }
 }

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     api::{ContainerRole, ContainerState, Task, TaskState},
     cache::Cache,
-    model::{Job, Uid, shorten, time},
+    model::{Job, Uid, Version, shorten, time},
     task::{Reason, TaskTracker},
     work::{Timers, transitions},
 };
@@ -28,12 +28,23 @@ pub struct JobObservation<'a> {
     /// The first list of pods is complete. Until then no Job gets a verdict.
     pub has_pods: bool,
     pub pods_are_current: bool,
+    pub pod_position: Option<&'a PodPosition>,
+    pub predates_podherd: bool,
+    /// Only where other replicas share the store.
+    pub guess_wait: Option<Duration>,
+    pub watch_timeout: Duration,
     pub stuck_after: Duration,
     pub now: Timestamp,
 }
 
 /// The states that a Job enters when the first of its tasks does.
 const SHARED_STATES: [TaskState; 3] = [TaskState::Scheduled, TaskState::Starting, TaskState::Running];
+
+/// How far a watch on pods has come, and since when it has stood there.
+pub struct PodPosition {
+    pub version: Version,
+    pub since: Timestamp,
+}
 
 /// How a Job's tasks are doing. It is updated one task at a time, since a Job can have a hundred thousand.
 #[derive(Default)]
@@ -57,6 +68,13 @@ pub struct Holdup {
 }
 
 impl TaskProgress {
+    /// Notes that pods which podherd did not see have run, from `time` on at the earliest.
+    pub fn note_unseen_run(&mut self, time: Timestamp) {
+        for state in SHARED_STATES {
+            self.first_entered.entry(state).or_insert(time);
+        }
+    }
+
     /// Takes the latest version of one of the Job's tasks.
     pub fn note(&mut self, uid: &Uid, task: &Task) {
         for state in SHARED_STATES {
@@ -148,7 +166,7 @@ pub fn assess(
     if let Some(waiting) = pods.held_up.values().next().or(pods.kept_open.values().next()) {
         return stuck_since(waiting.clone(), idle_since);
     }
-    if !pods.unfinished.is_empty() || !job.lacks_pods() {
+    if !pods.unfinished.is_empty() || !job.lacks_pods() || job.is_managed_elsewhere {
         return JobAssessment::default();
     }
     // The controller waits up to ten minutes between tries, by design.
@@ -167,7 +185,7 @@ pub fn assess(
 fn of_ending(ending: &JobEnding) -> Holdup {
     match ending.kind {
         EndingKind::Complete | EndingKind::Lost => {
-            Holdup { reason: Reason::WaitingForPods, message: "the Job waits for its last pods to end".into() }
+            Holdup { reason: Reason::WaitingForPods, message: "podherd has yet to see the Job's last pods end".into() }
         }
         EndingKind::Failed => Holdup { reason: ending::failure_reason(ending), message: ending.message.to_string() },
         EndingKind::Cancelled | EndingKind::Deleted | EndingKind::Replaced => {

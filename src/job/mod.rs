@@ -1,8 +1,8 @@
 //! Jobs: a state and a verdict for each batch Job, from its conditions and its tasks. No I/O, and time is an argument.
 //!
 //! - `ending` notes what ends the Job, and says what that means for the pods that it deletes.
-//! - `findings` keeps count of how its tasks ended.
-//! - `decide` gives the verdict, and `holdup` says what holds up a Job that has none yet.
+//! - `tally` counts its tasks that ended, and `findings` keeps those that did not succeed.
+//! - `waits` says when the verdict is due, `decide` gives it, and `holdup` says what holds up a Job that has none yet.
 //! - `activity` turns all that into the next `Job`, and `JobTracker` does so for a whole cluster.
 
 mod activity;
@@ -10,25 +10,31 @@ mod decide;
 mod ending;
 mod findings;
 mod holdup;
+mod tally;
+mod waits;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use jiff::{SignedDuration, Timestamp};
 
 pub use self::findings::JobEvidence;
 use self::{
     activity::Activity,
-    findings::{Findings, Successes},
-    holdup::JobObservation,
+    findings::Findings,
+    holdup::{JobObservation, PodPosition},
+    tally::TaskResult,
 };
 use crate::{
-    api::{self, TaskState},
+    api::{self, Task},
     cache::{Cache, Delta},
-    model::{Event, Job, Pairs, Uid},
+    model::{Event, Job, Pairs, Pod, Text, Uid, Version, time},
     task::{OwnerEnding, Rules, TaskTracker},
-    work::{Change, CurrentWatches, Entries, Snapshot, Timers, Vantage},
+    work::{Change, CurrentWatches, Entries, JobWatch, Snapshot, Timers, Vantage},
 };
+
+/// The tasks of a Job that a working watch has not shown for this long are no longer counted for it.
+const EARLY_TASKS_AGE: Duration = Duration::from_secs(600);
 
 /// What the Jobs are read from, at one moment.
 #[derive(Clone, Copy)]
@@ -44,9 +50,26 @@ pub struct JobTracker {
     has_pods: bool,
     /// Unlike `current.pods`, which timers go by, this is true from the first list on, before that is stored.
     pods_are_current: bool,
+    /// By namespace, or for "" where one watch covers all.
+    pod_positions: HashMap<Text, PodPosition>,
+    /// Likewise: where this podherd or an earlier one on its store has listed Jobs.
+    watched: HashSet<Text>,
+    guess_wait: Option<Duration>,
     entries: Entries<JobEvidence>,
     activities: HashMap<Uid, Activity>,
+    /// By the Job's namespace and UID.
+    early_tasks: HashMap<(Text, Text), EarlyTasks>,
+    last_sweep: Timestamp,
     pod_endings: Vec<(Arc<Snapshot>, Option<OwnerEnding>)>,
+}
+
+/// The tasks that ended before the watch on Jobs showed their Job. Their retention may be over by the time it does.
+#[derive(Default)]
+struct EarlyTasks {
+    findings: Findings,
+    activity: Activity,
+    /// None has been added since the last sweep, so the next one drops them.
+    is_stale: bool,
 }
 
 /// Why a Job is looked at.
@@ -54,7 +77,7 @@ pub struct JobTracker {
 enum Occasion<'a> {
     Version { object: &'a Job, is_gone: bool },
     Vanishing,
-    Task(&'a Snapshot),
+    Task { task: &'a Task, may_be_stored: bool },
     Other,
 }
 
@@ -64,8 +87,13 @@ impl JobTracker {
             vantage: Vantage::new(CurrentWatches::NONE),
             has_pods: false,
             pods_are_current: false,
+            pod_positions: HashMap::default(),
+            watched: HashSet::default(),
+            guess_wait: None,
             entries: Entries::new(rules.retention),
             activities: HashMap::default(),
+            early_tasks: HashMap::default(),
+            last_sweep: Timestamp::MIN,
             pod_endings: Vec::new(),
             rules,
         }
@@ -96,6 +124,23 @@ impl JobTracker {
     /// Takes up a stored Job. That is no change.
     pub fn restore(&mut self, snapshot: Arc<Snapshot>, evidence: JobEvidence) {
         self.entries.restore(snapshot, evidence);
+    }
+
+    /// Says that all stored tasks and Jobs have been taken up. Their tasks are counted now, before any can expire.
+    pub fn on_restored(&mut self, guess_wait: Option<Duration>, around: Surroundings<'_>) {
+        self.guess_wait = guess_wait;
+        for job in Vec::from_iter(self.entries.iter().cloned()) {
+            let Some(evidence) = self.entries.evidence_to_amend(&job.uid) else { continue };
+            let findings = evidence.findings.get_or_insert_default();
+            let mut activity = Activity::resume(findings);
+            activity.gather(&job.namespace, &job.uid, findings, around.tasks);
+            self.activities.insert(job.uid.clone(), activity);
+        }
+    }
+
+    /// Notes that the Jobs of a namespace, or of all for "", have been listed before.
+    pub fn note_watched(&mut self, scope: &str) {
+        self.watched.insert(scope.into());
     }
 
     /// Gives a Job the verdict that another replica has committed, in place of any of its own.
@@ -129,23 +174,52 @@ impl JobTracker {
     }
 
     pub fn on_event(&mut self, delta: &Delta<Event>, around: Surroundings<'_>) {
-        let job_uid = &delta.object().job_uid;
-        if !job_uid.is_empty() {
-            self.observe(job_uid, Occasion::Other, around);
+        let event = delta.object();
+        if !event.job_uid.is_empty() {
+            self.observe(&event.job_uid, Occasion::Other, around);
+        } else if let Some(pod) = around.cache.pods.get(&event.pod_uid) {
+            self.on_pod(&Delta::Changed(pod.clone()), around);
+        }
+    }
+
+    /// Takes the change of a pod. It matters only for a Job's pod that matches no profile, and so is no task.
+    pub fn on_pod(&mut self, delta: &Delta<Pod>, around: Surroundings<'_>) {
+        let pod = delta.object();
+        let Some(job) = pod.job().filter(|_| around.tasks.get(&pod.meta.uid).is_none()) else { return };
+        let task = around.tasks.judge_once(around.cache, delta, around.now);
+        let activity = self.activities.get(job.uid.as_str());
+        let is_overtaken = match activity.and_then(|activity| activity.tally.result_of(&task.uid)) {
+            None => false,
+            // An Event can still show that it was stopped. But once it is being deleted, it no longer shows the order.
+            Some(TaskResult::Success) => pod.deletion.is_some() || delta.is_gone(),
+            // The Events that showed why it did not succeed expire.
+            Some(_) => !task.state().is_unsuccessful(),
+        };
+        if !is_overtaken {
+            self.note_task(&task, !self.has_pods, around);
         }
     }
 
     /// Takes the changes of tasks, in order.
     pub fn on_tasks(&mut self, changes: &[Change], around: Surroundings<'_>) {
         for change in changes {
-            let Change::Updated { snapshot: task, .. } = change else { continue };
-            // Any pod can name any owner, so one counts only in its Job's namespace.
-            let Some(job) = self.entries.get(&task.owner).filter(|job| job.namespace == task.namespace) else {
-                continue;
-            };
-            if !job.state.is_terminal() || self.activities.contains_key(&job.uid) {
-                self.observe(&job.uid.clone(), Occasion::Task(task), around);
+            if let Change::Updated { snapshot, .. } = change {
+                self.on_task(snapshot, around);
             }
+        }
+    }
+
+    pub fn on_task(&mut self, task: &Snapshot, around: Surroundings<'_>) {
+        if !task.owner.is_empty() {
+            self.note_task(&task.task_without_labels(), false, around);
+        }
+    }
+
+    /// Says how far the watch on the pods of `namespace`, or on all, has come.
+    pub fn on_pods_reached(&mut self, namespace: Option<&str>, version: &Version, now: Timestamp) {
+        let scope = namespace.unwrap_or_default();
+        if self.pod_positions.get(scope).is_none_or(|position| position.version != *version) {
+            self.pod_positions.insert(scope.into(), PodPosition { version: version.clone(), since: now });
         }
     }
 
@@ -168,7 +242,8 @@ impl JobTracker {
     }
 
     /// After a list of `namespace`, or of all, ends the restored Jobs that it lacked.
-    pub fn vanish_unlisted(&mut self, namespace: Option<&str>, unreadable: &[Uid], around: Surroundings<'_>) {
+    pub fn on_listed(&mut self, namespace: Option<&str>, unreadable: &[Uid], around: Surroundings<'_>) {
+        self.note_watched(namespace.unwrap_or_default());
         let is_unlisted = |job: &&Arc<Snapshot>| {
             let is_in_scope = !job.is_deleted && namespace.is_none_or(|namespace| job.namespace == namespace);
             is_in_scope && around.cache.jobs.get(&job.uid).is_none() && !unreadable.contains(&job.uid)
@@ -182,6 +257,10 @@ impl JobTracker {
     pub fn follow_clock(&mut self, step: SignedDuration) {
         self.vantage.clock_steps += step;
         self.entries.follow_clock(step);
+        self.last_sweep = time::shifted(self.last_sweep, step);
+        for position in self.pod_positions.values_mut() {
+            position.since = time::shifted(position.since, step);
+        }
     }
 
     /// Lets time pass. Call it only while the watch on pods is current.
@@ -190,6 +269,7 @@ impl JobTracker {
             self.observe(&uid, Occasion::Other, around);
         }
         self.expire(around.now);
+        self.sweep_early_tasks(around.now);
     }
 
     /// Forgets the Jobs whose retention is over.
@@ -201,11 +281,46 @@ impl JobTracker {
         }
     }
 
+    fn sweep_early_tasks(&mut self, now: Timestamp) {
+        if self.vantage.current.jobs == JobWatch::Behind || now < time::after(self.last_sweep, EARLY_TASKS_AGE) {
+            return;
+        }
+        self.last_sweep = now;
+        self.early_tasks.retain(|_, early| !early.is_stale);
+        self.early_tasks.values_mut().for_each(|early| early.is_stale = true);
+    }
+
+    fn note_task(&mut self, task: &Task, may_be_stored: bool, around: Surroundings<'_>) {
+        match self.entries.get(&task.job_uid) {
+            // Any pod can name any owner, so one counts only in its Job's namespace.
+            Some(job) if job.namespace == task.namespace && self.activities.contains_key(&job.uid) => {
+                self.observe(&job.uid.clone(), Occasion::Task { task, may_be_stored }, around);
+            }
+            None if task.state().is_terminal() => {
+                let key = (task.namespace.as_str().into(), task.job_uid.as_str().into());
+                let EarlyTasks { findings, activity, is_stale } = self.early_tasks.entry(key).or_default();
+                activity.note_task(task, may_be_stored, findings, around.tasks);
+                forget_if_due(task, findings, activity, around);
+                *is_stale = false;
+            }
+            _ => {}
+        }
+    }
+
+    /// Begins to follow a Job that is seen for the first time.
+    fn begin(&mut self, job: &api::Job, findings: &mut Findings, around: Surroundings<'_>) -> Activity {
+        let key = (job.namespace.as_str().into(), job.uid.as_str().into());
+        let mut early = self.early_tasks.remove(&key).unwrap_or_default();
+        *findings = early.findings;
+        early.activity.gather(&job.namespace, &job.uid, findings, around.tasks);
+        early.activity
+    }
+
     fn observe(&mut self, uid: &Uid, occasion: Occasion<'_>, around: Surroundings<'_>) {
         let (object, is_gone) = match occasion {
             Occasion::Version { object, is_gone } => (Some(object), is_gone),
             Occasion::Vanishing => (None, true),
-            Occasion::Task(_) | Occasion::Other => (around.cache.jobs.get(uid).map(Arc::as_ref), false),
+            Occasion::Task { .. } | Occasion::Other => (around.cache.jobs.get(uid).map(Arc::as_ref), false),
         };
         let Some((mut job, labels)) = self.latest_version(uid, object, around) else { return };
         let mut evidence = self.entries.evidence(uid).cloned().unwrap_or_default();
@@ -218,7 +333,7 @@ impl JobTracker {
         let mut timers = Timers::new(around.now, self.vantage);
         if !job.state().is_terminal() {
             let known = evidence.findings.get_or_insert_default();
-            let activity = activity.get_or_insert_with(|| gather_tasks(&job, known, around));
+            let activity = activity.get_or_insert_with(|| self.begin(&job, known, around));
             known.is_gone = is_gone;
             match (occasion, object) {
                 (Occasion::Vanishing, _) => {
@@ -227,8 +342,9 @@ impl JobTracker {
                 (_, Some(object)) => activity::note(known, activity, object, is_gone, around.now),
                 (_, None) => {}
             }
-            if let Occasion::Task(task) = occasion {
-                note_task(task, known, activity, around);
+            if let Occasion::Task { task, may_be_stored } = occasion {
+                activity.note_task(task, may_be_stored, known, around.tasks);
+                forget_if_due(task, known, activity, around);
             }
             let seen = JobObservation {
                 job: object,
@@ -236,12 +352,16 @@ impl JobTracker {
                 tasks: around.tasks,
                 has_pods: self.has_pods,
                 pods_are_current: self.pods_are_current,
+                pod_position: self.pod_positions.get(job.namespace.as_str()).or(self.pod_positions.get("")),
+                predates_podherd: job.predates_podherd,
+                guess_wait: self.guess_wait,
+                watch_timeout: self.rules.watch_timeout,
                 stuck_after: self.rules.job_stuck_after(),
                 now: around.now,
             };
             activity::advance(&mut job, &mut evidence, activity, &seen, &mut timers);
-        } else if let (Occasion::Task(task), Some(activity)) = (occasion, &mut activity) {
-            note_task(task, &mut Findings::default(), activity, around);
+        } else if let (Occasion::Task { task, .. }, Some(activity)) = (occasion, &mut activity) {
+            activity.pods.note(&task.uid.as_str().into(), task);
         }
         if job.state().is_terminal() {
             job.job_deleted = is_gone;
@@ -260,6 +380,10 @@ impl JobTracker {
         self.entries.schedule(uid, timers.finish());
     }
 
+    fn has_watched(&self, namespace: &str) -> bool {
+        self.watched.contains(namespace) || self.watched.contains("")
+    }
+
     /// The Job as it was last recorded, with what `object` says about it, and its labels.
     fn latest_version(&self, uid: &Uid, object: Option<&Job>, around: Surroundings<'_>) -> Option<(api::Job, Pairs)> {
         let known = self.entries.get(uid);
@@ -271,6 +395,7 @@ impl JobTracker {
                 cluster: around.tasks.cluster().into(),
                 namespace: object.meta.namespace.to_string(),
                 name: object.meta.name.to_string(),
+                predates_podherd: object.has_finished() && !self.has_watched(&object.meta.namespace),
                 ..api::Job::default()
             },
         };
@@ -279,22 +404,13 @@ impl JobTracker {
     }
 }
 
-/// Takes stock of the tasks that were seen before their Job, or before a restart.
-fn gather_tasks(job: &api::Job, evidence: &mut Findings, around: Surroundings<'_>) -> Activity {
-    let tasks = || around.tasks.tasks_of_job(&job.namespace, &job.uid);
-    let mut activity = Activity::default();
-    activity.successes = Successes::resume(evidence, tasks().filter(|task| task.state == TaskState::Succeeded).count());
-    for task in tasks() {
-        note_task(task, evidence, &mut activity, around);
+/// Bounds the tally of `task`'s Job by the tasks and pods that podherd still has.
+fn forget_if_due(task: &Task, findings: &Findings, activity: &mut Activity, around: Surroundings<'_>) {
+    if !activity.tally.should_forget() {
+        return;
     }
-    activity
-}
-
-fn note_task(snapshot: &Snapshot, evidence: &mut Findings, activity: &mut Activity, around: Surroundings<'_>) {
-    let (uid, task) = (&snapshot.uid, snapshot.task_without_labels());
-    activity.pods.note(uid, &task);
-    if task.state().is_terminal() {
-        activity.successes.note(evidence, uid, &task);
-        findings::note(evidence, uid, findings::failed_try(uid, &task, around.tasks.evidence(uid)));
-    }
+    let tasks = around.tasks.tasks_of_job(&task.namespace, &task.job_uid).map(|task| &*task.uid);
+    let is_sibling = |pod: &&Arc<Pod>| pod.job().is_some_and(|job| job.uid == task.job_uid);
+    let pods = around.cache.pods.in_namespace(&task.namespace).filter(is_sibling).map(|pod| &*pod.meta.uid);
+    activity.tally.forget_all_but(&findings.successes, tasks.chain(pods));
 }

@@ -146,6 +146,8 @@ pub struct Job {
     pub parallelism: i32,
     pub goal: Goal,
     pub is_suspended: bool,
+    /// Its `managedBy` names another controller, such as MultiKueue, which runs its pods somewhere else.
+    pub is_managed_elsewhere: bool,
     pub backoff_limit: Option<i32>,
     pub backoff_limit_per_index: Option<i32>,
     pub on_disruption: OnDisruption,
@@ -196,6 +198,11 @@ impl Job {
     /// Whether its outcome is decided, though its pods may still be stopping.
     pub fn has_result(&self) -> bool {
         ["Complete", "SuccessCriteriaMet", "Failed", "FailureTarget"].iter().any(|kind| self.condition(kind).is_some())
+    }
+
+    /// Whether Kubernetes is done with it.
+    pub fn has_finished(&self) -> bool {
+        self.condition("Complete").or(self.condition("Failed")).is_some()
     }
 
     /// Whether it has fewer pods than its controller wants.

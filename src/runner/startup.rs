@@ -47,6 +47,7 @@ impl Startup {
             None => Default::default(),
         };
         self.open_tails();
+        self.runner.step(|engine, _| engine.resume_jobs(&job_positions));
         self.inform_from::<Job>(&job_positions);
         self.runner.health.subscribe().wait_for(Health::is_ready_for_pods).await?;
         self.inform_from::<Pod>(&pod_positions);

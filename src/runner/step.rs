@@ -201,7 +201,7 @@ impl Runner {
     fn publish(&self, change: Change) {
         match change {
             Change::Updated { snapshot, ended } => {
-                if ended {
+                if ended && !snapshot.predates_podherd {
                     stats::count_verdict(&self.options.name, &snapshot, &self.rules);
                     audit::verdict(&self.options.name, &snapshot);
                 }

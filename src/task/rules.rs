@@ -57,6 +57,8 @@ pub struct Rules {
     pub wait_for_tail: Option<Duration>,
     /// Whether tasks are described and judged by their nodes too.
     pub reads_nodes: bool,
+    /// After how long a watch is renewed, which bounds how long a silent one goes unnoticed.
+    pub watch_timeout: Duration,
     pub(super) faults: FaultTable,
     conventions: Vec<Convention>,
     known_sidecars: Vec<ContainerPattern>,
@@ -106,6 +108,7 @@ impl Rules {
             node_lost_after: config.node_lost_after.0,
             wait_for_tail: None,
             reads_nodes: true,
+            watch_timeout: Duration::ZERO,
             faults: FaultTable::built_in()?,
             conventions: Convention::built_in()?,
             known_sidecars,

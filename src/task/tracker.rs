@@ -284,18 +284,7 @@ impl TaskTracker {
             }
         };
         let mut evidence = self.evidence(uid).cloned().unwrap_or_default();
-        let node = if rules.reads_nodes { cache.node(&pod.node).map(Arc::as_ref) } else { None };
-        let service = cache.service_of(pod).map(Arc::as_ref);
-        let seen = Observation {
-            sources: Sources { cluster: &self.cluster, pod, node, service },
-            events: cache.events_of(&pod.meta.namespace, uid).collect(),
-            owner: self.owner_of(pod),
-            is_gone,
-            now,
-            rules: &rules,
-            profile,
-            roles: rules.roles(pod, Some(profile)),
-        };
+        let seen = self.observation(cache, pod, profile, is_gone, now);
         let mut timers = Timers::new(now, self.vantage);
         let deletion = advance::advance(&mut task, &mut evidence, &seen, &mut timers);
 
@@ -307,6 +296,44 @@ impl TaskTracker {
             if is_gone {
                 self.gone_pods.insert(uid.clone(), pod.clone());
             }
+        }
+    }
+
+    /// The task that a pod would be if a profile matched it. Nothing is kept, so it waits for nothing.
+    pub fn judge_once(&self, cache: &Cache, delta: &Delta<Pod>, now: Timestamp) -> Task {
+        let pod = delta.object();
+        let profile = self.rules.or_plain(None);
+        let has_vanished = matches!(delta, Delta::Vanished(_));
+        let seen = self.observation(cache, pod, profile, delta.is_gone() && !has_vanished, now);
+        let mut task = self.new_task(pod, profile);
+        let mut evidence = TaskEvidence::default();
+        let mut timers = Timers::new(now, Vantage { input_has_ended: true, ..self.vantage });
+        advance::advance(&mut task, &mut evidence, &seen, &mut timers);
+        if has_vanished {
+            advance::vanish(&mut task, &mut evidence, &seen.events, now);
+        }
+        task
+    }
+
+    fn observation<'a>(
+        &'a self,
+        cache: &'a Cache,
+        pod: &'a Pod,
+        profile: &'a Profile,
+        is_gone: bool,
+        now: Timestamp,
+    ) -> Observation<'a> {
+        let node = if self.rules.reads_nodes { cache.node(&pod.node).map(Arc::as_ref) } else { None };
+        let service = cache.service_of(pod).map(Arc::as_ref);
+        Observation {
+            sources: Sources { cluster: &self.cluster, pod, node, service },
+            events: cache.events_of(&pod.meta.namespace, &pod.meta.uid).collect(),
+            owner: self.owner_of(pod),
+            is_gone,
+            now,
+            rules: &self.rules,
+            profile,
+            roles: self.rules.roles(pod, Some(profile)),
         }
     }
 

@@ -184,6 +184,7 @@ pub enum Reason {
 
     // Only Jobs have these.
     JobNotFound,
+    Unverified,
     WaitingForSidecars,
     WaitingForPods,
     FailedCreate,

@@ -38,6 +38,8 @@ pub struct Snapshot {
     pub created: Timestamp,
     /// The task's pod or the Job is gone.
     pub is_deleted: bool,
+    /// A Job that had ended before podherd first watched Jobs, and that metrics leave out.
+    pub predates_podherd: bool,
     /// The labels are as large as all the rest, so they stay in `labels`, which the pod and other versions share.
     encoded_without_labels: Box<[u8]>,
 }
@@ -59,6 +61,7 @@ impl Snapshot {
             is_stuck: task.stuck,
             created: task.history.first().and_then(|first| api::from_timestamp(first.time?)).unwrap_or_default(),
             is_deleted: task.pod_deleted,
+            predates_podherd: false,
             encoded_without_labels: task.encode_to_vec().into(),
         }
     }
@@ -84,6 +87,7 @@ impl Snapshot {
             is_stuck: job.stuck,
             created: job.history.first().and_then(|first| api::from_timestamp(first.time?)).unwrap_or_default(),
             is_deleted: job.job_deleted,
+            predates_podherd: job.predates_podherd,
             encoded_without_labels: job.encode_to_vec().into(),
         }
     }
@@ -142,7 +146,7 @@ impl Snapshot {
 
     /// This Job, without its labels, with the verdict of `other`.
     pub fn job_with_verdict_of(&self, other: &Self) -> Job {
-        let mut job = Job { stuck: false, ..self.job_without_labels() };
+        let mut job = Job { stuck: false, predates_podherd: other.predates_podherd, ..self.job_without_labels() };
         copy_job_verdict(other.job_without_labels(), &mut job);
         job
     }

@@ -35,6 +35,8 @@ pub struct CurrentWatches {
     pub events: bool,
     pub nodes: bool,
     pub jobs: JobWatch,
+    /// What other replicas commit is being read.
+    pub store: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,8 +48,8 @@ pub enum JobWatch {
 }
 
 impl CurrentWatches {
-    pub const ALL: Self = Self { pods: true, events: true, nodes: true, jobs: JobWatch::Current };
-    pub const NONE: Self = Self { pods: false, events: false, nodes: false, jobs: JobWatch::Behind };
+    pub const ALL: Self = Self { pods: true, events: true, nodes: true, jobs: JobWatch::Current, store: true };
+    pub const NONE: Self = Self { pods: false, events: false, nodes: false, jobs: JobWatch::Behind, store: false };
 }
 
 /// What a deadline reads besides the pods.
@@ -58,6 +60,7 @@ pub enum Reads {
     Nodes,
     EventsAndNodes,
     Jobs,
+    Store,
 }
 
 /// When an entry has to be looked at again, even if nothing about it changes.
@@ -113,6 +116,7 @@ impl Timers {
             Reads::Events => self.vantage.current.events,
             Reads::Nodes => self.vantage.current.nodes,
             Reads::EventsAndNodes => self.vantage.current.events && self.vantage.current.nodes,
+            Reads::Store => self.vantage.current.store,
             Reads::Jobs => self.vantage.current.jobs != JobWatch::Behind,
         };
         if !is_current {

@@ -83,7 +83,10 @@ async fn a_replica_that_never_saw_the_interrupted_pod_gives_the_verdict_of_the_o
     assert_eq!(verdict(&seen), (Killed, "Evicted", Fault::Infrastructure, Some(0)));
     assert_eq!(verdict(&get(&newcomer, "fooled").await.unwrap()), verdict(&seen));
     // With no store, nothing is left to show it.
-    assert_eq!(JobWatcher::synced(&alone, &namespace).await.ended("fooled").await.state(), Succeeded);
+    assert_eq!(JobWatcher::synced(&alone, &namespace).await.ended("fooled").await.reason, "Unverified");
+    let (_, metrics) = alone.http("/metrics").await;
+    let is_lost_job = |line: &&str| line.starts_with("podherd_job") && line.contains("LOST") && !line.ends_with(" 0");
+    assert_eq!(metrics.lines().find(is_lost_job), None, "it ended before this podherd first ran");
 }
 
 #[tokio::test]

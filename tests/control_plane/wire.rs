@@ -182,12 +182,13 @@ async fn both_formats_give_the_same_objects() {
     assert_eq!(listed::<Service>(&cluster, "wire").await[0].ports, [("spark-ui".into(), 4040)]);
 
     let rules = json!([{"succeededIndexes": "0,2-4", "succeededCount": 3}]);
-    let spec = json!({"parallelism": 2, "completions": 9, "completionMode": "Indexed", "suspend": true, "successPolicy": {"rules": rules}});
+    let spec = json!({"parallelism": 2, "completions": 9, "completionMode": "Indexed", "suspend": true, "managedBy": "example.com/other", "successPolicy": {"rules": rules}});
     let job = cluster.create(&jobs::job("default", "wire", "true", spec)).await;
     let condition = json!({"type": "Suspended", "status": "True", "lastTransitionTime": now()});
     cluster.set_status(&job, json!({"conditions": [condition], "active": 1, "succeeded": 2, "failed": 3})).await;
     let job = &listed::<Job>(&cluster, "wire").await[0];
     assert!(job.is_suspended && job.goal.is_indexed && job.condition("Suspended").is_some_and(|it| it.since.is_some()));
+    assert!(job.is_managed_elsewhere);
     assert_eq!((job.parallelism, job.goal.completions, job.goal.rules[0].count), (2, Some(9), Some(3)));
     assert_eq!((&*job.goal.rules[0].ranges, job.active, job.succeeded, job.failed), (&[(0, 0), (2, 4)][..], 1, 2, 3));
 }

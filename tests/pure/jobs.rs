@@ -15,34 +15,34 @@ use serde_json::{Value, json};
 
 use crate::stage::*;
 
-fn job(spec: Value) -> Value {
+pub fn job(spec: Value) -> Value {
     let metadata = json!({"namespace": "batch", "name": "etl", "uid": "job-1", "creationTimestamp": at(0)});
     json!({"kind": "Job", "metadata": metadata, "spec": json!({"completions": 1}).with(spec), "status": {"startTime": at(0)}})
 }
 
 /// The Job with a true condition since `second`.
-fn having(job: &Value, kind: &str, reason: &str, second: i64) -> Value {
+pub fn having(job: &Value, kind: &str, reason: &str, second: i64) -> Value {
     let condition = json!({"type": kind, "status": "True", "reason": reason, "lastTransitionTime": at(second)});
     job.clone().with(json!({"status": {"conditions": [condition]}}))
 }
 
-fn complete(job: &Value, succeeded: i32, failed: i32) -> Value {
+pub fn complete(job: &Value, succeeded: i32, failed: i32) -> Value {
     having(job, "Complete", "CompletionsReached", 101)
         .with(json!({"status": {"succeeded": succeeded, "failed": failed}}))
 }
 
 /// The Job's pod with this number. The first is the one that `Stage` looks at.
-fn try_of(number: i32, phase: &str, state: Value) -> Value {
+pub fn try_of(number: i32, phase: &str, state: Value) -> Value {
     let owner = json!({"kind": "Job", "name": "etl", "uid": "job-1", "controller": true});
     let metadata = json!({"name": format!("etl-{number}"), "uid": format!("uid-{number}"), "ownerReferences": [owner]});
     worker(phase, state).with(json!({"metadata": metadata}))
 }
 
-fn with_index(pod: Value, index: i32) -> Value {
+pub fn with_index(pod: Value, index: i32) -> Value {
     pod.annotated("batch.kubernetes.io/job-completion-index", &index.to_string())
 }
 
-fn evicted_with_exit_0(number: i32) -> Value {
+pub fn evicted_with_exit_0(number: i32) -> Value {
     try_of(number, "Succeeded", exited(0)).deleted(99, 30).disrupted("EvictionByEvictionAPI", "", 99)
 }
 
@@ -55,12 +55,12 @@ fn started(job: &Value) -> Stage {
 }
 
 impl Stage {
-    fn job(&self) -> api::Job {
+    pub fn job(&self) -> api::Job {
         self.engine.get(Kind::Job, "job-1").unwrap().job()
     }
 
     #[track_caller]
-    fn job_is(&mut self, state: TaskState, reason: &str, fault: Fault) -> &mut Self {
+    pub fn job_is(&mut self, state: TaskState, reason: &str, fault: Fault) -> &mut Self {
         let job = self.job();
         assert_eq!((job.state(), &*job.reason, job.fault()), (state, reason, fault), "{}", job.message);
         self
@@ -208,11 +208,11 @@ fn a_pod_of_another_namespace_neither_spoils_a_job_nor_learns_of_it() {
     let stranger = |pod: Value| pod.set("/metadata/namespace", json!("other"));
     let mut stage = Stage::new("");
     stage.update::<Job>(Update::Listed(Listing::default())).advance_to(100).show(job.clone());
-    stage.show(stranger(evicted_with_exit_0(2))).show(complete(&job, 0, 0)).job_is(
-        Succeeded,
-        "Completed",
-        Fault::Unspecified,
-    );
+    stage
+        .show(stranger(evicted_with_exit_0(2)))
+        .show(try_of(1, "Succeeded", exited(0)))
+        .show(complete(&job, 1, 0))
+        .job_is(Succeeded, "Completed", Fault::Unspecified);
 
     let mut stage = Stage::new("");
     stage.update::<Job>(Update::Listed(Listing::default())).advance_to(100);
@@ -270,7 +270,7 @@ fn a_resumption_that_is_seen_late_excuses_no_deletion_after_it() {
 
 #[test]
 fn successes_are_remembered_past_their_retention_and_counted_once_across_a_restart() {
-    for (completions, expected) in [(3, Succeeded), (4, Killed)] {
+    for (completions, failed, expected) in [(3, 1, Succeeded), (4, 0, Killed)] {
         let job = job(json!({"completions": completions}));
         let mut stage = Stage::new("tasks: {retention: 1s}");
         stage.engine.restore([], Sharing::Private, stage.now);
@@ -286,7 +286,7 @@ fn successes_are_remembered_past_their_retention_and_counted_once_across_a_resta
         });
         restarted.engine.restore(rows, Sharing::Private, restarted.now);
         restarted.advance_to(400).show(job.clone()).show(try_of(3, "Succeeded", exited(0)));
-        restarted.show(try_of(4, "Succeeded", exited(0))).show(complete(&job, completions, 1)).advance_to(500);
+        restarted.show(try_of(4, "Succeeded", exited(0))).show(complete(&job, completions, failed)).advance_to(500);
         assert_eq!(restarted.job().state(), expected);
     }
 }

@@ -22,6 +22,7 @@ mod explain;
 mod fault_rules;
 mod feed;
 mod helpers;
+mod job_successes;
 mod jobs;
 mod kubelet_stops;
 mod mutations;

@@ -22,6 +22,7 @@ messages! {
         10 => suspend: bool,
         11 => pod_failure_policy: FailurePolicy<'a>,
         12 => backoff_limit_per_index: Option<i32>,
+        15 => managed_by: Str<'a>,
         16 => success_policy: SuccessPolicy<'a>,
     }
     FailurePolicy {
@@ -69,6 +70,7 @@ impl WireObject for model::Job {
                 rules: spec.success_policy.rules.iter().map(SuccessRule::reduce).collect::<Result<_, _>>()?,
             },
             is_suspended: spec.suspend,
+            is_managed_elsewhere: !matches!(&*spec.managed_by, "" | "kubernetes.io/job-controller"),
             backoff_limit: spec.backoff_limit,
             backoff_limit_per_index: spec.backoff_limit_per_index,
             on_disruption: spec.pod_failure_policy.on_disruption(),

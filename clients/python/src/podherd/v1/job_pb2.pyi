@@ -59,6 +59,7 @@ class Job(google.protobuf.message.Message):
     DECIDING_TASK_UID_FIELD_NUMBER: builtins.int
     DECIDING_POD_NAME_FIELD_NUMBER: builtins.int
     CONDITION_REASON_FIELD_NUMBER: builtins.int
+    PREDATES_PODHERD_FIELD_NUMBER: builtins.int
     uid: builtins.str
     """The Job's UID, which identifies it."""
     cluster: builtins.str
@@ -95,6 +96,8 @@ class Job(google.protobuf.message.Message):
     """That task's pod."""
     condition_reason: builtins.str
     """The reason of the Job's own final condition, such as "BackoffLimitExceeded", where it has one."""
+    predates_podherd: builtins.bool
+    """It had ended before podherd first watched Jobs. Metrics and the audit log leave it out."""
     @property
     def history(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[podherd.v1.task_pb2.Transition]:
         """Every state passed, oldest first."""
@@ -131,9 +134,10 @@ class Job(google.protobuf.message.Message):
         deciding_task_uid: builtins.str = ...,
         deciding_pod_name: builtins.str = ...,
         condition_reason: builtins.str = ...,
+        predates_podherd: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_completions", b"_completions", "_exit_code", b"_exit_code", "completions", b"completions", "exit_code", b"exit_code", "pods", b"pods"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_completions", b"_completions", "_exit_code", b"_exit_code", "cluster", b"cluster", "completions", b"completions", "condition_reason", b"condition_reason", "cron_job", b"cron_job", "deciding_pod_name", b"deciding_pod_name", "deciding_task_uid", b"deciding_task_uid", "exit_code", b"exit_code", "fault", b"fault", "history", b"history", "job_deleted", b"job_deleted", "labels", b"labels", "message", b"message", "name", b"name", "namespace", b"namespace", "pods", b"pods", "reason", b"reason", "retryable", b"retryable", "started", b"started", "state", b"state", "stuck", b"stuck", "uid", b"uid"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_completions", b"_completions", "_exit_code", b"_exit_code", "cluster", b"cluster", "completions", b"completions", "condition_reason", b"condition_reason", "cron_job", b"cron_job", "deciding_pod_name", b"deciding_pod_name", "deciding_task_uid", b"deciding_task_uid", "exit_code", b"exit_code", "fault", b"fault", "history", b"history", "job_deleted", b"job_deleted", "labels", b"labels", "message", b"message", "name", b"name", "namespace", b"namespace", "pods", b"pods", "predates_podherd", b"predates_podherd", "reason", b"reason", "retryable", b"retryable", "started", b"started", "state", b"state", "stuck", b"stuck", "uid", b"uid"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_completions", b"_completions"]) -> typing.Literal["completions"] | None: ...
     @typing.overload
