@@ -19,7 +19,7 @@ use_python() {
   install_client "$python_store/venv" dev/requirements.txt
 }
 
-# install_client VENV REQUIREMENTS
+# install_client VENV REQUIREMENTS [UV-ARGUMENT...]
 install_client() {
-  uv pip install --quiet --compile-bytecode --python "$1" --requirements "$2" --editable .
+  uv pip install --quiet --compile-bytecode --python "$1" --requirements "$2" --editable . "${@:3}"
 }

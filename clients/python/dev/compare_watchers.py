@@ -3,7 +3,8 @@
     python compare_watchers.py PODHERD_BINARY TRACES_DIR
 
 Airflow's side is the provider's own `KubernetesJobWatcher`. podherd's is `podherd explain`, which has the
-server's rules, and the executor's reading of its output. The first report counts, as it does in Airflow.
+server's rules, and the executor's reading of its output: with no verdict, Airflow's report stands.
+The first report counts, as it does in Airflow.
 """
 
 import csv
@@ -25,6 +26,8 @@ from podherd.airflow import _outcomes
 # The recordings are of plain pods, which lack these.
 ANNOTATIONS = {"dag_id": "dag", "task_id": "task", "run_id": "run", "try_number": "1"}
 NOTHING, SUCCESS, FAILURE = "nothing", "success", "failure"
+# On a pod that can't start. It has no verdict at that time.
+GIVES_UP = "gives up"
 
 
 def by_airflow(lines: list[str], config: KubeConfig) -> dict[str, str]:
@@ -40,6 +43,8 @@ def by_airflow(lines: list[str], config: KubeConfig) -> dict[str, str]:
         pod.metadata.labels = pod.metadata.labels or {}
         watcher.process_status(pod.metadata.name, "batch", pod.status.phase, ANNOTATIONS, "0", event)
         report = NOTHING if queue.empty() else {None: SUCCESS, "failed": FAILURE}[queue.get().state]
+        if report == FAILURE and pod.status.phase == "Pending":
+            report = GIVES_UP
         if reports.get(pod.metadata.uid, NOTHING) == NOTHING:
             reports[pod.metadata.uid] = report
     return reports
@@ -51,16 +56,10 @@ def explain(binary: str, lines: list[str]) -> dict[str, podherd.Task]:
     return {task.uid: task for task in tasks}
 
 
-def by_podherd(binary: str, lines: list[str], uid: str, config: KubeConfig) -> tuple[str, str]:
-    # `explain` gives only a task's last state, so it also gets the recording up to each mention of a fatal reason.
-    fatal_reasons = config.worker_pod_pending_fatal_container_state_reasons
-    for index, line in enumerate(lines):
-        task = any(reason in line for reason in fatal_reasons) and explain(binary, lines[: index + 1]).get(uid)
-        if task and (failure := _outcomes.fatal_start(task, fatal_reasons)):
-            return FAILURE, failure["pod_reason"]
+def by_podherd(binary: str, lines: list[str], uid: str, airflow: str) -> tuple[str, str]:
     task = explain(binary, lines)[uid]
-    if not podherd.has_ended(task):
-        return NOTHING, ""
+    if airflow == GIVES_UP or not _outcomes.is_verdict(task):
+        return airflow, ""
     failure = _outcomes.failure(task)
     return (FAILURE, failure["pod_reason"]) if failure else (SUCCESS, "")
 
@@ -74,7 +73,7 @@ def compare(binary: str, traces: Path) -> str:
         lines = (traces / f"{trace}.jsonl").read_text().splitlines()
         endings = [row["how the pod was ended"] for row in expected if row["trace"] == trace]
         for ending, (uid, airflow) in zip(endings, by_airflow(lines, config).items(), strict=True):
-            report, reason = by_podherd(binary, lines, uid, config)
+            report, reason = by_podherd(binary, lines, uid, airflow)
             if report != airflow:
                 rows.append(f"| `{trace}` | {ending} | {airflow} | {report}{reason and f', `{reason}`'} |")
     summary = f"The two agree on {len(expected) - len(rows)} of {len(expected)} pods, and differ on these:"

@@ -3,12 +3,13 @@
 import os
 import subprocess
 import sys
-import time
+import uuid
+from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
-from airflow.exceptions import AirflowConfigException, AirflowException
+from airflow.exceptions import AirflowConfigException
 from airflow.models.dagrun import DagRun
 from airflow.models.log import Log
 from airflow.utils.session import create_session
@@ -17,9 +18,10 @@ from sqlalchemy import select
 
 import podherd
 from compare_watchers import compare
-from podherd.airflow import _errands, _fallback, _ledger, _watcher
-from support.airflow import new_task, update, workers_job
+from podherd.airflow import _private, _watcher, _workers
+from support.airflow import AIRFLOW_V_3_0_PLUS, key_of, new_task, update, workers_job
 from support.cluster import Namespace, container, exited, running, statuses, waiting
+from support.stack import renamed_provider
 from support.waiting import eventually, until_next_second
 
 REPOSITORY = Path(__file__).parents[3]
@@ -39,6 +41,10 @@ def hold(space, ti, pod, code=0):
 
 def sidecar_was_asked(server, pod):
     return any(pod in line and '"call":"ShutdownSidecar"' in line for line in server.log().splitlines())
+
+
+def is_up(scheduler, server):
+    return server.ready() and not scheduler.executor._workers._watcher.problem
 
 
 def quit_sidecar(scheduler, server, pod, code=0):
@@ -98,6 +104,19 @@ def test_a_sidecar_that_never_stops_only_delays_the_result(airflow, space):
     assert space.is_deleted(pod)
 
 
+def test_an_unknown_container_keeps_its_pod_but_not_its_slot(airflow, space):
+    airflow.configure("podherd", sidecar_timeout=1)
+    airflow.use_pods_with("uploader")
+    scheduler = airflow.start_scheduler()
+    ti, pod = scheduler.run("uploader")
+    update(ti, state="success")
+    space.report(pod, "Running", {"base": exited(0), "uploader": running()})
+    scheduler.until("the slot to be free", lambda: not scheduler.executor.running)
+    assert not space.is_deleted(pod)
+    space.report(pod, "Succeeded", {"base": exited(0), "uploader": exited(0)})
+    scheduler.until("the pod's deletion", lambda: space.is_deleted(pod))
+
+
 def test_a_sidecar_that_podherd_cannot_stop_gets_time_to_exit_by_itself(airflow, space):
     airflow.configure("podherd", sidecar_timeout=3600)
     airflow.use_pods_with("uploader")
@@ -112,20 +131,79 @@ def test_a_sidecar_that_podherd_cannot_stop_gets_time_to_exit_by_itself(airflow,
     assert scheduler.result(ti) == SUCCESS
 
 
-def test_a_real_scheduler_fails_a_preempted_task_that_exits_0(airflow, space):
+@contextmanager
+def real_scheduler(prelude="", **options):
+    """Gives the one task that it has to run."""
     with create_session() as session:
         session.query(DagRun).update({"state": "failed"})
     ti = new_task()
-    with subprocess.Popen([sys.executable, "-m", "airflow", "scheduler", "--skip-serve-logs"]) as scheduler:
+    program = f"{prelude}\nfrom airflow.__main__ import main\nmain()"
+    with subprocess.Popen([sys.executable, "-c", program, "scheduler", "--skip-serve-logs"], **options) as scheduler:
         try:
-            [pod] = eventually("the scheduler to launch a pod", space.pods)
-            update(ti, state="running", **workers_job())
-            space.preempt(pod["metadata"]["name"])
-            eventually("the task to fail", lambda: update(ti).state == "failed")
+            yield ti
         finally:
             scheduler.terminate()
+
+
+def test_a_real_scheduler_fails_a_preempted_task_that_exits_0(airflow, space):
+    with real_scheduler() as ti:
+        [pod] = eventually("the scheduler to launch a pod", space.pods)
+        update(ti, state="running", **workers_job())
+        space.preempt(pod["metadata"]["name"])
+        eventually("the task to fail", lambda: update(ti).state == "failed")
     with create_session() as session:
         assert any("ended KILLED, Preempted" in (extra or "") for extra in session.scalars(select(Log.extra)))
+
+
+def test_with_a_private_name_renamed_a_real_scheduler_warns_once_and_runs_its_tasks(airflow, space, tmp_path):
+    with (tmp_path / "log").open("w") as log, real_scheduler(renamed_provider(tmp_path), stdout=log, stderr=log) as ti:
+        for task in ("load", "report"):
+            [pod] = eventually(f"the pod of {task}", lambda task=task: space.pods(f"task_id={task}"))
+            update(ti, task, state="success")
+            space.finish(name := pod["metadata"]["name"])
+            eventually("the pod's deletion", lambda name=name: space.pod(name) is None)
+    [warning] = [line for line in (tmp_path / "log").read_text().splitlines() if "podherd does not fit" in line]
+    assert "KubernetesExecutor._change_state" in warning
+
+
+def test_the_installed_airflow_fits_and_a_mismatch_is_counted(monkeypatch):
+    assert _private.fits_executor()
+    monkeypatch.setattr("airflow.providers.common.compat.sdk.Stats", stats := Mock())
+    monkeypatch.setitem(_private._OPERATOR_NAMES, f"{_private._OPERATOR}.cleanup", ("a_new_parameter",))
+    assert not _private.fits_operators.__wrapped__()
+    stats.incr.assert_called_once_with("podherd.mismatches")
+
+
+@pytest.mark.parametrize("broken", ["_database.find", "_database.settle", "_inquiry.about_pod", "Ledger.tick"])
+def test_an_error_of_podherds_own_leaves_the_providers_result(airflow, space, monkeypatch, broken):
+    airflow.configure("podherd", infrastructure_retries=1)
+    monkeypatch.setattr(f"podherd.airflow._workers.{broken}", Mock(side_effect=RuntimeError("a bug")))
+    scheduler = airflow.start_scheduler()
+    ti, pod = scheduler.run()
+    space.finish(pod, 1)
+    assert scheduler.result(ti)[0] == "failed"
+
+
+@pytest.mark.skipif(not AIRFLOW_V_3_0_PLUS, reason="Airflow 2 runs only tasks")
+@pytest.mark.parametrize(("code", "state"), [(0, "success"), (1, "failed")])
+def test_a_connection_test_is_the_providers_alone(airflow, space, code, state):
+    from airflow.executors.workloads import TestConnection
+
+    airflow.configure("podherd", infrastructure_retries=1)
+    scheduler = airflow.start_scheduler()
+    workload = TestConnection.make(connection_test_id=uuid.uuid4(), connection_id="warehouse", timeout=60)
+    with create_session() as session:
+        scheduler.executor.queue_workload(workload, session=session)
+    space.finish(scheduler.next_pod([]), code)
+    assert scheduler.until("its result", lambda: scheduler.events)[0][:2] == (workload.key, state)
+
+
+def test_a_pod_that_is_deleted_while_pending_is_launched_again(airflow, space):
+    scheduler = airflow.start_scheduler()
+    _, first = scheduler.launch()
+    scheduler.catch_up()
+    space.delete(first)
+    scheduler.next_pod([first])
 
 
 def test_a_launch_is_retried_and_its_first_pod_speaks_no_more(airflow, server, space):
@@ -134,8 +212,10 @@ def test_a_launch_is_retried_and_its_first_pod_speaks_no_more(airflow, server, s
     space.preempt(first, code=143)
     second = scheduler.next_pod([first])
     update(ti, state="running")
+    scheduler.catch_up()
     server.kill()
     server.start()
+    scheduler.until("podherd's return", lambda: is_up(scheduler, server))
     scheduler.catch_up()
     space.delete(first)
     scheduler.catch_up()
@@ -176,7 +256,7 @@ def test_a_revoked_pod_gives_no_result_and_a_kept_pod_is_labelled_done(airflow, 
     ti, second = scheduler.run(ti=ti)
     space.finish(pod, 143)
     scheduler.catch_up()
-    assert (scheduler.results(ti), ti.key in scheduler.executor.running) == ([], True)
+    assert (scheduler.results(ti), key_of(ti) in scheduler.executor.running) == ([], True)
     assert len(space.pods("airflow_executor_done=True")) == 1
     assert not space.is_deleted(second)
 
@@ -196,6 +276,7 @@ def test_several_namespaces(airflow, space, listed):
 
 def test_a_new_scheduler_adopts_what_runs_and_frees_what_finished_meanwhile(airflow, server, space):
     airflow.configure("podherd", sidecar_timeout=3600)
+    airflow.configure("scheduler", orphaned_tasks_check_interval=1)
     airflow.use_pods_with(ISTIO)
     old = airflow.start_scheduler()
     (runs, runs_pod), (fails, fails_pod), (done, done_pod) = (old.run(ISTIO) for _ in range(3))
@@ -247,92 +328,66 @@ def test_a_remembered_pod_with_the_same_scheduler_key_and_name_gives_no_result(a
     assert (new.results(ti), space.is_deleted(pod)) == ([], False)
 
 
-def test_tasks_wait_while_podherd_is_down(airflow, server, space, monkeypatch):
-    monkeypatch.setattr(_ledger, "SEARCH_INTERVAL", 0.5)
-    server.kill()
+def test_without_podherd_results_come_at_once_and_none_comes_twice(airflow, server, space, monkeypatch):
+    monkeypatch.setattr(_workers, "log", log := Mock())
+    monkeypatch.setattr(_workers, "Stats", stats := Mock())
     scheduler = airflow.start_scheduler()
-    (runs, runs_pod), (ends, ends_pod), (vanishes, vanishes_pod) = (scheduler.run() for _ in range(3))
-    space.finish(ends_pod, 1)
-    space.delete(vanishes_pod)
-    some_searches_later = time.monotonic() + 1.5
-    scheduler.until("time to pass", lambda: time.monotonic() > some_searches_later)
-    assert len(scheduler.executor.running) == 3
-
-    server.start()
-    assert scheduler.result(ends) == failed("Error")
-    assert scheduler.result(vanishes) == failed("PodNotFound")
-    assert scheduler.executor.running == {runs.key}
-    server.kill()
-    space.delete(runs_pod)
-    server.start()
-    assert scheduler.result(runs) == failed("PodNotFound")
-
-
-def test_a_recorded_outcome_frees_its_slot_while_podherd_is_down_and_its_pod_goes_later(airflow, server, space):
-    scheduler = airflow.start_scheduler()
-    (runs, _), (ends, pod) = scheduler.run(), scheduler.run()
-    server.kill()
-    update(ends, state="success")
-    space.finish(pod)
-    scheduler.until("the slot to be free", lambda: scheduler.executor.running == {runs.key})
-    server.start()
-    scheduler.until("the pod's deletion", lambda: space.pod(pod) is None)
-    assert scheduler.results(ends) == []
-
-
-def test_the_providers_watcher_stands_in_and_no_result_is_given_twice(airflow, server, space, monkeypatch):
-    monkeypatch.setattr(_fallback, "log", log := Mock())
-    monkeypatch.setattr(_fallback, "Stats", stats := Mock())
-    airflow.configure("podherd", fallback_after=0)
-    scheduler = airflow.start_scheduler()
-    (before, before_pod), (during, during_pod), (after, after_pod) = (scheduler.run() for _ in range(3))
-    space.finish(before_pod, 1)
+    tasks, pods = zip(*(scheduler.run() for _ in range(5)), strict=True)
+    before, fails, succeeds, vanishes, after = tasks
+    space.finish(pods[0], 1)
     scheduler.result(before)
 
     server.kill()
-    space.finish(during_pod, 1)
-    assert scheduler.result(during)[0] == "failed"
-    assert stats.gauge.call_args.args == ("podherd.executor.fallback", 1)
+    space.finish(pods[1], 1)
+    update(succeeds, state="success")
+    space.finish(pods[2])
+    space.delete(pods[3])
+    assert [scheduler.result(ti)[0] for ti in (fails, succeeds, vanishes)] == ["failed", "success", "failed"]
+    assert space.pod(pods[2]) is None
+    scheduler.until("the gauge", lambda: stats.gauge.call_args.args == ("podherd.executor.fallback", 1))
     server.start()
     scheduler.until("podherd's return", lambda: log.info.called)
-    space.preempt(after_pod)
+    space.preempt(pods[4])
     assert scheduler.result(after) == failed("Preempted")
     scheduler.catch_up()
-    assert [len(scheduler.results(ti)) for ti in (before, during, after)] == [1, 1, 1]
+    assert [len(scheduler.results(ti)) for ti in tasks] == [1] * 5
     assert (log.warning.call_count, stats.incr.call_count, stats.gauge.call_args.args[1]) == (1, 1, 0)
 
 
-def test_a_watch_that_is_refused_later_on_is_an_outage(airflow, server, space, monkeypatch):
-    monkeypatch.setattr(_watcher, "_RETRY_DELAY_AFTER_REFUSAL", 0.2)
-    monkeypatch.setattr(_watcher, "log", log := Mock())
+def test_with_fallback_after_a_result_waits_for_podherd(airflow, server, space):
+    airflow.configure("podherd", fallback_after=3600)
+    server.kill()
     scheduler = airflow.start_scheduler()
     ti, pod = scheduler.run()
-    scheduler.catch_up()
+    space.finish(pod, 1)
+    scheduler.until("the provider's result", lambda: scheduler.executor._workers._waiting)
+    server.start()
+    assert scheduler.result(ti) == failed("Error")
+
+
+def test_a_watch_that_is_refused_is_an_outage(airflow, server, space, monkeypatch):
+    monkeypatch.setattr(_watcher, "_RETRY_DELAY_AFTER_REFUSAL", 0.2)
+    monkeypatch.setattr(_watcher, "log", log := Mock())
     server.kill()
     server.start("--namespace", "default")
-    scheduler.until("two refusals", lambda: log.error.call_count >= 2)
-    server.kill()
-    space.delete(pod)
-    server.start()
-    assert scheduler.result(ti) == failed("PodNotFound")
-    scheduler.until("the outage's end", lambda: not scheduler.executor.kube_scheduler.kube_watchers[space.name].outage)
-
-
-def test_a_pod_that_podherd_does_not_know_is_not_failed_while_it_exists(airflow, serve, monkeypatch):
-    monkeypatch.setattr(_ledger, "SEARCH_INTERVAL", 0.1)
-    monkeypatch.setattr(_errands, "log", log := Mock())
-    blind = serve(profiles=[{"name": name, "selectors": ["never"]} for name in ("airflow-executor", "generic")])
-    airflow.configure("podherd", address=blind.address)
     scheduler = airflow.start_scheduler()
-    ti, _ = scheduler.run()
-    scheduler.until("two searches", lambda: log.error.call_count >= 2)
-    assert scheduler.executor.running == {ti.key}
+    ti, pod = scheduler.run()
+    scheduler.until("two refusals", lambda: log.error.call_count >= 2)
+    space.finish(pod, 1)
+    assert scheduler.result(ti) == failed(None)
+    server.kill()
+    server.start()
+    scheduler.until("the outage's end", lambda: is_up(scheduler, server))
+    scheduler.catch_up()
 
 
-def test_a_refused_watch_stops_the_scheduler(airflow):
-    airflow.configure("podherd", cluster="misspelt")
-    with pytest.raises(AirflowException, match=r"INVALID_ARGUMENT.*misspelt"):
-        airflow.start_scheduler().until("the refusal", lambda: False)
+def test_a_pod_that_podherd_does_not_know_is_left_to_the_provider(airflow, serve, space):
+    blind = serve(profiles=[{"name": name, "selectors": ["never"]} for name in ("airflow-executor", "generic")])
+    airflow.configure("podherd", address=blind.ready().address)
+    scheduler = airflow.start_scheduler()
+    ti, pod = scheduler.run()
+    space.finish(pod, 1)
+    assert scheduler.result(ti) == failed(None)
 
 
 def test_bad_settings_are_named(airflow):

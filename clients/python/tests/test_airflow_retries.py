@@ -12,13 +12,13 @@ import pytest
 from airflow.configuration import conf
 from airflow.models.dagrun import DagRun
 from airflow.models.log import Log
-from airflow.models.taskinstancehistory import TaskInstanceHistory
 from airflow.utils.session import create_session
+from kubernetes.client import V1Container, V1EnvVar, V1Pod, V1PodSpec
 
 from podherd import v1
 from podherd.airflow import _task_log
 from podherd.airflow._retries import Decision, Instance, decide, may_retry
-from support.airflow import AIRFLOW_V_3_0_PLUS, new_task, update
+from support.airflow import AIRFLOW_V_3_0_PLUS, begin_next_try, earlier_tries, key_of, new_task, record_retry, update
 from support.waiting import eventually
 
 NOON = datetime(2026, 1, 1, 12, tzinfo=timezone.utc)
@@ -43,8 +43,8 @@ def may_retry_flag(space, pod):
 def retried(scheduler, ti):
     """Returns the task instance as Airflow would schedule it next."""
     scheduler.until("the retry", lambda: update(ti).state is None)
-    assert (scheduler.results(ti), ti.key in scheduler.executor.running) == ([], False)
-    return update(ti, try_number=ti.try_number + 1)
+    assert (scheduler.results(ti), key_of(ti) in scheduler.executor.running) == ([], False)
+    return begin_next_try(ti)
 
 
 @pytest.mark.parametrize(
@@ -98,15 +98,14 @@ def test_retries_are_counted_across_schedulers_until_the_task_is_cleared(airflow
         space.preempt(pod)
         ti = retried(scheduler, ti)
         assert (ti.max_tries, json.loads(events(ti)[-1][1])["retry"]) == (number, number)
-    with create_session() as session:
-        assert session.query(TaskInstanceHistory).filter_by(run_id=ti.run_id).count() == 2
+    assert earlier_tries(ti) == 2
 
     ti, pod = scheduler.run(ti=ti)
     assert not may_retry_flag(space, pod)
     space.preempt(pod)
     assert scheduler.result(ti) == PREEMPTED
 
-    ti, pod = scheduler.run(ti=update(ti, max_tries=3, try_number=4))
+    ti, pod = scheduler.run(ti=begin_next_try(ti, max_tries=3))
     space.preempt(pod)
     assert retried(scheduler, ti).max_tries == 4
 
@@ -127,11 +126,66 @@ def test_a_retry_that_airflow_has_already_queued_is_refunded(airflow, space):
     airflow.configure("podherd", infrastructure_retries=1)
     scheduler = airflow.start_scheduler()
     ti, pod = scheduler.run()
-    update(ti, state="queued", try_number=2, max_tries=1)
+    begin_next_try(ti, state="queued", max_tries=1)
     space.preempt(pod)
     scheduler.until("the refund", lambda: update(ti).max_tries == 2)
     assert (update(ti).state, scheduler.results(ti), len(space.pods()) <= 1) == ("queued", [], True)
     eventually("the cause in the first try's log", lambda: "Preempted" in added_log(ti))
+
+
+def test_a_task_sets_its_own_retries_or_opts_out(airflow, space):
+    airflow.configure("podherd", infrastructure_retries=1)
+    scheduler = airflow.start_scheduler()
+    own_variable = V1Pod(spec=V1PodSpec(containers=[V1Container(name="base", env=[V1EnvVar(name="OWN", value="1")])]))
+    configs = [{"infrastructure_retries": 0}, {"mode": "off"}, {"infrastructure_retries": 2}]
+    tasks = [
+        new_task(try_number=1, executor_config={"podherd": each, "pod_override": own_variable}) for each in configs
+    ]
+    (none, off, two), pods = zip(*(scheduler.run(ti=ti) for ti in tasks), strict=True)
+    assert [may_retry_flag(space, pod) for pod in pods] == [False, False, True]
+    assert {"name": "OWN", "value": "1"} in space.pod(pods[2])["spec"]["containers"][0]["env"]
+    for pod in pods:
+        space.preempt(pod, 143)
+    assert (scheduler.result(none), scheduler.result(off)[0], events(off)) == (PREEMPTED, "failed", [])
+    assert json.loads(events(retried(scheduler, two))[-1][1])["of"] == 2
+
+
+def test_observing_changes_no_result_and_records_the_retry(airflow, space):
+    airflow.configure("podherd", infrastructure_retries=1, mode="observe")
+    scheduler = airflow.start_scheduler()
+    ti, pod = scheduler.run()
+    assert not may_retry_flag(space, pod)
+    space.preempt(pod, 143)
+    assert scheduler.result(ti) == ("failed", "Pod failed because of None")
+    [(event, extra)] = scheduler.until("the record", lambda: events(ti))
+    assert (event, update(ti).max_tries) == ("podherd observed", 0)
+    assert extra.startswith("podherd would have run the task again. Pod")
+
+
+def test_a_retry_that_the_worker_recorded_on_sigterm_is_granted(airflow, space):
+    airflow.configure("podherd", infrastructure_retries=1)
+    scheduler = airflow.start_scheduler()
+    ti, pod = scheduler.run()
+    space.preempt(pod)
+    record_retry(ti)
+    next_try = retried(scheduler, ti)
+    assert (next_try.try_number, next_try.max_tries) == (2, 1)
+
+
+@pytest.mark.parametrize("is_down", [False, True])
+def test_a_retry_that_the_worker_recorded_with_no_claim_is_taken_back(airflow, server, space, is_down):
+    if is_down and not AIRFLOW_V_3_0_PLUS:
+        pytest.skip("in Airflow 2 it takes a verdict to tell this from a task that was cleared")
+    airflow.configure("podherd", infrastructure_retries=1)
+    scheduler = airflow.start_scheduler()
+    ti, pod = scheduler.run()
+    if is_down:
+        server.kill()
+    space.delete(pod, grace=30)
+    space.finish(pod)
+    record_retry(ti)
+    assert scheduler.result(ti)[0] == "failed"
+    assert (update(ti).state, update(ti).try_number, update(ti).max_tries) == ("running", 1, 0)
 
 
 def test_a_worker_that_wrote_failed_on_sigterm_has_its_run_reopened(airflow, space):

@@ -78,7 +78,9 @@ def test_an_evicted_operator_pod_is_never_a_success_and_costs_no_retry(stack):
         assert (
             stack.api(f"dags/operators/dagRuns/run/taskInstances/{mode}_xcom/xcomEntries/return_value")["value"] == 42
         )
-        assert "stopped istio-proxy" in stack.log("operators", f"{mode}_xcom")
+        # The pod is kept, and ends only if its proxy is stopped.
+        is_over = lambda mode=mode: stack.space.pods(f"task_id={mode}_xcom")[0]["status"]["phase"] == "Succeeded"  # noqa: E731
+        stack.until("the proxy's exit", is_over)
     assert results["init_bug"] == ("failed", 1)
     assert all(part in stack.log("operators", "init_bug") for part in ("[setup] 1001", "InitContainerFailed"))
 

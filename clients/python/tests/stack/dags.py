@@ -17,8 +17,6 @@ trap 'echo stopped early; exit $CODE' TERM
 touch {SHARED}/$TASK.ready
 sleep 600 & wait
 """
-# Seconds. Airflow fails a task that resumes before the worker that deferred it has reported its exit.
-DEFERRED_FOR = 3
 
 
 def note_failure(context):
@@ -27,8 +25,6 @@ def note_failure(context):
 
 
 def pod(name, script=WORK, template="plain", **others):
-    if others.get("deferrable"):
-        script = f"sleep {DEFERRED_FOR}\n{script}"
     return KubernetesPodOperator(
         task_id=name,
         executor="LocalExecutor",
@@ -51,7 +47,8 @@ with DAG("operators", default_args={"on_failure_callback": note_failure}):
             for evictions in ("once", "twice"):
                 pod(f"{mode}_{template}_{evictions}", template=template, deferrable=deferrable)
         pod(f"{mode}_bug", "echo no such table; exit 3", deferrable=deferrable)
-        pod(f"{mode}_xcom", "echo 42 >/airflow/xcom/return.json", "sidecar", deferrable=deferrable, do_xcom_push=True)
+        xcom = {"do_xcom_push": True, "on_finish_action": "keep_pod"}
+        pod(f"{mode}_xcom", "echo 42 >/airflow/xcom/return.json", "sidecar", deferrable=deferrable, **xcom)
     setup = V1Container(
         name="setup", image=(SHARED / "image").read_text(), command=["sh", "-c", "seq 1001 1040; exit 4"]
     )

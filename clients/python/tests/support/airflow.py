@@ -12,6 +12,7 @@ from airflow.executors.executor_loader import ExecutorLoader
 from airflow.jobs.job import Job
 from airflow.models.serialized_dag import SerializedDagModel
 from airflow.models.taskinstance import TaskInstance
+from airflow.providers.cncf.kubernetes.executors.kubernetes_executor import KubernetesExecutor
 from airflow.providers.cncf.kubernetes.version_compat import AIRFLOW_V_3_0_PLUS
 from airflow.providers.common.compat.sdk import timezone
 from airflow.utils.db import initdb
@@ -36,6 +37,9 @@ with DAG("sales", schedule=None, is_paused_upon_creation=False, max_active_tasks
 
     load() >> task(lambda: None, task_id="report")()
 """
+
+# From Airflow 3.4.
+HAS_ROW_PER_TRY = hasattr(TaskInstance, "working_set")
 
 _job_ids = itertools.count(1000)
 
@@ -69,6 +73,39 @@ def new_task(**columns):
         )
         ti = run.get_task_instance("load", session=session)
     return update(ti, **columns)
+
+
+def key_of(ti):
+    """The executor's key for this try."""
+    return KubernetesExecutor.get_task_key(ti) if HAS_ROW_PER_TRY else ti.key
+
+
+def begin_next_try(ti, **columns):
+    """As Airflow does after a retry's delay, or when a task is cleared."""
+    if not HAS_ROW_PER_TRY:
+        return update(ti, try_number=ti.try_number + 1, **columns)
+    with create_session() as session:
+        if (row := row_of(ti, session)).id == ti.id:
+            row.prepare_db_for_next_try(session)
+    return update(ti, **columns)
+
+
+def record_retry(ti):
+    """As the API server does when a worker reports that."""
+    update(ti, state="up_for_retry", end_date=timezone.utcnow())
+    if HAS_ROW_PER_TRY:
+        begin_next_try(ti)
+
+
+def earlier_tries(ti):
+    with create_session() as session:
+        if HAS_ROW_PER_TRY:
+            rows = session.query(TaskInstance).execution_options(include_all_attempts=True).filter_by(working_set=None)
+        else:
+            from airflow.models.taskinstancehistory import TaskInstanceHistory
+
+            rows = session.query(TaskInstanceHistory)
+        return len(rows.filter_by(run_id=ti.run_id).all())
 
 
 def workers_job():
@@ -174,16 +211,21 @@ class Scheduler:
         return eventually(what, beat)
 
     def results(self, ti):
-        return [(state, info) for key, state, info in self.events if key == ti.key and state != "queued"]
+        return [(state, info) for key, state, info in self.events if key == key_of(ti) and state != "queued"]
 
     def result(self, ti):
         [result] = self.until("the task's result", lambda: self.results(ti))
-        assert ti.key not in self.executor.running
+        assert key_of(ti) not in self.executor.running
         return result
 
     def catch_up(self):
-        """Runs a task to its end. The watch is ordered, so all that came before has been handled by then."""
+        """Ends two tasks. The watches are ordered, so all that came before has been handled by then."""
         ti, pod = self.run()
         update(ti, state="success")
         self.space.finish(pod)
         assert self.result(ti) == ("success", None)
+        # Only a failure goes by way of podherd.
+        ti, pod = self.run()
+        self.space.finish(pod, 1)
+        assert self.result(ti) == ("failed", "Pod failed because of Error")
+        self.space.delete(pod)

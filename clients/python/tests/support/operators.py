@@ -5,13 +5,13 @@ import functools
 import threading
 import uuid
 from concurrent.futures import Future
+from importlib import import_module
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 from airflow.providers.cncf.kubernetes.version_compat import AIRFLOW_V_3_0_PLUS
 from airflow.providers.common.compat.sdk import TaskDeferred, timezone
 
-import podherd.airflow
 from podherd.airflow import _trigger
 from support.cluster import IMAGE, running
 from support.waiting import eventually
@@ -37,14 +37,19 @@ def arguments(space, **others):
 class Try:
     """One try of a task, on a thread. After each deferral there is a new operator, as in a new worker."""
 
-    def __init__(self, space, make_operator, run_id=None, try_number=1, max_tries=0):
+    def __init__(self, space, make_operator, run_id=None, try_number=1, max_tries=0, trigger=None):
         self.space, self.run_id = space, run_id or uuid.uuid4().hex
         self._known = {pod["metadata"]["uid"] for pod in space.pods()}
         self._make_operator = make_operator
-        self._ti = Mock(dag_id="sales", task_id="load", run_id=self.run_id, map_index=-1, start_date=timezone.utcnow())
-        self._ti.configure_mock(try_number=try_number, max_tries=max_tries, stats_tags={})
+        self.ti = Mock(dag_id="sales", task_id="load", run_id=self.run_id, map_index=-1, start_date=timezone.utcnow())
+        self.ti.configure_mock(try_number=try_number, max_tries=max_tries, stats_tags={})
+        self._first_trigger = trigger
         self._outcome = Future()
         threading.Thread(target=self._run, daemon=True).start()
+
+    def has_attached(self):
+        """Whether the operator knows its pod."""
+        return any(call.kwargs["key"] == "pod_name" for call in self.ti.xcom_push.call_args_list)
 
     def next_pod(self, *containers):
         """Waits for the operator's next pod, and reports these containers as running."""
@@ -77,16 +82,24 @@ class Try:
             self._outcome.set_exception(error)
 
     def _run_through_deferrals(self):
-        context = {"ti": self._ti, "task_instance": self._ti, "run_id": self.run_id, "dag": SimpleNamespace()}
-        event = None
+        context = {"ti": self.ti, "task_instance": self.ti, "run_id": self.run_id, "dag": SimpleNamespace()}
+        event = method = None
+        if self._first_trigger:
+            event, method = _run(self._first_trigger), "trigger_reentry"
         while True:
-            operator = self._make_operator()
+            self.operator = operator = self._make_operator()
             try:
-                return operator.trigger_reentry(context, event) if event else operator.execute(context)
+                return getattr(operator, method)(context, event) if event else operator.execute(context)
             except TaskDeferred as deferred:
                 path, arguments = deferred.trigger.serialize()
-            trigger = getattr(podherd.airflow, path.removeprefix("podherd.airflow."))(**arguments)
-            event = asyncio.run_coroutine_threadsafe(_fire(trigger), _triggerer()).result()
+                method = deferred.method_name
+            module, _, name = path.rpartition(".")
+            trigger = getattr(import_module(module), name)(**arguments)
+            event = _run(trigger)
+
+
+def _run(trigger):
+    return asyncio.run_coroutine_threadsafe(_fire(trigger), _triggerer()).result()
 
 
 @functools.cache
@@ -98,7 +111,7 @@ def _triggerer():
 
 async def _fire(trigger):
     # The next test has another podherd.
-    _trigger._clients.clear()
+    _trigger._connections.clear()
     event = await anext(trigger.run())
     await trigger.cleanup()
     return event.payload

@@ -10,6 +10,7 @@ import sys
 import urllib.parse
 import urllib.request
 from contextlib import closing, suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import yaml
@@ -20,13 +21,28 @@ TESTS = Path(__file__).parent.parent
 DEMO_POD = TESTS.parents[2] / "scripts/lib/demo/task.yaml"
 SLOTS = 3
 # Several Airflow processes start at once, on few cores.
-PATIENCE = 600
+PATIENCE = 900
+POLICY = """
+import os
+
+if "WITHOUT_POLICY" not in os.environ:
+    from podherd.airflow import task_policy
+"""
+
+
+def renamed_provider(directory):
+    """Copies the provider with a private name changed. Returns the Python that has a program import that copy."""
+    installed = Path(find_spec("airflow.providers.cncf.kubernetes").origin).parent
+    copy = shutil.copytree(installed, directory / "renamed/kubernetes")
+    executor = copy / "executors/kubernetes_executor.py"
+    executor.write_text(executor.read_text().replace("_change_state(", "_apply_result("))
+    return f"import airflow.providers.cncf.kubernetes as provider; provider.__path__ = [{str(copy)!r}]"
 
 
 class Stack:
-    def __init__(self, space, server, home):
+    def __init__(self, space, server, home, dags=(TESTS / "stack/dags.py",), slots=SLOTS):
         self.space, self.home, self.shared = space, home, home / "shared"
-        self._processes = []
+        self._processes = {}
         self._image = os.environ["PODHERD_TEST_IMAGE"]
         self._url = f"http://{self._address_for_pods()}:8080"
         self._env = {name: value for name, value in os.environ.items() if not name.startswith("AIRFLOW")}
@@ -36,34 +52,43 @@ class Stack:
 
         for folder in ("shared", "dags", "config"):
             (home / folder).mkdir()
-        shutil.copy(TESTS / "stack/dags.py", home / "dags")
-        (home / "config/airflow_local_settings.py").write_text("from podherd.airflow import task_policy\n")
+        for file in dags:
+            shutil.copy(file, home / "dags")
+        (home / "config/airflow_local_settings.py").write_text(POLICY)
         (self.shared / "image").write_text(self._image)
         self._write_templates()
-        self._write_configuration(server)
+        self._write_configuration(server, slots)
 
-    def start(self):
+    def start(self, with_scheduler=True):
         subprocess.run([sys.executable, "-m", "airflow", "db", "migrate"], env=self._env, check=True)
         self.query("pragma journal_mode=wal")
-        quiet = "--skip-serve-logs"
-        for command in (["api-server"], ["dag-processor"], ["scheduler", quiet], ["triggerer", quiet]):
-            with (self.home / f"{command[0]}.log").open("w") as log:
-                arguments = [sys.executable, "-m", "airflow", *command]
-                self._processes.append(subprocess.Popen(arguments, env=self._env, stdout=log, stderr=log))
+        for command in (["api-server"], ["dag-processor"], ["triggerer", "--skip-serve-logs"]):
+            self._launch(command)
+        if with_scheduler:
+            self.start_scheduler()
         self._token = self.until("the API server", self._try_to_log_in)
         self.until("the DAGs", lambda: self.query("select 1 from serialized_dag"))
 
+    def start_scheduler(self, env=None, prelude=""):
+        self._launch(["scheduler", "--skip-serve-logs"], env, prelude)
+
+    def stop_scheduler(self):
+        """It waits for its LocalExecutor's tasks, and so for their callbacks."""
+        scheduler = self._processes.pop("scheduler")
+        scheduler.terminate()
+        scheduler.wait(PATIENCE)
+
     def stop(self):
-        for process in self._processes:
+        for process in self._processes.values():
             process.terminate()
-        for process in self._processes:
+        for process in self._processes.values():
             with suppress(subprocess.TimeoutExpired):
                 process.wait(10)
             process.kill()
 
     def until(self, what, probe):
         def check():
-            assert all(process.poll() is None for process in self._processes), f"see the logs in {self.home}"
+            assert all(process.poll() is None for process in self._processes.values()), f"see the logs in {self.home}"
             assert not (errors := self.query("select stacktrace from import_error")), errors
             return probe()
 
@@ -82,20 +107,28 @@ class Stack:
 
         self.api(f"dags/{dag}/dagRuns", {"dag_run_id": "run", "logical_date": None})
         self.until(f"the run of {dag}", has_ended)
-        rows = self.query("select task_id, state, try_number from task_instance where dag_id = ?", dag)
+        rows = self.query("select task_id, state, try_number from task_instance where dag_id = ? and working_set", dag)
         return {task: (state, number) for task, state, number in rows}
 
-    def log(self, dag, task, try_number=1):
-        return json.dumps(self.api(f"dags/{dag}/dagRuns/run/taskInstances/{task}/logs/{try_number}")["content"])
+    def log(self, dag, task, try_number=1, run="run"):
+        return json.dumps(self.api(f"dags/{dag}/dagRuns/{run}/taskInstances/{task}/logs/{try_number}")["content"])
 
     def callbacks(self, task):
         file = self.shared / f"{task}.callbacks"
         return file.read_text().splitlines() if file.exists() else []
 
-    def api(self, path, body=None):
+    def api(self, path, body=None, method=None):
         headers = {"Authorization": f"Bearer {self._token}", "Content-Type": "application/json"}
-        request = urllib.request.Request(f"{self._url}/api/v2/{path}", body and json.dumps(body).encode(), headers)
+        request = urllib.request.Request(
+            f"{self._url}/api/v2/{path}", body and json.dumps(body).encode(), headers, method=method
+        )
         return json.load(_direct.open(request, timeout=120))
+
+    def _launch(self, command, env=None, prelude=""):
+        start = ["-c", f"{prelude}\nfrom airflow.__main__ import main\nmain()"] if prelude else ["-m", "airflow"]
+        with (self.home / f"{command[0]}.log").open("a") as log:
+            options = {"env": self._env | (env or {}), "stdout": log, "stderr": log}
+            self._processes[command[0]] = subprocess.Popen([sys.executable, *start, *command], **options)
 
     def _try_to_log_in(self):
         with suppress(OSError):
@@ -131,14 +164,15 @@ class Stack:
         folders = [str(self.home), *filter(os.path.exists, sorted(python))]
         write("worker", [{"env": [{"name": name, "value": value} for name, value in env.items()]}], folders, grace=20)
 
-    def _write_configuration(self, server):
+    def _write_configuration(self, server, slots):
         repository, _, tag = self._image.rpartition(":")
         configuration = configparser.ConfigParser()
         configuration["core"] = {
             "executor": "KubernetesExecutor:podherd.airflow.PodherdKubernetesExecutor,LocalExecutor",
             "load_examples": False,
             "dags_are_paused_at_creation": False,
-            "parallelism": SLOTS,
+            "parallelism": slots,
+            "test_connection": "Enabled",
             "dagbag_import_timeout": PATIENCE,
             "execution_api_server_url": f"{self._url}/execution/",
             "simple_auth_manager_all_admins": True,
@@ -146,8 +180,9 @@ class Stack:
         host = urllib.parse.urlsplit(self._url).hostname
         configuration["api"] = {"host": host, "base_url": self._url, "workers": 1, "secret_key": "throwaway"}
         configuration["api_auth"] = {"jwt_secret": "throwaway" * 8}
-        # A worker can take one heartbeat interval to report its exit. See DEFERRED_FOR in stack/dags.py.
-        configuration["workers"] = {"execution_api_timeout": 60, "min_heartbeat_interval": 1}
+        configuration["workers"] = {"execution_api_timeout": 60}
+        configuration["connection_test"] = {"timeout": PATIENCE}
+        configuration["cosmos"] = {"enable_telemetry": False}
         configuration["dag_processor"] = {"min_file_process_interval": 3600, "dag_file_processor_timeout": PATIENCE}
         configuration["kubernetes_executor"] = {
             "in_cluster": False,
@@ -157,7 +192,7 @@ class Stack:
             "worker_container_repository": repository,
             "worker_container_tag": tag,
         }
-        configuration["podherd"] = {"address": server.address, "infrastructure_retries": 1, "fallback_after": 20}
+        configuration["podherd"] = {"address": server.address, "infrastructure_retries": 1}
         with (self.home / "airflow.cfg").open("w") as file:
             configuration.write(file)
 

@@ -1,97 +1,153 @@
 """What the executor reads and writes in Airflow's database."""
 
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from airflow.jobs.job import Job
 from airflow.models.log import Log
 from airflow.models.taskinstance import TaskInstance
-from airflow.models.taskinstancehistory import TaskInstanceHistory
+from airflow.models.taskinstancekey import TaskInstanceKey
+from airflow.providers.cncf.kubernetes.version_compat import AIRFLOW_V_3_0_PLUS
 from airflow.utils.session import create_session
 from airflow.utils.sqlalchemy import with_row_locks
 from airflow.utils.state import DagRunState
 from sqlalchemy import select, update
 
 from podherd import v1
-from podherd.airflow import _retries
+from podherd.airflow import _private, _retries
 from podherd.airflow._cause import describe
 from podherd.airflow._retries import Decision, Instance
 
 FAILURE_EVENT = "pod failed"
 # These rows are also the count of retries, which so outlasts the scheduler.
 RETRY_EVENT = "infrastructure retry"
+OBSERVED_EVENT = "podherd observed"
 
 
-def no_longer_running(keys: Collection[Any]) -> list[Any]:
-    """The keys whose workers have recorded an outcome."""
-    if not keys:
-        return []
-    columns = (TaskInstance.dag_id, TaskInstance.task_id, TaskInstance.run_id, TaskInstance.try_number)
-    is_running = TaskInstance.state.in_(("queued", "running", "restarting"))
-    query = select(*columns, TaskInstance.map_index).where(TaskInstance.filter_for_tis(list(keys)), is_running)
+@dataclass(frozen=True)
+class Try:
+    """The try that one of the executor's keys names."""
+
+    number: int
+    # Its own row, and that of the task instance's newest try. Before Airflow 3.4 those are one.
+    row: Any
+    newest: Any
+    instance: Instance
+
+    @property
+    def state(self) -> str | None:
+        """None once a later try has begun."""
+        return self.instance.state if self.instance.try_number == self.number else None
+
+    def event(self, name: str, extra: str) -> Any:
+        return Log(event=name, task_instance=self.row, try_number=self.number, owner="podherd", extra=extra)
+
+
+def is_task_key(key: Any) -> bool:
+    """The executor also runs callbacks and connection tests, and later versions may add more."""
+    return isinstance(key, TaskInstanceKey) or type(key).__name__ == "TaskInstanceUuid"
+
+
+def find(key: Any) -> Try | None:
     with create_session() as session:
-        running = {tuple(row) for row in session.execute(query)}
-    return [key for key in keys if tuple(key) not in running]
+        return _find(key, session)
 
 
-def may_retry(key: Any, allowed: int) -> bool:
+def executor_config_of(attributes: Mapping[str, str]) -> Any:
+    """For a pod that this executor may have no key for."""
+    names = {column: attributes.get(column) for column in ("dag_id", "task_id", "run_id")}
     with create_session() as session:
-        ti = session.scalar(_select(key))
-        return ti is not None and _retries.may_retry(_instance(ti, session), allowed)
+        return session.scalar(select(TaskInstance.executor_config).filter_by(**names).limit(1))
+
+
+def note_observed(key: Any, line: str) -> None:
+    with create_session() as session:
+        if found := _find(key, session):
+            session.add(found.event(OBSERVED_EVENT, line))
 
 
 def settle(key: Any, verdict: v1.Task, allowed: int, is_ours: Callable[[Any], bool]) -> tuple[Decision, Any, str]:
     """Records a worker pod's failure, and grants a retry if one is due. Also gives the row, and a line for its log."""
     with create_session() as session:
-        ti = session.scalar(with_row_locks(_select(key), of=TaskInstance, session=session))
-        if ti is None or (ti.try_number == key.try_number and not is_ours(ti)):
-            return Decision.IGNORE, ti, ""
-        instance = _instance(ti, session)
-        decision, line = _retries.decide(instance, key.try_number, verdict, allowed), describe(verdict)
+        found = _find(key, session, lock=True)
+        if found is None or (found.instance.try_number == found.number and not is_ours(found.row)):
+            return Decision.IGNORE, None, ""
+        decision, line = _retries.decide(found.instance, found.number, verdict, allowed), describe(verdict)
         if decision is Decision.IGNORE:
-            return decision, ti, ""
-        session.add(Log(event=FAILURE_EVENT, task_instance=key, owner="podherd", extra=line))
+            return decision, None, ""
+        session.add(found.event(FAILURE_EVENT, line))
         if decision is Decision.TAKE_RETRY_BACK:
-            # The executor's event then fails it, with its callbacks.
-            ti.state = "running"
-        if decision in (Decision.FAIL, Decision.TAKE_RETRY_BACK) and (job_id := getattr(ti, "job_id", None)):
-            # Airflow 2 ignores that event for a running task, and would wait for the worker's heartbeats to age.
+            _take_retry_back(found, session)
+        if decision in (Decision.FAIL, Decision.TAKE_RETRY_BACK) and (job_id := getattr(found.row, "job_id", None)):
+            # Airflow 2 ignores the executor's event for a running task, until the worker's heartbeats have aged.
             session.execute(update(Job).filter_by(id=job_id, state="running").values(state="failed"))
-        if decision is Decision.RETRY:
-            _run_again(ti, session)
         if decision in (Decision.RETRY, Decision.REFUND):
-            ti.max_tries += 1
-            retry = {"retry": instance.retries_used + 1, "of": allowed, "max_tries": ti.max_tries}
-            session.add(Log(event=RETRY_EVENT, task_instance=key, owner="podherd", extra=json.dumps(retry)))
+            next_try = _run_again(found.newest, session) if decision is Decision.RETRY else found.newest
+            next_try.max_tries += 1
+            retry = {"retry": found.instance.retries_used + 1, "of": allowed, "max_tries": next_try.max_tries}
+            session.add(found.event(RETRY_EVENT, json.dumps(retry)))
             line += f". The task runs again: infrastructure retry {retry['retry']} of {allowed}"
-        return decision, ti, line
+        return decision, found.row, line
 
 
-def _select(key: Any) -> Any:
-    return select(TaskInstance).where(TaskInstance.filter_for_tis([key]))
+def take_back_unearned_retry(key: Any) -> bool:
+    """For a pod with no failure on record. In Airflow 2, a task that was cleared while it ran looks just the same."""
+    with create_session() as session:
+        found = _find(key, session, lock=True) if AIRFLOW_V_3_0_PLUS else None
+        if not (found and _retries.has_unearned_retry(found.instance, found.number)):
+            return False
+        _take_retry_back(found, session)
+        return True
 
 
-def _instance(ti: Any, session: Any) -> Instance:
+def _find(key: Any, session: Any, lock: bool = False) -> Try | None:
+    if isinstance(key, TaskInstanceKey):
+        row, query = None, select(TaskInstance).where(TaskInstance.filter_for_tis([key]))
+    elif row := session.get(TaskInstance, key.id):
+        query = select(TaskInstance).filter_by(**_private.place_in_run(row))
+    else:
+        return None
+    newest = session.scalar(with_row_locks(query, of=TaskInstance, session=session) if lock else query)
+    if newest is None:
+        return None
+    number = row.try_number if row else key.try_number
+    row = row or newest
+    # From Airflow 3.4 the next try's row does the waiting for a retry, where that used to be the failed try's.
+    is_waiting = _private.is_archived(row) and newest.state == "up_for_retry" and newest.try_number == number + 1
+    shown = row if is_waiting else newest
+    instance = Instance(
+        newest.state, shown.try_number, newest.max_tries, shown.end_date, _retries_used(newest, session)
+    )
+    return Try(number, row, newest, instance)
+
+
+def _retries_used(ti: Any, session: Any) -> int:
     same_task = {"dag_id": ti.dag_id, "task_id": ti.task_id, "run_id": ti.run_id, "map_index": ti.map_index}
     extra = session.scalar(select(Log.extra).filter_by(event=RETRY_EVENT, **same_task).order_by(Log.id.desc()).limit(1))
     last = json.loads(extra or "{}")
     # Clearing a task raises `max_tries`, and gives it all its retries back.
-    used = last["retry"] if last.get("max_tries") == ti.max_tries else 0
-    return Instance(ti.state, ti.try_number, ti.max_tries, ti.end_date, used)
+    return int(last["retry"]) if last.get("max_tries") == ti.max_tries else 0
 
 
-def _run_again(ti: Any, session: Any) -> None:
+def _take_retry_back(found: Try, session: Any) -> None:
+    """The executor's event then fails the task, with its callbacks."""
+    if found.newest is not found.row:
+        _private.restore_try(found.row, found.newest, session)
+    found.row.state = "running"
+
+
+def _run_again(ti: Any, session: Any) -> Any:
+    """Returns the next try's row."""
     if ti.state == "failed":
         _reopen_run(ti, session)
     # A try that is up for retry is in the history already.
     if ti.state != "up_for_retry":
-        if hasattr(ti, "prepare_db_for_next_try"):
-            ti.prepare_db_for_next_try(session)
-        else:  # Airflow 2
-            TaskInstanceHistory.record_ti(ti, session=session)
+        ti = _private.archive_try(ti, session)
     ti.state = ti.external_executor_id = None
     ti.clear_next_method_args()
+    return ti
 
 
 def _reopen_run(ti: Any, session: Any) -> None:

@@ -1,272 +1,149 @@
-"""Which pod speaks for which task instance, and what to do about each piece of news. It does no I/O.
+"""What to do about the worker pods whose endings the provider's watcher does not report. It does no I/O.
 
-One of Airflow's keys can have several pods: a launch is retried, a deferred task resumes, and podherd
-remembers pods that are long gone. Only the key's current pod gives its result, and only once.
+Those are pods that other containers keep running, and pods that end with no final phase, as one that is deleted
+while it is pending.
 """
 
-from collections.abc import Collection, Container, Hashable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from airflow.providers.cncf.kubernetes.executors.kubernetes_executor_types import (
-    ADOPTED,
-    POD_EXECUTOR_DONE_KEY,
-    POD_REVOKED_KEY,
-    FailureDetails,
-)
-
-from podherd import Amended, Ended, Event, Removed, Updated, has_ended, v1
+from podherd import Amended, Ended, Event, Removed, Updated, is_failure, v1
 from podherd.airflow import _outcomes
+from podherd.airflow._private import WORKER_LABEL
+from podherd.airflow._settings import Settings
+from podherd.airflow._sidecars import Attempt, Obstacle
 
-# Identifies a pod that this executor launched, since the provider discards the UID and names can be reused.
-LAUNCH_LABEL = "podherd.dev/launch"
-WORKER_LABEL = "airflow-worker"
-# A pod that the watch has not shown, or that a helper holds, is looked for this often.
-SEARCH_INTERVAL = 30.0
-
-
-@dataclass(frozen=True)
-class Pod:
-    key: Hashable
-    namespace: str
-    name: str
-    # Its launch label, or the UID of an adopted pod.
-    mark: str
-
-    def is_same(self, uid: str, labels: Mapping[str, str]) -> bool:
-        return self.mark in (uid, labels.get(LAUNCH_LABEL))
-
-
-@dataclass(frozen=True)
-class Stray:
-    """An ended task that a sidecar holds, and that no living scheduler waits for."""
-
-    task: v1.Task
-
-
-@dataclass(frozen=True)
-class Freed:
-    """A task's sidecars have stopped."""
-
-    uid: str
-
-
-@dataclass(frozen=True)
-class Found:
-    """What a search turned up. The watch may still not know the task, and so can't be relied on for its ending."""
-
-    task: v1.Task
-    # From the API server, since podherd's can date from before an adoption. None if the pod is gone.
-    labels: Mapping[str, str] | None
-
-
-@dataclass(frozen=True)
-class Vanished:
-    """Neither podherd nor the API server knows the pod."""
-
-    pod: Pod
-
-
-@dataclass(frozen=True)
-class ProviderResult:
-    """What the provider's own watcher saw, while it stands in for podherd."""
-
-    namespace: str
-    name: str
-    state: str | None
-    failure: FailureDetails | None
-
-
-@dataclass(frozen=True)
-class Recorded:
-    """A worker has recorded its task's outcome, and podherd can't be asked about its pod."""
-
-    key: Hashable
-
-
-News = Event | Stray | Freed | Found | Vanished | ProviderResult | Recorded
-
-
-@dataclass(frozen=True)
-class Report:
-    pod: Pod
-    failure: FailureDetails | None
-    # Of a failure that podherd has judged.
-    verdict: v1.Task | None = None
-
-
-@dataclass(frozen=True)
-class Release:
-    """Free the slot and report nothing: the pod is someone else's now, or Airflow has the outcome."""
-
-    pod: Pod
-
-
-@dataclass(frozen=True)
-class CleanUp:
-    """Treat the pod as after a result, and report nothing."""
-
-    task: v1.Task
-
-
-@dataclass(frozen=True)
-class CleanUpUnjudged:
-    """The same for a pod that podherd has not judged."""
-
-    result: ProviderResult
+# How long after a failed attempt on a pod's sidecars the next is made. It doubles each time.
+FIRST_BACKOFF = 5.0
 
 
 @dataclass(frozen=True)
 class StopSidecars:
     task: v1.Task
+    settings: Settings
+    is_flush_over: bool
 
 
 @dataclass(frozen=True)
-class Search:
-    pod: Pod
+class Report:
+    """Give the verdict as the pod's result, which has the pod cleaned up."""
+
+    task: v1.Task
 
 
-Action = Report | Release | CleanUp | CleanUpUnjudged | StopSidecars | Search
+@dataclass(frozen=True)
+class Release:
+    """Free the task's slot, and leave its pod to end by itself."""
+
+    task: v1.Task
+
+
+Action = StopSidecars | Report | Release
+
+
+@dataclass
+class _Held:
+    task: v1.Task
+    settings: Settings
+    # When its helpers had ended.
+    since: float
+    # What the last attempt was made on: the containers that ran, and whether their time to flush was over.
+    tried_with: tuple[list[str], bool] | None = None
+    # When the attempt began that is under way.
+    trying_since: float | None = None
+    retry_at: float | None = None
+    backoff: float = FIRST_BACKOFF
+    # When podherd set out to stop all that still ran.
+    stopping_since: float | None = None
+    is_released: bool = False
 
 
 class Ledger:
-    def __init__(self, worker: str, fatal_reasons: Collection[str], sidecar_timeout: float) -> None:
-        self.selector = f"{WORKER_LABEL}={worker},{POD_EXECUTOR_DONE_KEY}!=True,!{POD_REVOKED_KEY}"
+    def __init__(self, worker: str, settings_of: Callable[[v1.Task], Settings | None]) -> None:
+        """`settings_of` gives None for a task that has opted out."""
         self._worker = worker
-        self._fatal_reasons = fatal_reasons
-        self._sidecar_timeout = sidecar_timeout
-        self._by_key: dict[Hashable, Pod] = {}
-        self._by_mark: dict[str, Pod] = {}
-        self._search_at: dict[Pod, float] = {}
-        # By UID, each with the time at which the wait for its sidecars ends.
-        self._held: dict[str, tuple[v1.Task, float]] = {}
-        # By UID: ended tasks whose helpers still work, for however long that takes.
-        self._helped: dict[str, v1.Task] = {}
+        self._settings_of = settings_of
+        # Both by UID.
+        self._unfinished: dict[str, v1.Task] = {}
+        self._held: dict[str, _Held] = {}
 
-    def track(self, pod: Pod, now: float) -> None:
-        self.forget(pod.key)
-        self._by_key[pod.key] = self._by_mark[pod.mark] = pod
-        self._search_at[pod] = now + SEARCH_INTERVAL
-
-    def forget(self, key: Hashable) -> None:
-        if pod := self._by_key.pop(key, None):
-            del self._by_mark[pod.mark]
-            self._search_at.pop(pod, None)
-
-    def keep_only(self, keys: Container[Hashable]) -> None:
-        for key in [key for key in self._by_key if key not in keys]:
-            self.forget(key)
-
-    def current(self, uid: str, labels: Mapping[str, str]) -> Pod | None:
-        return self._by_mark.get(uid) or self._by_mark.get(labels.get(LAUNCH_LABEL, ""))
-
-    def keys(self) -> list[Hashable]:
-        return list(self._by_key)
-
-    def named(self, namespace: str, name: str) -> Pod | None:
-        return next((pod for pod in self._by_key.values() if (pod.namespace, pod.name) == (namespace, name)), None)
-
-    def hear(self, news: News, now: float) -> list[Action]:
-        match news:
-            case Updated(task) | Ended(task) | Amended(task) | Removed(task):
-                if pod := self.current(task.uid, task.labels):
-                    self._search_at.pop(pod, None)
-                return self._observe(news, task, now)
-            case Found(cached, labels) if labels is not None or has_ended(cached):
-                task = self._relabelled(cached, labels)
-                return self._observe(Amended(task) if has_ended(task) else Updated(task), task, now)
-            # No watch shows this pod, so it is left for the next search for strays.
-            case Stray(task) if _outcomes.has_working_helper(task, self._fatal_reasons):
-                return []
-            case Stray(task) if task.state == v1.TASK_STATE_SUCCEEDED:
-                return self._finish(task, now)
-            # As in stock Airflow, a failed pod is left for whoever adopts its task instance.
-            case Stray(task):
-                return [StopSidecars(task)]
-            case Freed(uid) if uid in self._held:
-                return self._conclude(self._held.pop(uid)[0])
-            case Vanished(pod) if pod in self._search_at:
-                for uid, task in self._helped.items():
-                    if pod.is_same(uid, task.labels):
-                        return self._conclude(self._helped.pop(uid))
-                self.forget(pod.key)
-                message = "the pod vanished before podherd saw it"
-                return [Report(pod, FailureDetails(pod_reason="PodNotFound", pod_message=message))]
-            case Recorded(key) if pod := self._by_key.get(key):
-                self.forget(key)
-                return [Release(pod)]
-            case ProviderResult(namespace, name, state, failure) if pod := self.named(namespace, name):
-                self.forget(pod.key)
-                if state == ADOPTED:
-                    return [Release(pod)]
-                return [Report(pod, failure or FailureDetails(pod_reason="Unknown") if state else None)]
-            case ProviderResult(state=state) if state != ADOPTED:
-                return [CleanUpUnjudged(news)]
+    def hear(self, event: Event, now: float) -> list[Action]:
+        match event:
+            case Updated(task):
+                self._unfinished[task.uid] = task
+            case Removed(task):
+                self._unfinished.pop(task.uid, None)
+            case Ended(task) | Amended(task):
+                # podherd also remembers pods that are long gone, and whose keys are in use again.
+                was_running = self._unfinished.pop(task.uid, None) is not None
+                if _outcomes.lingering(task):
+                    self._hold(task, now)
+                elif not self._held.pop(task.uid, None) and was_running and self._is_ours(task):
+                    return [Report(task)] if _outcomes.is_verdict(task) and is_failure(task) else []
         return []
 
+    def attempted(self, uid: str, attempt: Attempt, now: float) -> None:
+        if not (held := self._held.get(uid)):
+            return
+        # The pod is gone, or its sidecars end by themselves.
+        if not attempt.planned and not attempt.obstacle:
+            del self._held[uid]
+        running = {each.name for each in _outcomes.lingering(held.task)}
+        is_stopping_all = running <= set(attempt.planned) and attempt.obstacle is not Obstacle.UNFLUSHED_DATA
+        if is_stopping_all and held.stopping_since is None:
+            held.stopping_since = held.trying_since
+        held.trying_since = None
+        if attempt.obstacle is Obstacle.FAILURE:
+            held.retry_at = now + held.backoff
+            held.backoff *= 2
+
     def tick(self, now: float) -> list[Action]:
-        actions: list[Action] = []
-        for uid in [uid for uid, (_, deadline) in self._held.items() if deadline <= now]:
-            actions += self._conclude(self._held.pop(uid)[0])
-        for pod in [pod for pod, due in self._search_at.items() if due <= now]:
-            self._search_at[pod] = now + SEARCH_INTERVAL
-            actions.append(Search(pod))
-        return actions
+        return [action for held in list(self._held.values()) for action in self._due(held, now)]
 
-    def _observe(self, event: Event, task: v1.Task, now: float) -> list[Action]:
-        pod = self.current(task.uid, task.labels)
-        if isinstance(event, Removed) or not self._is_ours(task.labels):
-            self._helped.pop(task.uid, None)
-            if pod:
-                self.forget(pod.key)
-            return [Release(pod)] if pod else []
-        if isinstance(event, Updated):
-            if pod and (failure := _outcomes.fatal_start(task, self._fatal_reasons)):
-                self.forget(pod.key)
-                return [Report(pod, failure)]
-            return []
-        # A pod can be adopted back after this watch has reported its ending.
-        is_awaited = pod or task.uid in self._held or task.uid in self._helped
-        return self._finish(task, now) if isinstance(event, Ended) or is_awaited else []
-
-    def _relabelled(self, cached: v1.Task, labels: Mapping[str, str] | None) -> v1.Task:
-        """Nothing can show that a pod that is gone was taken from us, and its ending must not be lost."""
-        task = v1.Task()
-        task.CopyFrom(cached)
-        if labels is None:
-            task.labels[WORKER_LABEL] = self._worker
-        else:
-            task.labels.clear()
-            task.labels.update(labels)
-        return task
-
-    def _is_ours(self, labels: Mapping[str, str]) -> bool:
-        """The selector again, for tasks that were looked up."""
-        return (
-            labels.get(WORKER_LABEL) == self._worker
-            and labels.get(POD_EXECUTOR_DONE_KEY) != "True"
-            and POD_REVOKED_KEY not in labels
+    def has_successor(self, task: v1.Task) -> bool:
+        """A launch that is retried and a task that resumes get a new pod under the same key."""
+        return any(
+            self._is_ours(other) and _identity(other) == _identity(task) and _created(other) > _created(task)
+            for other in self._unfinished.values()
         )
 
-    def _finish(self, task: v1.Task, now: float) -> list[Action]:
-        """Helpers and then sidecars come first, since the result has the pod deleted under them."""
-        if task.uid not in self._held and _outcomes.has_working_helper(task, self._fatal_reasons):
-            self._helped[task.uid] = task
-            # A watch says nothing of an ended task that leaves its selector, or that a new server lacks.
-            if pod := self.current(task.uid, task.labels):
-                self._search_at[pod] = now + SEARCH_INTERVAL
-            return []
-        self._helped.pop(task.uid, None)
-        if not _outcomes.is_held(task):
-            self._held.pop(task.uid, None)
-            return self._conclude(task)
-        if task.uid in self._held:
-            return []
-        self._held[task.uid] = (task, now + self._sidecar_timeout)
-        return [StopSidecars(task)]
+    def _hold(self, task: v1.Task, now: float) -> None:
+        if held := self._held.get(task.uid):
+            if _outcomes.has_working_helper(held.task):
+                held.since = now
+            held.task = task
+        elif "dag_id" in task.attributes and (settings := self._settings_of(task)):
+            self._held[task.uid] = _Held(task, settings, since=now)
 
-    def _conclude(self, task: v1.Task) -> list[Action]:
-        if pod := self.current(task.uid, task.labels):
-            self.forget(pod.key)
-            failure = _outcomes.failure(task)
-            return [Report(pod, failure, task if failure else None)]
-        return [] if task.pod_deleted else [CleanUp(task)]
+    def _due(self, held: _Held, now: float) -> list[Action]:
+        task, settings = held.task, held.settings
+        if _outcomes.has_working_helper(task) or held.trying_since is not None:
+            return []
+        # Only the scheduler that waits for a pod gives its result. Any stops its sidecars, since that one may be dead.
+        if self._is_ours(task) and held.stopping_since is not None:
+            if now >= held.stopping_since + settings.sidecar_timeout:
+                del self._held[task.uid]
+                return [Report(task)]
+        elif self._is_ours(task) and not held.is_released and now >= held.since + settings.sidecar_timeout:
+            held.is_released = True
+            return [Release(task)]
+
+        is_flush_over = now >= held.since + settings.flush_timeout
+        situation = ([each.name for each in _outcomes.lingering(task)], is_flush_over)
+        if situation == held.tried_with and (held.retry_at is None or now < held.retry_at):
+            return []
+        held.tried_with = situation
+        held.trying_since = now
+        held.retry_at = None
+        return [StopSidecars(task, settings, is_flush_over)]
+
+    def _is_ours(self, task: v1.Task) -> bool:
+        return task.labels.get(WORKER_LABEL) == self._worker
+
+
+def _created(task: v1.Task) -> int:
+    return task.history[0].time.ToSeconds() if task.history else 0
+
+
+def _identity(task: v1.Task) -> tuple[str, str]:
+    return task.key, task.attributes.get("task_instance_id", "")

@@ -1,270 +1,221 @@
-"""The pod operator."""
+"""The pod operator. It overrides only public methods, and each of them runs the provider's."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from functools import cached_property, partial
-from http import HTTPStatus
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from airflow.configuration import conf
+from airflow.providers.cncf.kubernetes.callbacks import ExecutionMode, KubernetesPodOperatorCallback
 from airflow.providers.cncf.kubernetes.kubernetes_helper_functions import add_unique_suffix
 from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator
 from airflow.providers.cncf.kubernetes.triggers.pod import KubernetesPodTrigger
-from airflow.providers.common.compat.sdk import AirflowException, Stats
-from kubernetes.client import V1PodStatus
-from kubernetes.client.rest import ApiException
+from airflow.providers.common.compat.sdk import AirflowException
+from kubernetes.client import V1ObjectMeta, V1Pod
 
-from podherd import is_failure, v1
-from podherd.airflow._cause import describe
-from podherd.airflow._pod_manager import PodherdPodManager, was_cut_short
-from podherd.airflow._settings import Settings
-from podherd.airflow._trigger import FALLBACK_KEY, RETRIES_KEY, UID_KEY, PodherdPodTrigger, verdict_in
-from podherd.airflow._watched_pod import WatchedPod
+from podherd.airflow import _judge
+from podherd.airflow._plugin import is_still_running
+from podherd.airflow._pod_judge import PodJudge
+from podherd.airflow._settings import Mode, Settings
+from podherd.airflow._stock import contained
+from podherd.airflow._trigger import RETRIES_KEY, UID_KEY, PodherdPodTrigger
 
 _MAIN_CONTAINER_ANNOTATION = "podherd.dev/main-container"
 
-if TYPE_CHECKING:
-    from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator as _Operator
-else:
-    _Operator = object
 
+class PodherdPodMixin(KubernetesPodOperator):  # type: ignore[misc]
+    """Gives a subclass of KubernetesPodOperator podherd's verdicts.
 
-class PodFailed(AirflowException):  # type: ignore[misc]
-    """A pod did not succeed. Callbacks get it as `context["exception"]`."""
-
-    # podherd's verdict, with `reason`, `fault`, `retryable` and `exit_code`.
-    task: v1.Task
-    log_lines: list[str]
-
-
-class PodherdPodMixin(_Operator):  # type: ignore[misc]
-    """Gives a subclass of KubernetesPodOperator podherd's verdicts. It goes first among the base classes."""
+    Put it last among the base classes. The subclass then sees a verdict as it would see the provider's own result.
+    """
 
     # False leaves containers that podherd can't stop to the provider, which waits for them and counts their failure.
     ignores_other_containers = True
+    # In `mode = observe`, why the policy would otherwise not touch this class.
+    podherd_leaves_alone = ""
 
     pod: Any
     pod_request_obj: Any
-    _watched: WatchedPod | None = None
-    _is_tolerated = False
+    callbacks: list[Any]
+    # Set while the provider's code runs.
+    _podherd_judge: PodJudge | None = None
     # Starts over from within a subclass's `execute`, which must not run twice.
-    _start_over: Callable[[], Any] | None = None
-    _retries_used = 0
+    _podherd_start_over: Callable[[], Any] | None = None
+    _podherd_retries = 0
+    _podherd_is_killed = False
 
     @cached_property
-    def _podherd_settings(self) -> Settings:
-        return Settings.read(conf)
-
-    @cached_property
-    def pod_manager(self) -> PodherdPodManager:
-        others = {"kube_client": self.client, "callbacks": self.callbacks}
-        return PodherdPodManager(self._watch, self.ignores_other_containers, **others)
-
-    def build_pod_request_obj(self, *args: Any, **kwargs: Any) -> Any:
-        pod = super().build_pod_request_obj(*args, **kwargs)
-        if self.base_container_name != "base":
-            main = {_MAIN_CONTAINER_ANNOTATION: self.base_container_name}
-            pod.metadata.annotations = main | (pod.metadata.annotations or {})
-        return pod
-
-    def get_or_create_pod(self, *args: Any, **kwargs: Any) -> Any:
-        # Bad settings fail the task before it has a pod.
-        _ = self._podherd_settings
-        self._watched = None
-        pod = super().get_or_create_pod(*args, **kwargs)
-        # The provider attaches even to an earlier try's pod that is being deleted.
-        if pod.metadata.deletion_timestamp:
-            watched = self._watch(pod)
-            if (verdict := watched.wait_for_verdict()) and is_failure(verdict):
-                self.log.info("Not attaching to an earlier try's pod. %s", describe(verdict))
-                self.patch_already_checked(pod, reraise=False)
-                self._leave(watched)
-                pod = super().get_or_create_pod(*args, **kwargs)
-        return pod
+    def _podherd_settings(self) -> Settings | None:
+        return _judge.settings_of(self)
 
     def execute_sync(self, context: Any) -> Any:
-        self._begin(self.execute_sync, context)
-        return self._with_verdict(context, partial(super().execute_sync, context))
+        self._note_how_to_start_over(PodherdPodMixin.execute_sync, context)
+        return self._judged(context, partial(super().execute_sync, context))
 
     def execute_async(self, context: Any) -> Any:
-        self._begin(self.execute_async, context)
+        self._note_how_to_start_over(PodherdPodMixin.execute_async, context)
         return super().execute_async(context)
 
+    def trigger_reentry(self, context: Any, event: dict[str, Any]) -> Any:
+        self._podherd_retries = max(self._podherd_retries, event.get(RETRIES_KEY, 0))
+        return self._judged(context, partial(super().trigger_reentry, context, event), event)
+
+    def on_kill(self) -> None:
+        self._podherd_is_killed = True
+        super().on_kill()
+
+    def get_or_create_pod(self, pod_request_obj: Any, context: Any) -> Any:
+        if not (settings := self._podherd_settings):
+            return super().get_or_create_pod(pod_request_obj, context)
+        if self.base_container_name != "base":
+            main = {_MAIN_CONTAINER_ANNOTATION: self.base_container_name}
+            pod_request_obj.metadata.annotations = main | (pod_request_obj.metadata.annotations or {})
+        pod = super().get_or_create_pod(pod_request_obj, context)
+        # The provider attaches even to an earlier try's pod that is being deleted.
+        if pod.metadata.deletion_timestamp and settings.mode is Mode.ENFORCE and self._is_lost(pod, settings, context):
+            pod = super().get_or_create_pod(pod_request_obj, context)
+        return pod
+
     def await_pod_completion(self, pod: Any) -> None:
-        """Follows the logs, and waits for the main container."""
-        watched = self._watch(pod)
-        try:
-            super().await_pod_completion(pod)
-        except ApiException as error:
-            if error.status != HTTPStatus.NOT_FOUND or not watched.wait_for_verdict():
-                raise
-        if was_cut_short(watched.wait_for_verdict()):
-            raise AirflowException("The pod was ended from outside")
+        can_never_start = False
+        if judge := self._podherd_judge:
+            with contained(self.log, "check the pod's start"):
+                can_never_start = judge.can_never_start()
+        if can_never_start:
+            raise AirflowException("The pod failed before its base container had started")
+        super().await_pod_completion(pod)
+
+    def is_istio_enabled(self, pod: Any) -> bool:
+        """The provider asks this once it has read the XCom. A yes has it go by the base container alone."""
+        has_istio: bool = super().is_istio_enabled(pod)
+        if judge := self._podherd_judge:
+            with contained(self.log, "see to the pod's sidecars"):
+                judge.see_to_sidecars(provider_waits=not (has_istio or self.do_xcom_push))
+                return has_istio or judge.judges_by_base(pod)
+        return has_istio
+
+    def cleanup(self, *args: Any, **kwargs: Any) -> Any:
+        if self._podherd_judge and not self._podherd_is_killed:
+            with contained(self.log, "get the pod's verdict"):
+                self._podherd_judge.learn()
+        return super().cleanup(*args, **kwargs)
 
     def defer(self, *, trigger: Any, **others: Any) -> Any:
-        # A subclass's own trigger knows how to reach its cluster, so it stays. The verdict is then read after it.
-        if type(trigger) is KubernetesPodTrigger:
-            trigger = PodherdPodTrigger(**trigger.serialize()[1])
-        if isinstance(trigger, KubernetesPodTrigger):
-            trigger.trigger_kwargs |= {UID_KEY: self._watch(self.pod).uid, RETRIES_KEY: self._retries_used}
+        if isinstance(trigger, KubernetesPodTrigger) and (settings := self._podherd_settings):
+            # A subclass's own trigger knows how to reach its cluster, so it stays. The verdict is read after it.
+            if type(trigger) is KubernetesPodTrigger and settings.mode is Mode.ENFORCE:
+                with contained(self.log, "make its trigger"):
+                    trigger = PodherdPodTrigger(**trigger.serialize()[1])
+            trigger.trigger_kwargs = trigger.trigger_kwargs | {RETRIES_KEY: self._podherd_retries}
+            with contained(self.log, "read the pod's UID"):
+                trigger.trigger_kwargs[UID_KEY] = self._uid_of(self.pod)
         return super().defer(trigger=trigger, **others)
 
-    def trigger_reentry(self, context: Any, event: dict[str, Any]) -> Any:
-        if event["status"] == "timeout":
-            self._watched = None
-            return super().trigger_reentry(context, event)
-        self._retries_used = max(self._retries_used, event.get(RETRIES_KEY, 0))
-        if self._watched is None or self._watched.name != event["name"]:
-            name = (event["namespace"], event["name"], event.get(UID_KEY, ""))
-            self._watched = WatchedPod(self._podherd_settings, *name, self.log)
-        watched = self._watched
-        watched.resume(verdict_in(event), event.get(FALLBACK_KEY, False))
-        if event["status"] in ("success", "failed"):
-            watched.wait_for_verdict()
-        else:
-            watched.catch_up()
-        if verdict := watched.verdict:
-            event = event | {"status": "failed" if is_failure(verdict) else "success", "message": describe(verdict)}
-        resume = super().trigger_reentry
+    def _uid_of(self, pod: Any) -> str:
+        """The provider discards the pod that the API server gave back. Empty if it has already gone."""
+        if pod.metadata.uid:
+            return str(pod.metadata.uid)
+        pods = self.client.list_namespaced_pod(
+            pod.metadata.namespace, field_selector=f"metadata.name={pod.metadata.name}"
+        )
+        return next((each.metadata.uid for each in pods.items), "")
 
-        def run() -> Any:
-            result = resume(context, event)
-            watched.is_gone |= self.pod is None
-            return result
+    def _is_lost(self, pod: Any, settings: Settings, context: Any) -> bool:
+        with contained(self.log, "judge an earlier try's pod"), closing(PodJudge(self, settings, context)) as judge:
+            judge.follow(pod)
+            if judge.wait_out_deletion():
+                judge.wait_for_name()
+                return True
+        return False
 
-        return self._with_verdict(context, run)
-
-    def cleanup(self, pod: Any, remote_pod: Any, *args: Any, **kwargs: Any) -> None:
-        """The provider judges the pod by its phase, and then deletes it."""
-        if watched := self._watched:
-            watched.catch_up()
-        if not (watched and (verdict := watched.verdict)):
-            return super().cleanup(pod, remote_pod, *args, **kwargs)  # type: ignore[no-any-return]
-        if is_failure(verdict):
-            self._last_lines(watched)
-            remote_pod = _in_phase(remote_pod, "Failed")
-        elif self.ignores_other_containers or _failed_only_by(remote_pod, watched.stopped):
-            remote_pod = _in_phase(remote_pod, "Succeeded")
-        super().cleanup(pod, remote_pod, *args, **kwargs)
-        # The provider would have raised, so a subclass has chosen to accept this exit code.
-        has_own_error = verdict.exit_code and verdict.reason_container == self.base_container_name
-        self._is_tolerated = bool(has_own_error and remote_pod and not self._killed and not was_cut_short(verdict))
-        return None
-
-    def patch_already_checked(self, pod: Any, *, reraise: bool = True) -> None:
-        """The label keeps a retry from attaching to the pod. Spark's operator sets it only on an up-to-date copy."""
-        verdict = self._watched.verdict if self._watched else None
-        if verdict is None:
-            super().patch_already_checked(pod, reraise=reraise)
-        elif not verdict.pod_deleted:
-            KubernetesPodOperator.patch_already_checked(self, pod, reraise=reraise)
-
-    def _watch(self, pod: Any) -> WatchedPod:
-        if self._watched is None or self._watched.name != pod.metadata.name:
-            # The provider discards the pod that the API server gave back, and names can be reused.
-            uid = pod.metadata.uid or self.pod_manager.read_pod(pod).metadata.uid
-            self._watched = WatchedPod(self._podherd_settings, pod.metadata.namespace, pod.metadata.name, uid, self.log)
-        return self._watched
-
-    def _begin(self, execute: Callable[[Any], Any], context: Any) -> None:
-        """Forgets any earlier pod, and notes how to start another like the coming one."""
+    def _note_how_to_start_over(self, execute: Callable[[Any, Any], Any], context: Any) -> None:
         request = copy.deepcopy(self.pod_request_obj)
 
         def start_over() -> Any:
+            # Its `execute` submits the application, whose driver is the pod.
+            if spark := next((base for base in type(self).__mro__ if base.__name__ == "SparkKubernetesOperator"), None):
+                return spark.execute(self, context)  # type: ignore[attr-defined]
             self.pod_request_obj = request
-            if hasattr(self, "_setup_spark_configuration"):
-                self.name: str = self.create_job_name()
-                self._setup_spark_configuration(context)
-            elif request and self.random_name_suffix:
+            if request and self.random_name_suffix:
                 request.metadata.name = add_unique_suffix(name=request.metadata.name)
-            return execute(context)
+            return execute(self, context)
 
-        self._watched, self._is_tolerated, self._start_over = None, False, start_over
+        self._podherd_start_over = start_over
 
-    def _with_verdict(self, context: Any, run: Callable[[], Any]) -> Any:
-        """Runs the provider's code. A failed pod's verdict takes the place of whatever that makes of it."""
+    def _judged(self, context: Any, run: Callable[[], Any], event: dict[str, Any] | None = None) -> Any:
+        """Runs the provider's code, and then lets the verdict amend its outcome."""
+        if not (settings := self._podherd_settings):
+            return run()
+        result = error = ruling = None
+        with closing(PodJudge(self, settings, context, event)) as judge, self._hooked(judge) as calls:
+            try:
+                result = run()
+            except Exception as raised:
+                error = raised
+            with contained(self.log, "judge the pod"):
+                if not self._podherd_is_killed:
+                    ruling = judge.rule(error, self._podherd_retries)
+                # Whoever cleared the task has decided. But the provider also passes one whose worker is being evicted.
+                elif is_still_running(context["ti"]):
+                    ruling = judge.rule(error, retries_used=settings.infrastructure_retries)
+        if ruling is None:
+            if error:
+                raise error
+            return result
+        if ruling.error:
+            raise ruling.error from error
+        if not (ruling.retry and judge.verdict):
+            return result
+        self._podherd_retries = ruling.retry
+        judge.announce_retry(judge.verdict, ruling.retry)
+        calls.finish(self, context)
+        judge.wait_for_name()
+        self.pod = self.remote_pod = self.pod_request_obj = None
+        # After a deferral this is a new object, which no `execute` has prepared.
+        return self._podherd_start_over() if self._podherd_start_over else self.execute(context)
+
+    @contextmanager
+    def _hooked(self, judge: PodJudge) -> Iterator["_OwedCallbacks"]:
+        calls = _OwedCallbacks(judge.event)
+        # Only a free retry needs the record.
+        is_recorded = self.callbacks and judge.settings.infrastructure_retries and not judge.is_observing
+        if is_recorded:
+            self.callbacks = [*self.callbacks, calls]
+        self._podherd_judge = judge
         try:
-            result = run()
-        except PodFailed:
-            raise
-        except Exception as error:
-            verdict = self._watched.verdict if self._watched else None
-            # `skip_on_exit_code`, a callback or a subclass may give a pod's own exit another meaning.
-            if not (verdict and is_failure(verdict) and (was_cut_short(verdict) or _is_providers(error))):
-                raise
-            self.log.debug("The verdict takes the place of the provider's error", exc_info=True)
-            result, self._is_tolerated = None, False
-
-        watched = self._watched
-        if watched is None or watched.verdict is None or self._is_tolerated:
-            return result
-        if not is_failure(watched.verdict):
-            if watched.is_gone and not self.ignores_other_containers and (names := watched.unfinished_containers()):
-                raise AirflowException(f"Pod {watched.name} is gone, and {', '.join(names)} had not succeeded")
-            return result
-        if self._take_retry(watched, context):
-            self._leave(watched)
-            self.pod = self.remote_pod = self.pod_request_obj = None
-            # After a deferral this is a new object, which no `execute` has prepared.
-            return self._start_over() if self._start_over else self.execute(context)
-        lines = self._last_lines(watched)
-        failure = PodFailed("\n".join([describe(watched.verdict), *(["Its last lines:", *lines] if lines else [])]))
-        failure.task, failure.log_lines = watched.verdict, lines
-        raise failure
-
-    def _last_lines(self, watched: WatchedPod) -> list[str]:
-        return watched.last_lines() if self.get_logs else []
-
-    def _take_retry(self, watched: WatchedPod, context: Any) -> bool:
-        verdict, allowed = watched.verdict, self._podherd_settings.infrastructure_retries
-        if not (verdict and verdict.retryable) or self._killed or self._retries_used >= allowed:
-            return False
-        # Clearing a task sets `max_tries` anew, and gives it all its retries back.
-        ti = context["ti"]
-        first_try = min(ti.try_number, ti.max_tries - (self.retries or 0) + 1)
-        labels = self._get_ti_pod_labels(context, include_try_number=False)
-        used = max(self._retries_used, watched.count_earlier_losses(labels, first_try))
-        if used >= allowed:
-            return False
-        self._retries_used = used + 1
-        self.log.warning("%s. Starting a new pod: infrastructure retry %d of %d", describe(verdict), used + 1, allowed)
-        Stats.incr("podherd.operator.infrastructure_retries")
-        return True
-
-    def _leave(self, watched: WatchedPod) -> None:
-        """The next pod may need this one's name."""
-        if not self.random_name_suffix and self._is_being_deleted(watched):
-            watched.wait_until_gone()
-        self._watched = None
-
-    def _is_being_deleted(self, watched: WatchedPod) -> bool:
-        pods = self.client.list_namespaced_pod(watched.namespace, field_selector=f"metadata.name={watched.name}")
-        return any(pod.metadata.uid == watched.uid and pod.metadata.deletion_timestamp for pod in pods.items)
+            yield calls
+        finally:
+            self._podherd_judge = None
+            if is_recorded:
+                self.callbacks = [each for each in self.callbacks if each is not calls]
 
 
-class PodherdKubernetesPodOperator(PodherdPodMixin, KubernetesPodOperator):  # type: ignore[misc]
+class PodherdKubernetesPodOperator(PodherdPodMixin):
     """A KubernetesPodOperator that takes its result from podherd. It has the same arguments."""
 
 
-def _in_phase(pod: Any, phase: str) -> Any:
-    if pod is None:
-        return None
-    pod = copy.deepcopy(pod)
-    pod.status = pod.status or V1PodStatus()
-    pod.status.phase = phase
-    return pod
+class _OwedCallbacks(KubernetesPodOperatorCallback):  # type: ignore[misc]
+    """The provider skips a failed pod's last callbacks. Those that release something are due before the next pod."""
 
+    def __init__(self, event: dict[str, Any]) -> None:
+        self._event = event
+        self._called: set[str] = set()
 
-def _failed_only_by(pod: Any, stopped: set[str]) -> bool:
-    """Whether the pod failed, and only by the exit codes of sidecars that were told to quit."""
-    if not (pod and pod.status and pod.status.phase == "Failed"):
-        return False
-    exits = {each.name: each.state.terminated for each in pod.status.container_statuses or []}
-    failed = {name for name, exit in exits.items() if exit is None or exit.exit_code}
-    return bool(failed) and failed <= stopped
+    def on_pod_completion(self, **_: Any) -> None:
+        self._called.add("on_pod_completion")
 
+    def on_pod_teardown(self, **_: Any) -> None:
+        self._called.add("on_pod_teardown")
 
-def _is_providers(error: Exception) -> bool:
-    """Whether it is the provider's own way to say that a pod failed."""
-    kind = type(error)
-    return kind is AirflowException or kind.__module__.startswith(("airflow.providers.cncf.", "kubernetes."))
+    def on_pod_cleanup(self, **_: Any) -> None:
+        self._called.add("on_pod_cleanup")
+
+    def finish(self, operator: Any, context: Any) -> None:
+        if not (pod := operator.remote_pod or operator.pod):
+            pod = V1Pod(metadata=V1ObjectMeta(name=self._event.get("name"), namespace=self._event.get("namespace")))
+        arguments = {"client": operator.client, "mode": ExecutionMode.SYNC, "context": context, "operator": operator}
+        for name in ("on_pod_completion", "on_pod_teardown", "on_pod_cleanup"):
+            for callback in [] if name in self._called else operator.callbacks:
+                # It may well try to read the pod, which is gone.
+                with contained(operator.log, f"run {name} for the lost pod"):
+                    getattr(callback, name)(pod=pod, **arguments)

@@ -1,11 +1,11 @@
-"""What one of podherd's tasks means to Airflow."""
+"""What one of podherd's tasks means to Airflow. It does no I/O."""
 
-from collections.abc import Collection
+from typing import Any
 
-from airflow.providers.cncf.kubernetes.executors.kubernetes_executor_types import FailureDetails
+from podherd import has_ended, is_failure, v1
 
-from podherd import is_failure, v1
-
+# The operator stops this one itself, once it has read the XCom.
+_XCOM_SIDECAR = "airflow-xcom-sidecar"
 _INIT_ROLES = (v1.CONTAINER_ROLE_INIT, v1.CONTAINER_ROLE_NATIVE_SIDECAR)
 _CONTAINER_STATES = {
     v1.CONTAINER_STATE_WAITING: "waiting",
@@ -14,67 +14,43 @@ _CONTAINER_STATES = {
 }
 
 
-def is_held(task: v1.Task) -> bool:
-    """Whether a sidecar keeps the pod of an ended task alive."""
-    return bool(lingering(task, v1.CONTAINER_ROLE_SIDECAR))
+def is_verdict(work: v1.Task | v1.Job) -> bool:
+    """`LOST` says only that podherd did not see the ending. Airflow may have."""
+    return has_ended(work) and work.state != v1.TASK_STATE_LOST
 
 
-def has_working_helper(task: v1.Task, fatal_reasons: Collection[str]) -> bool:
-    """For an ended task. A helper that can't start would be waited for in vain."""
-    return any(
-        helper.state != v1.CONTAINER_STATE_WAITING or helper.reason not in fatal_reasons
-        for helper in lingering(task, v1.CONTAINER_ROLE_HELPER)
-    )
+def was_cut_short(verdict: v1.Task) -> bool:
+    """Whether the pod ended other than by its main container's own exit."""
+    return not (verdict.started and verdict.state in (v1.TASK_STATE_SUCCEEDED, v1.TASK_STATE_FAILED))
 
 
-def lingering(task: v1.Task, role: int) -> list[v1.Container]:
-    """The containers of an ended task that still run or wait. A killed task's pod is on its way out anyway."""
-    if task.pod_deleted or task.pod_phase in ("Succeeded", "Failed") or task.state == v1.TASK_STATE_KILLED:
+def lingering(task: v1.Task) -> list[v1.Container]:
+    """The sidecars and helpers that keep an ended task's pod alive. A killed task's pod is on its way out anyway."""
+    is_over = task.pod_deleted or task.pod_phase in ("Succeeded", "Failed") or task.state == v1.TASK_STATE_KILLED
+    if is_over or not is_verdict(task):
         return []
-    return [each for each in task.containers if each.role == role and each.state != v1.CONTAINER_STATE_TERMINATED]
+    others = (each for each in task.containers if each.role in (v1.CONTAINER_ROLE_SIDECAR, v1.CONTAINER_ROLE_HELPER))
+    return [each for each in others if each.state != v1.CONTAINER_STATE_TERMINATED]
 
 
-def failure(task: v1.Task) -> FailureDetails | None:
-    """For an ended task. None means that it succeeded, or was no longer needed."""
+def has_working_helper(task: v1.Task) -> bool:
+    helpers = (each for each in lingering(task) if each.role == v1.CONTAINER_ROLE_HELPER)
+    return any(each.name != _XCOM_SIDECAR and each.state == v1.CONTAINER_STATE_RUNNING for each in helpers)
+
+
+def failure(task: v1.Task) -> dict[str, Any] | None:
+    """An ended task as the provider's `FailureDetails`. None means that it succeeded, or was no longer needed."""
     if not is_failure(task):
         return None
-    container = next((each for each in task.containers if each.name == task.reason_container), None)
-    details = _details(task, container)
+    details: dict[str, Any] = {"pod_status": task.pod_phase, "pod_reason": task.reason, "pod_message": task.message}
+    if container := next((each for each in task.containers if each.name == task.reason_container), None):
+        details["container_name"] = container.name
+        details["container_type"] = "init" if container.role in _INIT_ROLES else "main"
+        details["container_state"] = _CONTAINER_STATES.get(container.state)
+        details["container_reason"] = container.reason
     if task.HasField("exit_code"):
         details["exit_code"] = task.exit_code
     # Airflow won't launch again after `Error`, which is also what the kubelet calls an evicted container's exit.
     if task.state != v1.TASK_STATE_FAILED:
         details["container_reason"] = task.reason
-    return details
-
-
-def fatal_start(task: v1.Task, fatal_reasons: Collection[str]) -> FailureDetails | None:
-    """For an unfinished task: applies `worker_pod_pending_fatal_container_state_reasons`."""
-    if task.pod_phase != "Pending" or task.state == v1.TASK_STATE_TERMINATING:
-        return None
-    for container in task.containers:
-        if (
-            container.role in (v1.CONTAINER_ROLE_MAIN, *_INIT_ROLES)
-            and container.state == v1.CONTAINER_STATE_WAITING
-            and container.reason in fatal_reasons
-            and not _may_be_throttled(task, container)
-        ):
-            return _details(task, container) | {"pod_reason": container.reason}
-    return None
-
-
-def _may_be_throttled(task: v1.Task, container: v1.Container) -> bool:
-    """The kubelet's own rate limit on pulls passes. Only the message tells, and a task has one container's."""
-    if container.reason != "ErrImagePull":
-        return False
-    return container.name != task.reason_container or task.message.endswith(": pull QPS exceeded")
-
-
-def _details(task: v1.Task, container: v1.Container | None) -> FailureDetails:
-    details = FailureDetails(pod_status=task.pod_phase, pod_reason=task.reason, pod_message=task.message)
-    if container:
-        details["container_name"] = container.name
-        details["container_type"] = "init" if container.role in _INIT_ROLES else "main"
-        details["container_state"] = _CONTAINER_STATES.get(container.state)
-        details["container_reason"] = container.reason
     return details

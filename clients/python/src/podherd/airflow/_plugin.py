@@ -12,6 +12,8 @@ from typing import Any
 from airflow.listeners import hookimpl
 from airflow.plugins_manager import AirflowPlugin
 
+from podherd.airflow import _private
+
 # The executor sets it in the pods of tasks that have an infrastructure retry left.
 MAY_RETRY_VARIABLE = "PODHERD_MAY_RETRY"
 
@@ -23,13 +25,21 @@ def on_task_instance_running(task_instance: Any) -> None:
         return
 
     def on_sigterm(number: int, frame: Any) -> None:
-        if from_server := getattr(task_instance, "_ti_context_from_server", None):
-            from_server.should_retry = True
-        else:  # Airflow 2
-            task_instance.is_eligible_to_retry = lambda: True
+        _private.retry_on_failure_if(task_instance, lambda: is_still_running(task_instance))
         airflows_handler(number, frame)
 
     signal.signal(signal.SIGTERM, on_sigterm)
+
+
+def is_still_running(ti: Any) -> bool:
+    """After a SIGTERM: false if that came of clearing the task or setting its state, and not from the cluster."""
+    if not hasattr(ti, "get_task_states"):  # Airflow 2, which has just read the row.
+        return bool(ti.state == "running")
+    try:
+        states = ti.get_task_states(ti.dag_id, map_index=ti.map_index, task_ids=[ti.task_id], run_ids=[ti.run_id])
+        return "running" in states[ti.run_id].values()
+    except Exception:
+        return False
 
 
 class PodherdPlugin(AirflowPlugin):  # type: ignore[misc]

@@ -30,6 +30,11 @@ class Decision(Enum):
     REFUND = auto()
 
 
+def has_unearned_retry(instance: Instance, try_number: int) -> bool:
+    """Whether the worker recorded a retry only since the plug-in had it."""
+    return instance.state == "up_for_retry" and instance.try_number == try_number > instance.max_tries
+
+
 def may_retry(instance: Instance, allowed: int) -> bool:
     # A try past the last one was never settled, as when podherd was down. It gets no other.
     return instance.retries_used < allowed and instance.try_number <= instance.max_tries + 1
@@ -54,5 +59,5 @@ def decide(instance: Instance, try_number: int, verdict: v1.Task, allowed: int) 
     # Where the worker may still run, `failed` is a person's word or a time-out's, and stays.
     if was_interrupted and is_due and (instance.state == "up_for_retry" or verdict.stop_confirmed):
         return Decision.RETRY
-    has_no_claim = instance.state == "up_for_retry" and instance.try_number > instance.max_tries
+    has_no_claim = has_unearned_retry(instance, try_number)
     return Decision.TAKE_RETRY_BACK if was_interrupted and allowed and has_no_claim else Decision.FAIL

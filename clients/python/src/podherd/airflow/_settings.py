@@ -1,6 +1,8 @@
-"""The `[podherd]` section of Airflow's configuration."""
+"""The `[podherd]` section of Airflow's configuration, and what a task or a DAG sets over it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from enum import Enum
 from typing import Any
 
 from airflow.exceptions import AirflowConfigException
@@ -8,9 +10,22 @@ from airflow.exceptions import AirflowConfigException
 from podherd import Client, ConfigurationError, aio
 from podherd._endpoint import Endpoint, Security
 
+# Also the key in a task's `executor_config`.
 SECTION = "podherd"
-# A podherd that takes longer to answer counts as unreachable.
-_CALL_TIMEOUT = 10
+# A podherd that takes longer to answer counts as down.
+CALL_TIMEOUT = 5.0
+
+
+class Mode(Enum):
+    ENFORCE = "enforce"
+    OBSERVE = "observe"
+    OFF = "off"
+
+    @classmethod
+    def read(cls, conf: Any, executor_config: Any = None) -> "Mode":
+        """A task's own mode counts, unless podherd is off for the whole installation."""
+        mode = _mode(conf.get(SECTION, "mode", fallback="") or "enforce", f"[{SECTION}] mode")
+        return mode if mode is cls.OFF else overrides(executor_config).get("mode", mode)
 
 
 @dataclass(frozen=True)
@@ -18,8 +33,10 @@ class Settings:
     address: str
     cluster: str
     security: Security
-    sidecar_timeout: int
+    mode: Mode
     infrastructure_retries: int
+    sidecar_timeout: int
+    flush_timeout: int
     fallback_after: int
 
     @classmethod
@@ -56,14 +73,60 @@ class Settings:
             text("address"),
             text("cluster"),
             security,
-            sidecar_timeout=number("sidecar_timeout", 30, least=1),
+            Mode.read(conf),
             infrastructure_retries=number("infrastructure_retries", 0, least=0),
-            fallback_after=number("fallback_after", 60, least=0),
+            sidecar_timeout=number("sidecar_timeout", 30, least=1),
+            flush_timeout=number("flush_timeout", 300, least=0),
+            fallback_after=number("fallback_after", 0, least=0),
         )
 
-    def client(self) -> Client:
-        return Client(self.address, cluster=self.cluster, timeout=_CALL_TIMEOUT, **self.security)
+    def for_task(self, executor_config: Any) -> "Settings":
+        return replace(self, **overrides(executor_config))
+
+    def client(self, timeout: float = CALL_TIMEOUT) -> Client:
+        return Client(self.address, cluster=self.cluster, timeout=timeout, **self.security)
 
     def aio_client(self) -> aio.Client:
-        options: dict[str, Any] = {"cluster": self.cluster, "timeout": _CALL_TIMEOUT, **self.security}
+        options: dict[str, Any] = {"cluster": self.cluster, "timeout": CALL_TIMEOUT, **self.security}
         return aio.Client(self.address, one_connection=True, **options)
+
+
+def overrides(executor_config: Any) -> dict[str, Any]:
+    """The fields of `Settings` that a task's `executor_config` sets."""
+    fields: dict[str, Any] = {}
+    for key, value in _section(executor_config).items():
+        place = f"executor_config[{SECTION!r}][{key!r}]"
+        if key == "mode":
+            fields[key] = _mode(value, place)
+        elif key not in ("infrastructure_retries", "flush_timeout"):
+            raise AirflowConfigException(
+                f"{place} is unknown: a task can set mode, infrastructure_retries and flush_timeout"
+            )
+        elif type(value) is int and value >= 0:
+            fields[key] = value
+        else:
+            raise AirflowConfigException(f"{place} must be a whole number of at least 0, not {value!r}")
+    return fields
+
+
+def with_dag_defaults(task: Any) -> Any:
+    """The task's `executor_config`. Airflow drops the DAG's where a task has its own, as for a `pod_override`."""
+    dag = task.get_dag()
+    defaults = _section(dag.default_args.get("executor_config")) if dag else {}
+    if not defaults:
+        return task.executor_config
+    return {**(task.executor_config or {}), SECTION: {**defaults, **_section(task.executor_config)}}
+
+
+def _section(executor_config: Any) -> Mapping[str, Any]:
+    section = executor_config.get(SECTION, {}) if isinstance(executor_config, Mapping) else {}
+    if not isinstance(section, Mapping):
+        raise AirflowConfigException(f"executor_config[{SECTION!r}] must be a dict, such as {{'mode': 'off'}}")
+    return section
+
+
+def _mode(value: Any, place: str) -> Mode:
+    try:
+        return Mode(value)
+    except ValueError:
+        raise AirflowConfigException(f"{place} must be enforce, observe or off, not {value!r}") from None

@@ -1,14 +1,12 @@
-"""The executor's watch on podherd."""
+"""The executor's watch on podherd. It runs beside the provider's own watcher, and never in its place."""
 
 import logging
 import threading
-import time
 from collections.abc import Callable
-from queue import SimpleQueue
+from typing import Any
 
 import podherd
 from podherd import v1
-from podherd.airflow._ledger import News
 
 log = logging.getLogger("airflow.executors.podherd")
 
@@ -16,19 +14,15 @@ _RETRY_DELAY_AFTER_REFUSAL = 30.0
 
 
 class Watcher(threading.Thread):
-    """Takes the place of the provider's watcher process, and so has `terminate` and `kill`."""
-
-    def __init__(self, open_watch: Callable[..., podherd.Watch], inbox: SimpleQueue[News]) -> None:
+    def __init__(self, open_watch: Callable[..., podherd.Watch], report: Callable[[podherd.Event], Any]) -> None:
         super().__init__(name="podherd-watcher", daemon=True)
-        # A refusal of the first watch, which means that the settings are wrong.
-        self.error: Exception | None = None
-        # Since when podherd has given no current states, and why.
-        self.outage: tuple[float, str] | None = None
+        # Why podherd gives no current states.
+        self.problem = ""
         self._open_watch = open_watch
         self._watch = open_watch()
-        self._inbox = inbox
+        self._report = report
         self._unfinished: dict[str, v1.Task] = {}
-        self._has_heard = self._is_new = False
+        self._is_new = False
         self._closed = threading.Event()
 
     def run(self) -> None:
@@ -36,34 +30,28 @@ class Watcher(threading.Thread):
             try:
                 for event in self._watch:
                     self._note(event)
-                    self._inbox.put(event)
+                    self._report(event)
                 return
             except Exception as error:
-                if not self._has_heard:
-                    self.error = error
-                    return
                 log.error("podherd refuses the watch: %s", error)
-                self._note(podherd.Health(live=False, problem=str(error)))
+                self.problem = str(error)
             if not self._closed.wait(_RETRY_DELAY_AFTER_REFUSAL):
                 self._watch = self._open_watch(unfinished=self._unfinished.values())
                 self._is_new = True
 
+    def close(self) -> None:
+        self._closed.set()
+        self._watch.close()
+
     def _note(self, event: podherd.Event) -> None:
-        self._has_heard = True
         match event:
             case podherd.Health(live=False):
-                self.outage = self.outage or (time.monotonic(), event.problem)
+                self.problem = event.problem or "it gives no current states"
                 self._is_new = False
             # A new watch takes itself to be live until it says otherwise.
             case podherd.Health() | podherd.Synced() if self._is_new or isinstance(event, podherd.Health):
-                self.outage = None
+                self.problem = ""
             case podherd.Updated(task):
                 self._unfinished[task.uid] = task
             case podherd.Ended(task) | podherd.Removed(task):
                 self._unfinished.pop(task.uid, None)
-
-    def terminate(self) -> None:
-        self._closed.set()
-        self._watch.close()
-
-    kill = terminate
