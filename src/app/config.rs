@@ -30,6 +30,11 @@ pub struct Config {
     pub listen: Option<SocketAddr>,
     pub admin_listen: Option<SocketAddr>,
     pub data_dir: Option<PathBuf>,
+    /// Keeps everything in memory alone, in place of the default data directory.
+    pub no_store: bool,
+    /// Set by `use_default_store`.
+    #[serde(skip)]
+    pub(super) default_data_dir: Option<PathBuf>,
     #[serde(deserialize_with = "section")]
     pub store: StoreConfig,
     pub log_format: LogFormat,
@@ -175,6 +180,16 @@ impl Config {
         config.logs.check().map_err(|problem| anyhow!("logs: {problem}"))?;
         config.sidecars.check_profiles(&config.rules()?).map_err(|problem| anyhow!("sidecars: {problem}"))?;
         Ok(config)
+    }
+
+    /// Takes the default data directory, unless a store is named or `no_store` is set.
+    pub fn use_default_store(&mut self) -> anyhow::Result<()> {
+        let has_store = self.data_dir.is_some() || self.store.source()?.is_some();
+        ensure!(!(has_store && self.no_store), "no_store can't be used with a data directory or a store's URL");
+        if !has_store && !self.no_store {
+            self.default_data_dir = Some(super::store::default_directory()?);
+        }
+        Ok(())
     }
 
     pub fn listen(&self) -> SocketAddr {

@@ -125,9 +125,8 @@ impl Shared<'_> {
         let name = cluster.name.0.clone();
         let namespaces = cluster.namespaces.as_ref().unwrap_or(&config.namespaces);
         let namespaces: BTreeSet<_> = namespaces.iter().map(|namespace| namespace.0.clone()).collect();
-        let store = super::store::settings(config, &name, self.rules.retention)?;
-
         let (api, ingestion) = self.connect(cluster).await?;
+        let store = super::store::settings(config, &name, &api.server().to_string(), self.rules.retention)?;
         let lease_namespace = match &config.leases.namespace {
             Some(namespace) => &namespace.0,
             None => api.default_namespace(),

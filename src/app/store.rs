@@ -1,6 +1,8 @@
 //! Which store the configuration asks for.
 
 use std::{
+    fs::DirBuilder,
+    os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -11,11 +13,11 @@ use serde::Deserialize;
 use super::Config;
 use crate::{
     model::time::Period,
-    store::{DataFile, DataPath, DatabaseUrl, HistoryLimits, Place, StoreSettings, UrlSource},
+    store::{DataFile, DataPath, DatabaseUrl, HistoryLimits, Place, StoreSettings, UrlSource, WAYS_ON},
     work::Retention,
 };
 
-const DEFAULT_DATABASE_HISTORY: Duration = Duration::from_secs(30 * 24 * 3600);
+const DEFAULT_HISTORY: Duration = Duration::from_secs(30 * 24 * 3600);
 
 /// The `store` section of the configuration.
 #[derive(Clone, Debug, Deserialize)]
@@ -45,29 +47,47 @@ impl StoreConfig {
     }
 }
 
-/// The cluster's store, if it has one. Its files are checked here, so that a bad one stops podherd before it listens.
-pub(super) fn settings(config: &Config, cluster: &str, retention: Retention) -> anyhow::Result<Option<StoreSettings>> {
+/// `$XDG_STATE_HOME/podherd`, which this creates for its owner alone: labels and logs can be private.
+pub fn default_directory() -> anyhow::Result<PathBuf> {
+    let home = xdg::BaseDirectories::new().get_state_home();
+    let directory =
+        home.with_context(|| format!("there is no home for the data directory; {WAYS_ON}"))?.join("podherd");
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(&directory)
+        .map_err(|error| anyhow!("cannot create the data directory {}: {error}; {WAYS_ON}", directory.display()))?;
+    Ok(directory)
+}
+
+/// The store of the cluster at `server`, if it has one. A data file that was named is checked here, so that a bad one
+/// stops podherd before it listens.
+pub(super) fn settings(
+    config: &Config,
+    cluster: &str,
+    server: &str,
+    retention: Retention,
+) -> anyhow::Result<Option<StoreSettings>> {
     let file = config.data_dir.as_deref().map(|directory| data_file(config, directory, cluster));
     if let Some(file) = &file {
         DataFile::check(&file.path, None)?;
     }
-    let (place, default_history) = match (config.store.source()?, file, &config.data_dir) {
-        (Some(url), import, _) => {
-            url.read().map_err(|problem| anyhow!(problem))?;
-            (Place::Database { url, guess_wait: config.store.guess_wait.0, import }, DEFAULT_DATABASE_HISTORY)
-        }
-        (None, Some(file), Some(directory)) => {
-            std::fs::create_dir_all(directory)
-                .with_context(|| format!("cannot create the data directory {}", directory.display()))?;
-            (Place::Directory(file), Duration::ZERO)
-        }
-        _ if config.tasks.history.is_some_and(|history| !history.0.is_zero()) => {
-            bail!("tasks.history needs a store to keep it in: pass --data-dir or --store")
-        }
-        _ => return Ok(None),
+    let place = if let Some(url) = config.store.source()? {
+        url.read().map_err(|problem| anyhow!(problem))?;
+        Place::Database { url, guess_wait: config.store.guess_wait.0, import: file }
+    } else if let Some((directory, file)) = config.data_dir.as_ref().zip(file) {
+        std::fs::create_dir_all(directory)
+            .with_context(|| format!("cannot create the data directory {}", directory.display()))?;
+        Place::Directory(file)
+    } else if let Some(directory) = &config.default_data_dir {
+        Place::DefaultDirectory { path: data_file(config, directory, cluster), server: server.into() }
+    } else if config.tasks.history.is_some_and(|history| !history.0.is_zero()) {
+        bail!("tasks.history needs a store to keep it in: pass --data-dir or --store")
+    } else {
+        return Ok(None);
     };
     let history = HistoryLimits {
-        age: config.tasks.history.map_or(default_history, |history| history.0),
+        age: config.tasks.history.map_or(DEFAULT_HISTORY, |history| history.0),
         max_bytes: config.tasks.max_history_bytes,
     };
     Ok(Some(StoreSettings { place, retention, history }))

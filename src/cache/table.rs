@@ -92,7 +92,7 @@ impl<K: Grouped> Table<K> {
                 deltas.push(Delta::Deleted(Arc::new(object)));
             }
             Update::Vanished(uid) => deltas.extend(self.remove(&uid).map(Delta::Vanished)),
-            Update::Reached(_) | Update::Failed(_) | Update::Interrupted | Update::CaughtUp => {}
+            Update::Reached(_) | Update::Failed(_) | Update::Interrupted | Update::CaughtUp | Update::Missed => {}
         }
         deltas
     }

@@ -1,5 +1,8 @@
 //! `podherd doctor`: asks the server what it finds, and judges that.
 
+use std::time::Duration;
+
+use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::json;
 use tonic::Code;
@@ -8,6 +11,7 @@ use super::{
     connection::ConnectionArgs,
     exit::{ExitWith, describe},
     output::{self, Output, printable, time},
+    views::gap_line,
 };
 use crate::api::*;
 
@@ -64,7 +68,9 @@ async fn examine(
     let cluster = connection.cluster.clone();
     let info = client.get_server_info(GetServerInfoRequest { cluster: cluster.clone() }).await;
     let name = |status: &tonic::Status| if status.code() == Code::Unauthenticated { "identity" } else { "server" };
-    checks.push(server(&info.map_err(|status| (name(&status), status.into()))?.into_inner()));
+    let info = info.map_err(|status| (name(&status), status.into()))?.into_inner();
+    checks.push(server(&info));
+    checks.extend(info.clusters.first().filter(|cluster| cluster.synced).map(|it| gaps(&it.gaps, Timestamp::now())));
 
     match client.diagnose(DiagnoseRequest { cluster, namespace }).await {
         Ok(diagnosis) => {
@@ -189,11 +195,23 @@ fn lacking(checks: &[PermissionCheck]) -> Vec<String> {
     lacking.iter().map(|(permission, purposes)| format!("may not {permission}, for {}", purposes.join(", "))).collect()
 }
 
+/// Every record begins somewhere, and old verdicts go. So only a gap in the last day warns.
+fn gaps(gaps: &[Gap], now: Timestamp) -> Check {
+    let a_day_ago = crate::model::time::before(now, Duration::from_secs(24 * 3600));
+    let is_recent = |gap: &Gap| gap.cause != "BeforeStart" && gap.end.and_then(from_timestamp) > Some(a_day_ago);
+    let (status, message) = if gaps.iter().any(is_recent) {
+        (Grade::Warn, "podherd may lack endings of the last 24 hours")
+    } else {
+        (Grade::Ok, "podherd has missed nothing in the last 24 hours since its record began")
+    };
+    Check::new("gaps", status, message).with(gaps.iter().map(|gap| gap_line(gap, "tasks")).collect())
+}
+
 fn store(found: &DiagnoseResponse) -> Check {
     let (status, message) = match found.store() {
         _ if !found.store_problem.is_empty() => (Grade::Fail, &*found.store_problem),
         StoreKind::Memory => {
-            (Grade::Warn, "there is none, so a restart forgets verdicts; give podherd --data-dir or --store")
+            (Grade::Warn, "there is none, so a restart forgets verdicts; start podherd without --no-store")
         }
         StoreKind::DataDirectory => (Grade::Ok, "this replica's data directory works"),
         StoreKind::Postgresql => (Grade::Ok, "PostgreSQL works"),

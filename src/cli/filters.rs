@@ -65,16 +65,6 @@ impl Filters {
     }
 }
 
-/// Says so where a time filter reaches further back than the server remembers.
-pub fn warn_if_incomplete(complete_since: Option<prost_types::Timestamp>) {
-    if complete_since.is_some() {
-        eprintln!(
-            "podherd: tasks that ended before {} may be missing; the server keeps more with a store and tasks.history",
-            super::output::time(complete_since)
-        );
-    }
-}
-
 fn parse_state(text: &str) -> Result<TaskState, String> {
     let state = TaskState::from_str_name(&format!("TASK_STATE_{}", text.trim().to_uppercase()));
     state.filter(|state| *state != TaskState::Unspecified).ok_or_else(|| {

@@ -1,12 +1,12 @@
 //! `podherd get`.
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use jiff::Timestamp;
 use tonic::Code;
 
 use super::{
     connection::{Client, ConnectionArgs},
-    filters::{Filters, warn_if_incomplete},
+    filters::Filters,
     output::{self, Output, WideOutput, table},
     target::{Named, TargetArgs, get_task_or_history},
     views,
@@ -58,9 +58,10 @@ pub async fn run(mut args: GetArgs) -> anyhow::Result<()> {
         Named::Jobs { cron_job } => list_jobs(&mut client, cron_job, &args).await?,
         Named::Node(_) | Named::Nothing => list_tasks(&mut client, &args).await?,
     };
-    if let Some(namespace) = args.target.namespace.filter(|_| listed == 0 && !has_named_namespace) {
+    if let Some(namespace) = args.target.namespace.filter(|_| listed == 0) {
         let namespace = output::printable(&namespace);
-        eprintln!("podherd: there are none in the context's namespace, {namespace}; -A looks in all");
+        let whose = if has_named_namespace { "the namespace" } else { "the context's namespace," };
+        eprintln!("podherd: there are none in {whose} {namespace}; -A looks in all");
     }
     Ok(())
 }
@@ -107,7 +108,9 @@ async fn list_tasks(client: &mut Client, args: &GetArgs) -> anyhow::Result<usize
     let mut request = filters.request(&connection.cluster, target.namespace.as_ref(), target.profile.as_ref());
     request.newest_first = filters.has_period() || limit.is_some();
     let mut left = limit.map_or(usize::MAX, |limit| limit as usize);
-    let (mut rows, mut listed) = (Vec::new(), 0);
+    let mut rows = Vec::new();
+    let mut listed = 0;
+    let mut gaps;
     loop {
         request.page_size = left.try_into().unwrap_or(i32::MAX);
         let page = client.list_tasks(request.clone()).await?.into_inner();
@@ -117,7 +120,10 @@ async fn list_tasks(client: &mut Client, args: &GetArgs) -> anyhow::Result<usize
                 rows.push(views::task_row(task, Timestamp::now()));
             }
         }
-        warn_if_incomplete(page.complete_since.filter(|_| page.next_page_token.is_empty()));
+        if let Some(node) = page.unknown_nodes.first() {
+            bail!("the cluster has no node {node:?}, and podherd knows of no such task on it");
+        }
+        gaps = page.gaps;
         listed += page.tasks.len();
         left = left.saturating_sub(page.tasks.len());
         request.page_token = page.next_page_token;
@@ -129,7 +135,15 @@ async fn list_tasks(client: &mut Client, args: &GetArgs) -> anyhow::Result<usize
         rows.sort();
     }
     print_table(views::TASK_COLUMNS, views::TASK_NARROW_COLUMNS, rows, *output)?;
+    say_gaps(&gaps, "tasks", filters);
     Ok(listed)
+}
+
+fn say_gaps(gaps: &[Gap], what: &str, filters: &Filters) {
+    // A list with no filter asks what there is now. That podherd is new is no news there.
+    for gap in gaps.iter().filter(|gap| filters.are_given() || gap.cause != "BeforeStart") {
+        eprintln!("podherd: {}", views::gap_line(gap, what));
+    }
 }
 
 /// The server has few filters for Jobs, which are few and all in its memory. The others are applied here.

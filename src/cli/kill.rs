@@ -34,7 +34,11 @@ pub struct KillArgs {
 }
 
 pub async fn run(mut args: KillArgs) -> anyhow::Result<()> {
-    args.target.default_namespace(&args.connection)?;
+    // A UID is of one object. A name is of one in each namespace.
+    if args.target.uid.is_none() {
+        args.target.namespace =
+            Some(args.connection.namespace_to_change(args.target.namespace, args.target.all_namespaces)?);
+    }
     let KillArgs { target, grace_period, reason, connection, output } = args;
     match target.read(&connection.cluster)? {
         Named::Task(GetTaskRequest { cluster, namespace, uid, key, pod_name, profile }) => {

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use super::{
     connection::ConnectionArgs,
-    filters::{Filters, warn_if_incomplete},
+    filters::Filters,
     output::{self, Output, printable, short_duration, table},
+    views::gap_line,
 };
 use crate::api::*;
 
@@ -84,7 +85,6 @@ pub async fn run(args: ReportArgs) -> anyhow::Result<()> {
     let mut second = client.clone();
     let (summary, nodes) = tokio::try_join!(client.summarize_tasks(selected), second.summarize_tasks(by_node))?;
     let (summary, nodes) = (summary.into_inner(), nodes.into_inner());
-    warn_if_incomplete(summary.complete_since);
     if has_reasons && summary.groups.is_empty() {
         eprintln!("podherd: --reason goes by the exact spelling, such as OOMKilled; `--by reason` lists those in use");
     }
@@ -103,7 +103,8 @@ pub async fn run(args: ReportArgs) -> anyhow::Result<()> {
     };
     let headline = headline(&args.filters, &summary, counts_failures.then_some(ended));
     let warnings: String = outliers.iter().map(describe_outlier).collect();
-    output::print(&format!("{headline}{}{warnings}", groups_table(&summary, &args.by, args.top)))
+    let gaps: String = summary.gaps.iter().map(|gap| format!("Incomplete: {}.\n", gap_line(gap, "tasks"))).collect();
+    output::print(&format!("{headline}{gaps}{}{warnings}", groups_table(&summary, &args.by, args.top)))
 }
 
 /// `ended` is given where the summary is of failures.

@@ -26,13 +26,16 @@ pub struct ServeArgs {
     /// A YAML configuration file; flags win over it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Keep verdicts here, so that they survive a restart
+    /// Keep verdicts and history here [default: $XDG_STATE_HOME/podherd, with a folder for each cluster]
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
     /// Keep verdicts in this PostgreSQL, so that all replicas agree; with --data-dir too, that is imported once
     // Parsed later, since clap would quote a bad one, password and all.
     #[arg(long, value_name = "URL", env = "PODHERD_STORE", hide_env_values = true)]
     store: Option<String>,
+    /// Keep nothing on disk, so that a restart forgets every task whose pod is gone
+    #[arg(long, conflicts_with = "data_dir")]
+    no_store: bool,
     /// Stop the sidecars of finished tasks without being asked
     #[arg(long)]
     auto_shutdown_sidecars: bool,
@@ -76,12 +79,18 @@ impl ServeArgs {
         let mut config = Config::load(self.config.as_deref())?;
         config.listen = self.listen.or(config.listen);
         config.admin_listen = self.admin_listen.or(config.admin_listen);
+        let has_named_store = self.data_dir.is_some() || self.store.as_ref().is_some_and(|url| !url.is_empty());
+        if self.no_store {
+            config.data_dir = None;
+            config.store = Default::default();
+        }
         config.data_dir = self.data_dir.or(config.data_dir);
         if let Some(url) = self.store.filter(|url| !url.is_empty()) {
             config.store.url = Some(url.try_into().map_err(anyhow::Error::msg)?);
             config.store.url_file = None;
         }
         config.log_format = self.log_format.unwrap_or(config.log_format);
+        config.no_store = self.no_store || config.no_store && !has_named_store;
         config.insecure |= self.insecure;
         config.read_only |= self.read_only;
         if self.auto_shutdown_sidecars {
@@ -103,6 +112,7 @@ impl ServeArgs {
                 cluster.namespaces = Some(self.namespaces.clone());
             }
         }
+        config.use_default_store()?;
         Ok(config)
     }
 }

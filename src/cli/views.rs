@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use super::output::{printable, short_duration, table, time};
 use crate::{
-    api::{Container, Fault, Job, PodEvent, Task, TaskState, Transition},
+    api::{Container, Fault, Gap, Job, PodEvent, Task, TaskState, Transition},
     model::{shorten, time::between},
     work::transitions,
 };
@@ -230,4 +230,21 @@ pub fn job_details(job: &Job, tasks: &[Task]) -> String {
     let sections = sections([("history", history_table(&job.history)), ("newest tasks", table("    ", rows))]);
     let gap = if notes.is_empty() { "" } else { "\n" };
     format!("{}\n{notes}{gap}{}{sections}", printable(&headline), table("  ", facts))
+}
+
+/// A gap in words. `what` is "tasks" or "Jobs".
+pub fn gap_line(gap: &Gap, what: &str) -> String {
+    let when = match (gap.cause.as_str(), gap.start) {
+        ("BeforeStart" | "Dropped", _) | (_, None) => format!("before {}", time(gap.end)),
+        ("Behind", _) => format!("since {}", time(gap.start)),
+        _ => format!("from {} to {}", time(gap.start), time(gap.end)),
+    };
+    let why = match gap.cause.as_str() {
+        "BeforeStart" => "podherd's record had not begun",
+        "Missed" => "podherd was not watching, and could not catch up",
+        "Behind" => "podherd's watch is down",
+        "Dropped" => "podherd has given up verdicts for a limit under `tasks`",
+        other => other,
+    };
+    printable(&format!("{what} that ended {when} may be missing: {why}")).into_owned()
 }

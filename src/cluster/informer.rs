@@ -103,8 +103,11 @@ impl<K: WireObject> Informer<K> {
                 }
                 Err(error) => {
                     let delay = retry_delay(&error, delays.next().unwrap_or_default());
+                    let has_missed = needs_relist(&error) && !matches!(state, InformerState::Listing { .. });
                     state = state.after_failure(&error);
-                    sink(vec![Update::Failed(error)]);
+                    sink(Vec::from_iter(
+                        [Update::Failed(error)].into_iter().chain(has_missed.then_some(Update::Missed)),
+                    ));
                     sleep(delay).await;
                 }
             }
@@ -184,6 +187,8 @@ impl<K: WireObject> Informer<K> {
             let versions = listing.objects.iter().map(|object| &object.meta().version);
             let newest_object = versions.reduce(|a, b| if b.is_after(a) { b } else { a });
             self.replay(position, &listing.version, newest_object, sink).await?;
+        } else {
+            sink(vec![Update::Missed]);
         }
         let position = listing.version.clone();
         sink(vec![Update::Listed(listing), Update::Reached(position.clone())]);
@@ -203,6 +208,7 @@ impl<K: WireObject> Informer<K> {
                 Err(error) if needs_relist(&error) => error,
                 outcome => return outcome,
             };
+            sink(vec![Update::Missed]);
             let Some(oldest) = oldest_available(&error).filter(|oldest| oldest.is_after(position)) else {
                 let error = error.to_string();
                 tracing::warn!(kind = K::PLURAL, error, "cannot catch up; what was deleted meanwhile ended unseen");

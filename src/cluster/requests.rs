@@ -83,6 +83,10 @@ impl Api {
         self.client.default_namespace()
     }
 
+    pub fn server(&self) -> &http::Uri {
+        &self.server
+    }
+
     /// The same server under a rate limit of its own, for requests that others must not starve.
     pub fn with_own_rate(&self, requests_per_second: u32) -> Self {
         Self { rate: Arc::new(RateLimit::new(requests_per_second)), ..self.clone() }

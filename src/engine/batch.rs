@@ -8,6 +8,7 @@ use serde::Serialize;
 use crate::{
     job::JobEvidence,
     model::{Uid, Version},
+    search::Coverage,
     task::TaskEvidence,
     work::{Kind, Snapshot},
 };
@@ -78,6 +79,8 @@ pub struct Batch {
     /// Of the watches on pods, and of those on Jobs.
     pub positions: Positions,
     pub job_positions: Positions,
+    /// Spans to add to the stored ones, or whose ends have moved forward.
+    pub coverage: Coverage,
     /// How many verdicts wait for this batch.
     pub new_verdicts: u32,
 }

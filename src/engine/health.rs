@@ -1,11 +1,13 @@
 //! How a cluster's watches and its store are doing.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::RangeInclusive};
 
 use jiff::Timestamp;
 
 use crate::{
     model::{ApiError, Event, Job, Node, Object, Pod, Resource, Version},
+    search::{Claim, Coverage, SpanKey},
+    work::Kind,
     work::{CurrentWatches, JobWatch},
 };
 
@@ -45,6 +47,8 @@ struct WatchHealth {
     has_listed: bool,
     last_current: Timestamp,
     position: Version,
+    /// The time in which it has missed no change, in milliseconds. It grows only while the watch is current.
+    unbroken: Option<RangeInclusive<i64>>,
 }
 
 impl Health {
@@ -65,6 +69,7 @@ impl Health {
             has_listed: false,
             last_current: now,
             position: Version::default(),
+            unbroken: None,
         };
         Self {
             watches: sources.into_iter().map(|source| (source, watch.clone())).collect(),
@@ -231,7 +236,7 @@ impl Health {
         watch.state = state;
         if watch.is_current() {
             watch.has_listed = true;
-            watch.last_current = now;
+            watch.note_current(now);
         }
     }
 
@@ -239,7 +244,42 @@ impl Health {
         let Some(watch) = self.watches.get_mut(source) else { return };
         watch.position = version;
         if watch.is_current() {
-            watch.last_current = now;
+            watch.note_current(now);
+        }
+    }
+
+    /// The spans that the watches are still adding to, as far as they have come.
+    pub(super) fn coverage(&self) -> Coverage {
+        self.watches.iter().filter_map(|(id, watch)| id.span(watch.unbroken.as_ref()?)).collect()
+    }
+
+    /// The same, where a watch that is current counts as covering the present.
+    pub fn coverage_from_now_on(&self) -> Coverage {
+        let span = |(id, watch): (&WatchId, &WatchHealth)| {
+            let (key, end) = id.span(watch.unbroken.as_ref()?)?;
+            Some((key, if watch.is_current() { i64::MAX } else { end }))
+        };
+        self.watches.iter().filter_map(span).collect()
+    }
+
+    /// Has each watch go on with the last stored span of its scope, since it goes on from that span's position.
+    pub(super) fn resume_spans(&mut self, stored: &Coverage) {
+        for (id, watch) in &mut self.watches {
+            let last = id.covers().and_then(|(kind, namespace)| stored.last_watched(kind, namespace));
+            watch.unbroken = last.map(|time| time.start..=time.end - 1);
+        }
+    }
+
+    /// Ends the watch's span, and returns it.
+    pub(super) fn end_span(&mut self, id: &WatchId) -> Option<(SpanKey, i64)> {
+        id.span(&self.watches.get_mut(id)?.unbroken.take()?)
+    }
+
+    /// Gives up all that has not been stored of each span.
+    pub(super) fn abandon_spans(&mut self, now: Timestamp) {
+        for watch in self.watches.values_mut() {
+            let now = now.as_millisecond();
+            watch.unbroken = watch.is_current().then_some(now..=now);
         }
     }
 
@@ -253,7 +293,31 @@ impl Health {
     }
 }
 
+impl WatchId {
+    /// The kind of work that this watch shows, and where, as a `Coverage` names them.
+    fn covers(&self) -> Option<(Kind, &str)> {
+        let namespace = self.namespace.as_deref().unwrap_or_default();
+        match self.resource {
+            Resource::Pods => Some((Kind::Task, namespace)),
+            Resource::Jobs => Some((Kind::Job, namespace)),
+            _ => None,
+        }
+    }
+
+    fn span(&self, time: &RangeInclusive<i64>) -> Option<(SpanKey, i64)> {
+        let (kind, namespace) = self.covers()?;
+        Some((SpanKey { kind, claim: Claim::Watched, namespace: namespace.into(), start: *time.start() }, *time.end()))
+    }
+}
+
 impl WatchHealth {
+    fn note_current(&mut self, now: Timestamp) {
+        self.last_current = now;
+        let now = now.as_millisecond();
+        let start = self.unbroken.as_ref().map_or(now, |time| now.min(*time.start()));
+        self.unbroken = Some(start..=now);
+    }
+
     fn was_tried(&self) -> bool {
         self.has_listed || self.problem().is_some()
     }

@@ -24,6 +24,7 @@ use crate::{
     cache::{Cache, Delta},
     job::{JobTracker, Surroundings},
     model::{ApiError, Budget, Event, Job, Listing, Node, Pod, Resource, Update},
+    search::SpanKey,
     task::{Rules, TailRequest, TaskTracker},
     work::{Change, Kind, Snapshot},
 };
@@ -45,6 +46,11 @@ pub enum Effect {
         error: ApiError,
     },
     WatchRecovered(WatchId),
+    /// A watch has missed changes after this span, in which it had missed none.
+    SpanEnded {
+        key: SpanKey,
+        end: i64,
+    },
     /// The store has stopped answering, with this problem.
     StoreFailed(String),
     /// If verdicts were dropped meanwhile, subscribers have tasks and Jobs that will never end, and need a reset.
@@ -157,6 +163,10 @@ impl Engine {
                 Update::Failed(error) => self.fail(&source, error, now),
                 Update::Interrupted => self.enter(&source, WatchState::CatchingUp, now),
                 Update::CaughtUp => self.enter(&source, WatchState::Current, now),
+                Update::Missed => {
+                    self.effects.extend(self.health.end_span(&source).map(|(key, end)| Effect::SpanEnded { key, end }));
+                    self.effects.push(Effect::HealthChanged);
+                }
             }
         }
         self.sync_if_complete(now);

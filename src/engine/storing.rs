@@ -11,6 +11,7 @@ use super::{
 use crate::{
     job::Surroundings,
     model::Pod,
+    search::Coverage,
     work::{Change, KeptEvidence, Kind, Snapshot},
 };
 
@@ -51,7 +52,14 @@ impl Engine {
 
     /// What the store has to write next, if anything. Call `batch_stored` before taking another.
     pub fn take_batch(&mut self, now: Timestamp) -> Option<Batch> {
-        self.journal.as_mut()?.take_batch(now)
+        let batch = self.journal.as_mut()?.take_batch(now)?;
+        Some(Batch { coverage: self.health.coverage(), ..batch })
+    }
+
+    /// Takes up the stored spans. Each watch adds to its last one, unless it says that it has missed changes.
+    pub fn resume_spans(&mut self, stored: &Coverage) -> Vec<Effect> {
+        self.health.resume_spans(stored);
+        vec![Effect::HealthChanged]
     }
 
     /// Says that the last batch is stored, which publishes its verdicts.
@@ -108,6 +116,9 @@ impl Engine {
         if self.health.store_outage().is_some() {
             if let Some(journal) = &mut self.journal {
                 journal.delay_guesses(now);
+            }
+            if self.dropped_verdicts > 0 {
+                self.health.abandon_spans(now);
             }
             self.health.set_store_up();
             self.effects.push(Effect::StoreRecovered { dropped_verdicts: std::mem::take(&mut self.dropped_verdicts) });

@@ -135,6 +135,8 @@ pub enum Update<K> {
     Interrupted,
     /// The changes that piled up during a failure or an interruption have all been passed on.
     CaughtUp,
+    /// Changes since the last `Reached` are out of reach, or this is a cold start. A list follows.
+    Missed,
 }
 
 #[derive(Debug)]

@@ -104,6 +104,7 @@ impl Committer {
                     cluster,
                     "the database has lost commits, as after a restore; storing all that is in memory again"
                 );
+                self.runner.spans.store_again();
                 self.runner.step(|engine, _| engine.store_again());
             }
             if !news.tasks.is_empty() {

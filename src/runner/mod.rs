@@ -6,6 +6,7 @@
 mod audit;
 mod changes;
 mod commit;
+mod gaps;
 mod health;
 mod leader;
 mod pod_writer;

@@ -1,6 +1,6 @@
 //! The metrics of the watched clusters.
 
-use std::{fmt, sync::LazyLock, time::Duration};
+use std::{collections::BTreeSet, fmt, sync::LazyLock, time::Duration};
 
 use prometheus_client::{
     collector::Collector,
@@ -12,12 +12,14 @@ use prometheus_client::{
         histogram::{Histogram, exponential_buckets},
     },
 };
+use strum::IntoEnumIterator;
 
 use super::View;
 use crate::{
     api::{Fault, TaskState},
     metrics,
     model::Text,
+    search::GapCause,
     task::{Reason, Rules},
     work::{Kind, Snapshot},
 };
@@ -136,6 +138,21 @@ impl Collector for Stats {
         self.gauge(encoder, "store_up", "0 while the store is down, so that verdicts wait", None, |view| {
             one(view.health().borrow().store_outage().is_none().into())
         })?;
+        self.gauge(
+            encoder,
+            "last_gap_end_seconds",
+            "When the latest gap of this cause ended, or 0",
+            Some("cause"),
+            |view| {
+                let gaps = view.gaps(Kind::Task, &BTreeSet::new(), Some(i64::MIN..i64::MAX));
+                let last_end =
+                    |cause| gaps.iter().filter(|gap| gap.cause == cause).map(|gap| gap.time.end / 1000).max();
+                let sample = |cause| {
+                    (<&str>::from(cause).into(), last_end(cause).and_then(|end| end.try_into().ok()).unwrap_or(0))
+                };
+                GapCause::iter().map(sample).collect()
+            },
+        )?;
         self.gauge(encoder, "cached_pods", "Pods in the cache", None, |view| one(view.cache().pods.iter().len()))?;
         self.gauge(encoder, "tasks", "Tasks, retained ones included", Some("state"), |view| {
             view.feed(Kind::Task)

@@ -3,10 +3,7 @@
 //! Each step runs on its caller's task, such as an informer's. There is no queue to grow or to wait in.
 
 use std::{
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicI64, Ordering},
-    },
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -18,13 +15,13 @@ use tokio::{
     time::Instant,
 };
 
-use super::{Changed, Options, audit, changes::Hints, stats};
+use super::{Changed, Options, audit, changes::Hints, gaps::KnownSpans, stats};
 use crate::{
     clock::StepDetector,
     engine::{Batch, Effect, Engine, Health, WatchId},
     feed::Feed,
     model::{ApiError, Resource, time},
-    search::Facts,
+    search::{Claim, Facts, SpanKey},
     store::{Store, Tails},
     task::{Rules, TailRequest},
     work::{Change, Kind},
@@ -50,9 +47,7 @@ pub(super) struct Runner {
     /// When the last round of writing and reading the store began that succeeded.
     pub last_store_round: watch::Sender<Option<Instant>>,
     pub kubernetes_version: OnceLock<String>,
-    pub started_at: Timestamp,
-    /// The latest end, in milliseconds, of the tasks that have left the feed.
-    pub last_forgotten_end: AtomicI64,
+    pub spans: KnownSpans,
     /// Effects are carried out under this lock, which keeps them in order. Take it before the feed's or `health`.
     /// It is recursive, so that a second read never waits behind a writer that waits for the first.
     engine: RecursiveRwLock<Engine>,
@@ -79,8 +74,7 @@ impl Runner {
             store: OnceLock::new(),
             last_store_round: watch::Sender::new(None),
             kubernetes_version: OnceLock::new(),
-            started_at: options.clock.now(),
-            last_forgotten_end: AtomicI64::new(0),
+            spans: KnownSpans::default(),
             engine: RecursiveRwLock::new(engine),
             engine_clock: Mutex::new(StepDetector::new(options.clock)),
             stepped: Notify::new(),
@@ -136,6 +130,10 @@ impl Runner {
         let mut batch = None;
         self.step(|engine, now| {
             batch = engine.take_batch(now);
+            if let Some(batch) = &mut batch {
+                self.spans.merge(&batch.coverage);
+                batch.coverage.merge(&self.spans.take_unstored());
+            }
             Vec::new()
         });
         batch
@@ -172,6 +170,7 @@ impl Runner {
                 tracing::info!(cluster, tasks = engine.tracker().tasks().count(), "synced");
             }
             Effect::HealthChanged => {}
+            Effect::SpanEnded { key, end } => self.spans.add(key, end),
             Effect::WatchFailed { source, error } => log_failure(cluster, &source, &error),
             Effect::WatchRecovered(WatchId { resource, namespace }) => {
                 tracing::info!(cluster, kind = resource.plural(), namespace, "the watch is up again");
@@ -212,10 +211,10 @@ impl Runner {
                 });
             }
             Change::Expired(uid) => {
-                if let Some(task) = self.feed.forget(&uid) {
-                    self.last_forgotten_end.fetch_max(Facts::of(&task).time, Ordering::Relaxed);
+                if let Some(gone) = self.feed.forget(&uid).or_else(|| self.job_feed.forget(&uid)) {
+                    self.spans
+                        .add(SpanKey::of_loss(gone.kind, Claim::LeftMemory, &gone.namespace), Facts::of(&gone).time);
                 }
-                self.job_feed.forget(&uid);
             }
             Change::Evidence(_) => {}
         }

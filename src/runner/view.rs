@@ -1,6 +1,6 @@
 //! The read-only handle on a running cluster.
 
-use std::sync::{Arc, atomic::Ordering};
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use parking_lot::{MappedRecursiveRwLockReadGuard, RecursiveRwLockReadGuard};
@@ -14,7 +14,7 @@ use crate::{
     engine::{Engine, Health, WatchId},
     error::{Error, Result},
     feed::{Feed, Filter, Query, Subscription, Token},
-    model::{Features, Pod, Uid, Version, time},
+    model::{Features, Pod, Uid, Version},
     search::Criteria,
     store::{LogTail, Search, Store},
     task::{DueDeletion, Profile, Roles, Rules},
@@ -23,7 +23,7 @@ use crate::{
 
 /// Reads one cluster's objects, tasks and health. Nothing can be changed through it.
 #[derive(Clone)]
-pub struct View(Arc<Runner>);
+pub struct View(pub(super) Arc<Runner>);
 
 /// How far a pod's task has come, as far as subscribers have been told.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -183,18 +183,6 @@ impl View {
             self.await_store_round().await?;
         }
         Ok(Search { criteria, in_memory, abandoned })
-    }
-
-    /// Tasks that ended before this may have been forgotten, or never seen.
-    pub fn remembers_since(&self) -> Timestamp {
-        let retention = self.rules().retention.age;
-        let forgotten =
-            Timestamp::from_millisecond(self.0.last_forgotten_end.load(Ordering::Relaxed)).unwrap_or_default();
-        match &self.0.options.store {
-            None => forgotten.max(self.0.started_at),
-            Some(store) if store.history.age.is_zero() => forgotten.max(time::before(self.now(), retention)),
-            Some(store) => time::before(self.now(), store.history.age),
-        }
     }
 
     /// The tail that was kept of this task's log.

@@ -2,11 +2,13 @@
 //!
 //! The tasks in memory and those in a history file go through this code. PostgreSQL gets the same questions as SQL.
 
+mod coverage;
 mod criteria;
 mod facts;
 mod summary;
 
 pub use self::{
+    coverage::{Claim, Coverage, Extent, GapCause, SpanKey, TimeGap},
     criteria::{Criteria, Order, Page, Position},
     facts::Facts,
     summary::{Counts, Dimension, MAX_GROUPS, Summary, Tally, TooManyGroups},

@@ -5,6 +5,7 @@ use crate::{
     api::{self, ClusterInfo, GetServerInfoResponse, ProfileInfo},
     runner::View,
     task::Profile,
+    work::Kind,
 };
 
 /// Describes the server with `views`, each given with whether it is the default one.
@@ -29,6 +30,7 @@ fn describe_cluster(view: &View, is_default: bool) -> ClusterInfo {
         live: health.out_of_date_since().is_none(),
         stale_since: health.out_of_date_since().map(api::timestamp),
         problems: health.problems().collect(),
+        gaps: view.gaps(Kind::Task, &Default::default(), Some(i64::MIN..i64::MAX)).iter().map(Into::into).collect(),
         kubernetes_version: view.kubernetes_version().into(),
     }
 }

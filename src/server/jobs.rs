@@ -29,12 +29,13 @@ pub async fn list(view: &View, request: &ListJobsRequest, limits: &Limits) -> Re
 
     let found = view.page(Kind::Job, &filter, paging::uid_before(&page), page.limit).await;
     let (jobs, next_page_token) = paging::cut(&found, &page);
-    Ok(ListJobsResponse { jobs: jobs.iter().map(|job| job.job()).collect(), next_page_token })
+    let gaps = view.gaps(Kind::Job, &filter.namespaces, None).iter().map(Gap::from).collect();
+    Ok(ListJobsResponse { jobs: jobs.iter().map(|job| job.job()).collect(), next_page_token, gaps })
 }
 
 pub async fn kill(cluster: &Cluster, request: KillJobRequest) -> Result<KillJobResponse> {
     let KillJobRequest { namespace, name, uid, reason, .. } = request;
-    let query = requests::query(Kind::Job, Query { namespace, name, uid, ..Query::default() }, &cluster.view)?;
+    let query = requests::query_to_kill(Kind::Job, Query { namespace, name, uid, ..Query::default() }, &cluster.view)?;
     let job = cluster.killer.kill(Kind::Job, &query, None, requests::kill_reason(reason)?).await?;
     Ok(KillJobResponse { job: Some(job.job()) })
 }

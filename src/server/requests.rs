@@ -75,6 +75,20 @@ pub fn query(kind: Kind, query: Query, view: &View) -> Result<Query> {
     Ok(query)
 }
 
+/// Refuses a name that could mean another team's work. A scheduler's own key is no such name, but the key of the
+/// `generic` profile is just the pod's name.
+pub fn query_to_kill(kind: Kind, target: Query, view: &View) -> Result<Query> {
+    let target = query(kind, target, view)?;
+    let is_key_of_scheduler = !target.key.is_empty() && !target.profile.is_empty() && target.profile != "generic";
+    if target.namespace.is_empty() && target.uid.is_empty() && !is_key_of_scheduler {
+        return Err(Error::invalid(
+            "namespace",
+            "a kill by name needs it, since other namespaces can have that name too",
+        ));
+    }
+    Ok(target)
+}
+
 pub fn kill_reason(reason: String) -> Result<String> {
     if reason.len() > MAX_REASON_BYTES {
         return Err(Error::invalid("reason", format!("it is longer than {MAX_REASON_BYTES} bytes")));

@@ -10,12 +10,12 @@ use crate::{
     api::{self, *},
     error::{Error, Result},
     feed::Filter,
+    model::Node,
     runner::View,
-    search::{Counts, Criteria, Dimension, Order},
+    search::{Counts, Criteria, Dimension, GapCause, Order, TimeGap},
     work::Kind,
 };
 
-const CLOCK_SLACK_MS: i64 = 10_000;
 const MAX_DIMENSIONS: usize = 8;
 /// Well under the 4 MiB that gRPC clients accept by default.
 const MAX_SUMMARY_BYTES: usize = 2 << 20;
@@ -46,14 +46,20 @@ pub async fn list(
     let page = paging::read(request.page_size, &request.page_token, order)?;
     view.health().borrow().require_synced()?;
 
-    let complete_since = complete_since(&criteria, view);
     let found = if is_search(request) {
-        cluster.searcher.page(caller, criteria, page.clone()).await?
+        cluster.searcher.page(caller, criteria.clone(), page.clone()).await?
     } else {
         view.page(Kind::Task, &filter, paging::uid_before(&page), page.limit).await
     };
     let (tasks, next_page_token) = paging::cut(&found, &page);
-    Ok(ListTasksResponse { tasks: tasks.iter().map(|task| task.task()).collect(), next_page_token, complete_since })
+    let gaps = gaps(view, Kind::Task, &criteria).await?;
+    Ok(ListTasksResponse {
+        tasks: tasks.iter().map(|task| task.task()).collect(),
+        next_page_token,
+        complete_since: complete_since(&criteria, &gaps),
+        gaps: gaps.iter().map(Gap::from).collect(),
+        unknown_nodes: Vec::new(),
+    })
 }
 
 pub async fn summarize(
@@ -83,8 +89,8 @@ pub async fn summarize(
     };
     let (_, criteria) = read_filters(&as_list, &cluster.view, limits)?;
 
-    let complete_since = complete_since(&criteria, &cluster.view);
-    let summary = cluster.searcher.summarize(caller, criteria, dimensions).await?;
+    let summary = cluster.searcher.summarize(caller, criteria.clone(), dimensions).await?;
+    let gaps = gaps(&cluster.view, Kind::Task, &criteria).await?;
     let group_count = summary.groups.len() + summary.omitted_groups;
     let mut bytes = 0;
     let groups = summary.groups.into_iter().map(|(values, counts)| group(values, counts)).take_while(|group| {
@@ -96,15 +102,28 @@ pub async fn summarize(
         omitted_groups: (group_count - groups.len()).try_into().unwrap_or(i32::MAX),
         total: Some(group(Vec::new(), summary.total)),
         groups,
-        complete_since,
+        complete_since: complete_since(&criteria, &gaps),
+        gaps: gaps.iter().map(Gap::from).collect(),
     })
 }
 
-fn complete_since(criteria: &Criteria, view: &View) -> Option<prost_types::Timestamp> {
-    let since = view.remembers_since();
-    // The slack covers a request for exactly as long as the history is kept, whose caller read the clock a moment ago.
-    let is_beyond = criteria.ended.as_ref()?.start.saturating_add(CLOCK_SLACK_MS) < since.as_millisecond();
-    is_beyond.then(|| api::timestamp(since))
+/// Call this after the search, so that it also knows of what was dropped meanwhile.
+pub async fn gaps(view: &View, kind: Kind, criteria: &Criteria) -> Result<Vec<TimeGap>> {
+    Ok(view.gaps(kind, &criteria.namespaces, criteria.ended.clone()))
+}
+
+/// Where a time filter reaches further back than podherd remembers, the end of that part.
+fn complete_since(criteria: &Criteria, gaps: &[TimeGap]) -> Option<prost_types::Timestamp> {
+    criteria.ended.as_ref()?;
+    let forgotten = gaps.iter().filter(|gap| matches!(gap.cause, GapCause::BeforeStart | GapCause::Dropped));
+    Gap::from(forgotten.max_by_key(|gap| gap.time.end)?).end
+}
+
+/// Those of `nodes` that the cluster doesn't have. None where podherd can't tell.
+pub fn unknown_nodes(view: &View, mut nodes: Vec<String>) -> Vec<String> {
+    let is_sure = view.health().borrow().is_up::<Node>();
+    nodes.retain(|name| is_sure && view.cache().nodes.named("", name).is_none());
+    nodes
 }
 
 fn group(values: Vec<String>, counts: Counts) -> TaskGroup {

@@ -48,7 +48,11 @@ impl PodLifecycleService for Service {
     async fn list_tasks(&self, request: Request<ListTasksRequest>) -> Reply<ListTasksResponse> {
         let (pass, request) = self.admit(request).await?;
         let _permits = searches::is_search(&request).then(|| self.quotas.search(&pass.caller)).transpose()?;
-        pass.answer(searches::list(pass.cluster, &pass.caller, &request, &self.config.limits).await?)
+        let mut page = searches::list(pass.cluster, &pass.caller, &request, &self.config.limits).await?;
+        if page.tasks.is_empty() && !request.nodes.is_empty() && pass.allows(Right::to("get", "nodes")).await? {
+            page.unknown_nodes = searches::unknown_nodes(&pass.cluster.view, request.nodes);
+        }
+        pass.answer(page)
     }
 
     async fn summarize_tasks(&self, request: Request<SummarizeTasksRequest>) -> Reply<SummarizeTasksResponse> {

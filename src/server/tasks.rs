@@ -22,7 +22,8 @@ pub async fn get(cluster: &Cluster, request: GetTaskRequest) -> Result<GetTaskRe
 
 pub async fn kill(cluster: &Cluster, request: KillTaskRequest) -> Result<KillTaskResponse> {
     let KillTaskRequest { namespace, profile, uid, key, pod_name, grace_period, reason, .. } = request;
-    let query = requests::query(Kind::Task, Query { namespace, profile, uid, key, name: pod_name }, &cluster.view)?;
+    let query =
+        requests::query_to_kill(Kind::Task, Query { namespace, profile, uid, key, name: pod_name }, &cluster.view)?;
     let reason = requests::kill_reason(reason)?;
     let grace_period = requests::from_duration("grace_period", grace_period)?;
     let task = cluster.killer.kill(Kind::Task, &query, grace_period, reason).await?.task();

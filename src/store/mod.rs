@@ -22,6 +22,10 @@ pub use self::{
 };
 use crate::{api::StoreKind, engine::Sharing, work::Retention};
 
+/// What to do where the default directory is in use or can't be written.
+pub const WAYS_ON: &str =
+    "name another directory with --data-dir, share a PostgreSQL with --store, or keep nothing with --no-store";
+
 /// One cluster's store.
 #[derive(Clone)]
 pub struct StoreSettings {
@@ -33,20 +37,30 @@ pub struct StoreSettings {
 #[derive(Clone)]
 pub enum Place {
     Directory(DataPath),
-    Database { url: UrlSource, guess_wait: Duration, import: Option<DataPath> },
+    /// The default directory, which serves one kube context after another. Each cluster has a folder in it, named for
+    /// its identity, or where podherd may not read that, for the address of its API `server`.
+    DefaultDirectory {
+        path: DataPath,
+        server: String,
+    },
+    Database {
+        url: UrlSource,
+        guess_wait: Duration,
+        import: Option<DataPath>,
+    },
 }
 
 impl Place {
     pub fn kind(&self) -> StoreKind {
         match self {
-            Self::Directory(_) => StoreKind::DataDirectory,
+            Self::Directory(_) | Self::DefaultDirectory { .. } => StoreKind::DataDirectory,
             Self::Database { .. } => StoreKind::Postgresql,
         }
     }
 
     pub fn sharing(&self) -> Sharing {
         match *self {
-            Self::Directory(_) => Sharing::Private,
+            Self::Directory(_) | Self::DefaultDirectory { .. } => Sharing::Private,
             Self::Database { guess_wait, .. } => Sharing::Shared { guess_wait },
         }
     }
@@ -61,6 +75,15 @@ pub async fn open(
     match &settings.place {
         Place::Directory(path) => {
             let (directory, contents) = DataDirectory::open(path.clone(), scope.clone(), settings.history).await?;
+            Ok((Arc::new(directory), contents))
+        }
+        Place::DefaultDirectory { path, server } => {
+            let opening = async {
+                let path = path.in_folder(scope.identity.as_ref().unwrap_or(server))?;
+                DataDirectory::open(path, scope.clone(), settings.history).await
+            };
+            let (directory, contents) =
+                opening.await.map_err(|error| StoreError::permanent(format!("{error}; {WAYS_ON}")))?;
             Ok((Arc::new(directory), contents))
         }
         Place::Database { url, import, .. } => {

@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// What a snapshot is of. Both kinds go through the same journal, stores and feeds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     Task,
     Job,

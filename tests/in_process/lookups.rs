@@ -43,9 +43,9 @@ async fn meant_uids(replica: &Replica) -> Vec<Result<String, Status>> {
     let in_any_namespace = GetTaskRequest { namespace: String::new(), ..named("export", "") };
     let mut uids = Vec::new();
     for request in [named("export", ""), named("", "nightly"), in_any_namespace] {
-        let GetTaskRequest { namespace, pod_name, key, .. } = request.clone();
+        let GetTaskRequest { pod_name, key, .. } = request.clone();
         uids.push(replica.client().get_task(request).await.map(|found| found.into_inner().task.unwrap().uid));
-        let request = KillTaskRequest { namespace, pod_name, key, ..Default::default() };
+        let request = KillTaskRequest { namespace: NAMESPACE.into(), pod_name, key, ..Default::default() };
         uids.push(replica.client().kill_task(request).await.map(|found| found.into_inner().task.unwrap().uid));
     }
     uids

@@ -9,6 +9,7 @@ mod clock_steps;
 mod drain_policies;
 mod drains;
 mod floods;
+mod gaps;
 mod jobs;
 mod kills;
 mod leases;

@@ -46,6 +46,7 @@ impl Process {
             .args(["--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"])
             .current_dir(files.path())
             .env_clear()
+            .env("XDG_STATE_HOME", files.path())
             .stderr(Stdio::piped())
             .kill_on_drop(true)
             .spawn()
@@ -190,7 +191,7 @@ async fn metrics_without_labels_start_at_zero() {
 #[tokio::test]
 async fn a_fatal_error_is_the_last_line_whatever_the_log_level() {
     let output = Command::new(env!("CARGO_BIN_EXE_podherd"))
-        .args(["serve", "--kubeconfig", "absent.yaml", "--log-level", "off"])
+        .args(["serve", "--kubeconfig", "absent.yaml", "--no-store", "--log-level", "off"])
         .args(["--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"])
         .env_clear()
         .output()

@@ -58,6 +58,7 @@ impl Podherd {
             .args((!args.contains(&"--listen")).then_some("--listen=127.0.0.1:0"))
             .args(args)
             .env("KUBECONFIG", kubeconfig)
+            .env("XDG_STATE_HOME", directory.path())
             .stderr(File::create(directory.path().join("log")).unwrap())
             .kill_on_drop(true)
             .spawn()

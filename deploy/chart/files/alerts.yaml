@@ -35,6 +35,13 @@ groups:
           summary: podherd is not following tasks.
           description: "{{ $labels.pod }} can't watch {{ $labels.kind }} in the cluster {{ $labels.cluster }}. `podherd info` says why."
 
+      - alert: PodherdHasGap
+        expr: time() - max by (cluster, cause) (podherd_last_gap_end_seconds{job="podherd", cause=~"Missed|Dropped"}) < 3600
+        labels: {severity: warning}
+        annotations:
+          summary: podherd may lack endings of the last hour.
+          description: "Reports on the cluster {{ $labels.cluster }} have a gap ({{ $labels.cause }}). `podherd doctor` says when."
+
       - alert: PodherdStoreDown
         expr: podherd_store_up{job="podherd"} == 0
         for: 1m

@@ -87,6 +87,17 @@ impl ConnectionArgs {
         Ok(self.kube_context()?.and_then(|context| context.namespace.clone()))
     }
 
+    /// The namespace of a command that destroys, which never looks in all. A context that names none means `default`,
+    /// as it does to kubectl.
+    pub fn namespace_to_change(&self, named: Option<String>, is_all: bool) -> anyhow::Result<String> {
+        let of_context = self.kube_context()?.filter(|_| !is_all);
+        let of_context = of_context.map(|context| context.namespace.clone().unwrap_or_else(|| "default".into()));
+        named.filter(|name| !name.is_empty()).or(of_context).ok_or_else(|| {
+            eprintln!("podherd: name the namespace with --namespace");
+            super::exit::ExitWith(2).into()
+        })
+    }
+
     fn route(&self) -> ServerChoice {
         let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
         choose_route(Given {

@@ -321,6 +321,15 @@ impl DataDirectory {
 }
 
 impl DataPath {
+    /// The same files one folder further down, which this creates. The folder is named for `cluster`.
+    pub(super) fn in_folder(&self, cluster: &str) -> Result<Self, StoreError> {
+        let folder = self.path.with_file_name(cluster.replace(|c: char| !c.is_ascii_alphanumeric(), "-"));
+        fs::create_dir_all(&folder)
+            .map_err(|error| StoreError::permanent(format!("cannot create {}: {error}", folder.display())))?;
+        let moved = |file: &PathBuf| folder.join(file.file_name().unwrap_or_default());
+        Ok(Self { path: moved(&self.path), in_use: self.in_use.iter().map(moved).collect() })
+    }
+
     /// Where the file is absent: the one that the same cluster has under a name that is no longer configured.
     pub(super) fn under_earlier_name(&self, scope: &Scope) -> Option<PathBuf> {
         if self.path.exists() {

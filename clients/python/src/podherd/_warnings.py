@@ -32,6 +32,10 @@ def of_list(request: v1.ListTasksRequest, page: v1.ListTasksResponse) -> None:
     if page.HasField("complete_since") and not request.page_token:
         since = page.complete_since.ToJsonString()
         log.warning("list_tasks may lack tasks that ended before %s: podherd remembers no further back", since)
+    for gap in page.gaps:
+        if gap.cause in ("Missed", "Behind") and not request.page_token:
+            start, end = gap.start.ToJsonString(), gap.end.ToJsonString()
+            log.warning("list_tasks may lack tasks that ended from %s to %s: podherd did not see them", start, end)
 
 
 def unless_iterated(steps: object, method: str) -> "weakref.finalize[[], object]":

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import tempfile
 
 import podherd
 from support.waiting import eventually
@@ -21,8 +22,9 @@ class Server:
         """After `kill`, on the same port and with no memory of before."""
         command = [os.environ["PODHERD_BIN"], "serve", "--log-format=json", "--admin-listen=127.0.0.1:0"]
         command += ["--listen", self.address, "--config", self._config, "--kubeconfig", self._kubeconfig, *flags]
+        home = tempfile.mkdtemp(dir=self._config.parent)
         with self._log.open("w") as log:
-            self.process = subprocess.Popen(command, stderr=log)
+            self.process = subprocess.Popen(command, stderr=log, env=os.environ | {"XDG_STATE_HOME": home})
         self.address = eventually("podherd to listen", self._listening)["grpc"]
 
     def ready(self, **security):

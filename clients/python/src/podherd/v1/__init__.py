@@ -3,6 +3,7 @@
 
 from podherd.v1.diagnosis_pb2 import *
 from podherd.v1.drain_pb2 import *
+from podherd.v1.gap_pb2 import *
 from podherd.v1.info_pb2 import *
 from podherd.v1.job_calls_pb2 import *
 from podherd.v1.job_pb2 import *

@@ -13,9 +13,10 @@ _sym_db = _symbol_database.Default()
 
 
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
+from podherd.v1 import gap_pb2 as podherd_dot_v1_dot_gap__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15podherd/v1/info.proto\x12\npodherd.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\'\n\x14GetServerInfoRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\"\xff\x01\n\x15GetServerInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12)\n\x08\x63lusters\x18\x02 \x03(\x0b\x32\x17.podherd.v1.ClusterInfo\x12)\n\x08profiles\x18\x03 \x03(\x0b\x32\x17.podherd.v1.ProfileInfo\x12=\n\x06limits\x18\x04 \x03(\x0b\x32-.podherd.v1.GetServerInfoResponse.LimitsEntry\x12\x11\n\tread_only\x18\x05 \x01(\x08\x1a-\n\x0bLimitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\xc0\x01\n\x0b\x43lusterInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nis_default\x18\x02 \x01(\x08\x12\x1a\n\x12kubernetes_version\x18\x03 \x01(\t\x12\x12\n\nnamespaces\x18\x04 \x03(\t\x12\x0e\n\x06synced\x18\x05 \x01(\x08\x12\x0c\n\x04live\x18\x06 \x01(\x08\x12/\n\x0bstale_since\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08problems\x18\x08 \x03(\t\"\\\n\x0bProfileInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tselectors\x18\x02 \x03(\t\x12\x13\n\x0bkey_formats\x18\x03 \x03(\t\x12\x17\n\x0fmain_containers\x18\x04 \x03(\tB\x12\n\x0e\x64\x65v.podherd.v1P\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15podherd/v1/info.proto\x12\npodherd.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14podherd/v1/gap.proto\"\'\n\x14GetServerInfoRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\"\xff\x01\n\x15GetServerInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12)\n\x08\x63lusters\x18\x02 \x03(\x0b\x32\x17.podherd.v1.ClusterInfo\x12)\n\x08profiles\x18\x03 \x03(\x0b\x32\x17.podherd.v1.ProfileInfo\x12=\n\x06limits\x18\x04 \x03(\x0b\x32-.podherd.v1.GetServerInfoResponse.LimitsEntry\x12\x11\n\tread_only\x18\x05 \x01(\x08\x1a-\n\x0bLimitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\xdf\x01\n\x0b\x43lusterInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nis_default\x18\x02 \x01(\x08\x12\x1a\n\x12kubernetes_version\x18\x03 \x01(\t\x12\x12\n\nnamespaces\x18\x04 \x03(\t\x12\x0e\n\x06synced\x18\x05 \x01(\x08\x12\x0c\n\x04live\x18\x06 \x01(\x08\x12/\n\x0bstale_since\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08problems\x18\x08 \x03(\t\x12\x1d\n\x04gaps\x18\t \x03(\x0b\x32\x0f.podherd.v1.Gap\"\\\n\x0bProfileInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tselectors\x18\x02 \x03(\t\x12\x13\n\x0bkey_formats\x18\x03 \x03(\t\x12\x17\n\x0fmain_containers\x18\x04 \x03(\tB\x12\n\x0e\x64\x65v.podherd.v1P\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,14 +26,14 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['DESCRIPTOR']._serialized_options = b'\n\016dev.podherd.v1P\001'
   _globals['_GETSERVERINFORESPONSE_LIMITSENTRY']._options = None
   _globals['_GETSERVERINFORESPONSE_LIMITSENTRY']._serialized_options = b'8\001'
-  _globals['_GETSERVERINFOREQUEST']._serialized_start=70
-  _globals['_GETSERVERINFOREQUEST']._serialized_end=109
-  _globals['_GETSERVERINFORESPONSE']._serialized_start=112
-  _globals['_GETSERVERINFORESPONSE']._serialized_end=367
-  _globals['_GETSERVERINFORESPONSE_LIMITSENTRY']._serialized_start=322
-  _globals['_GETSERVERINFORESPONSE_LIMITSENTRY']._serialized_end=367
-  _globals['_CLUSTERINFO']._serialized_start=370
-  _globals['_CLUSTERINFO']._serialized_end=562
-  _globals['_PROFILEINFO']._serialized_start=564
-  _globals['_PROFILEINFO']._serialized_end=656
+  _globals['_GETSERVERINFOREQUEST']._serialized_start=92
+  _globals['_GETSERVERINFOREQUEST']._serialized_end=131
+  _globals['_GETSERVERINFORESPONSE']._serialized_start=134
+  _globals['_GETSERVERINFORESPONSE']._serialized_end=389
+  _globals['_GETSERVERINFORESPONSE_LIMITSENTRY']._serialized_start=344
+  _globals['_GETSERVERINFORESPONSE_LIMITSENTRY']._serialized_end=389
+  _globals['_CLUSTERINFO']._serialized_start=392
+  _globals['_CLUSTERINFO']._serialized_end=615
+  _globals['_PROFILEINFO']._serialized_start=617
+  _globals['_PROFILEINFO']._serialized_end=709
 # @@protoc_insertion_point(module_scope)

@@ -9,6 +9,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
 import google.protobuf.timestamp_pb2
+import podherd.v1.gap_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
@@ -101,6 +102,7 @@ class ClusterInfo(google.protobuf.message.Message):
     LIVE_FIELD_NUMBER: builtins.int
     STALE_SINCE_FIELD_NUMBER: builtins.int
     PROBLEMS_FIELD_NUMBER: builtins.int
+    GAPS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """What requests call it."""
     is_default: builtins.bool
@@ -123,6 +125,10 @@ class ClusterInfo(google.protobuf.message.Message):
     def problems(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What is wrong with each watch that is down."""
 
+    @property
+    def gaps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[podherd.v1.gap_pb2.Gap]:
+        """The times for which podherd may lack tasks, oldest first."""
+
     def __init__(
         self,
         *,
@@ -134,9 +140,10 @@ class ClusterInfo(google.protobuf.message.Message):
         live: builtins.bool = ...,
         stale_since: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         problems: collections.abc.Iterable[builtins.str] | None = ...,
+        gaps: collections.abc.Iterable[podherd.v1.gap_pb2.Gap] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["stale_since", b"stale_since"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["is_default", b"is_default", "kubernetes_version", b"kubernetes_version", "live", b"live", "name", b"name", "namespaces", b"namespaces", "problems", b"problems", "stale_since", b"stale_since", "synced", b"synced"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["gaps", b"gaps", "is_default", b"is_default", "kubernetes_version", b"kubernetes_version", "live", b"live", "name", b"name", "namespaces", b"namespaces", "problems", b"problems", "stale_since", b"stale_since", "synced", b"synced"]) -> None: ...
 
 global___ClusterInfo = ClusterInfo
 

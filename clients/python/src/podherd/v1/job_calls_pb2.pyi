@@ -8,6 +8,7 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import podherd.v1.gap_pb2
 import podherd.v1.job_pb2
 import podherd.v1.watch_pb2
 import typing
@@ -233,19 +234,25 @@ class ListJobsResponse(google.protobuf.message.Message):
 
     JOBS_FIELD_NUMBER: builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    GAPS_FIELD_NUMBER: builtins.int
     next_page_token: builtins.str
     """Empty on the last page."""
     @property
     def jobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[podherd.v1.job_pb2.Job]:
         """The Jobs."""
 
+    @property
+    def gaps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[podherd.v1.gap_pb2.Gap]:
+        """The times within the time filter, or with none within the retention, for which Jobs may be missing. Oldest first."""
+
     def __init__(
         self,
         *,
         jobs: collections.abc.Iterable[podherd.v1.job_pb2.Job] | None = ...,
         next_page_token: builtins.str = ...,
+        gaps: collections.abc.Iterable[podherd.v1.gap_pb2.Gap] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["jobs", b"jobs", "next_page_token", b"next_page_token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["gaps", b"gaps", "jobs", b"jobs", "next_page_token", b"next_page_token"]) -> None: ...
 
 global___ListJobsResponse = ListJobsResponse
 

@@ -10,6 +10,7 @@ import google.protobuf.duration_pb2
 import google.protobuf.internal.containers
 import google.protobuf.message
 import google.protobuf.timestamp_pb2
+import podherd.v1.gap_pb2
 import podherd.v1.task_pb2
 import typing
 
@@ -113,6 +114,7 @@ class SummarizeTasksResponse(google.protobuf.message.Message):
     TOTAL_FIELD_NUMBER: builtins.int
     OMITTED_GROUPS_FIELD_NUMBER: builtins.int
     COMPLETE_SINCE_FIELD_NUMBER: builtins.int
+    GAPS_FIELD_NUMBER: builtins.int
     omitted_groups: builtins.int
     """How many smaller groups were left out."""
     @property
@@ -127,6 +129,10 @@ class SummarizeTasksResponse(google.protobuf.message.Message):
     def complete_since(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """As in ListTasksResponse."""
 
+    @property
+    def gaps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[podherd.v1.gap_pb2.Gap]:
+        """As in ListTasksResponse."""
+
     def __init__(
         self,
         *,
@@ -134,9 +140,10 @@ class SummarizeTasksResponse(google.protobuf.message.Message):
         total: global___TaskGroup | None = ...,
         omitted_groups: builtins.int = ...,
         complete_since: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        gaps: collections.abc.Iterable[podherd.v1.gap_pb2.Gap] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["complete_since", b"complete_since", "total", b"total"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["complete_since", b"complete_since", "groups", b"groups", "omitted_groups", b"omitted_groups", "total", b"total"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["complete_since", b"complete_since", "gaps", b"gaps", "groups", b"groups", "omitted_groups", b"omitted_groups", "total", b"total"]) -> None: ...
 
 global___SummarizeTasksResponse = SummarizeTasksResponse
 

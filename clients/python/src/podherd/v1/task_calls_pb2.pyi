@@ -10,6 +10,7 @@ import google.protobuf.duration_pb2
 import google.protobuf.internal.containers
 import google.protobuf.message
 import google.protobuf.timestamp_pb2
+import podherd.v1.gap_pb2
 import podherd.v1.task_pb2
 import typing
 
@@ -228,6 +229,8 @@ class ListTasksResponse(google.protobuf.message.Message):
     TASKS_FIELD_NUMBER: builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
     COMPLETE_SINCE_FIELD_NUMBER: builtins.int
+    GAPS_FIELD_NUMBER: builtins.int
+    UNKNOWN_NODES_FIELD_NUMBER: builtins.int
     next_page_token: builtins.str
     """Empty on the last page."""
     @property
@@ -238,15 +241,25 @@ class ListTasksResponse(google.protobuf.message.Message):
     def complete_since(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """Set where the time filter reaches further back than podherd remembers: tasks that ended before this may be missing."""
 
+    @property
+    def gaps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[podherd.v1.gap_pb2.Gap]:
+        """The times within the time filter, or with none within the retention, for which tasks may be missing. Oldest first."""
+
+    @property
+    def unknown_nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Where no task matches: those of the request's `nodes` that the cluster doesn't have, if the caller may get nodes."""
+
     def __init__(
         self,
         *,
         tasks: collections.abc.Iterable[podherd.v1.task_pb2.Task] | None = ...,
         next_page_token: builtins.str = ...,
         complete_since: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        gaps: collections.abc.Iterable[podherd.v1.gap_pb2.Gap] | None = ...,
+        unknown_nodes: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["complete_since", b"complete_since"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["complete_since", b"complete_since", "next_page_token", b"next_page_token", "tasks", b"tasks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["complete_since", b"complete_since", "gaps", b"gaps", "next_page_token", b"next_page_token", "tasks", b"tasks", "unknown_nodes", b"unknown_nodes"]) -> None: ...
 
 global___ListTasksResponse = ListTasksResponse
 

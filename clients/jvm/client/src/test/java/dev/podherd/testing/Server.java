@@ -36,6 +36,7 @@ public final class Server implements AutoCloseable {
         new ProcessBuilder(
             Shell.env("PODHERD_BIN"),
             "serve",
+            "--no-store",
             "--log-format=json",
             "--config=" + config,
             "--listen=" + address,
