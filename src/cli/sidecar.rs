@@ -2,7 +2,6 @@
 
 use super::{
     connection::ConnectionArgs,
-    exit::ExitWith,
     output::{self, Output, printable},
 };
 use crate::api::{ShutdownSidecarRequest, ShutdownSidecarResponse};
@@ -21,6 +20,9 @@ pub struct SidecarArgs {
     /// Stop only this sidecar; may be repeated
     #[arg(short, long = "container", value_name = "NAME")]
     containers: Vec<String>,
+    /// First give sidecars that may hold the task's data, such as log shippers, time to end by themselves
+    #[arg(long)]
+    let_flush: bool,
     /// Say what would be done, and do nothing
     #[arg(long)]
     dry_run: bool,
@@ -31,14 +33,11 @@ pub struct SidecarArgs {
 }
 
 pub async fn run(args: SidecarArgs) -> anyhow::Result<()> {
-    let SidecarArgs { pod_name, namespace, uid, containers, dry_run, connection, output } = args;
-    let Some(namespace) = connection.namespace(namespace, false)? else {
-        eprintln!("podherd: name the pod's namespace with --namespace");
-        return Err(ExitWith(2).into());
-    };
+    let SidecarArgs { pod_name, namespace, uid, containers, let_flush, dry_run, connection, output } = args;
+    let namespace = connection.namespace_to_change(namespace, false)?;
     let mut client = connection.open().await?;
     let (cluster, uid) = (connection.cluster, uid.unwrap_or_default());
-    let request = ShutdownSidecarRequest { cluster, namespace, pod_name, uid, containers, dry_run };
+    let request = ShutdownSidecarRequest { cluster, namespace, pod_name, uid, containers, let_flush, dry_run };
     let mut steps = client.shutdown_sidecar(request).await?.into_inner();
     while let Some(step) = steps.message().await? {
         output.print(&step, || line(&step))?;

@@ -188,8 +188,10 @@ fn order(pod: &Pod) -> (i32, &str, &str) {
 
 fn with_task(drains: &Drains, node: &Node, pod: Arc<Pod>) -> PodOnNode {
     let profile = drains.view.profile(&pod);
+    let work = work_of(drains, node, &pod);
     PodOnNode {
-        work: work_of(drains, node, &pod),
+        flush_time: if work.has_sidecars_to_stop() { drains.sidecars.flush_time(&pod) } else { Default::default() },
+        work,
         profile: profile.map(|profile| profile.name.as_str().into()).unwrap_or_default(),
         profile_policy: profile.and_then(|profile| profile.drain_policy(&pod)),
         budgets: Vec::new(),

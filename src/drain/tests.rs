@@ -52,6 +52,7 @@ fn budget(name: &str, allowed: i32) -> Arc<Budget> {
 /// A drain that began a day ago, of pods that are all under `budgets`.
 fn view(pods: impl IntoIterator<Item = Pod>, budgets: &[Arc<Budget>], options: DrainOptions) -> NodeView {
     let on_node = |pod| PodOnNode {
+        flush_time: Default::default(),
         pod: Arc::new(pod),
         work: Work::NotATask,
         budgets: budgets.to_vec(),

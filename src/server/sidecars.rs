@@ -16,13 +16,13 @@ pub async fn shutdown(
     request: ShutdownSidecarRequest,
     exec: Exec,
 ) -> Result<Steps<ShutdownSidecarResponse>> {
-    let ShutdownSidecarRequest { namespace, pod_name, uid, containers, dry_run, .. } = request;
+    let ShutdownSidecarRequest { namespace, pod_name, uid, containers, dry_run, let_flush, .. } = request;
     check_dns_label(&namespace).map_err(|problem| Error::invalid("namespace", problem))?;
     check_dns_subdomain(&pod_name).map_err(|problem| Error::invalid("pod_name", problem))?;
     for name in &containers {
         check_dns_label(name).map_err(|problem| Error::invalid("containers", problem))?;
     }
-    let selection = Selection { namespace, pod_name, uid, containers };
+    let selection = Selection { namespace, pod_name, uid, containers, let_flush };
     let steps = if dry_run {
         stream::iter(sidecars.preview(&selection).await?).map(Ok).boxed()
     } else {
@@ -38,5 +38,6 @@ fn response(step: ShutdownStep) -> ShutdownSidecarResponse {
         message: step.message,
         time: Some(api::timestamp(step.time)),
         exit_code: step.exit_code,
+        may_hold_data: step.may_hold_data,
     }
 }

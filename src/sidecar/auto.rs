@@ -99,7 +99,11 @@ impl AutoShutdown {
         if sidecars.is_empty() || plan::require_work_done(pod, &roles).is_err() {
             return None;
         }
-        Some(LiveSidecars { count: sidecars.len(), all_run: sidecars.iter().all(|sidecar| sidecar.is_running()) })
+        Some(LiveSidecars {
+            count: sidecars.len(),
+            all_run: sidecars.iter().all(|sidecar| sidecar.is_running()),
+            flush_time: plan::flush_time(&sidecars, &self.sidecars.catalog),
+        })
     }
 
     fn is_selected(&self, pod: &Pod) -> bool {
@@ -121,12 +125,14 @@ impl AutoShutdown {
     /// Stops the pod's sidecars, if the pod as the API server has it now still calls for that.
     async fn free(&self, uid: &Uid) -> Result<(), ShutdownError> {
         let Some(cached) = self.cached(uid) else { return Ok(()) };
-        let (pod, plan) = self.sidecars.plan(&Selection::all_of(&cached)).await?;
+        // The pod has had its time to flush in the queue, where it took up no slot.
+        let selection = Selection { let_flush: false, ..Selection::all_of(&cached) };
+        let (pod, plan) = self.sidecars.plan(&selection).await?;
         if self.sidecars_to_stop(&pod).is_none() {
             return Ok(());
         }
         let outcome: Result<Vec<ShutdownStep>, _> =
-            self.sidecars.run(pod, plan, Vec::new(), Exec::Allowed).try_collect().await;
+            self.sidecars.run(pod, plan, selection, Exec::Allowed).try_collect().await;
         tracing::info!(
             target: "audit",
             action = "shutdown_sidecars",
@@ -169,6 +175,8 @@ struct LiveSidecars {
     count: usize,
     /// All of them are running. Until they are, the pod is not due and takes up no slot.
     all_run: bool,
+    /// How long they may take to end by themselves, from when the pod is first seen to be finished.
+    flush_time: Duration,
 }
 
 /// Which pods are freed next, and when to return to one that resisted.
@@ -181,6 +189,7 @@ struct PodQueue {
 
 struct QueuedPod {
     sidecars: LiveSidecars,
+    since: Instant,
     /// `None` while it is being worked on, and once it is given up.
     due: Option<Instant>,
     failures: u32,
@@ -196,10 +205,12 @@ impl PodQueue {
     fn observe(&mut self, uid: &Uid, sidecars: Option<LiveSidecars>, now: Instant) {
         let known = self.take(uid);
         let Some(sidecars) = sidecars else { return };
-        let mut item = known.unwrap_or(QueuedPod { sidecars, due: Some(now), failures: 0, resists: false });
+        let since = known.as_ref().map_or(now, |item| item.since);
+        let flushed = since.checked_add(sidecars.flush_time).unwrap_or(now).max(now);
+        let mut item = known.unwrap_or(QueuedPod { sidecars, since, due: Some(flushed), failures: 0, resists: false });
         if sidecars.count < item.sidecars.count {
-            // Cuts the backoff short, since the sidecar that has ended may have been the obstacle.
-            item.due = item.due.map(|due| due.min(now));
+            // Cuts the wait short, since the sidecar that has ended may have been the obstacle.
+            item.due = item.due.map(|due| due.min(flushed));
         }
         self.put(uid, QueuedPod { sidecars, ..item });
     }
@@ -276,7 +287,7 @@ mod tests {
     const BACKOFF: Duration = Duration::from_secs(10);
 
     fn running(count: usize) -> Option<LiveSidecars> {
-        Some(LiveSidecars { count, all_run: true })
+        Some(LiveSidecars { count, all_run: true, flush_time: Duration::ZERO })
     }
 
     fn failure(reason: ShutdownReason) -> ShutdownError {
@@ -320,7 +331,7 @@ mod tests {
     fn a_sidecar_that_comes_back_is_not_stopped_again() {
         let (mut queue, uid, now) = begun();
         assert!(queue.finish(&uid, Some(&failure(ShutdownReason::SidecarRestarts)), now));
-        queue.observe(&uid, Some(LiveSidecars { count: 2, all_run: false }), now);
+        queue.observe(&uid, Some(LiveSidecars { count: 2, all_run: false, flush_time: Duration::ZERO }), now);
         queue.observe(&uid, running(2), now);
         assert_eq!((queue.next_due(), queue.resisting()), (None, 1));
     }
@@ -328,7 +339,7 @@ mod tests {
     #[test]
     fn a_pod_is_not_due_before_its_sidecars_run() {
         let (mut queue, uid, now) = (PodQueue::new(BACKOFF), Uid::from("a"), Instant::now());
-        queue.observe(&uid, Some(LiveSidecars { count: 1, all_run: false }), now);
+        queue.observe(&uid, Some(LiveSidecars { count: 1, all_run: false, flush_time: Duration::ZERO }), now);
         assert_eq!(queue.begin(now), None);
         queue.observe(&uid, running(1), now);
         assert_eq!(queue.begin(now), Some(uid));

@@ -1,6 +1,6 @@
 //! The sidecars that podherd knows, and how each is told to quit.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, time::Duration};
 
 use serde::Deserialize;
 
@@ -22,6 +22,7 @@ pub struct CatalogEntry {
     pub signal: Option<Signal>,
     stop_last: Option<bool>,
     pub exit_timeout: Option<Period>,
+    flush_time: Option<Period>,
     exits_by_itself: Option<bool>,
 }
 
@@ -74,6 +75,7 @@ impl CatalogEntry {
             signal: self.signal.or(base.signal),
             stop_last: self.stop_last.or(base.stop_last),
             exit_timeout: self.exit_timeout.or(base.exit_timeout),
+            flush_time: self.flush_time.or(base.flush_time),
             exits_by_itself: self.exits_by_itself.or(base.exits_by_itself),
         }
     }
@@ -92,8 +94,12 @@ impl CatalogEntry {
     }
 }
 
-/// In the order in which entries are tried: the configured ones first.
-pub struct Catalog(Vec<(ContainerPattern, CatalogEntry)>);
+pub struct Catalog {
+    /// In the order in which they are tried: the configured ones first.
+    entries: Vec<(ContainerPattern, CatalogEntry)>,
+    /// For a sidecar whose entry gives none, or that has no entry.
+    flush_time: Duration,
+}
 
 impl Catalog {
     pub fn new(config: &SidecarConfig) -> Result<Self, String> {
@@ -110,15 +116,21 @@ impl Catalog {
         }
         entries.append(&mut built_in);
         entries.iter().try_for_each(CatalogEntry::check)?;
-        Ok(Self(entries.into_iter().map(|entry| (entry.pattern(), entry)).collect()))
+        let entries = entries.into_iter().map(|entry| (entry.pattern(), entry)).collect();
+        Ok(Self { entries, flush_time: config.flush_time.0 })
     }
 
     /// The containers that are known sidecars, and so never a task's main one by default.
     pub fn patterns(&self) -> Vec<ContainerPattern> {
-        self.0.iter().map(|(pattern, _)| pattern.clone()).collect()
+        self.entries.iter().map(|(pattern, _)| pattern.clone()).collect()
+    }
+
+    /// How long a sidecar may take to hand on the task's data and end by itself. Zero for one that holds none.
+    pub(super) fn flush_time(&self, container: &Container) -> Duration {
+        self.entry_for(container).and_then(|entry| entry.flush_time).map_or(self.flush_time, |period| period.0)
     }
 
     pub(super) fn entry_for(&self, container: &Container) -> Option<&CatalogEntry> {
-        self.0.iter().find(|(pattern, _)| pattern.matches(container)).map(|(_, entry)| entry)
+        self.entries.iter().find(|(pattern, _)| pattern.matches(container)).map(|(_, entry)| entry)
     }
 }

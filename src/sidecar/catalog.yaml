@@ -1,8 +1,10 @@
 # The built-in sidecars. docs/sidecars.md explains the fields.
 #
 # A match makes a container not a task's main one, so list an image only if it can do no work of its own.
+# One that holds none of the task's data, such as a proxy, has a `flush_time` of 0s.
 
 - name: istio
+  flush_time: 0s
   containers: [istio-proxy]
   images: ["*/proxyv2"]
   stop_last: true
@@ -18,6 +20,7 @@
   exec: [pilot-agent, request, "--debug-port={port}", POST, quitquitquit]
 
 - name: linkerd
+  flush_time: 0s
   containers: [linkerd-proxy]
   images: ["*/linkerd/proxy"]
   stop_last: true
@@ -29,10 +32,12 @@
 
 # Version 1 has no quit endpoint. It comes first, since it often has one of version 2's container names.
 - name: cloud-sql-proxy-v1
+  flush_time: 0s
   images: ["*/gce-proxy"]
   signal: TERM
 
 - name: cloud-sql-proxy
+  flush_time: 0s
   containers: [cloud-sql-proxy, cloudsql-proxy]
   images: ["*/cloud-sql-proxy"]
   http:
@@ -42,6 +47,7 @@
     hint: start the proxy, version 2 or later, with the flag --quitquitquit
 
 - name: alloydb-auth-proxy
+  flush_time: 0s
   containers: [alloydb-auth-proxy, alloydb-proxy]
   images: ["*/alloydb-auth-proxy"]
   http:
@@ -51,6 +57,7 @@
     hint: start the proxy with the flag --quitquitquit
 
 - name: vault-agent
+  flush_time: 0s
   containers: [vault-agent]
   http:
     port: 8200
@@ -61,6 +68,7 @@
       or set agent_api.enable_quit in the agent's listener
 
 - name: dapr
+  flush_time: 0s
   containers: [daprd]
   images: ["*/daprd"]
   http:
@@ -70,6 +78,7 @@
     hint: podherd sends no API token, so create the pod without the annotation dapr.io/api-token-secret
 
 - name: consul-dataplane
+  flush_time: 0s
   containers: [consul-dataplane, "consul-dataplane-*"]
   images: ["*/consul-dataplane"]
   stop_last: true
@@ -83,6 +92,7 @@
     path_from: ["flag:graceful-shutdown-path", "env:DP_GRACEFUL_SHUTDOWN_PATH"]
 
 - name: kuma
+  flush_time: 0s
   containers: [kuma-sidecar]
   images: ["*/kuma-dp"]
   stop_last: true
@@ -93,6 +103,7 @@
     hint: Envoy's admin interface must be on a TCP port; from Kuma 2.14 it is on a Unix socket by default
 
 - name: app-mesh
+  flush_time: 0s
   images: ["*/aws-appmesh-envoy"]
   stop_last: true
   http:
@@ -101,6 +112,7 @@
     port_from: ["env:ENVOY_ADMIN_ACCESS_PORT"]
 
 - name: envoy
+  flush_time: 0s
   containers: [envoy, envoy-sidecar]
   stop_last: true
   http:
@@ -118,6 +130,7 @@
 # The rest have no quit endpoint.
 
 - name: gcsfuse-prefetch
+  flush_time: 0s
   containers: [gke-gcsfuse-metadata-prefetch]
   signal: TERM
 
@@ -145,27 +158,33 @@
   signal: TERM
 
 - name: linkerd-debug
+  flush_time: 0s
   containers: [linkerd-debug]
   signal: TERM
 
 - name: osm-healthcheck
+  flush_time: 0s
   containers: [osm-healthcheck]
   signal: TERM
 
 - name: aws-sigv4-proxy
+  flush_time: 0s
   containers: [sidecar-aws-sigv4-proxy]
   images: ["*/aws-sigv4-proxy"]
   signal: TERM
 
 - name: azure-workload-identity
+  flush_time: 0s
   containers: [azwi-proxy]
   images: ["*/workload-identity/proxy"]
   signal: TERM
 
 - name: secretless-broker
+  flush_time: 0s
   images: ["*cyberark/secretless-broker"]
   signal: TERM
 
 - name: telepresence
+  flush_time: 0s
   containers: [traffic-agent]
   signal: TERM

@@ -21,6 +21,7 @@ pub struct SidecarConfig {
     pub(super) request_timeout: Interval,
     pub(super) exit_timeout: Period,
     pub(super) start_timeout: Period,
+    pub(super) flush_time: Period,
     pub(super) auto: AutoConfig,
     pub(super) catalog: Vec<CatalogEntry>,
 }
@@ -33,6 +34,7 @@ impl Default for SidecarConfig {
             request_timeout: Interval(Duration::from_secs(5)),
             exit_timeout: Period::secs(30),
             start_timeout: Period::secs(120),
+            flush_time: Period::secs(30),
             auto: AutoConfig::default(),
             catalog: Vec::new(),
         }

@@ -14,7 +14,7 @@ mod survey;
 #[cfg(test)]
 mod tests;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use futures::stream::BoxStream;
 
@@ -57,16 +57,19 @@ pub struct Selection {
     pub uid: String,
     /// Empty means all of the pod's sidecars.
     pub containers: Vec<String>,
+    /// Those that may hold the task's data first get time to end by themselves.
+    pub let_flush: bool,
 }
 
 impl Selection {
-    /// All sidecars of exactly this pod.
+    /// All sidecars of exactly this pod, with time to flush.
     pub fn all_of(pod: &Pod) -> Self {
         Self {
             namespace: pod.meta.namespace.to_string(),
             pod_name: pod.meta.name.to_string(),
             uid: pod.meta.uid.to_string(),
             containers: Vec::new(),
+            let_flush: true,
         }
     }
 }
@@ -110,7 +113,7 @@ impl Sidecars {
         self.view.features().require(Feature::Sidecars)?;
         self.require_watch(&selection.namespace)?;
         let (pod, plan) = self.plan(&selection).await?;
-        Ok(self.run(pod, plan, selection.containers, exec))
+        Ok(self.run(pod, plan, selection, exec))
     }
 
     /// The steps that `stop` would plan. Changes nothing.
@@ -123,6 +126,11 @@ impl Sidecars {
     /// Whether the pod has a live sidecar that only ends if it is told to.
     pub fn has_any_to_stop(&self, pod: &Pod) -> bool {
         !plan::sidecars_to_stop(pod, &self.view.roles(pod), &self.catalog).is_empty()
+    }
+
+    /// How long those may take to end by themselves, before any is told to.
+    pub fn flush_time(&self, pod: &Pod) -> Duration {
+        plan::flush_time(&plan::sidecars_to_stop(pod, &self.view.roles(pod), &self.catalog), &self.catalog)
     }
 
     /// Whether the pod's task, as published, waits only for a helper that the kubelet ends after the sidecars.
@@ -142,7 +150,7 @@ impl Sidecars {
 
     /// Plans for the pod as the API server has it now.
     async fn plan(&self, selection: &Selection) -> Result<(Pod, ShutdownPlan), ShutdownError> {
-        let Selection { namespace, pod_name, uid, containers } = selection;
+        let Selection { namespace, pod_name, uid, containers, .. } = selection;
         let missing = |detail| {
             ShutdownFailure::new(ShutdownReason::PodNotFound, format!("there is no pod {namespace}/{pod_name}{detail}"))
         };
@@ -158,10 +166,11 @@ impl Sidecars {
     }
 
     /// Carries the plan out in the background, or joins the run that is doing the same already.
-    fn run(self: &Arc<Self>, pod: Pod, plan: ShutdownPlan, containers: Vec<String>, exec: Exec) -> ShutdownSteps {
+    fn run(self: &Arc<Self>, pod: Pod, plan: ShutdownPlan, selection: Selection, exec: Exec) -> ShutdownSteps {
+        let Selection { containers, let_flush, .. } = selection;
         let uid = pod.meta.uid.clone();
-        let key = RunKey { containers: containers.into_iter().collect(), exec };
-        let work = |log| Shutdown { sidecars: self.clone(), pod, exec, log }.carry_out(plan);
+        let key = RunKey { containers: containers.into_iter().collect(), exec, let_flush };
+        let work = |log| Shutdown { sidecars: self.clone(), pod, exec, let_flush, log }.carry_out(plan);
         self.runs.join(&self.lifecycle, uid, key, work).into_stream()
     }
 }

@@ -26,7 +26,7 @@ use super::{
 use crate::{
     api::{ContainerState, SidecarStep},
     lifecycle::Lifecycle,
-    model::{Container, Feature, Pod, Reply, Uid},
+    model::{Container, Feature, Pod, Reply, Uid, time::friendly},
     reconciler::{ProgressLog, ProgressReader},
     runner::{TaskStatus, View},
 };
@@ -38,6 +38,7 @@ pub struct Shutdown {
     pub sidecars: Arc<Sidecars>,
     pub pod: Pod,
     pub exec: Exec,
+    pub let_flush: bool,
     pub log: ShutdownLog,
 }
 
@@ -47,6 +48,10 @@ impl Shutdown {
             self.log.push(step);
         }
         let targets: Vec<&SidecarTarget> = plan.iter().filter_map(|(_, decision)| decision.target()).collect();
+        // All wait, since a sidecar that is flushing may need the others.
+        if self.let_flush {
+            join_all(targets.iter().map(|target| self.wait_for_flush(target))).await;
+        }
         // Stops at the first wave that fails, so that a sidecar that still runs keeps its mesh proxy.
         for wave in targets.chunk_by(|one, other| one.stops_last == other.stops_last) {
             for outcome in join_all(wave.iter().map(|target| self.stop_and_report(target))).await {
@@ -55,6 +60,16 @@ impl Shutdown {
         }
         self.log.push(shutdown_steps::done(&plan, self.view().now()));
         Ok(())
+    }
+
+    async fn wait_for_flush(&self, target: &SidecarTarget) {
+        if target.flush_time.is_zero() {
+            return;
+        }
+        let name = &target.container.name;
+        let message = format!("it may hold the task's data, and has {} to end by itself", friendly(target.flush_time));
+        self.report(SidecarStep::Waiting, name, message);
+        self.until_cached(name, target.flush_time, |now| self.pod.final_exit(now).is_some()).await;
     }
 
     async fn stop_and_report(&self, target: &SidecarTarget) -> Result<(), ShutdownError> {
@@ -243,6 +258,7 @@ pub struct RunKey {
     /// Empty means all sidecars.
     pub containers: BTreeSet<String>,
     pub exec: Exec,
+    pub let_flush: bool,
 }
 
 struct Run {

@@ -148,3 +148,68 @@ async fn a_sidecar_that_exits_by_itself_is_left_alone_by_calls_automatic_mode_an
     drain.finish().await.unwrap();
     assert!(replica.link.sent(Verb::Evict, Kind::Pod).is_empty());
 }
+
+const COLLECTOR: &str = "otc-container";
+
+/// A patch: `main` has exited 0 beside a mesh proxy, and beside a collector in this state.
+fn beside_collector(state: Value) -> Value {
+    json!({
+        "spec": {"containers": [{"name": "main"}, {"name": "envoy"}, {"name": COLLECTOR}]},
+        "status": {"containerStatuses": [
+            {"name": "main", "state": ended()}, {"name": "envoy", "state": running()}, {"name": COLLECTOR, "state": state},
+        ]},
+    })
+}
+
+#[tokio::test(start_paused = true)]
+async fn automatic_mode_lets_a_collector_flush_and_keeps_its_proxy_until_then() {
+    for (ends_after, is_asked_after) in [(Some(12), 12), (None, 30)] {
+        let server = node_with([task_pod("task")]);
+        let replica = Replica::start_with(&server, server.link(), AUTOMATIC).await;
+        pass(5).await;
+        server.patch(Kind::Pod, "task", beside_collector(running()));
+        let finished = server.now();
+        if let Some(seconds) = ends_after {
+            pass(seconds).await;
+            server.patch(Kind::Pod, "task", beside_collector(ended()));
+        }
+        // Each shutdown begins by reading the pod.
+        eventually("the shutdown", async || !replica.link.sent(Verb::Get, Kind::Pod).is_empty()).await;
+        let waited = replica.link.sent(Verb::Get, Kind::Pod)[0].at.duration_since(finished).as_secs();
+        assert!((is_asked_after..is_asked_after + 4).contains(&waited), "{waited} s");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_lets_a_collector_flush_only_if_it_asks_to() {
+    let server = node_with([task_pod("task").with(beside_collector(running()))]);
+    let replica = Replica::start_with(&server, server.link(), "sidecars: {tries: 1}").await;
+    for (let_flush, is_asked_after) in [(false, 0), (true, 30)] {
+        let request = ShutdownSidecarRequest {
+            namespace: NAMESPACE.into(),
+            pod_name: "task".into(),
+            let_flush,
+            ..Default::default()
+        };
+        let began = server.now();
+        let mut steps = replica.client().shutdown_sidecar(request).await.unwrap().into_inner();
+        for (container, may_hold_data) in [(COLLECTOR, true), ("envoy", false)] {
+            let step = steps.message().await.unwrap().unwrap();
+            assert_eq!((&*step.container, step.may_hold_data), (container, may_hold_data));
+        }
+        read_until(&mut steps, SidecarStep::Requested).await;
+        assert_eq!(server.now().duration_since(began).as_secs(), is_asked_after);
+        while steps.message().await.is_ok_and(|step| step.is_some()) {}
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_drain_that_waits_for_no_task_still_lets_a_collector_flush() {
+    let server = node_with([task_pod("task").with(beside_collector(running()))]);
+    let replica = Replica::start_with(&server, server.link(), TIRELESS).await;
+    let options = DrainNodeRequest { wait_for_tasks: Some(Default::default()), ..Default::default() };
+    let _progress = replica.drain(options).await;
+    pass(29).await;
+    assert!(replica.link.sent(Verb::Evict, Kind::Pod).is_empty());
+    eventually("the eviction", async || !replica.link.sent(Verb::Evict, Kind::Pod).is_empty()).await;
+}

@@ -1,6 +1,6 @@
 //! Everything that a plan is made from.
 
-use std::{cmp::Reverse, collections::HashMap, sync::Arc};
+use std::{cmp::Reverse, collections::HashMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 
@@ -26,6 +26,8 @@ pub struct NodeView {
 pub struct PodOnNode {
     pub pod: Arc<Pod>,
     pub work: Work,
+    /// How long its sidecars get to end by themselves, once they are all that is left.
+    pub flush_time: Duration,
     /// Empty for a pod that is no task.
     pub profile: Text,
     pub profile_policy: Option<DrainPolicy>,

@@ -22,7 +22,7 @@ use crate::{
 const CRITICAL_PRIORITY: i32 = 2_000_000_000;
 /// An owner's pods are evicted this many times over before the drain stops chasing them.
 const MAX_GENERATIONS: u32 = 3;
-/// What a sidecar's shutdown is given even when `wait_for_tasks` has run out.
+/// What a sidecar's shutdown is given after its time to flush, even when `wait_for_tasks` has run out.
 const SIDECAR_PATIENCE: Duration = Duration::from_secs(5);
 /// What the kubelet is given to end a Job's finished pod. Evicted before that, it counts as failed.
 const PHASE_PATIENCE: Duration = Duration::from_secs(10);
@@ -120,7 +120,10 @@ impl<'a> Planner<'a, '_> {
         let Some((failed, problem)) = &stop.failure else {
             return match task_wait {
                 Some(wait) => Some(waiting(subject, wait)),
-                None => self.wait_briefly(subject, time::after(stop.began, SIDECAR_PATIENCE)),
+                None => self.wait_briefly(
+                    subject,
+                    time::after(stop.began, subject.flush_time.saturating_add(SIDECAR_PATIENCE)),
+                ),
             };
         };
         let message = format!("{}, but its sidecars could not be stopped: {problem}", subject.work.describe_end());

@@ -40,6 +40,8 @@ pub struct SidecarTarget {
     pub methods: Vec<Method>,
     pub stops_last: bool,
     pub exit_timeout: Option<Duration>,
+    /// Zero where it holds none of the task's data.
+    pub flush_time: Duration,
     /// Its probes pass, or it has none.
     pub is_ready: bool,
 }
@@ -111,6 +113,7 @@ impl Input<'_> {
             kind: entry.map_or("annotated", |entry| &entry.name).into(),
             stops_last: entry.is_some_and(|entry| entry.stops_last()),
             exit_timeout: entry.and_then(|entry| entry.exit_timeout).map(|period| period.0),
+            flush_time: self.catalog.flush_time(container),
             is_ready: self.manifest.is_ready(&container.name),
         })
     }
@@ -174,6 +177,11 @@ impl SidecarDecision {
 /// The sidecars that keep the pod from ending until they are told to quit.
 pub fn sidecars_to_stop<'a>(pod: &'a Pod, roles: &Roles<'a>, catalog: &Catalog) -> Vec<&'a Container> {
     live_sidecars(pod, roles).filter(|sidecar| !exits_by_itself(sidecar, catalog)).collect()
+}
+
+/// How long the slowest of these sidecars may take to flush.
+pub fn flush_time(sidecars: &[&Container], catalog: &Catalog) -> Duration {
+    sidecars.iter().map(|sidecar| catalog.flush_time(sidecar)).max().unwrap_or_default()
 }
 
 /// Whether the work has succeeded, and the task's result now depends on a native helper alone.

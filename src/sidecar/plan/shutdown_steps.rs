@@ -13,11 +13,12 @@ pub struct ShutdownStep {
     pub message: String,
     pub time: Timestamp,
     pub exit_code: Option<i32>,
+    pub may_hold_data: bool,
 }
 
 impl ShutdownStep {
     pub fn new(kind: SidecarStep, container: &str, message: impl Into<String>, time: Timestamp) -> Self {
-        Self { kind, container: container.into(), message: message.into(), time, exit_code: None }
+        Self { kind, container: container.into(), message: message.into(), time, exit_code: None, may_hold_data: false }
     }
 }
 
@@ -31,7 +32,11 @@ pub fn of_decision(container: &str, decision: &SidecarDecision, now: Timestamp) 
         SidecarDecision::Stop(target) => {
             let methods: Vec<String> = target.methods.iter().map(ToString::to_string).collect();
             let when = if target.container.is_running() { "" } else { ", once it runs" };
-            ShutdownStep::new(SidecarStep::Planned, container, format!("{}{when}", methods.join(", else ")), now)
+            let message = format!("{}{when}", methods.join(", else "));
+            ShutdownStep {
+                may_hold_data: !target.flush_time.is_zero(),
+                ..ShutdownStep::new(SidecarStep::Planned, container, message, now)
+            }
         }
     }
 }

@@ -54,6 +54,7 @@ class JobName(TypedDict, total=False):
 class SidecarOptions(TypedDict, total=False):
     uid: str
     containers: Iterable[str]
+    let_flush: bool
     dry_run: bool
 
 

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18podherd/v1/sidecar.proto\x12\npodherd.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x80\x01\n\x16ShutdownSidecarRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x10\n\x08pod_name\x18\x03 \x01(\t\x12\x0b\n\x03uid\x18\x04 \x01(\t\x12\x12\n\ncontainers\x18\x05 \x03(\t\x12\x0f\n\x07\x64ry_run\x18\x06 \x01(\x08\"\xb4\x01\n\x17ShutdownSidecarResponse\x12%\n\x04step\x18\x01 \x01(\x0e\x32\x17.podherd.v1.SidecarStep\x12\x11\n\tcontainer\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\x12(\n\x04time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x16\n\texit_code\x18\x05 \x01(\x05H\x00\x88\x01\x01\x42\x0c\n\n_exit_code*\xe1\x01\n\x0bSidecarStep\x12\x1c\n\x18SIDECAR_STEP_UNSPECIFIED\x10\x00\x12\x18\n\x14SIDECAR_STEP_PLANNED\x10\x01\x12\x18\n\x14SIDECAR_STEP_WAITING\x10\x02\x12\x1a\n\x16SIDECAR_STEP_REQUESTED\x10\x03\x12\x19\n\x15SIDECAR_STEP_RETRYING\x10\x04\x12\x18\n\x14SIDECAR_STEP_STOPPED\x10\x05\x12\x18\n\x14SIDECAR_STEP_SKIPPED\x10\x06\x12\x15\n\x11SIDECAR_STEP_DONE\x10\x07\x42\x12\n\x0e\x64\x65v.podherd.v1P\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18podherd/v1/sidecar.proto\x12\npodherd.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x93\x01\n\x16ShutdownSidecarRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x10\n\x08pod_name\x18\x03 \x01(\t\x12\x0b\n\x03uid\x18\x04 \x01(\t\x12\x12\n\ncontainers\x18\x05 \x03(\t\x12\x0f\n\x07\x64ry_run\x18\x06 \x01(\x08\x12\x11\n\tlet_flush\x18\x07 \x01(\x08\"\xcb\x01\n\x17ShutdownSidecarResponse\x12%\n\x04step\x18\x01 \x01(\x0e\x32\x17.podherd.v1.SidecarStep\x12\x11\n\tcontainer\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\x12(\n\x04time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x16\n\texit_code\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x15\n\rmay_hold_data\x18\x06 \x01(\x08\x42\x0c\n\n_exit_code*\xe1\x01\n\x0bSidecarStep\x12\x1c\n\x18SIDECAR_STEP_UNSPECIFIED\x10\x00\x12\x18\n\x14SIDECAR_STEP_PLANNED\x10\x01\x12\x18\n\x14SIDECAR_STEP_WAITING\x10\x02\x12\x1a\n\x16SIDECAR_STEP_REQUESTED\x10\x03\x12\x19\n\x15SIDECAR_STEP_RETRYING\x10\x04\x12\x18\n\x14SIDECAR_STEP_STOPPED\x10\x05\x12\x18\n\x14SIDECAR_STEP_SKIPPED\x10\x06\x12\x15\n\x11SIDECAR_STEP_DONE\x10\x07\x42\x12\n\x0e\x64\x65v.podherd.v1P\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -23,10 +23,10 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'podherd.v1.sidecar_pb2', _g
 if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['DESCRIPTOR']._options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\016dev.podherd.v1P\001'
-  _globals['_SIDECARSTEP']._serialized_start=388
-  _globals['_SIDECARSTEP']._serialized_end=613
+  _globals['_SIDECARSTEP']._serialized_start=430
+  _globals['_SIDECARSTEP']._serialized_end=655
   _globals['_SHUTDOWNSIDECARREQUEST']._serialized_start=74
-  _globals['_SHUTDOWNSIDECARREQUEST']._serialized_end=202
-  _globals['_SHUTDOWNSIDECARRESPONSE']._serialized_start=205
-  _globals['_SHUTDOWNSIDECARRESPONSE']._serialized_end=385
+  _globals['_SHUTDOWNSIDECARREQUEST']._serialized_end=221
+  _globals['_SHUTDOWNSIDECARRESPONSE']._serialized_start=224
+  _globals['_SHUTDOWNSIDECARRESPONSE']._serialized_end=427
 # @@protoc_insertion_point(module_scope)

@@ -31,7 +31,7 @@ class _SidecarStepEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     SIDECAR_STEP_PLANNED: _SidecarStep.ValueType  # 1
     """How the sidecar will be stopped. A dry run goes no further."""
     SIDECAR_STEP_WAITING: _SidecarStep.ValueType  # 2
-    """The sidecar has not started yet, and is waited for."""
+    """The sidecar is waited for: it has not started yet, or is given time to flush."""
     SIDECAR_STEP_REQUESTED: _SidecarStep.ValueType  # 3
     """The sidecar is being asked to quit."""
     SIDECAR_STEP_RETRYING: _SidecarStep.ValueType  # 4
@@ -51,7 +51,7 @@ SIDECAR_STEP_UNSPECIFIED: SidecarStep.ValueType  # 0
 SIDECAR_STEP_PLANNED: SidecarStep.ValueType  # 1
 """How the sidecar will be stopped. A dry run goes no further."""
 SIDECAR_STEP_WAITING: SidecarStep.ValueType  # 2
-"""The sidecar has not started yet, and is waited for."""
+"""The sidecar is waited for: it has not started yet, or is given time to flush."""
 SIDECAR_STEP_REQUESTED: SidecarStep.ValueType  # 3
 """The sidecar is being asked to quit."""
 SIDECAR_STEP_RETRYING: SidecarStep.ValueType  # 4
@@ -78,6 +78,7 @@ class ShutdownSidecarRequest(google.protobuf.message.Message):
     UID_FIELD_NUMBER: builtins.int
     CONTAINERS_FIELD_NUMBER: builtins.int
     DRY_RUN_FIELD_NUMBER: builtins.int
+    LET_FLUSH_FIELD_NUMBER: builtins.int
     cluster: builtins.str
     """The cluster; empty means the default one."""
     namespace: builtins.str
@@ -88,6 +89,8 @@ class ShutdownSidecarRequest(google.protobuf.message.Message):
     """If set, a pod of that name with another UID is NOT_FOUND."""
     dry_run: builtins.bool
     """Say what would be done, and do nothing."""
+    let_flush: builtins.bool
+    """A sidecar that may hold the task's data first gets its `flush_time` to end by itself. The others wait for that."""
     @property
     def containers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The sidecars to stop; empty means all that still run. Mesh proxies go last."""
@@ -101,8 +104,9 @@ class ShutdownSidecarRequest(google.protobuf.message.Message):
         uid: builtins.str = ...,
         containers: collections.abc.Iterable[builtins.str] | None = ...,
         dry_run: builtins.bool = ...,
+        let_flush: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "containers", b"containers", "dry_run", b"dry_run", "namespace", b"namespace", "pod_name", b"pod_name", "uid", b"uid"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "containers", b"containers", "dry_run", b"dry_run", "let_flush", b"let_flush", "namespace", b"namespace", "pod_name", b"pod_name", "uid", b"uid"]) -> None: ...
 
 global___ShutdownSidecarRequest = ShutdownSidecarRequest
 
@@ -117,6 +121,7 @@ class ShutdownSidecarResponse(google.protobuf.message.Message):
     MESSAGE_FIELD_NUMBER: builtins.int
     TIME_FIELD_NUMBER: builtins.int
     EXIT_CODE_FIELD_NUMBER: builtins.int
+    MAY_HOLD_DATA_FIELD_NUMBER: builtins.int
     step: global___SidecarStep.ValueType
     """What happened."""
     container: builtins.str
@@ -125,6 +130,8 @@ class ShutdownSidecarResponse(google.protobuf.message.Message):
     """The step spelled out for a person."""
     exit_code: builtins.int
     """The sidecar's exit code, once it has stopped."""
+    may_hold_data: builtins.bool
+    """On a PLANNED step: the sidecar may still hold the task's data, as a log shipper or a collector does."""
     @property
     def time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When it happened."""
@@ -137,9 +144,10 @@ class ShutdownSidecarResponse(google.protobuf.message.Message):
         message: builtins.str = ...,
         time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         exit_code: builtins.int | None = ...,
+        may_hold_data: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "time", b"time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "container", b"container", "exit_code", b"exit_code", "message", b"message", "step", b"step", "time", b"time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "container", b"container", "exit_code", b"exit_code", "may_hold_data", b"may_hold_data", "message", b"message", "step", b"step", "time", b"time"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
 
 global___ShutdownSidecarResponse = ShutdownSidecarResponse
