@@ -75,12 +75,10 @@ pub fn query(kind: Kind, query: Query, view: &View) -> Result<Query> {
     Ok(query)
 }
 
-/// Refuses a name that could mean another team's work. A scheduler's own key is no such name, but the key of the
-/// `generic` profile is just the pod's name.
+/// Refuses a name that could mean another team's pod or Job. A key is the scheduler's own.
 pub fn query_to_kill(kind: Kind, target: Query, view: &View) -> Result<Query> {
     let target = query(kind, target, view)?;
-    let is_key_of_scheduler = !target.key.is_empty() && !target.profile.is_empty() && target.profile != "generic";
-    if target.namespace.is_empty() && target.uid.is_empty() && !is_key_of_scheduler {
+    if target.namespace.is_empty() && target.uid.is_empty() && target.key.is_empty() {
         return Err(Error::invalid(
             "namespace",
             "a kill by name needs it, since other namespaces can have that name too",

@@ -48,7 +48,7 @@ async fn it_names_the_sidecars_that_could_not_be_stopped_and_what_podherd_lacks(
     let rights = [&rights[..], &["get pods/portforward", "create pods/portforward"]].concat();
     let kubeconfig = cluster.kubeconfig_with(None, Some(&cluster.token_with(&namespace, false, rules(&rights)).await));
     let config = "sidecars: {catalog: [{name: shipper, containers: [shipper], signal: TERM}]}";
-    let server = Podherd::spawn(kubeconfig.path(), config, &["-n", &namespace]).await.ready().await;
+    let server = Podherd::spawn(kubeconfig.path(), config, &["-n", &namespace, "--no-store"]).await.ready().await;
 
     let (status, report) = doctor(&server, "").await;
     assert_eq!((status, &report["ok"]), (1, &json!(false)));

@@ -151,23 +151,23 @@ async fn retention_goes_on_across_restarts() {
         let request = GetTaskRequest { uid: task.uid.clone(), ..Default::default() };
         server.client().await.get_task(request).await.map(|found| found.into_inner().task.unwrap())
     };
-    let (mut server, mut watcher) = site.start("").await;
+    let (mut server, mut watcher) = site.start("tasks: {history: 0s}").await;
     let (older, newer) =
         (site.run_to_end(&mut watcher, "older", 0).await, site.run_to_end(&mut watcher, "newer", 3).await);
     server.kill().await;
 
-    let (mut server, _) = site.start("tasks: {max_retained: 1}").await;
+    let (mut server, _) = site.start("tasks: {max_retained: 1, history: 0s}").await;
     eventually("the older to expire", async || get(&server, &older).await.err()).await;
     assert_eq!(get(&server, &newer).await.unwrap(), newer);
     server.signal("TERM").await;
     assert!(server.exit_status().await.success());
 
-    let (mut server, _) = site.start("").await;
+    let (mut server, _) = site.start("tasks: {history: 0s}").await;
     assert_fails(get(&server, &older).await, Code::NotFound, "there is no task");
     assert_eq!(get(&server, &newer).await.unwrap(), newer);
     server.kill().await;
 
-    let (server, _) = site.start("tasks: {retention: 1s}").await;
+    let (server, _) = site.start("tasks: {retention: 1s, history: 0s}").await;
     eventually("the newer to expire", async || get(&server, &newer).await.err()).await;
 }
 

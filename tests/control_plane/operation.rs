@@ -107,3 +107,32 @@ async fn a_cluster_that_is_down_does_not_hold_up_another() {
     in_default.until_synced().await;
     assert_eq!(Vec::from_iter(in_default.tasks().map(|task| (&*task.cluster, &*task.pod_name))), [("west", "in-west")]);
 }
+
+#[tokio::test]
+async fn the_default_data_directory_keeps_verdicts_and_says_what_to_do_where_it_cannot() {
+    let cluster = Cluster::shared().await;
+    let namespace = cluster.new_namespace().await;
+    let home = tempfile::tempdir().unwrap();
+    let launch =
+        |home: &std::path::Path| Podherd::launch_at_home(&cluster.kubeconfig, "", &["-n", &namespace], Some(home));
+
+    let mut first = launch(home.path()).listening().await.ready().await;
+    let mut watcher = Watcher::synced(&first, in_namespace(&namespace)).await;
+    let pod = start_task(&cluster, &namespace, "kept").await;
+    finish(&cluster, &pod, 0).await;
+    let uid = watcher.verdict("kept").await.uid;
+    cluster.delete(&pod, Some(0)).await;
+
+    std::fs::write(home.path().join("file"), "").unwrap();
+    for (home, problem) in [(home.path(), "another process has it open"), (&home.path().join("file"), "cannot create")]
+    {
+        let mut refused = launch(home);
+        assert_eq!(refused.exit_status().await.code(), Some(1));
+        assert!(refused.log().contains(problem) && refused.log().contains("--no-store"), "{}", refused.log());
+    }
+    first.kill().await;
+
+    let second = launch(home.path()).listening().await.ready().await;
+    let found = second.client().await.get_task(podherd::api::GetTaskRequest { uid, ..Default::default() }).await;
+    assert_eq!(found.unwrap().into_inner().task.unwrap().state(), podherd::api::TaskState::Succeeded);
+}

@@ -233,7 +233,9 @@ async fn every_back_end_and_replica_lists_and_counts_the_same_tasks() {
             );
             let counted = server.client().await.summarize_tasks(summary.clone()).await.unwrap().into_inner();
             assert_eq!(counted.groups, expected_groups(&expected, &summary.group_by), "server {index}: {summary:?}");
-            assert_eq!((counted.total.unwrap().count, counted.complete_since), (expected.len() as i64, None));
+            assert_eq!(counted.total.unwrap().count, expected.len() as i64);
+            // These tasks were put into the store before podherd first watched.
+            assert!(counted.gaps.iter().all(|gap| gap.cause == "BeforeStart"), "{:?}", counted.gaps);
         }
     }
     assert!(found > 2 * TASKS, "the requests should not all come up empty");
@@ -273,8 +275,7 @@ async fn a_report_points_at_a_bad_node_and_bad_requests_name_their_field() {
     let report = text(&["report", "--since", "1h"]).await;
     assert!(report.starts_with("10 failures among 30 tasks") && report.contains("████"), "{report}");
     assert!(report.contains("the node bad: 10 of its 10 tasks failed (100%), against 0.0%"), "{report}");
-    let messages = String::from_utf8(server.cli(&["report", "--since", "1h"]).await.stderr).unwrap();
-    assert!(messages.contains("may be missing"), "it has no store, and has not run for an hour: {messages}");
+    assert!(report.contains("may be missing"), "it has not run for an hour: {report}");
     let json: Value = serde_json::from_str(&text(&["report", "-o", "json"]).await).unwrap();
     assert_eq!(
         (&json["groups"][0]["values"], &json["outlierNodes"][0]["node"]),

@@ -312,7 +312,14 @@ async fn the_client_commands_print_for_people_and_for_scripts() {
         "TASK_STATE_RUNNING"
     );
     assert!(stdout(&["info"]).await.contains("default (default)"));
-    assert!(stdout(&["kill", "job", "--grace-period", "0s", "--reason", "enough"]).await.contains("cancelled: enough"));
+    for unsure in [&["kill", "job"][..], &["kill", "job/j"], &["kill", "--key", "job"], &["kill", "job", "-A"]] {
+        assert_eq!(server.cli(unsure).await.status.code(), Some(2), "{unsure:?} names no namespace");
+    }
+    assert!(
+        stdout(&["kill", "-n", &namespace, "job", "--grace-period", "0s", "--reason", "enough"])
+            .await
+            .contains("cancelled: enough")
+    );
     while !next_line().await.contains("KILLED") {}
 
     let refused = server.cli(&["get", "absent"]).await;

@@ -59,11 +59,8 @@ async fn a_slow_deletion_spares_a_successor_of_the_same_name() {
 async fn a_kill_by_name_needs_the_namespace() {
     let (server, replica) = one_task().await;
     server.put(json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"namespace": NAMESPACE, "name": "j"}}));
-    let by_key = KillTaskRequest { key: "p".into(), ..Default::default() };
-    let of_profile = KillTaskRequest { profile: "generic".into(), ..by_key.clone() };
-    for request in [KillTaskRequest { namespace: String::new(), ..kill_p() }, by_key, of_profile] {
-        assert_eq!(replica.client().kill_task(request).await.unwrap_err().code(), tonic::Code::InvalidArgument);
-    }
+    let of_task = replica.client().kill_task(KillTaskRequest { namespace: String::new(), ..kill_p() }).await;
+    assert_eq!(of_task.unwrap_err().code(), tonic::Code::InvalidArgument);
     let of_job = replica.client().kill_job(KillJobRequest { name: "j".into(), ..Default::default() }).await;
     assert_eq!(of_job.unwrap_err().code(), tonic::Code::InvalidArgument);
     assert!(server.get(Kind::Pod, "p").is_some() && server.get(Kind::Job, "j").is_some());

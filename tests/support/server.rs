@@ -42,14 +42,22 @@ impl Podherd {
 
     /// Returns once it listens, on free ports unless `args` has `--listen`.
     pub async fn spawn(kubeconfig: &Path, config: &str, args: &[&str]) -> Self {
-        let mut server = Self::launch(kubeconfig, config, args);
-        let line = server.logged(|line| line["message"] == "listening").await;
-        [server.grpc, server.admin] = ["grpc", "admin"].map(|key| line[key].as_str().unwrap().to_owned());
-        server
+        Self::launch(kubeconfig, config, args).listening().await
+    }
+
+    pub async fn listening(mut self) -> Self {
+        let line = self.logged(|line| line["message"] == "listening").await;
+        [self.grpc, self.admin] = ["grpc", "admin"].map(|key| line[key].as_str().unwrap().to_owned());
+        self
     }
 
     /// Returns at once, for a podherd that is expected to fail.
     pub fn launch(kubeconfig: &Path, config: &str, args: &[&str]) -> Self {
+        Self::launch_at_home(kubeconfig, config, args, None)
+    }
+
+    /// With the default data directory below `home`. Without one it gets its own, and so starts with nothing.
+    pub fn launch_at_home(kubeconfig: &Path, config: &str, args: &[&str], home: Option<&Path>) -> Self {
         let directory = TempDir::new().unwrap();
         fs::write(directory.path().join("config.yaml"), config).unwrap();
         let child = Command::new(BINARY)
@@ -58,7 +66,7 @@ impl Podherd {
             .args((!args.contains(&"--listen")).then_some("--listen=127.0.0.1:0"))
             .args(args)
             .env("KUBECONFIG", kubeconfig)
-            .env("XDG_STATE_HOME", directory.path())
+            .env("XDG_STATE_HOME", home.unwrap_or(directory.path()))
             .stderr(File::create(directory.path().join("log")).unwrap())
             .kill_on_drop(true)
             .spawn()

@@ -270,7 +270,7 @@ class KillJobRequest(google.protobuf.message.Message):
     cluster: builtins.str
     """The cluster; empty means the default one."""
     namespace: builtins.str
-    """The Job's namespace. Needed where the name is in use in several."""
+    """The Job's namespace. Needed unless `uid` is set."""
     name: builtins.str
     """The Job's name."""
     uid: builtins.str

@@ -280,7 +280,7 @@ class KillTaskRequest(google.protobuf.message.Message):
     cluster: builtins.str
     """The cluster; empty means the default one."""
     namespace: builtins.str
-    """The task's namespace. Needed where the name or key is in use in several."""
+    """The task's namespace. Needed with only a `pod_name`, and where the key is in use in several."""
     uid: builtins.str
     """The pod's UID."""
     key: builtins.str
