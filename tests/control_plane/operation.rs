@@ -5,7 +5,10 @@ use serde_json::json;
 use tonic::Code;
 use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
 
-use crate::{support::*, watch::start_task};
+use crate::{
+    support::*,
+    watch::{finish, start_task},
+};
 
 async fn grpc_health(server: &Podherd) -> ServingStatus {
     HealthClient::new(server.channel().await).check(HealthCheckRequest::default()).await.unwrap().into_inner().status()
