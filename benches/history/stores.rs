@@ -86,7 +86,7 @@ fn write_files(data_file: &Path, template: &Task, verdicts: usize) {
     };
 
     let tasks = (0..RETAINED).map(row).map(|row| (row.0.uid.clone(), Some(row))).collect();
-    DataFile::open(data_file, None).unwrap().0.write(&Batch { tasks, ..Batch::default() }).unwrap();
+    DataFile::open(data_file, None).unwrap().0.write(&Batch { changed: tasks, ..Batch::default() }).unwrap();
     let history = HistoryFile::open(&HistoryFile::path_beside(data_file)).unwrap();
     for first in (RETAINED..verdicts).step_by(ROWS_PER_WRITE) {
         history.add(&Vec::from_iter((first..first + ROWS_PER_WRITE).map(row))).unwrap();

@@ -61,7 +61,7 @@ impl Evidence {
 }
 
 /// A task or a Job that was read from the store.
-pub type StoredTask = (Arc<Snapshot>, Evidence);
+pub type StoredRow = (Arc<Snapshot>, Evidence);
 
 /// A task or a Job as it is stored.
 pub type Row = (Arc<Snapshot>, Option<Box<Evidence>>);
@@ -73,7 +73,7 @@ pub type Positions = BTreeMap<String, Version>;
 #[derive(Clone, Default)]
 pub struct Batch {
     /// `None` for a task or a Job whose retention is over. From then on a task is only history.
-    pub tasks: BTreeMap<Uid, Option<Row>>,
+    pub changed: BTreeMap<Uid, Option<Row>>,
     /// The last versions of those, where they are newer than what was stored.
     pub expired: Vec<Row>,
     /// Of the watches on pods, and of those on Jobs.
@@ -88,7 +88,7 @@ pub struct Batch {
 impl Batch {
     /// Every row to write, retained or expired.
     pub fn rows(&self) -> impl Iterator<Item = &Row> {
-        self.tasks.values().flatten().chain(&self.expired)
+        self.changed.values().flatten().chain(&self.expired)
     }
 }
 

@@ -251,7 +251,7 @@ impl Journal {
                 if let VerdictStage::Guess { is_saved, .. } = &mut verdict.stage {
                     // This batch's position may be past the pod's last change, which no restart would then replay.
                     if !*is_saved && let Some(unfinished) = before_guess(&row) {
-                        batch.tasks.insert(uid.clone(), Some(unfinished));
+                        batch.changed.insert(uid.clone(), Some(unfinished));
                         *is_saved = true;
                     }
                     self.changed.insert(uid.clone(), row);
@@ -266,16 +266,16 @@ impl Journal {
             if expired.contains(&uid) {
                 batch.expired.push(row);
             } else {
-                batch.tasks.insert(uid, Some(row));
+                batch.changed.insert(uid, Some(row));
             }
         }
         if self.sharing == Sharing::Private {
-            batch.tasks.extend(expired.into_iter().map(|uid| (uid, None)));
+            batch.changed.extend(expired.into_iter().map(|uid| (uid, None)));
         }
 
         let is_awaited = self.first_list.as_ref().is_some_and(|first| first.batch > self.batches_taken);
         let has_moved = !batch.positions.is_empty() || !batch.job_positions.is_empty();
-        if batch.tasks.is_empty() && batch.expired.is_empty() && !has_moved && !is_awaited {
+        if batch.changed.is_empty() && batch.expired.is_empty() && !has_moved && !is_awaited {
             return None;
         }
         self.batches_taken += 1;

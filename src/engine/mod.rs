@@ -15,7 +15,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use self::journal::Journal;
 pub use self::{
-    batch::{Batch, Evidence, Positions, Row, StoredTask, position_of},
+    batch::{Batch, Evidence, Positions, Row, StoredRow, position_of},
     health::{Health, StoreOutage, WatchId, WatchState},
     journal::Sharing,
     watched::Watched,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 
 use super::{
-    Batch, Effect, Engine, Evidence, Positions, Sharing, StoredTask,
+    Batch, Effect, Engine, Evidence, Positions, Sharing, StoredRow,
     journal::{Journal, Noted},
 };
 use crate::{
@@ -19,7 +19,7 @@ impl Engine {
     /// Takes up what a store holds. From now on a verdict is published only once it is stored.
     pub fn restore(
         &mut self,
-        rows: impl IntoIterator<Item = StoredTask>,
+        rows: impl IntoIterator<Item = StoredRow>,
         sharing: Sharing,
         now: Timestamp,
     ) -> Vec<Effect> {
@@ -64,7 +64,7 @@ impl Engine {
 
     /// Says that the last batch is stored, which publishes its verdicts.
     /// `winners` are the rows for which the store already had another verdict.
-    pub fn batch_stored(&mut self, winners: Vec<StoredTask>, now: Timestamp) -> Vec<Effect> {
+    pub fn batch_stored(&mut self, winners: Vec<StoredRow>, now: Timestamp) -> Vec<Effect> {
         for (winner, evidence) in winners {
             self.adopt_one(winner, evidence, now);
         }
@@ -76,7 +76,7 @@ impl Engine {
     }
 
     /// Takes verdicts that other replicas have committed.
-    pub fn adopt(&mut self, rows: Vec<StoredTask>, now: Timestamp) -> Vec<Effect> {
+    pub fn adopt(&mut self, rows: Vec<StoredRow>, now: Timestamp) -> Vec<Effect> {
         for (theirs, evidence) in rows {
             self.adopt_one(theirs, evidence, now);
         }

@@ -7,7 +7,7 @@ use super::{
     ending::{self, EndingKind, JobEnding},
     findings::{self, Findings, JobEvidence},
     holdup::{self, JobObservation, TaskProgress},
-    tally::Tally,
+    tally::TaskTally,
     waits,
 };
 use crate::{
@@ -16,7 +16,7 @@ use crate::{
     task::{OwnerEnding, TaskTracker},
     work::{
         Timers,
-        transitions::{self, Milestone},
+        transitions::{self, ReachedState},
     },
 };
 
@@ -24,7 +24,7 @@ use crate::{
 #[derive(Default)]
 pub struct Activity {
     pub pods: TaskProgress,
-    pub tally: Tally,
+    pub tally: TaskTally,
     parallelism: i32,
     /// Why it deletes its pods, if it does.
     pub for_pods: Option<OwnerEnding>,
@@ -35,7 +35,7 @@ pub struct Activity {
 impl Activity {
     /// Goes on from what was stored about a Job.
     pub fn resume(findings: &Findings) -> Self {
-        Self { tally: Tally::resume(&findings.successes), ..Self::default() }
+        Self { tally: TaskTally::resume(&findings.successes), ..Self::default() }
     }
 
     /// Takes stock of the Job's tasks that were seen before it, or before a restart.
@@ -126,7 +126,7 @@ pub fn advance(
 }
 
 /// The unfinished states that the Job has reached: those of its furthest task.
-fn milestones(evidence: &Findings, pods: &TaskProgress, seen: &JobObservation<'_>) -> Vec<Milestone> {
+fn milestones(evidence: &Findings, pods: &TaskProgress, seen: &JobObservation<'_>) -> Vec<ReachedState> {
     let mut milestones = vec![(TaskState::Pending, seen.job.and_then(|job| job.meta.created))];
     // Before the pods are listed, the states that it passed can't be told.
     if !seen.has_pods {
@@ -144,7 +144,7 @@ fn milestones(evidence: &Findings, pods: &TaskProgress, seen: &JobObservation<'_
     milestones
 }
 
-fn enter(job: &mut api::Job, pods: &TaskProgress, milestones: &[Milestone], now: Timestamp) {
+fn enter(job: &mut api::Job, pods: &TaskProgress, milestones: &[ReachedState], now: Timestamp) {
     job.started |= pods.first_entered.contains_key(&TaskState::Running);
     let state = transitions::extend(job.state(), &mut job.history, milestones, now);
     job.set_state(state);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{
     ending::{self, EndingKind, JobEnding},
     findings::{self, Counted, FailedTry, Findings},
-    tally::Tally,
+    tally::TaskTally,
 };
 use crate::{
     api::Fault,
@@ -37,7 +37,7 @@ pub struct SeenTasks<'a> {
     /// One of the successes is a guess.
     pub has_guessed_success: bool,
     pub findings: &'a Findings,
-    pub tally: &'a Tally,
+    pub tally: &'a TaskTally,
 }
 
 impl SeenTasks<'_> {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     ending::{EndingKind, JobEnding},
-    tally::{Successes, Tally},
+    tally::{Successes, TaskTally},
 };
 use crate::{
     api::{Fault, Task},
@@ -66,7 +66,7 @@ pub struct Findings {
 
 impl Findings {
     /// Whether podherd has seen the end of as many pods as Kubernetes has counted.
-    pub fn account_for(&self, ending: &JobEnding, tally: &Tally) -> bool {
+    pub fn account_for(&self, ending: &JobEnding, tally: &TaskTally) -> bool {
         let count = |pods: i32| usize::try_from(pods).unwrap_or_default();
         let may_pass = self.failed_tries.iter().filter(|it| it.counted == Counted::PossiblyAsSuccess).count();
         let has_successes = self.successes.count() + may_pass >= count(ending.succeeded_pods);
@@ -75,12 +75,12 @@ impl Findings {
     }
 
     /// Whether podherd has seen at least `count` tasks fail, or more than it keeps.
-    pub fn has_failures(&self, count: i32, tally: &Tally) -> bool {
+    pub fn has_failures(&self, count: i32, tally: &TaskTally) -> bool {
         self.failed_tries.len() >= MAX_TRIES || self.failures(tally) >= usize::try_from(count).unwrap_or_default()
     }
 
     /// After a restart, the tally lacks the failures that are past their retention.
-    fn failures(&self, tally: &Tally) -> usize {
+    fn failures(&self, tally: &TaskTally) -> usize {
         let kept = self.failed_tries.iter().filter(|it| it.outcome.state != FinalState::Lost).count();
         kept.max(tally.failures())
     }

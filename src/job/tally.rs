@@ -108,7 +108,7 @@ impl TaskResult {
 
 /// Which of a Job's tasks this process has counted.
 #[derive(Default)]
-pub struct Tally {
+pub struct TaskTally {
     results: HashMap<Digest, TaskResult>,
     /// The successes that this process has met. The stored count is never below this.
     successes: usize,
@@ -118,7 +118,7 @@ pub struct Tally {
     noted_since_forgetting: usize,
 }
 
-impl Tally {
+impl TaskTally {
     /// Goes on from a stored count.
     pub fn resume(stored: &Successes) -> Self {
         // Version 0.2 named none.

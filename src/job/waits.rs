@@ -10,7 +10,7 @@ use super::{
     ending::{EndingKind, JobEnding},
     findings::Findings,
     holdup::{JobObservation, TaskProgress},
-    tally::Tally,
+    tally::TaskTally,
 };
 use crate::{
     model::time,
@@ -34,7 +34,7 @@ pub fn for_tasks(
     ending: &JobEnding,
     findings: &Findings,
     pods: &TaskProgress,
-    tally: &Tally,
+    tally: &TaskTally,
     seen: &JobObservation<'_>,
     timers: &mut Timers,
 ) -> bool {

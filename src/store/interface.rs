@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    engine::{Batch, Positions, StoredTask},
+    engine::{Batch, Positions, StoredRow},
     model::{Text, Uid},
     search::{Criteria, Dimension, Facts, Page, Summary, Tally, TooManyGroups},
     work::Snapshot,
@@ -21,7 +21,7 @@ pub(super) const ROWS_BETWEEN_CHECKS: usize = 1024;
 pub trait Store: Send + Sync {
     /// Returns once the batch is durable, with the tasks for which another verdict had been committed before.
     /// After an error, write the same batch again.
-    async fn write(&self, batch: Arc<Batch>) -> Result<Vec<StoredTask>, StoreError>;
+    async fn write(&self, batch: Arc<Batch>) -> Result<Vec<StoredRow>, StoreError>;
 
     /// What other replicas have committed since the last call.
     async fn read_news(&self) -> Result<News, StoreError>;
@@ -88,7 +88,7 @@ pub struct HistoryLimits {
 #[derive(Default)]
 pub struct Contents {
     /// There may be more than the retention allows. The engine expires those.
-    pub tasks: Vec<StoredTask>,
+    pub tasks: Vec<StoredRow>,
     pub positions: Positions,
     pub job_positions: Positions,
 }
@@ -96,7 +96,7 @@ pub struct Contents {
 #[derive(Default)]
 pub struct News {
     /// Verdicts that other replicas have committed.
-    pub tasks: Vec<StoredTask>,
+    pub tasks: Vec<StoredRow>,
     pub has_more: bool,
     /// The store has gone back to an earlier state, so all that is in memory has to be written again.
     pub has_lost_commits: bool,

@@ -5,7 +5,7 @@ use prost::Message;
 
 use crate::{
     api::{self, Job, Task},
-    engine::{Evidence, Row, StoredTask},
+    engine::{Evidence, Row, StoredRow},
     work::{Kind, Snapshot},
 };
 
@@ -17,7 +17,7 @@ pub fn encode((snapshot, evidence): &Row) -> std::io::Result<(Vec<u8>, Vec<u8>)>
     Ok((snapshot.encoded().concat(), evidence))
 }
 
-pub fn decode(kind: Kind, message: &[u8], evidence: &[u8]) -> std::io::Result<StoredTask> {
+pub fn decode(kind: Kind, message: &[u8], evidence: &[u8]) -> std::io::Result<StoredRow> {
     let snapshot = match kind {
         Kind::Task => Snapshot::from_task(Task::decode(message)?),
         Kind::Job => Snapshot::from_job(Job::decode(message)?),
@@ -25,7 +25,7 @@ pub fn decode(kind: Kind, message: &[u8], evidence: &[u8]) -> std::io::Result<St
     Ok((snapshot.into(), Evidence::from_json(kind, evidence)?))
 }
 
-pub fn of((snapshot, evidence): StoredTask) -> Row {
+pub fn of((snapshot, evidence): StoredRow) -> Row {
     (snapshot, Some(Box::new(evidence)))
 }
 

@@ -7,11 +7,11 @@ use jiff::Timestamp;
 use super::{
     cause::{self, Mark},
     evidence::{Gate, TaskEvidence, runs_undisturbed},
-    exit::failed_probes,
     judge::{self, Judge},
     observation::{Observation, describe},
     owner,
     profile::CleanedPods,
+    seen_exit::failed_probes,
     stuck, tail,
     verdict::{Reason, Verdict},
 };
@@ -20,7 +20,7 @@ use crate::{
     model::{Container, Event, Phase, State, time},
     work::{
         Reads, Timers,
-        transitions::{self, Milestone},
+        transitions::{self, ReachedState},
     },
 };
 
@@ -180,7 +180,7 @@ fn has_started(seen: &Observation<'_>) -> bool {
 }
 
 /// The unfinished states that the pod shows the task to have reached.
-fn milestones(task: &Task, judge: &Judge<'_>, is_interrupted: bool) -> Vec<Milestone> {
+fn milestones(task: &Task, judge: &Judge<'_>, is_interrupted: bool) -> Vec<ReachedState> {
     let pod = judge.seen.pod();
     let was_taken_up =
         task.started || pod.start_time.is_some() || pod.containers.iter().any(|it| it.state != State::Unreported);
@@ -205,7 +205,7 @@ fn milestones(task: &Task, judge: &Judge<'_>, is_interrupted: bool) -> Vec<Miles
     milestones
 }
 
-fn enter(task: &mut Task, milestones: &[Milestone], now: Timestamp) {
+fn enter(task: &mut Task, milestones: &[ReachedState], now: Timestamp) {
     let state = transitions::extend(task.state(), &mut task.history, milestones, now);
     task.set_state(state);
 }
@@ -254,7 +254,7 @@ fn conclude(
     task: &mut Task,
     evidence: &mut TaskEvidence,
     verdict: Verdict,
-    mut milestones: Vec<Milestone>,
+    mut milestones: Vec<ReachedState>,
     now: Timestamp,
 ) {
     let state: TaskState = verdict.outcome.state.into();

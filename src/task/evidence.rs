@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     cause::{Cause, CauseOrigin},
-    exit::{SeenExit, Stop, StopKind, stop_from_events},
     roles::Roles,
+    seen_exit::{SeenExit, Stop, StopKind, stop_from_events},
     verdict::{Outcome, Verdict},
 };
 use crate::{

@@ -7,9 +7,9 @@ use jiff::Timestamp;
 use super::{
     cause::{Cause, CauseOrigin},
     evidence::TaskEvidence,
-    exit::SeenExit,
     fault::EndingFacts,
     observation::Observation,
+    seen_exit::SeenExit,
     verdict::{FinalState, Outcome, Reason, Verdict},
     waiting,
 };

@@ -1,7 +1,7 @@
 //! Tasks: which pods are tasks, and what state each is in. No I/O, and time is an argument.
 //!
 //! - `profile` and `roles` say what a pod and each of its containers is.
-//! - `evidence` notes what each version of the pod shows, and in which order. `cause` and `exit` find the
+//! - `evidence` notes what each version of the pod shows, and in which order. `cause` and `seen_exit` find the
 //!   outside causes in it, for the whole pod and for one container.
 //! - `judge` weighs the evidence, and the `fault` table says whose fault the result is.
 //! - `owner` gives a deleted pod its Job's or its Spark application's reason, and `tail` asks for its log.
@@ -11,7 +11,6 @@
 mod advance;
 mod cause;
 mod evidence;
-mod exit;
 mod fault;
 mod judge;
 mod observation;
@@ -19,6 +18,7 @@ mod owner;
 mod profile;
 mod roles;
 mod rules;
+mod seen_exit;
 mod stuck;
 mod tail;
 mod template;
@@ -30,12 +30,12 @@ pub use self::{
     advance::DueDeletion,
     cause::{CLOCK_MARGIN, Mark},
     evidence::{TailTiming, TaskEvidence},
-    exit::is_about_a_stop,
     fault::FaultRule,
     observation::OwnerEnding,
     profile::{Profile, ProfileConfig},
     roles::Roles,
     rules::{Rules, TaskConfig},
+    seen_exit::is_about_a_stop,
     tail::TailRequest,
     tracker::TaskTracker,
     verdict::{FinalState, Outcome, Reason},

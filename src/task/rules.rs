@@ -102,7 +102,7 @@ impl Rules {
             profiles,
             retention: Retention {
                 age: config.retention.0,
-                max_tasks: config.max_retained,
+                max_count: config.max_retained,
                 max_bytes: config.max_retained_bytes,
             },
             node_lost_after: config.node_lost_after.0,

@@ -235,7 +235,7 @@ impl<E: KeptEvidence> Entries<E> {
 pub struct Retention {
     /// Counted from when the pod or the Job went.
     pub age: Duration,
-    pub max_tasks: usize,
+    pub max_count: usize,
     pub max_bytes: usize,
 }
 
@@ -282,7 +282,7 @@ impl Retained {
     /// When `next_expired` next gives a snapshot.
     fn next_expiry(&self, limits: Retention) -> Option<Timestamp> {
         let (gone_at, _) = self.by_age.first()?;
-        if self.bytes > limits.max_bytes || self.by_age.len() > limits.max_tasks {
+        if self.bytes > limits.max_bytes || self.by_age.len() > limits.max_count {
             return Some(Timestamp::MIN);
         }
         Some(time::after(*gone_at, limits.age))
@@ -298,7 +298,7 @@ impl Retained {
         let age = |share: &RetainedShare| std::cmp::Reverse(share.by_age.first().map(|(gone_at, _)| *gone_at));
         let largest = if self.bytes > limits.max_bytes {
             self.namespaces.values().max_by_key(|share| (share.bytes, age(share)))
-        } else if self.by_age.len() > limits.max_tasks {
+        } else if self.by_age.len() > limits.max_count {
             self.namespaces.values().max_by_key(|share| (share.by_age.len(), age(share)))
         } else {
             None

@@ -5,14 +5,14 @@ use jiff::Timestamp;
 use crate::api::{self, TaskState, Transition};
 
 /// A state that a pod or a Job shows it has reached, and when, if it says.
-pub type Milestone = (TaskState, Option<Timestamp>);
+pub type ReachedState = (TaskState, Option<Timestamp>);
 
 /// Enters each of `milestones` that lies ahead of `current`, and returns the state after that. All but the last were
 /// missed, and are marked inferred.
 pub fn extend(
     mut current: TaskState,
     history: &mut Vec<Transition>,
-    milestones: &[Milestone],
+    milestones: &[ReachedState],
     now: Timestamp,
 ) -> TaskState {
     for (index, &(state, _)) in milestones.iter().enumerate() {

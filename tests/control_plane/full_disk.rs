@@ -72,7 +72,7 @@ impl SmallDisk {
             let evidence =
                 Box::new(Evidence::Task(serde_json::from_value(json!({"gone_at": jiff::Timestamp::now()})).unwrap()));
             let row = (Arc::new(Snapshot::from_task(task)), Some(evidence));
-            store.write(&Batch { tasks: [(row.0.uid.clone(), Some(row))].into(), ..Batch::default() }).is_ok()
+            store.write(&Batch { changed: [(row.0.uid.clone(), Some(row))].into(), ..Batch::default() }).is_ok()
         };
         (0..).take_while(is_stored).count()
     }

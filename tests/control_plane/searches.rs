@@ -88,7 +88,7 @@ fn write_files(directory: &TempDir, tasks: &[Task], now: Timestamp) {
     let age = |task: &&Task| now.duration_since(ended(task)).as_mins();
     let path = directory.path().join("default.redb");
     let retained = tasks.iter().filter(|task| age(task) < 50).map(row).map(|row| (row.0.uid.clone(), Some(row)));
-    DataFile::open(&path, None).unwrap().0.write(&Batch { tasks: retained.collect(), ..Batch::default() }).unwrap();
+    DataFile::open(&path, None).unwrap().0.write(&Batch { changed: retained.collect(), ..Batch::default() }).unwrap();
     let history = Vec::from_iter(tasks.iter().filter(|task| age(task) > 30).map(row));
     HistoryFile::open(&HistoryFile::path_beside(&path)).unwrap().add(&history).unwrap();
 }

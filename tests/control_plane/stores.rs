@@ -67,7 +67,7 @@ impl Install {
     }
 
     fn at(place: Place) -> Self {
-        let retention = Retention { age: HOUR, max_tasks: 1000, max_bytes: 1 << 20 };
+        let retention = Retention { age: HOUR, max_count: 1000, max_bytes: 1 << 20 };
         let settings = StoreSettings { place, retention, history: HistoryLimits { age: 10 * DAY, max_bytes: 1 << 20 } };
         Self { settings, scope: Scope { cluster: "east".into(), identity: None, namespaces: Vec::new() } }
     }
@@ -108,7 +108,7 @@ fn ended(uid: &str, ago: Duration) -> Row {
 }
 
 fn retained(rows: impl IntoIterator<Item = Row>) -> Batch {
-    Batch { tasks: rows.into_iter().map(|row| (row.0.uid.clone(), Some(row))).collect(), ..Batch::default() }
+    Batch { changed: rows.into_iter().map(|row| (row.0.uid.clone(), Some(row))).collect(), ..Batch::default() }
 }
 
 fn expired(rows: impl IntoIterator<Item = Row>) -> Batch {
@@ -163,9 +163,9 @@ async fn a_restart_leaves_each_namespace_its_share(install: Install) {
     write(&install.open().await, retained((0..30).map(busy).chain([ended("calm-00", HOUR / 2)]))).await;
 
     let size = busy(0).0.encoded_len();
-    for (max_tasks, max_bytes) in [(10, usize::MAX), (usize::MAX, 10 * size)] {
+    for (max_count, max_bytes) in [(10, usize::MAX), (usize::MAX, 10 * size)] {
         let mut install = install.clone();
-        install.settings.retention = Retention { age: HOUR, max_tasks, max_bytes };
+        install.settings.retention = Retention { age: HOUR, max_count, max_bytes };
         let loaded = install.loaded_uids().await;
         let newest = (21..30).map(|number| format!("busy-{number}"));
         assert!(loaded.ends_with(&Vec::from_iter(newest.chain(["calm-00".into()]))), "{loaded:?}");

@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::SignedDuration;
 use podherd::{
     api::TaskState::{self, Killed, Lost, Running, Succeeded},
-    engine::{Effect, Engine, Evidence, Sharing, StoredTask},
+    engine::{Effect, Engine, Evidence, Sharing, StoredRow},
     model::{self, Listing, Update},
     work::Change,
 };
@@ -31,7 +31,7 @@ fn stored(sharing: Sharing) -> Stage {
 }
 
 /// Writes the next batch, if there is one, to a store that has `winners` already. Returns its rows.
-fn commit(stage: &mut Stage, winners: Vec<StoredTask>) -> Vec<StoredTask> {
+fn commit(stage: &mut Stage, winners: Vec<StoredRow>) -> Vec<StoredRow> {
     let Some(batch) = stage.engine.take_batch(stage.now) else { return Vec::new() };
     let effects = stage.engine.batch_stored(winners, stage.now);
     stage.carry_out(effects);
@@ -41,13 +41,13 @@ fn commit(stage: &mut Stage, winners: Vec<StoredTask>) -> Vec<StoredTask> {
         .collect()
 }
 
-fn adopt(stage: &mut Stage, rows: Vec<StoredTask>) {
+fn adopt(stage: &mut Stage, rows: Vec<StoredRow>) {
     let effects = stage.engine.adopt(rows, stage.now);
     stage.carry_out(effects);
 }
 
 /// What a replica commits that saw the worker succeed and its pod go.
-fn witnessed_success() -> Vec<StoredTask> {
+fn witnessed_success() -> Vec<StoredRow> {
     let mut witness = stored(SHARED);
     witness.show(worker("Succeeded", exited(0))).delete(worker("Succeeded", exited(0)));
     commit(&mut witness, Vec::new())

@@ -7,7 +7,7 @@ use podherd::{
         Fault::{self, Infrastructure, Unknown, User},
         TaskState::{Failed, Killed, Lost, Running, Succeeded},
     },
-    engine::{Engine, Evidence, Sharing, StoredTask},
+    engine::{Engine, Evidence, Sharing, StoredRow},
     explain,
     model::{self, Job, Listing, Pod, Uid, Update, Version},
     work::Kind,
@@ -21,11 +21,11 @@ const SHORT_RETENTION: &str = "tasks: {retention: 3s}";
 
 /// A store's rows, with their evidence passed through JSON.
 #[derive(Clone, Default)]
-struct Rows(BTreeMap<Uid, StoredTask>);
+struct Rows(BTreeMap<Uid, StoredRow>);
 
 impl Rows {
     /// Writes the stage's next batch, and returns the verdicts in it.
-    fn commit(&mut self, stage: &mut Stage) -> Vec<StoredTask> {
+    fn commit(&mut self, stage: &mut Stage) -> Vec<StoredRow> {
         let Some(batch) = stage.engine.take_batch(stage.now) else { return Vec::new() };
         let effects = stage.engine.batch_stored(Vec::new(), stage.now);
         stage.carry_out(effects).take_changes();
@@ -61,7 +61,7 @@ impl Stage {
         self
     }
 
-    fn adopt(&mut self, rows: Vec<StoredTask>) -> &mut Self {
+    fn adopt(&mut self, rows: Vec<StoredRow>) -> &mut Self {
         let effects = self.engine.adopt(rows, self.now);
         self.carry_out(effects)
     }

@@ -117,7 +117,7 @@ fn an_interrupted_pod_is_remembered_past_its_retention_many_other_failures_and_a
         stage.delete(try_of(number, "Failed", ended(1, "Error", 200)));
     }
     let batch = stage.advance_to(300).engine.take_batch(at(300)).unwrap();
-    let rows = batch.tasks.into_values().flatten().map(|(snapshot, evidence)| {
+    let rows = batch.changed.into_values().flatten().map(|(snapshot, evidence)| {
         let evidence = Evidence::from_json(snapshot.kind, &serde_json::to_vec(&evidence).unwrap()).unwrap();
         (snapshot, evidence)
     });
@@ -280,7 +280,7 @@ fn successes_are_remembered_past_their_retention_and_counted_once_across_a_resta
         assert!(stage.engine.tracker().get("uid-2").is_none());
 
         let mut restarted = Stage::new("");
-        let rows = batch.tasks.into_values().flatten().map(|(snapshot, evidence)| {
+        let rows = batch.changed.into_values().flatten().map(|(snapshot, evidence)| {
             let evidence = Evidence::from_json(snapshot.kind, &serde_json::to_vec(&evidence).unwrap()).unwrap();
             (snapshot, evidence)
         });

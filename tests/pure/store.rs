@@ -137,7 +137,7 @@ fn batches_read_back_whether_or_not_the_store_was_empty() {
             });
             let row = (Arc::new(Snapshot::from_task(task.clone())), evidence.clone().map(Box::new));
             let is_kept = random.u8(..10) < kept_of_ten;
-            batch.tasks.insert(uid.as_str().into(), is_kept.then_some(row));
+            batch.changed.insert(uid.as_str().into(), is_kept.then_some(row));
             match is_kept {
                 true => expected.insert(uid, (task, evidence.unwrap_or(Evidence::empty(Kind::Task)))),
                 false => expected.remove(&uid),

@@ -11,7 +11,7 @@ use super::redb_file::{
     self, FileError, POSITIONS, Rows, TASKS, begin_write, create, inspect, open_in_overlay, read_identity, write_meta,
 };
 use crate::{
-    engine::{Batch, StoredTask},
+    engine::{Batch, StoredRow},
     model::Version,
     store::{interface::Contents, row},
     work::Kind,
@@ -99,8 +99,8 @@ impl DataFile {
     }
 
     /// Those of the tasks that the file has.
-    pub(super) fn get_many<'a>(&self, uids: impl Iterator<Item = &'a str>) -> Result<Vec<StoredTask>, FileError> {
-        let read = || -> Result<Vec<StoredTask>, redb::Error> {
+    pub(super) fn get_many<'a>(&self, uids: impl Iterator<Item = &'a str>) -> Result<Vec<StoredRow>, FileError> {
+        let read = || -> Result<Vec<StoredRow>, redb::Error> {
             let table = self.database.begin_read()?.open_table(TASKS)?;
             let mut tasks = Vec::new();
             for uid in uids {
@@ -156,7 +156,8 @@ fn write(database: &Database, batch: &Batch) -> Result<(), redb::Error> {
 
 /// Writes the rows of this kind, and removes what the batch removes.
 fn write_rows(table: &mut Table<'_, &str, (&[u8], &[u8])>, kind: Kind, batch: &Batch) -> Result<(), redb::Error> {
-    let changes = batch.tasks.iter().filter(|(_, row)| row.as_ref().is_none_or(|(snapshot, _)| snapshot.kind == kind));
+    let changes =
+        batch.changed.iter().filter(|(_, row)| row.as_ref().is_none_or(|(snapshot, _)| snapshot.kind == kind));
     if table.is_empty()? {
         // The first batch has every task. Appended in order, they fill each page once.
         let mut end = table.upper_bound_mut(Bound::<&str>::Unbounded)?;

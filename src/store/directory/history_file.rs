@@ -18,7 +18,7 @@ use redb::{
 use super::redb_file::{self, FileError};
 use crate::{
     api::{Fault, TaskState},
-    engine::{Row, StoredTask},
+    engine::{Row, StoredRow},
     model::{Pairs, Uid},
     search::{Criteria, Facts, Order, Page, Tally},
     store::{
@@ -81,12 +81,12 @@ impl HistoryFile {
         self.change(|tables| rows.iter().try_for_each(|row| tables.insert(row)))
     }
 
-    pub fn get(&self, uid: &str) -> Result<Option<StoredTask>, FileError> {
+    pub fn get(&self, uid: &str) -> Result<Option<StoredRow>, FileError> {
         Ok(self.page(Bound::Included(uid), 1)?.pop().filter(|(task, _)| *task.uid == *uid))
     }
 
     /// The next tasks in order of UID. None are left once it is empty.
-    pub fn page_after(&self, uid: &str) -> Result<Vec<StoredTask>, FileError> {
+    pub fn page_after(&self, uid: &str) -> Result<Vec<StoredRow>, FileError> {
         self.page(Bound::Excluded(uid), STEP)
     }
 
@@ -125,8 +125,8 @@ impl HistoryFile {
         compacted.map(drop).map_err(|error| FileError::unwritable(&self.path, error.into()))
     }
 
-    fn page(&self, from: Bound<&str>, limit: usize) -> Result<Vec<StoredTask>, FileError> {
-        let read = || -> Result<Vec<StoredTask>, redb::Error> {
+    fn page(&self, from: Bound<&str>, limit: usize) -> Result<Vec<StoredRow>, FileError> {
+        let read = || -> Result<Vec<StoredRow>, redb::Error> {
             let tasks = match self.database.begin_read()?.open_table(TASKS) {
                 Err(TableError::TableDoesNotExist(_)) => return Ok(Vec::new()),
                 table => table?,

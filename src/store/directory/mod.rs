@@ -24,7 +24,7 @@ use super::{
     row,
 };
 use crate::{
-    engine::{Batch, Row, StoredTask},
+    engine::{Batch, Row, StoredRow},
     model::{Uid, time},
     search::{Dimension, Page, Summary, Tally, TooManyGroups},
     work::{Kind, Snapshot},
@@ -64,7 +64,7 @@ struct Files {
 
 #[async_trait]
 impl Store for DataDirectory {
-    async fn write(&self, batch: Arc<Batch>) -> Result<Vec<StoredTask>, StoreError> {
+    async fn write(&self, batch: Arc<Batch>) -> Result<Vec<StoredRow>, StoreError> {
         self.run(move |this| this.write_or_make_room(&batch)).await?;
         Ok(Vec::new())
     }
@@ -209,12 +209,12 @@ impl DataDirectory {
         let mut batch = batch;
         if files.strips_labels {
             stripped = batch.clone();
-            stripped.tasks.values_mut().flatten().chain(&mut stripped.expired).for_each(room::strip_large_labels);
+            stripped.changed.values_mut().flatten().chain(&mut stripped.expired).for_each(room::strip_large_labels);
             batch = &stripped;
         }
         // The history comes first, so that a crash in between leaves a task in both files and not in neither.
         if !self.limits.age.is_zero() {
-            let removed = batch.tasks.iter().filter(|(_, row)| row.is_none()).map(|(uid, _)| &**uid);
+            let removed = batch.changed.iter().filter(|(_, row)| row.is_none()).map(|(uid, _)| &**uid);
             let mut expired = Vec::from_iter(self.data(files)?.get_many(removed)?.into_iter().map(row::of));
             expired.extend(batch.expired.iter().filter(|(snapshot, _)| snapshot.kind == Kind::Task).cloned());
             if !expired.is_empty() {
@@ -268,8 +268,8 @@ impl DataDirectory {
         let identity = DataFile::identity_of(&self.path);
         let Contents { tasks, positions, job_positions } = DataFile::read(&self.path, None)?;
         let rows = tasks.into_iter().map(|task| (task.0.uid.clone(), Some(row::of(task))));
-        let mut whole = Batch { tasks: rows.collect(), positions, job_positions, ..Batch::default() };
-        whole.tasks.extend(changes);
+        let mut whole = Batch { changed: rows.collect(), positions, job_positions, ..Batch::default() };
+        whole.changed.extend(changes);
 
         // A crash from here to the commit loses the file. The next start is then a cold one, which invents nothing.
         remove(&self.path)?;
@@ -360,8 +360,8 @@ fn write_in_steps(data: &DataFile, changes: &[(Uid, Option<Row>)]) -> Result<(),
     let mut changes = changes.iter().cloned();
     let mut step = 1;
     loop {
-        let batch = Batch { tasks: changes.by_ref().take(step).collect(), ..Batch::default() };
-        if batch.tasks.is_empty() {
+        let batch = Batch { changed: changes.by_ref().take(step).collect(), ..Batch::default() };
+        if batch.changed.is_empty() {
             return Ok(());
         }
         data.write(&batch)?;

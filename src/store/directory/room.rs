@@ -5,7 +5,7 @@ use std::{fs::File, io, os::unix::fs::MetadataExt, path::Path, sync::Arc};
 use rustix::fs::{FallocateFlags, fallocate, fstatvfs, statvfs};
 
 use crate::{
-    engine::{Row, StoredTask},
+    engine::{Row, StoredRow},
     model::Uid,
     store::{interface::StoredItem, share::oldest_over_share},
     work::Snapshot,
@@ -39,7 +39,7 @@ pub fn takes_most_of_its_disk(file: &Path) -> bool {
 }
 
 /// The retained tasks to drop for them to take half the room.
-pub fn half_of_retained(tasks: &[StoredTask]) -> Vec<Uid> {
+pub fn half_of_retained(tasks: &[StoredRow]) -> Vec<Uid> {
     let retained = Vec::from_iter(tasks.iter().filter_map(|(task, evidence)| {
         let time = evidence.gone_at()?.as_millisecond();
         Some(StoredItem {

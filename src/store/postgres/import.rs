@@ -11,7 +11,7 @@ use super::{
     write_timeout,
 };
 use crate::{
-    engine::{Positions, Row, StoredTask},
+    engine::{Positions, Row, StoredRow},
     store::{
         directory::{DataFile, DataPath, HistoryFile, blocking},
         interface::{Contents, StoreError},
@@ -69,7 +69,7 @@ impl Postgres {
         }
     }
 
-    async fn import_tasks(&self, tasks: &[StoredTask], positions: &Positions) -> Result<(), StoreError> {
+    async fn import_tasks(&self, tasks: &[StoredRow], positions: &Positions) -> Result<(), StoreError> {
         let rows = Vec::from_iter(tasks.iter().cloned().map(row::of));
         let rows: Vec<&Row> = rows.iter().collect();
         let writer = Writer { cluster: self.cluster(), id: self.id, positions };

@@ -31,7 +31,7 @@ use super::interface::{
     Contents, HistoryLimits, LogTail, News, Scope, Search, Store, StoreError, StoredItem, TailStore,
 };
 use crate::{
-    engine::{Batch, Positions, Row, StoredTask},
+    engine::{Batch, Positions, Row, StoredRow},
     model::Uid,
     search::{Dimension, Page, Summary, TooManyGroups},
     work::{Kind, Retention, Snapshot},
@@ -88,7 +88,7 @@ struct State {
 
 #[async_trait]
 impl Store for Postgres {
-    async fn write(&self, batch: Arc<Batch>) -> Result<Vec<StoredTask>, StoreError> {
+    async fn write(&self, batch: Arc<Batch>) -> Result<Vec<StoredRow>, StoreError> {
         self.prepare().await?;
         let rows = Vec::from_iter(batch.rows());
         self.state.lock().positions.extend(batch.positions.clone());

@@ -6,7 +6,7 @@ use sqlx::{PgConnection, Row, postgres::PgRow};
 
 use super::pool::{Failure, query, seconds};
 use crate::{
-    engine::StoredTask,
+    engine::StoredRow,
     model::{Version, time},
     store::{
         interface::{Contents, News},
@@ -116,7 +116,7 @@ impl Reader<'_> {
         for is_job in [false, true] {
             let select = |sql| query(sql).bind(self.cluster).bind(self.namespaces).bind(since).bind(is_job);
             let usage = select(SELECT_RETAINED_USAGE).fetch_all(&mut *connection).await?;
-            let rows = share_of(&usage, 0, retention.max_tasks)?;
+            let rows = share_of(&usage, 0, retention.max_count)?;
             let bytes = share_of(&usage, 1, retention.max_bytes)?;
             let mut retained = select(SELECT_RETAINED).bind(rows).bind(bytes).fetch(&mut *connection);
             while let Some(row) = retained.try_next().await? {
@@ -174,7 +174,7 @@ impl Reader<'_> {
         Ok(news)
     }
 
-    pub async fn ended_task(&self, connection: &mut PgConnection, uid: &str) -> Result<Option<StoredTask>, Failure> {
+    pub async fn ended_task(&self, connection: &mut PgConnection, uid: &str) -> Result<Option<StoredRow>, Failure> {
         let find = query(
             "SELECT task, evidence, is_job FROM podherd_tasks WHERE cluster = $1 AND uid = $2 AND ended_at IS NOT NULL",
         );
@@ -189,7 +189,7 @@ fn share_of(usage: &[PgRow], column: usize, limit: usize) -> Result<i64, Failure
 }
 
 /// Reads a row that begins with `task`, `evidence` and `is_job`.
-pub fn decode(row: &PgRow) -> Result<StoredTask, Failure> {
+pub fn decode(row: &PgRow) -> Result<StoredRow, Failure> {
     let kind = if row.try_get(2)? { Kind::Job } else { Kind::Task };
     row::decode(kind, row.try_get(0)?, row.try_get(1)?)
         .map_err(|error| Failure::Unusable(format!("a row of podherd_tasks is damaged: {error}")))

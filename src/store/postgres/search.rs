@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     api::{Fault, TaskState},
-    engine::StoredTask,
+    engine::StoredRow,
     model::{Requirement, Test, Text},
     search::{Counts, Criteria, Dimension, MAX_GROUPS, Order, Page, Summary},
 };
@@ -27,7 +27,7 @@ pub async fn page(
     cluster: i32,
     criteria: &Criteria,
     page: &Page,
-) -> Result<Vec<StoredTask>, Failure> {
+) -> Result<Vec<StoredRow>, Failure> {
     let (follows, direction) = if page.order == Order::NewestFirst { ("<", "DESC") } else { (">", "ASC") };
     let order = format!("ORDER BY end_ms {direction}, uid {direction}");
     // The page ends one task after `max_bytes` is passed, so that the caller sees that more follow.

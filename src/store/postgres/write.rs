@@ -7,7 +7,7 @@ use super::{
     read::{Milestone, decode},
 };
 use crate::{
-    engine::{Positions, Row, StoredTask, position_of},
+    engine::{Positions, Row, StoredRow, position_of},
     model::Version,
     search::Facts,
     store::row,
@@ -87,7 +87,7 @@ impl Writer<'_> {
         &self,
         connection: &mut PgConnection,
         rows: &[&Row],
-    ) -> Result<(Vec<StoredTask>, Option<Milestone>), Failure> {
+    ) -> Result<(Vec<StoredRow>, Option<Milestone>), Failure> {
         let mut winners = Vec::new();
         if rows.is_empty() {
             return Ok((winners, None));
@@ -125,7 +125,7 @@ impl Writer<'_> {
         connection: &mut PgConnection,
         revision: i64,
         columns: &Columns,
-    ) -> Result<Vec<StoredTask>, Failure> {
+    ) -> Result<Vec<StoredRow>, Failure> {
         let written = query(UPSERT_TASKS)
             .bind(self.cluster)
             .bind(revision)
