@@ -1,8 +1,12 @@
 //! The time of day. Decisions take it as an argument, and the code that calls them reads it here.
 
-use std::time::Duration;
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use jiff::{SignedDuration, Timestamp};
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::model::time;
@@ -37,6 +41,38 @@ impl Clock {
             Some((at, step)) if at <= Instant::now() => time::shifted(now, step),
             _ => now,
         }
+    }
+}
+
+/// A clock that ignores jumps for as long as somebody holds it, and follows them again afterwards.
+///
+/// A drain's waits count from times in its record and in its leader's memory, which a jump would stretch or cut.
+#[derive(Debug)]
+pub struct HoldableClock {
+    clock: Clock,
+    held: Mutex<Weak<Clock>>,
+}
+
+/// Keeps a `HoldableClock` from jumping.
+#[derive(Debug)]
+pub struct ClockHold {
+    _steady: Arc<Clock>,
+}
+
+impl HoldableClock {
+    pub fn new(clock: Clock) -> Self {
+        Self { clock, held: Mutex::default() }
+    }
+
+    pub fn now(&self) -> Timestamp {
+        self.held.lock().upgrade().map_or(self.clock, |steady| *steady).now()
+    }
+
+    pub fn hold(&self) -> ClockHold {
+        let mut held = self.held.lock();
+        let steady = held.upgrade().unwrap_or_else(|| Arc::new(Clock::simulated(self.clock.now())));
+        *held = Arc::downgrade(&steady);
+        ClockHold { _steady: steady }
     }
 }
 

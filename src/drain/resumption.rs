@@ -332,7 +332,7 @@ impl Resumption {
 
 impl Selected {
     fn check(&self, node: &Node, drains: &Drains) -> Result<(), Unfit> {
-        readiness::check(node, self.lease_renewed, drains.config.max_heartbeat_age.0, drains.view.now())
+        readiness::check(node, self.lease_renewed, drains.config.max_heartbeat_age.0, drains.view.time_of_day())
     }
 
     /// Fails only for a missing permission. After any other failure the Lease counts as absent until the next read.

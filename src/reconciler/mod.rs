@@ -191,6 +191,7 @@ impl<R: Reconciler> Reconciliation<R> {
 
     /// Returns how the work has ended, or `None` if podherd shuts down first.
     async fn run(mut self) -> Option<Result<(), R::Error>> {
+        let _steady_clock = self.pacer.view.hold_clock();
         let election = self.pass.election.clone();
         let ending = election.run(&mut self).await?;
         self.lifecycle.unless_stopping(self.reconciler.finish(ending)).await

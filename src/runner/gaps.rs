@@ -48,7 +48,7 @@ impl View {
     /// The gaps of an answer about these namespaces, or about all that are watched. With no `period`, it is an answer
     /// from memory, which is about the time of the retention. The store is not asked.
     pub fn gaps(&self, kind: Kind, namespaces: &BTreeSet<Text>, period: Option<Range<i64>>) -> Vec<TimeGap> {
-        let now = self.now();
+        let now = self.time_of_day();
         let retained = time::before(now, self.rules().retention.age).as_millisecond()..i64::MAX;
         let is_from_memory = period.is_none() || self.0.options.store.is_none();
         let period = period.unwrap_or(retained);

@@ -17,7 +17,7 @@ use tokio::{
 
 use super::{Changed, Options, audit, changes::Hints, gaps::KnownSpans, stats};
 use crate::{
-    clock::StepDetector,
+    clock::{HoldableClock, StepDetector},
     engine::{Batch, Effect, Engine, Health, WatchId},
     feed::Feed,
     model::{ApiError, Resource, time},
@@ -48,6 +48,7 @@ pub(super) struct Runner {
     pub last_store_round: watch::Sender<Option<Instant>>,
     pub kubernetes_version: OnceLock<String>,
     pub spans: KnownSpans,
+    pub holdable_clock: HoldableClock,
     /// Effects are carried out under this lock, which keeps them in order. Take it before the feed's or `health`.
     /// It is recursive, so that a second read never waits behind a writer that waits for the first.
     engine: RecursiveRwLock<Engine>,
@@ -75,6 +76,7 @@ impl Runner {
             last_store_round: watch::Sender::new(None),
             kubernetes_version: OnceLock::new(),
             spans: KnownSpans::default(),
+            holdable_clock: HoldableClock::new(options.clock),
             engine: RecursiveRwLock::new(engine),
             engine_clock: Mutex::new(StepDetector::new(options.clock)),
             stepped: Notify::new(),

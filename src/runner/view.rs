@@ -11,6 +11,7 @@ use super::{Changes, step::Runner};
 use crate::{
     api::StoreKind,
     cache::Cache,
+    clock::ClockHold,
     engine::{Engine, Health, WatchId},
     error::{Error, Result},
     feed::{Feed, Filter, Query, Subscription, Token},
@@ -65,9 +66,19 @@ impl View {
         &self.0.options.features
     }
 
-    /// The time of day, by the clock that tests can replace.
+    /// The time for waits of podherd's own. It does not follow a jump of the clock while that is held.
     pub fn now(&self) -> Timestamp {
+        self.0.holdable_clock.now()
+    }
+
+    /// The time to compare with the cluster's timestamps, such as a heartbeat. It follows every jump.
+    pub fn time_of_day(&self) -> Timestamp {
         self.0.options.clock.now()
+    }
+
+    /// Keeps `now` from jumping until the result is dropped.
+    pub fn hold_clock(&self) -> ClockHold {
+        self.0.holdable_clock.hold()
     }
 
     /// Locks the cache for reading. That holds up the informers, so keep it short.

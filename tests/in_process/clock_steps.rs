@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::SignedDuration;
 
-use crate::support::*;
+use crate::{drains::node_with, support::*};
 
 const HOUR: SignedDuration = SignedDuration::from_hours(1);
 
@@ -60,4 +60,35 @@ async fn a_step_forward_during_or_before_the_wait_for_an_event_makes_no_false_su
         pass(5).await;
         assert_eq!(replica.status("p").await, "FAILED (ProbeFailed)", "{exit_after}");
     }
+}
+
+fn evict_tasks_after_a_minute() -> DrainNodeRequest {
+    DrainNodeRequest { wait_for_tasks: Some(duration(Duration::from_secs(60))), ..Default::default() }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_drain_waits_for_a_task_as_long_whichever_way_the_clock_jumps() {
+    for step in [-HOUR, HOUR] {
+        let server = node_with([task_pod("p")]);
+        let replica = before_step(&server, step, "").await;
+        let _drain = replica.drain(evict_tasks_after_a_minute()).await;
+        pass(58).await;
+        assert_eq!(replica.status("p").await, "RUNNING", "{step}");
+        pass(6).await;
+        assert_eq!(replica.status("p").await, "KILLED (NodeDrained)", "{step}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_drain_that_began_before_a_step_back_and_a_restart_counts_from_the_restart() {
+    let server = node_with([task_pod("p")]);
+    let ahead = Replica::start_on(server.clock().stepping(HOUR, Duration::ZERO), server.link(), "").await;
+    drop(ahead.drain(evict_tasks_after_a_minute()).await);
+    ahead.stop().await;
+
+    let replica = Replica::start(&server).await;
+    pass(55).await;
+    assert_eq!(replica.status("p").await, "RUNNING");
+    pass(30).await;
+    assert_eq!(replica.status("p").await, "KILLED (NodeDrained)");
 }

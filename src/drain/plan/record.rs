@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -17,6 +19,8 @@ const STARTED: &str = "podherd.dev/drain-started";
 const LAST_FORCED: &str = "podherd.dev/drain-last-forced";
 /// The newest format that this podherd reads.
 const VERSION: u64 = 2;
+/// A timestamp that lies further ahead was written before the clock was set back, and counts as damaged.
+const MAX_CLOCK_SKEW: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct DrainRecord {
@@ -100,7 +104,8 @@ impl DrainRecord {
         let label_key = record.label.as_ref().map_or(Ok(()), |label| check_label_key(&label.key));
         check_dns_label(&record.id).and(label_key).map_err(Unreadable::Damaged)?;
 
-        let read_time = |key| annotations.get(key).and_then(|text| text.parse::<Timestamp>().ok());
+        let is_possible = |time: &Timestamp| *time <= time::after(now, MAX_CLOCK_SKEW);
+        let read_time = |key| annotations.get(key).and_then(|text| text.parse().ok()).filter(is_possible);
         let started = read_time(STARTED);
         if started.is_none() {
             record.damaged.push(STARTED);

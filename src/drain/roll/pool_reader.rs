@@ -89,6 +89,7 @@ impl PoolReader {
             self.memory.observe(members, drains, drains.config.max_heartbeat_age.0, drains.view.now())
         });
         view.staleness = staleness;
+        view.time_of_day = drains.view.time_of_day();
         self.namespaces = view.awaited_workloads().map(|workload| workload.namespace.clone()).collect();
         self.catch_up();
         view

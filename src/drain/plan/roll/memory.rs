@@ -102,6 +102,7 @@ impl RollMemory {
             pods: PodsByOwner::default(),
             staleness: None,
             max_heartbeat_age,
+            time_of_day: now,
             now,
         };
         view.pods = around.pods_of(&Vec::from_iter(view.awaited_workloads()));

@@ -45,6 +45,8 @@ pub struct PoolView {
     /// Why the cache may be out of date, if it may.
     pub staleness: Option<String>,
     pub max_heartbeat_age: Duration,
+    /// For the age of a heartbeat. It differs from `now` after the clock has jumped.
+    pub time_of_day: Timestamp,
     pub now: Timestamp,
 }
 
@@ -150,7 +152,12 @@ impl Member {
     }
 
     pub fn check_fitness(&self, view: &PoolView) -> Result<(), readiness::Unfit> {
-        readiness::check(&self.node, self.heartbeat.clone().unwrap_or_default(), view.max_heartbeat_age, view.now)
+        readiness::check(
+            &self.node,
+            self.heartbeat.clone().unwrap_or_default(),
+            view.max_heartbeat_age,
+            view.time_of_day,
+        )
     }
 
     pub fn is_waiting(&self) -> bool {
