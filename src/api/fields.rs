@@ -31,6 +31,9 @@ pub struct SearchedFields {
     pub fault: i32,
     #[prost(message, repeated, tag = 16)]
     pub history: Vec<Transition>,
+    /// Only a Job has one.
+    #[prost(string, tag = 45)]
+    pub condition_reason: String,
 }
 
 #[cfg(test)]
@@ -46,7 +49,12 @@ mod tests {
         let message = |name: &str| pool.get_message_by_name(&format!("podherd.v1.{name}")).unwrap();
         let number = |name: &str, field: &str| message(name).get_field_by_name(field).unwrap().number();
         let cluster = ClusterField { cluster: "east".into() };
-        let searched = SearchedFields { reason: "Evicted".into(), fault: 1, history: vec![Transition::default()] };
+        let searched = SearchedFields {
+            reason: "Evicted".into(),
+            fault: 1,
+            history: vec![Transition::default()],
+            ..Default::default()
+        };
         let encoded = [cluster.encode_to_vec(), searched.encode_to_vec()].concat();
 
         for kind in ["Task", "Job"] {
@@ -61,6 +69,9 @@ mod tests {
             let names = Vec::from_iter(decoded.fields().map(|(field, _)| field.name().to_owned()));
             assert_eq!(names, ["cluster", "reason", "fault", "history"]);
         }
+
+        assert_eq!(number("Job", "condition_reason"), 45);
+        assert!(message("Task").get_field(45).is_none());
 
         // The feed sends both watches the same bytes.
         for event in ["removed", "synced", "reset", "heartbeat"] {

@@ -52,7 +52,7 @@ impl Evidence {
         }
     }
 
-    pub(super) fn is_guess(&self) -> bool {
+    pub fn is_guess(&self) -> bool {
         match self {
             Self::Task(evidence) => evidence.is_guess,
             Self::Job(evidence) => evidence.is_guess,
@@ -72,7 +72,7 @@ pub type Positions = BTreeMap<String, Version>;
 /// All that changed since the last batch, so that what is stored is always one moment's state.
 #[derive(Clone, Default)]
 pub struct Batch {
-    /// `None` for a task or a Job whose retention is over. From then on a task is only history.
+    /// `None` for a task or a Job whose retention is over. From then on it is only history.
     pub changed: BTreeMap<Uid, Option<Row>>,
     /// The last versions of those, where they are newer than what was stored.
     pub expired: Vec<Row>,

@@ -1,15 +1,20 @@
 //! What this replica knows of the times that podherd has watched, and the gaps of an answer.
 
-use std::{collections::BTreeSet, ops::Range};
+use std::{collections::BTreeSet, ops::Range, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 
-use super::View;
+use super::{View, step::Runner};
 use crate::{
+    error::Result,
     model::{Text, time},
-    search::{Claim, Coverage, Extent, SpanKey, TimeGap},
-    work::Kind,
+    search::{Coverage, Extent, SpanKey, TimeGap},
+    store::{Store, StoreError},
+    work::{Kind, Snapshot},
 };
+
+/// How soon an answer from memory knows what other replicas have watched.
+const REFRESH_INTERVAL: Duration = Duration::from_secs(10);
 
 /// The spans that have ended or were read from the store. Those that still grow are in the engine's health.
 #[derive(Default)]
@@ -36,15 +41,53 @@ impl KnownSpans {
 
     /// For a store that has lost commits. It gets back what is in memory, but not what had left.
     pub fn store_again(&self) {
-        let known = self.all.lock().clone();
-        for (key, end) in known.iter() {
-            let claim = if key.claim == Claim::LeftMemory { Claim::Dropped } else { key.claim };
-            self.add(SpanKey { claim, ..key.clone() }, end);
+        let mut known = self.all.lock().clone();
+        known.merge(&known.losses_without_history());
+        self.merge(&known);
+        self.unstored.lock().merge(&known);
+    }
+
+    fn bound(&self) {
+        let mut all = self.all.lock();
+        let excess = all.take_excess();
+        all.merge(&excess.losses_for_all_namespaces());
+    }
+}
+
+impl Runner {
+    /// Takes in the store's spans, and returns them.
+    pub(super) async fn read_spans(&self, store: &dyn Store) -> Result<Coverage, StoreError> {
+        let stored = store.coverage().await?.not_after(self.options.clock.now());
+        self.spans.merge(&stored);
+        Ok(stored)
+    }
+
+    pub(super) async fn refresh_spans(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(REFRESH_INTERVAL).await;
+            if let Some(store) = self.store.get() {
+                // The committer reports an outage. Until it is over, the gaps are only wider than they need to be.
+                let _ = self.read_spans(&**store).await;
+            }
+            self.spans.bound();
         }
     }
 }
 
 impl View {
+    /// Learns what the store has dropped by now, and what other replicas have watched.
+    pub async fn read_stored_spans(&self) -> Result<()> {
+        if let Some(store) = self.0.store.get() {
+            self.0.read_spans(&**store).await?;
+        }
+        Ok(())
+    }
+
+    /// Whether a newer namesake of `known` may have left the memory.
+    pub fn may_lack_successor_of(&self, known: &Snapshot) -> bool {
+        self.0.spans.all.lock().may_lack_successor_of(known)
+    }
+
     /// The gaps of an answer about these namespaces, or about all that are watched. With no `period`, it is an answer
     /// from memory, which is about the time of the retention. The store is not asked.
     pub fn gaps(&self, kind: Kind, namespaces: &BTreeSet<Text>, period: Option<Range<i64>>) -> Vec<TimeGap> {

@@ -15,7 +15,7 @@ use crate::{
     engine::{Engine, Health, Positions, Watched},
     lifecycle::Lifecycle,
     model::{Budget, Event, Job, Node, Pod, Service, Update},
-    store::{self, ABANDONED_AFTER, Scope, StoreSettings, TailFile, TailLimits, Tails},
+    store::{self, ABANDONED_AFTER, Scope, StoreError, StoreSettings, TailFile, TailLimits, Tails},
 };
 
 const RETRY: ConstantBuilder = ConstantBuilder::new().with_delay(Duration::from_secs(1)).without_max_times();
@@ -47,6 +47,7 @@ impl Startup {
             None => Default::default(),
         };
         self.open_tails();
+        self.lifecycle.spawn(self.runner.clone().refresh_spans());
         self.runner.step(|engine, _| engine.resume_jobs(&job_positions));
         self.inform_from::<Job>(&job_positions);
         self.runner.health.subscribe().wait_for(Health::is_ready_for_pods).await?;
@@ -117,13 +118,19 @@ impl Startup {
         };
         // Past a limit on file size, a write then fails with an error instead of killing podherd.
         drop(signal(SIGXFSZ)?);
-        let (store, contents) = (|| store::open(settings, &scope, runner.options.clock.now()))
+        let open = || async {
+            let (store, contents) = store::open(settings, &scope, runner.options.clock.now()).await?;
+            let spans = runner.read_spans(&*store).await?;
+            Ok::<_, StoreError>((store, contents, spans))
+        };
+        let (store, contents, spans) = open
             .retry(STORE_BACKOFF)
             .when(|error| error.is_transient)
             .notify(|error, _| runner.step(|engine, now| engine.store_failed(error.to_string(), now)))
             .await?;
         runner.step(Engine::store_works);
         runner.step(|engine, now| engine.restore(contents.tasks, settings.place.sharing(), now));
+        runner.step(|engine, _| engine.resume_spans(&spans));
 
         let store = runner.store.get_or_init(|| store);
         let committer = Committer::new(runner.clone(), store.clone());

@@ -237,7 +237,7 @@ impl View {
     /// The ended task with this UID from the store, also if its retention is over.
     pub async fn task_in_history(&self, uid: &str) -> Result<Option<Arc<Snapshot>>> {
         let Some(store) = self.0.store.get() else { return Ok(None) };
-        let found = store.find_in_history(uid).await?;
+        let found = store.find_in_history(Kind::Task, uid).await?;
         let watched = found.filter(|task| self.0.options.watches(&task.namespace));
         Ok(watched.map(|task| self.as_configured(task)))
     }

@@ -13,12 +13,18 @@ use std::{
 use jiff::Timestamp;
 use rangemap::RangeSet;
 
-use crate::{api, model::Text, work::Kind};
+use super::Facts;
+use crate::{
+    api,
+    model::Text,
+    work::{Kind, Snapshot},
+};
 
 /// Work can end a while before its watch says so, and a watch can be a little behind. So a gap begins this much early.
 const REPORTING_DELAY_MS: i64 = 10_000;
 /// Past this many gaps of one cause, the oldest are given as one.
 const MAX_GAPS_OF_A_CAUSE: usize = 50;
+const MAX_SPANS_OF_A_CLAIM: usize = 1000;
 
 /// What a span says. The numbers are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::FromRepr)]
@@ -104,6 +110,51 @@ impl Coverage {
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// Notes that this verdict has left the memory or the store.
+    pub fn add_loss(&mut self, claim: Claim, lost: &Snapshot) {
+        self.add(SpanKey::of_loss(lost.kind, claim, &lost.namespace), Facts::of(lost).time);
+    }
+
+    /// These spans, with no watch that has seen past `now`. A clock may have been ahead.
+    pub fn not_after(&self, now: Timestamp) -> Self {
+        let latest = |key: &SpanKey| if key.claim == Claim::Watched { now.as_millisecond() } else { i64::MAX };
+        let begun = self.iter().filter(|(key, _)| key.start <= latest(key));
+        begun.map(|(key, end)| (key.clone(), end.min(latest(key)))).collect()
+    }
+
+    /// What is lost where no history has what left the memory.
+    pub fn losses_without_history(&self) -> Self {
+        let left = self.iter().filter(|(key, _)| key.claim == Claim::LeftMemory);
+        left.map(|(key, end)| (SpanKey { claim: Claim::Dropped, ..key.clone() }, end)).collect()
+    }
+
+    /// Takes out the oldest spans of each claim that has too many. Put their `losses_for_all_namespaces` back, so that
+    /// gaps can only grow by this.
+    pub fn take_excess(&mut self) -> Self {
+        let mut excess = Self::default();
+        for claim in [Claim::Watched, Claim::LeftMemory, Claim::Dropped] {
+            let mut spans = Vec::from_iter(self.iter().filter(|(key, _)| key.claim == claim));
+            if claim != Claim::Watched {
+                spans.retain(|(key, _)| !key.namespace.is_empty());
+            }
+            spans.sort_by_key(|(_, end)| std::cmp::Reverse(*end));
+            excess.extend(spans.into_iter().skip(MAX_SPANS_OF_A_CLAIM).map(|(key, end)| (key.clone(), end)));
+        }
+        self.0.retain(|key, _| !excess.0.contains_key(key));
+        excess
+    }
+
+    pub fn losses_for_all_namespaces(&self) -> Self {
+        let losses = self.iter().filter(|(key, _)| key.claim != Claim::Watched);
+        losses.map(|(key, end)| (SpanKey::of_loss(key.kind, key.claim, ""), end)).collect()
+    }
+
+    /// Whether anything in the namespace of `known` has left the memory that ended after its creation.
+    pub fn may_lack_successor_of(&self, known: &Snapshot) -> bool {
+        let end_in = |namespace| self.0.get(&SpanKey::of_loss(known.kind, Claim::LeftMemory, namespace));
+        end_in(&known.namespace).max(end_in("")).is_some_and(|end| *end >= known.created.as_millisecond())
     }
 
     /// Of the spans in which all of `namespace` was watched, the one that ends last.

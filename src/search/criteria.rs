@@ -6,17 +6,20 @@ use super::facts::Facts;
 use crate::{
     api::{Fault, TaskState},
     model::{LabelMatcher, Text, Uid},
-    work::Snapshot,
+    work::{Kind, Snapshot},
 };
 
-/// Which tasks a search covers. An empty part passes all.
+/// Which tasks or Jobs a search covers. An empty part passes all.
 #[derive(Clone, Debug, Default)]
 pub struct Criteria {
+    pub kind: Kind,
     pub namespaces: BTreeSet<Text>,
     pub pod_names: BTreeSet<Text>,
     pub profiles: BTreeSet<Text>,
     pub keys: BTreeSet<Text>,
     pub nodes: BTreeSet<Text>,
+    pub cron_jobs: BTreeSet<Text>,
+    /// A Job also passes by the reason of its condition.
     pub reasons: BTreeSet<Text>,
     pub states: BTreeSet<TaskState>,
     pub faults: BTreeSet<Fault>,
@@ -38,7 +41,8 @@ impl Criteria {
             && passes(&self.profiles, task.profile)
             && passes(&self.keys, task.key)
             && passes(&self.nodes, task.node)
-            && passes(&self.reasons, &task.reason)
+            && passes(&self.cron_jobs, task.cron_job)
+            && (passes(&self.reasons, &task.reason) || passes(&self.reasons, &task.condition_reason))
             && self.selector.matches(task.labels)
     }
 
@@ -50,7 +54,7 @@ impl Criteria {
     pub fn allows_successes(&self) -> bool {
         self.allows_state(TaskState::Succeeded)
             && (self.faults.is_empty() || self.faults.contains(&Fault::Unspecified))
-            && (self.reasons.is_empty() || self.reasons.contains("Completed"))
+            && (self.reasons.is_empty() || self.reasons.contains("Completed") || self.kind == Kind::Job)
     }
 
     pub fn reads_labels(&self) -> bool {

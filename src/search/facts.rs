@@ -5,10 +5,10 @@ use prost::Message;
 use crate::{
     api::{Fault, TaskState, fields::SearchedFields},
     model::Pairs,
-    work::{Snapshot, transitions},
+    work::{Kind, Snapshot, transitions},
 };
 
-/// All that a search reads of a task. Times are in milliseconds.
+/// All that a search reads of a task or a Job. Times are in milliseconds.
 pub struct Facts<'a> {
     pub uid: &'a str,
     pub namespace: &'a str,
@@ -16,6 +16,9 @@ pub struct Facts<'a> {
     pub profile: &'a str,
     pub key: &'a str,
     pub node: &'a str,
+    /// Only a Job has these two.
+    pub cron_job: &'a str,
+    pub condition_reason: Cow<'a, str>,
     pub labels: &'a Pairs,
     pub state: TaskState,
     pub reason: Cow<'a, str>,
@@ -42,6 +45,8 @@ impl<'a> Facts<'a> {
             profile: &task.profile,
             key: &task.key,
             node: &task.node,
+            cron_job: if task.kind == Kind::Job { &task.owner } else { "" },
+            condition_reason: details.condition_reason.clone().into(),
             labels: &task.labels,
             state: task.state,
             fault: details.fault(),

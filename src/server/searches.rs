@@ -109,6 +109,9 @@ pub async fn summarize(
 
 /// Call this after the search, so that it also knows of what was dropped meanwhile.
 pub async fn gaps(view: &View, kind: Kind, criteria: &Criteria) -> Result<Vec<TimeGap>> {
+    if criteria.ended.is_some() {
+        view.read_stored_spans().await?;
+    }
     Ok(view.gaps(kind, &criteria.namespaces, criteria.ended.clone()))
 }
 
@@ -148,6 +151,7 @@ fn read_filters(request: &ListTasksRequest, view: &View, limits: &Limits) -> Res
         faults: read_enums("faults", &request.faults)?,
         is_stuck: request.stuck,
         ended: read_period(request.ended_after, request.ended_before)?,
+        ..Criteria::default()
     };
     if criteria.states.contains(&TaskState::Unspecified) {
         return Err(Error::invalid("states", "no task is in TASK_STATE_UNSPECIFIED"));

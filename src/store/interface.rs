@@ -10,8 +10,8 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     engine::{Batch, Positions, StoredRow},
     model::{Text, Uid},
-    search::{Criteria, Dimension, Facts, Page, Summary, Tally, TooManyGroups},
-    work::Snapshot,
+    search::{Coverage, Criteria, Dimension, Facts, Page, Summary, Tally, TooManyGroups},
+    work::{Kind, Snapshot},
 };
 
 /// How often a search looks whether it has been abandoned.
@@ -26,8 +26,15 @@ pub trait Store: Send + Sync {
     /// What other replicas have committed since the last call.
     async fn read_news(&self) -> Result<News, StoreError>;
 
-    /// The task with this UID, if it has ended and is in the history.
-    async fn find_in_history(&self, uid: &str) -> Result<Option<Arc<Snapshot>>, StoreError>;
+    /// The stored spans, with the verdicts that the store has given up as `Claim::Dropped`.
+    async fn coverage(&self) -> Result<Coverage, StoreError>;
+
+    /// The task or Job with this UID, if it has ended and is in the history.
+    async fn find_in_history(&self, kind: Kind, uid: &str) -> Result<Option<Arc<Snapshot>>, StoreError>;
+
+    /// For each of the criteria's keys, or with none each of its names, the newest match in the history that each
+    /// namespace and profile has. It is found through an index.
+    async fn newest_in_history(&self, criteria: Criteria) -> Result<Vec<Arc<Snapshot>>, StoreError>;
 
     /// The page's tasks, in order. One with fewer than `page.limit` is the last, unless it is over `page.max_bytes`.
     async fn page(&self, search: Search, page: Page) -> Result<Vec<Arc<Snapshot>>, StoreError>;
@@ -79,7 +86,7 @@ impl Scope {
 
 #[derive(Clone, Copy)]
 pub struct HistoryLimits {
-    /// Counted from the task's end.
+    /// Counted from the end of the task or the Job.
     pub age: Duration,
     pub max_bytes: u64,
 }
@@ -143,7 +150,7 @@ impl From<StoreError> for crate::error::Error {
 /// One search. Its methods read only the memory, and can keep a core busy.
 pub struct Search {
     pub criteria: Criteria,
-    /// The published tasks. A shared store has them all, and answers alone so that every replica gives the same answer.
+    /// The published tasks or Jobs. A shared store has them all, and answers alone so that every replica gives the same answer.
     pub in_memory: Vec<Arc<Snapshot>>,
     /// Once this is cancelled, the search ends early, with a result that is of no use.
     pub abandoned: CancellationToken,

@@ -74,13 +74,13 @@ pub async fn open(
 ) -> Result<(Arc<dyn Store>, Contents), StoreError> {
     match &settings.place {
         Place::Directory(path) => {
-            let (directory, contents) = DataDirectory::open(path.clone(), scope.clone(), settings.history).await?;
+            let (directory, contents) = DataDirectory::open(path.clone(), scope.clone(), settings.history, now).await?;
             Ok((Arc::new(directory), contents))
         }
         Place::DefaultDirectory { path, server } => {
             let opening = async {
                 let path = path.in_folder(scope.identity.as_ref().unwrap_or(server))?;
-                DataDirectory::open(path, scope.clone(), settings.history).await
+                DataDirectory::open(path, scope.clone(), settings.history, now).await
             };
             let (directory, contents) =
                 opening.await.map_err(|error| StoreError::permanent(format!("{error}; {WAYS_ON}")))?;

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use prost::Message;
 
 use crate::{
-    api::{self, Job, Task},
+    api::{self, Job, Task, fields::SearchedFields},
     engine::{Evidence, Row, StoredRow},
     work::{Kind, Snapshot},
 };
@@ -29,13 +29,15 @@ pub fn of((snapshot, evidence): StoredRow) -> Row {
     (snapshot, Some(Box::new(evidence)))
 }
 
-/// The time from which an ended task's age in the history counts: its reported end, or its verdict if that was earlier,
+/// The time from which the age of an ended task or Job counts: its reported end, or its verdict if that was earlier,
 /// since a node's clock can be ahead.
 pub fn ended_at((snapshot, evidence): &Row) -> Option<Timestamp> {
-    if snapshot.kind == Kind::Job || !snapshot.state.is_terminal() {
+    if !snapshot.state.is_terminal() {
         return None;
     }
-    let reported = snapshot.task_without_labels().history.last().and_then(|last| api::from_timestamp(last.time?));
+    let [encoded, _] = snapshot.encoded();
+    let reported =
+        SearchedFields::decode(encoded).ok()?.history.last().and_then(|last| api::from_timestamp(last.time?));
     let decided = evidence.as_deref().and_then(Evidence::decided_at);
     Some(reported.into_iter().chain(decided).min().unwrap_or_default())
 }

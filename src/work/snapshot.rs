@@ -11,8 +11,9 @@ use crate::{
 };
 
 /// What a snapshot is of. Both kinds go through the same journal, stores and feeds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
+    #[default]
     Task,
     Job,
 }

@@ -1,12 +1,13 @@
 //! A data directory on a small file system that really fills.
 
-use std::{fs, path::PathBuf, process::Stdio, sync::Arc};
+use std::{fs, path::PathBuf, process::Stdio, sync::Arc, time::Duration};
 
 use podherd::{
     api::{GetTaskRequest, Task, TaskState},
     engine::{Batch, Evidence},
-    store::DataFile,
-    work::Snapshot,
+    search::Claim,
+    store::{self, DataFile, DataPath, HistoryLimits, Place, Scope, StoreSettings},
+    work::{Kind, Retention, Snapshot},
 };
 use serde_json::json;
 use tempfile::TempDir;
@@ -156,4 +157,32 @@ async fn podherd_goes_on_when_another_file_fills_the_disk() {
         end_a_task(&cluster, &mut watcher, &loud, 200).await;
     }
     server.until_logged("making room").await;
+}
+
+#[tokio::test]
+async fn the_history_leaves_much_of_its_disk_free_and_keeps_the_newest() {
+    let disk = SmallDisk::new(16).await;
+    let age = Duration::from_secs(3600);
+    let settings = StoreSettings {
+        place: Place::Directory(DataPath { path: disk.path.join("default.redb"), in_use: Vec::new() }),
+        retention: Retention { age, max_tasks: 1, max_bytes: 1 },
+        history: HistoryLimits { age, max_bytes: u64::MAX },
+    };
+    let scope = Scope { cluster: "default".into(), identity: None, namespaces: Vec::new() };
+    let (store, _) = store::open(&settings, &scope, jiff::Timestamp::now()).await.unwrap();
+    let row = |number: usize| {
+        let uid = format!("{number:05}");
+        let task = Task { uid, state: TaskState::Failed.into(), labels: labels(25).collect(), ..Task::default() };
+        (Arc::new(Snapshot::from_task(task)), None)
+    };
+
+    for first in (0..6000).step_by(40) {
+        let expired = (first..first + 40).map(row).collect();
+        store.write(Batch { expired, ..Batch::default() }.into()).await.unwrap();
+        let space = rustix::fs::statvfs(&disk.path).unwrap();
+        assert!(space.f_bavail * space.f_frsize > 3 << 20, "after {first} tasks");
+    }
+
+    assert!(store.find_in_history(Kind::Task, "05500").await.unwrap().is_some());
+    assert!(store.coverage().await.unwrap().iter().any(|(key, _)| key.claim == Claim::Dropped));
 }

@@ -7,9 +7,9 @@ use podherd::{
     api::{self, Job, Task, TaskState, Transition},
     engine::{Batch, Evidence, Row},
     model::Version,
-    search::{Criteria, Dimension, Order, Page},
+    search::{Claim, Coverage, Criteria, Dimension, Facts, Order, Page, SpanKey},
     store::{self, *},
-    work::{Retention, Snapshot},
+    work::{Kind, Retention, Snapshot},
 };
 use serde_json::json;
 use tempfile::TempDir;
@@ -47,6 +47,11 @@ for_each_store!(
     other_namespaces_stay_stored_and_unserved,
     a_search_covers_the_retained_tasks_and_the_history_once,
     tails_keep_to_their_limits,
+    spans_only_grow_and_never_reach_into_the_future,
+    every_verdict_that_is_given_up_leaves_a_gap,
+    many_spans_are_folded_into_wider_gaps,
+    jobs_have_a_history_of_their_own,
+    the_newest_namesake_is_found_in_each_namespace,
 );
 
 /// One podherd's configuration.
@@ -105,6 +110,45 @@ fn ended(uid: &str, ago: Duration) -> Row {
     };
     let evidence = serde_json::from_value(json!({"decided_at": time, "gone_at": time})).unwrap();
     (Arc::new(Snapshot::from_task(task)), Some(Box::new(Evidence::Task(evidence))))
+}
+
+fn changed((task, evidence): Row, change: impl FnOnce(&mut Task)) -> Row {
+    let mut task = task.task();
+    change(&mut task);
+    (Arc::new(Snapshot::from_task(task)), evidence)
+}
+
+/// As `ended`, for a run of the CronJob `nightly`.
+fn ended_job(uid: &str, ago: Duration) -> Row {
+    let (task, evidence) = ended(uid, ago);
+    let Task { uid, namespace, state, history, .. } = task.task();
+    let job = Job {
+        name: uid.clone(),
+        uid,
+        namespace,
+        state,
+        history,
+        cron_job: "nightly".into(),
+        condition_reason: "BackoffLimitExceeded".into(),
+        job_deleted: true,
+        ..Job::default()
+    };
+    let evidence = Evidence::from_json(Kind::Job, &serde_json::to_vec(&evidence).unwrap()).unwrap();
+    (Arc::new(Snapshot::from_job(job)), Some(Box::new(evidence)))
+}
+
+fn watched(start: i64) -> SpanKey {
+    SpanKey { kind: Kind::Task, claim: Claim::Watched, namespace: "".into(), start }
+}
+
+fn spans(spans: impl IntoIterator<Item = (SpanKey, i64)>) -> Batch {
+    Batch { coverage: spans.into_iter().collect(), ..Batch::default() }
+}
+
+fn uids(found: Vec<Arc<Snapshot>>) -> Vec<String> {
+    let mut uids = Vec::from_iter(found.iter().map(|it| it.uid.to_string()));
+    uids.sort();
+    uids
 }
 
 fn retained(rows: impl IntoIterator<Item = Row>) -> Batch {
@@ -181,8 +225,8 @@ async fn pruning_takes_what_is_too_old_and_then_what_is_over_a_share(mut install
     store.prune(Timestamp::now()).await.unwrap();
 
     assert_eq!(found(&store, &[]).await, ["calm-1", "busy-3", "busy-4"]);
-    assert!(store.find_in_history("calm-0").await.unwrap().is_none());
-    assert!(store.find_in_history("calm-1").await.unwrap().is_some());
+    assert!(store.find_in_history(Kind::Task, "calm-0").await.unwrap().is_none());
+    assert!(store.find_in_history(Kind::Task, "calm-1").await.unwrap().is_some());
 }
 
 async fn other_namespaces_stay_stored_and_unserved(install: Install) {
@@ -203,6 +247,134 @@ async fn a_search_covers_the_retained_tasks_and_the_history_once(install: Instal
     let summary = store.summarize(search_of_all(&in_memory), vec![Dimension::Namespace]).await.unwrap().unwrap();
     let groups = Vec::from_iter(summary.groups.iter().map(|(values, counts)| (values[0].as_str(), counts.tasks)));
     assert_eq!(groups, [("a", 2), ("b", 1)]);
+}
+
+async fn spans_only_grow_and_never_reach_into_the_future(install: Install) {
+    let store = install.open().await;
+    let next_month = (Timestamp::now() + 30 * DAY).as_millisecond();
+    write(&store, spans([(watched(1), 20), (watched(30), next_month), (watched(next_month), next_month)])).await;
+    write(&store, spans([(watched(1), 10)])).await;
+    drop(store);
+
+    let stored = install.open().await.coverage().await.unwrap();
+
+    let [(_, 20), (_, end)] = Vec::from_iter(stored.iter())[..] else { panic!("{stored:?}") };
+    assert!(end <= Timestamp::now().as_millisecond() && end > (Timestamp::now() - HOUR).as_millisecond());
+}
+
+async fn every_verdict_that_is_given_up_leaves_a_gap(mut install: Install) {
+    let rows = [ended("a-1", 12 * DAY), ended("a-2", 11 * DAY), ended_job("b-1", 13 * DAY), ended("c-1", DAY)];
+    let loss_of =
+        |(lost, _): &Row| (SpanKey::of_loss(lost.kind, Claim::Dropped, &lost.namespace), Facts::of(lost).time);
+    let mut losses = Coverage::from_iter(rows[1..3].iter().map(loss_of));
+    write(&install.open().await, expired(rows.clone())).await;
+    let after_pruning = async |install: &Install| {
+        install.open().await.prune(Timestamp::now()).await.unwrap();
+        install.open().await.coverage().await.unwrap()
+    };
+    assert_eq!(after_pruning(&install).await, losses);
+
+    install.settings.history.max_bytes = 0;
+    losses.extend([loss_of(&rows[3])]);
+    assert_eq!(after_pruning(&install).await, losses);
+
+    let mut without_history = install.clone();
+    without_history.settings.history.age = Duration::ZERO;
+    let unkept = ended("d-1", DAY);
+    losses.extend([loss_of(&unkept)]);
+    write(&without_history.open().await, expired([unkept])).await;
+    assert_eq!(after_pruning(&install).await, losses);
+}
+
+async fn many_spans_are_folded_into_wider_gaps(install: Install) {
+    let store = install.open().await;
+    let loss = |namespace: &str| SpanKey::of_loss(Kind::Task, Claim::Dropped, namespace);
+    write(&store, spans((1..=1200).flat_map(|time| [(watched(time), time), (loss(&format!("n{time}")), time)]))).await;
+    store.prune(Timestamp::now()).await.unwrap();
+
+    let newest = (201..=1200).flat_map(|time| [(watched(time), time), (loss(&format!("n{time}")), time)]);
+    assert!(store.coverage().await.unwrap() == newest.chain([(loss(""), 200)]).collect());
+}
+
+async fn jobs_have_a_history_of_their_own(install: Install) {
+    let store = install.open().await;
+    write(&store, expired([ended_job("a-job", DAY), ended("a-task", DAY)])).await;
+    let of_jobs = async |cron_job: &str, reason: &str| {
+        let mut search = search_of_all(&[]);
+        search.criteria.kind = Kind::Job;
+        search.criteria.cron_jobs.insert(cron_job.into());
+        search.criteria.reasons.insert(reason.into());
+        let page = Page { order: Order::NewestFirst, after: None, limit: 9, max_bytes: 1 << 20 };
+        uids(store.page(search, page).await.unwrap())
+    };
+
+    assert_eq!(found(&store, &[]).await, ["a-task"]);
+    assert_eq!(of_jobs("nightly", "BackoffLimitExceeded").await, ["a-job"]);
+    assert!(of_jobs("hourly", "BackoffLimitExceeded").await.is_empty() && of_jobs("nightly", "Error").await.is_empty());
+    assert!(store.find_in_history(Kind::Job, "a-job").await.unwrap().is_some());
+    assert!(store.find_in_history(Kind::Task, "a-job").await.unwrap().is_none());
+}
+
+async fn the_newest_namesake_is_found_in_each_namespace(install: Install) {
+    let store = install.open().await;
+    // Too long for an index entry of PostgreSQL, also when it is compressed.
+    let long_key = String::from_iter((0..3000).map(|number| format!("{:x}", number * number * 7919 % 65_521)));
+    let namesake = |uid: &str, created_days_ago: u32, ended_days_ago: u32| {
+        changed(ended(uid, ended_days_ago * DAY), |task| {
+            task.pod_name = "export".into();
+            task.key = long_key.clone();
+            let time = Some(api::timestamp(Timestamp::now() - created_days_ago * DAY));
+            task.history.insert(0, Transition { time, ..Transition::default() });
+        })
+    };
+    let other = changed(ended("c-other", DAY), |task| task.key = format!("{long_key}x"));
+    write(&store, expired([namesake("a-new", 4, 3), namesake("a-ended-last", 5, 1), namesake("b-1", 5, 5), other]))
+        .await;
+
+    let by_name = Criteria { pod_names: ["export".into()].into(), ..Criteria::default() };
+    let by_key = Criteria { keys: [long_key.as_str().into(), "absent".into()].into(), ..Criteria::default() };
+    for criteria in [by_name, by_key] {
+        assert_eq!(uids(store.newest_in_history(criteria.clone()).await.unwrap()), ["a-new", "b-1"]);
+        let in_b = Criteria { namespaces: ["b".into()].into(), ..criteria };
+        assert_eq!(uids(store.newest_in_history(in_b).await.unwrap()), ["b-1"]);
+    }
+}
+
+#[tokio::test]
+async fn an_import_brings_the_spans_and_lets_a_true_ending_beat_only_another_files_guess() {
+    let database = Postgres::start().await;
+    let lost = |uid| changed(ended(uid, DAY), |task| task.set_state(TaskState::Lost));
+    write(&Install::in_database(&database).open().await, expired([lost("a-shown")])).await;
+    let files =
+        [[lost("a-1"), ended("a-2", DAY), lost("a-shown")], [ended("a-1", DAY), lost("a-2"), ended("a-shown", DAY)]];
+    for (start, rows) in (1..).zip(files) {
+        let directory = TempDir::new().unwrap();
+        let file = Install::in_directory(&directory);
+        let rows = rows.into_iter().chain([ended_job("a-job", DAY)]);
+        write(
+            &file.open().await,
+            Batch {
+                positions: [(String::new(), Version(start.to_string().into()))].into(),
+                expired: rows.collect(),
+                ..spans([(watched(start), 9)])
+            },
+        )
+        .await;
+        let mut install = Install::in_database(&database);
+        if let (Place::Database { import, .. }, Place::Directory(path)) =
+            (&mut install.settings.place, file.settings.place)
+        {
+            *import = Some(path);
+        }
+        install.open().await;
+    }
+
+    let store = Install::in_database(&database).open().await;
+    for (uid, state) in [("a-1", TaskState::Failed), ("a-2", TaskState::Failed), ("a-shown", TaskState::Lost)] {
+        assert_eq!(store.find_in_history(Kind::Task, uid).await.unwrap().unwrap().state, state, "{uid}");
+    }
+    assert!(store.find_in_history(Kind::Job, "a-job").await.unwrap().is_some());
+    assert_eq!(store.coverage().await.unwrap(), [(watched(1), 9), (watched(2), 9)].into_iter().collect());
 }
 
 async fn tails_keep_to_their_limits(install: Install) {

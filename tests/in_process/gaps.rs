@@ -87,3 +87,51 @@ async fn an_empty_list_names_the_nodes_that_do_not_exist() {
     let request = ListTasksRequest { nodes: vec![NODE.into(), "typo".into()], ..Default::default() };
     assert_eq!(replica.client().list_tasks(request).await.unwrap().into_inner().unknown_nodes, ["typo"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_restart_keeps_the_gaps_and_adds_one_only_where_it_cannot_catch_up() {
+    let server = ApiServer::new();
+    let replica = Replica::start_in(&server, TempDir::new().unwrap(), "").await;
+    pass(100).await;
+    let data = replica.crash().await;
+    come_and_go(&server, "replayed");
+    pass(30).await;
+    let replica = Replica::start_in(&server, data, "").await;
+    pass(100).await;
+    assert_eq!(gaps(&replica, NAMESPACE).await, [("BeforeStart".into(), -3600, 0)]);
+
+    let data = replica.crash().await;
+    come_and_go(&server, "forgotten");
+    server.compact();
+    pass(100).await;
+    let replica = Replica::start_in(&server, data, "").await;
+    pass(100).await;
+    let with_one_missed = gaps(&replica, NAMESPACE).await;
+    assert_eq!(causes(&replica, NAMESPACE).await, ["BeforeStart", "Missed"]);
+
+    let replica = Replica::start_in(&server, replica.crash().await, "").await;
+    assert_eq!(gaps(&replica, NAMESPACE).await, with_one_missed);
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_is_in_the_history_is_a_gap_only_once_the_history_is_off_or_removed() {
+    const KEEPS: &str = "tasks: {retention: 10s}";
+    for removes_the_file in [false, true] {
+        let server = ApiServer::new();
+        let replica = Replica::start_in(&server, TempDir::new().unwrap(), KEEPS).await;
+        pass(100).await;
+        come_and_go(&server, "p");
+        pass(100).await;
+        assert_eq!(causes(&replica, NAMESPACE).await, ["BeforeStart"]);
+
+        let data = replica.crash().await;
+        if removes_the_file {
+            std::fs::remove_file(data.path().join("default.history")).unwrap();
+        }
+        let replica =
+            Replica::start_in(&server, data, if removes_the_file { KEEPS } else { "tasks: {history: 0s}" }).await;
+        come_and_go(&server, "later");
+        pass(100).await;
+        assert_eq!(gaps(&replica, NAMESPACE).await[1], ("Dropped".into(), -3600, 100));
+    }
+}

@@ -172,8 +172,9 @@ fn the_history_file_drops_what_is_too_old_and_then_what_is_over_a_namespaces_sha
     let limit = kept.iter().map(|number| row(*number).0.encoded_len() as u64).sum();
     while history.prune_some(second(5), limit).unwrap() > 0 {}
 
-    let left = history.page_after("").unwrap();
+    let left = history.page_after(podherd::work::Kind::Task, "").unwrap();
     assert_eq!(Vec::from_iter(left.iter().map(|(task, _)| task.uid.parse::<i64>().unwrap())), kept);
     assert_eq!(history.bytes().unwrap(), limit);
-    assert!(history.get("0007").unwrap().is_some() && history.get("0004").unwrap().is_none());
+    let has = |uid| history.search().unwrap().get(podherd::work::Kind::Task, uid).unwrap().is_some();
+    assert!(has("0007") && !has("0004"));
 }

@@ -5,14 +5,20 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use redb::{Database, ReadableDatabase, ReadableTable, ReadableTableMetadata, Table, TableDefinition, TableError};
+use jiff::Timestamp;
+use redb::{Database, ReadableDatabase, ReadableTable, ReadableTableMetadata, Table, TableDefinition};
 
-use super::redb_file::{
-    self, FileError, POSITIONS, Rows, TASKS, begin_write, create, inspect, open_in_overlay, read_identity, write_meta,
+use super::{
+    redb_file::{
+        self, FileError, POSITIONS, Rows, TASKS, begin_write, create, inspect, open_if_present, open_in_overlay,
+        read_identity, write_meta,
+    },
+    span_table,
 };
 use crate::{
     engine::{Batch, StoredRow},
     model::Version,
+    search::Coverage,
     store::{interface::Contents, row},
     work::Kind,
 };
@@ -68,9 +74,10 @@ impl DataFile {
     }
 
     /// Reads a file and leaves it as it is.
-    pub fn read(path: &Path, identity: Option<&str>) -> Result<Contents, FileError> {
+    pub fn read(path: &Path, identity: Option<&str>) -> Result<(Contents, Coverage), FileError> {
         Self::check(path, identity)?;
-        Self { path: path.into(), database: open_in_overlay(path)? }.contents()
+        let file = Self { path: path.into(), database: open_in_overlay(path)? };
+        Ok((file.contents()?, file.coverage()?))
     }
 
     /// Opens a file that has been checked.
@@ -98,18 +105,37 @@ impl DataFile {
         read_contents(&self.database).map_err(|error| FileError::unreadable(&self.path, error))
     }
 
-    /// Those of the tasks that the file has.
-    pub(super) fn get_many<'a>(&self, uids: impl Iterator<Item = &'a str>) -> Result<Vec<StoredRow>, FileError> {
+    pub(super) fn coverage(&self) -> Result<Coverage, FileError> {
+        span_table::read(&self.database).map_err(|error| FileError::unreadable(&self.path, error))
+    }
+
+    /// Takes back what the spans say of the time after `now`. They were written by a clock that was ahead.
+    pub(super) fn end_spans_by(&self, now: Timestamp) -> Result<(), FileError> {
+        let stored = self.coverage()?;
+        let credible = stored.not_after(now);
+        let write = || -> Result<(), redb::Error> {
+            let transaction = begin_write(&self.database)?;
+            span_table::replace(&transaction, &credible)?;
+            Ok(transaction.commit()?)
+        };
+        if credible == stored { Ok(()) } else { write().map_err(|error| FileError::unwritable(&self.path, error)) }
+    }
+
+    /// The tasks and Jobs that the file has under these UIDs.
+    pub(super) fn get_many(&self, uids: &[&str]) -> Result<Vec<StoredRow>, FileError> {
         let read = || -> Result<Vec<StoredRow>, redb::Error> {
-            let table = self.database.begin_read()?.open_table(TASKS)?;
-            let mut tasks = Vec::new();
-            for uid in uids {
-                if let Some(value) = table.get(uid)? {
-                    let (task, evidence) = value.value();
-                    tasks.push(row::decode(Kind::Task, task, evidence)?);
+            let transaction = self.database.begin_read()?;
+            let mut found = Vec::new();
+            for (kind, rows) in [(Kind::Task, TASKS), (Kind::Job, JOBS)] {
+                let Some(table) = open_if_present(&transaction, rows)? else { continue };
+                for uid in uids {
+                    if let Some(value) = table.get(*uid)? {
+                        let (message, evidence) = value.value();
+                        found.push(row::decode(kind, message, evidence)?);
+                    }
                 }
             }
-            Ok(tasks)
+            Ok(found)
         };
         read().map_err(|error| FileError::unreadable(&self.path, error))
     }
@@ -118,16 +144,13 @@ impl DataFile {
 fn read_contents(database: &Database) -> Result<Contents, redb::Error> {
     let transaction = database.begin_read()?;
     let mut contents = Contents::default();
-    let has_jobs = !matches!(transaction.open_table(JOBS), Err(TableError::TableDoesNotExist(_)));
     let kinds = [
         (Kind::Task, TASKS, POSITIONS, &mut contents.positions),
         (Kind::Job, JOBS, JOB_POSITIONS, &mut contents.job_positions),
     ];
     for (kind, rows, stored_positions, positions) in kinds {
-        if kind == Kind::Job && !has_jobs {
-            continue;
-        }
-        for entry in transaction.open_table(rows)?.iter()? {
+        let Some(rows) = open_if_present(&transaction, rows)? else { continue };
+        for entry in rows.iter()? {
             let (_, value) = entry?;
             let (message, evidence) = value.value();
             contents.tasks.push(row::decode(kind, message, evidence)?);
@@ -151,6 +174,7 @@ fn write(database: &Database, batch: &Batch) -> Result<(), redb::Error> {
             stored_positions.insert(&**namespace, &*version.0)?;
         }
     }
+    span_table::add(&transaction, &batch.coverage)?;
     Ok(transaction.commit()?)
 }
 

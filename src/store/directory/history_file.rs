@@ -1,64 +1,39 @@
-//! The tasks that are past their retention, in a file beside the data file, with an index of all that a search reads.
+//! The tasks and Jobs that are past their retention, in a file beside the data file.
 //!
 //! It is a file of its own because it is never read whole, so that its size does not slow podherd's start.
 
 use std::{
+    collections::BTreeMap,
     ops::Bound,
     path::{Path, PathBuf},
-    sync::Arc,
 };
 
-use foldhash::HashSet;
 use jiff::Timestamp;
-use redb::{
-    Database, ReadTransaction, ReadableDatabase, ReadableTable, ReadableTableMetadata, Table, TableDefinition,
-    TableError, WriteTransaction,
-};
+use redb::{Database, ReadTransaction, ReadableDatabase, ReadableTable, ReadableTableMetadata};
 
-use super::redb_file::{self, FileError};
+use super::{
+    history_search::HistorySearch,
+    history_tables::{OpenShelf, STEP, Shelf},
+    redb_file::{self, FileError, open_if_present},
+    span_table,
+};
 use crate::{
-    api::{Fault, TaskState},
     engine::{Row, StoredRow},
-    model::{Pairs, Uid},
-    search::{Criteria, Facts, Order, Page, Tally},
-    store::{
-        interface::{ROWS_BETWEEN_CHECKS, Search},
-        row, share,
-    },
-    work::{Kind, Snapshot},
+    search::{Claim, Coverage},
+    store::{row, share},
+    work::Kind,
 };
-
-/// The end time in milliseconds, the namespace, the `Task` and its `Evidence`.
-type Entry<'a> = (i64, &'a str, &'a [u8], &'a [u8]);
-
-/// By UID.
-const TASKS: TableDefinition<&str, Entry<'_>> = TableDefinition::new("history");
-const BY_END: TableDefinition<(i64, &str), ()> = TableDefinition::new("by_end");
-const BY_NAMESPACE: TableDefinition<(&str, i64, &str), ()> = TableDefinition::new("by_namespace");
-/// Namespace → the bytes of its tasks.
-const USAGE: TableDefinition<&str, u64> = TableDefinition::new("usage");
-
-/// Whether the task succeeded, its end, and its UID. Failures are few, so a search for them reads little.
-type FactsKey<'a> = (bool, i64, &'a str);
-/// The state, fault and run time; the namespace, pod name, profile, key, node and reason; and the labels.
-type FactsValue<'a> = (i32, i32, i64, &'a str, &'a str, &'a str, &'a str, &'a str, &'a str, &'a [u8]);
-
-const FACTS: TableDefinition<FactsKey<'_>, FactsValue<'_>> = TableDefinition::new("facts");
-
-/// The most tasks that one transaction removes or one page holds.
-const STEP: usize = 1000;
 
 pub struct HistoryFile {
     path: PathBuf,
     database: Database,
 }
 
-struct Tables<'t> {
-    tasks: Table<'t, &'static str, Entry<'static>>,
-    by_end: Table<'t, (i64, &'static str), ()>,
-    by_namespace: Table<'t, (&'static str, i64, &'static str), ()>,
-    usage: Table<'t, &'static str, u64>,
-    facts: Table<'t, FactsKey<'static>, FactsValue<'static>>,
+/// One transaction.
+struct HistoryChange<'t> {
+    tasks: OpenShelf<'t>,
+    jobs: OpenShelf<'t>,
+    losses: Coverage,
 }
 
 impl HistoryFile {
@@ -76,46 +51,65 @@ impl HistoryFile {
         Ok(Self { path: path.into(), database: redb_file::open_in_overlay(path)? })
     }
 
-    /// Adds ended tasks, in place of earlier versions of them.
+    /// Adds ended tasks and Jobs, in place of earlier versions of them.
     pub fn add(&self, rows: &[Row]) -> Result<(), FileError> {
-        self.change(|tables| rows.iter().try_for_each(|row| tables.insert(row)))
+        self.change(|change| rows.iter().try_for_each(|row| change.shelf(row.0.kind).insert(row)))
     }
 
-    pub fn get(&self, uid: &str) -> Result<Option<StoredRow>, FileError> {
-        Ok(self.page(Bound::Included(uid), 1)?.pop().filter(|(task, _)| *task.uid == *uid))
+    /// Indexes the names and keys of the tasks, if an older podherd has written the file without those indexes.
+    pub(super) fn index_names(&self) -> Result<(), FileError> {
+        let is_indexed = self.read(|transaction| {
+            let shelf = Shelf::of(Kind::Task);
+            let rows = open_if_present(transaction, shelf.rows)?.map(|table| table.len()).transpose()?;
+            let names = open_if_present(transaction, shelf.by_name)?.map(|table| table.len()).transpose()?;
+            Ok(rows == names)
+        })?;
+        if is_indexed {
+            return Ok(());
+        }
+        tracing::info!(file = ?self.path, "indexing the history by name and key");
+        self.change(|change| change.tasks.index_names())
     }
 
-    /// The next tasks in order of UID. None are left once it is empty.
-    pub fn page_after(&self, uid: &str) -> Result<Vec<StoredRow>, FileError> {
-        self.page(Bound::Excluded(uid), STEP)
+    /// The next rows in order of UID. None are left once it is empty.
+    pub fn page_after(&self, kind: Kind, uid: &str) -> Result<Vec<StoredRow>, FileError> {
+        self.read(|transaction| {
+            let mut page = Vec::new();
+            let Some(rows) = open_if_present(transaction, Shelf::of(kind).rows)? else { return Ok(page) };
+            for entry in rows.range((Bound::Excluded(uid), Bound::Unbounded))?.take(STEP) {
+                let (_, value) = entry?;
+                let (_, _, message, evidence) = value.value();
+                page.push(row::decode(kind, message, evidence)?);
+            }
+            Ok(page)
+        })
     }
 
     pub fn search(&self) -> Result<HistorySearch, FileError> {
         self.database.begin_read().map(HistorySearch).map_err(|error| FileError::unreadable(&self.path, error))
     }
 
-    /// The bytes of all its tasks.
-    pub fn bytes(&self) -> Result<u64, FileError> {
-        let read = || -> Result<u64, redb::Error> {
-            let usage = match self.database.begin_read()?.open_table(USAGE) {
-                Err(TableError::TableDoesNotExist(_)) => return Ok(0),
-                table => table?,
-            };
-            usage.iter()?.map(|entry| Ok(entry?.1.value())).sum()
-        };
-        read().map_err(|error| FileError::unreadable(&self.path, error))
+    /// What has been pruned from it.
+    pub fn dropped(&self) -> Result<Coverage, FileError> {
+        span_table::read(&self.database).map_err(|error| FileError::unreadable(&self.path, error))
     }
 
-    /// Removes some of the tasks that ended before `oldest`, or that don't fit in `max_bytes`. Returns how many.
+    /// The bytes of all its tasks and Jobs.
+    pub fn bytes(&self) -> Result<u64, FileError> {
+        Ok(self.read(usage_by_namespace)?.values().sum())
+    }
+
+    /// Removes some of the rows that ended before `oldest`, or that don't fit in `max_bytes`. Returns how many.
     pub fn prune_some(&self, oldest: Timestamp, max_bytes: u64) -> Result<usize, FileError> {
-        self.change(|tables| {
-            let before = tables.tasks.len()?;
-            tables.remove_ended_before(oldest.as_millisecond())?;
+        let usages = self.read(usage_by_namespace)?;
+        let share = share::fair_share(usages.values().copied(), max_bytes);
+        self.change(|change| {
             // Those that are too old go first, since that may be enough.
-            if tables.tasks.len()? == before {
-                tables.remove_over_share(max_bytes)?;
+            let too_old = change.remove_ended_before(oldest.as_millisecond())?;
+            match usages.iter().max_by_key(|(_, bytes)| **bytes) {
+                Some((namespace, bytes)) if too_old == 0 && *bytes > share => change.free(namespace, bytes - share),
+                _ => Ok(too_old),
             }
-            Ok((before - tables.tasks.len()?) as usize)
         })
     }
 
@@ -125,29 +119,23 @@ impl HistoryFile {
         compacted.map(drop).map_err(|error| FileError::unwritable(&self.path, error.into()))
     }
 
-    fn page(&self, from: Bound<&str>, limit: usize) -> Result<Vec<StoredRow>, FileError> {
-        let read = || -> Result<Vec<StoredRow>, redb::Error> {
-            let tasks = match self.database.begin_read()?.open_table(TASKS) {
-                Err(TableError::TableDoesNotExist(_)) => return Ok(Vec::new()),
-                table => table?,
-            };
-            let mut page = Vec::new();
-            for entry in tasks.range((from, Bound::Unbounded))?.take(limit) {
-                let (_, value) = entry?;
-                let (_, _, task, evidence) = value.value();
-                page.push(row::decode(Kind::Task, task, evidence)?);
-            }
-            Ok(page)
-        };
-        read().map_err(|error| FileError::unreadable(&self.path, error))
+    fn read<T>(&self, work: impl FnOnce(&ReadTransaction) -> Result<T, redb::Error>) -> Result<T, FileError> {
+        work(&self.search()?.0).map_err(|error| FileError::unreadable(&self.path, error))
     }
 
-    fn change<T>(&self, work: impl FnOnce(&mut Tables<'_>) -> Result<T, redb::Error>) -> Result<T, FileError> {
+    fn change<T>(&self, work: impl FnOnce(&mut HistoryChange<'_>) -> Result<T, redb::Error>) -> Result<T, FileError> {
         let write = || -> Result<T, redb::Error> {
             let mut transaction = self.database.begin_write()?;
             // Without this, the start after a crash would read the whole file.
             transaction.set_quick_repair(true);
-            let result = work(&mut Tables::open(&transaction)?)?;
+            let mut change = HistoryChange {
+                tasks: OpenShelf::open(&transaction, Kind::Task)?,
+                jobs: OpenShelf::open(&transaction, Kind::Job)?,
+                losses: Coverage::default(),
+            };
+            let result = work(&mut change)?;
+            span_table::add(&transaction, &change.losses)?;
+            drop(change);
             transaction.commit()?;
             Ok(result)
         };
@@ -155,212 +143,57 @@ impl HistoryFile {
     }
 }
 
-impl<'t> Tables<'t> {
-    fn open(transaction: &'t WriteTransaction) -> Result<Self, redb::Error> {
-        Ok(Self {
-            tasks: transaction.open_table(TASKS)?,
-            by_end: transaction.open_table(BY_END)?,
-            by_namespace: transaction.open_table(BY_NAMESPACE)?,
-            usage: transaction.open_table(USAGE)?,
-            facts: transaction.open_table(FACTS)?,
-        })
-    }
-
-    fn insert(&mut self, row: &Row) -> Result<(), redb::Error> {
-        let uid = &*row.0.uid;
-        let namespace = row.0.namespace.as_str();
-        let ended = row::ended_at(row).unwrap_or_default().as_millisecond();
-        let (task, evidence) = row::encode(row)?;
-        self.remove(uid)?;
-        self.tasks.insert(uid, (ended, namespace, &*task, &*evidence))?;
-        self.by_end.insert((ended, uid), ())?;
-        self.by_namespace.insert((namespace, ended, uid), ())?;
-        let facts = Facts::of(&row.0);
-        self.facts.insert(key_of(&facts), value_of(&facts))?;
-        let usage = self.usage_of(namespace)?;
-        self.usage.insert(namespace, usage + task.len() as u64)?;
-        Ok(())
-    }
-
-    fn remove(&mut self, uid: &str) -> Result<(), redb::Error> {
-        let Some(removed) = self.tasks.remove(uid)? else { return Ok(()) };
-        let (ended, namespace, task, evidence) = removed.value();
-        self.facts.remove(key_of(&Facts::of(&row::decode(Kind::Task, task, evidence)?.0)))?;
-        self.by_end.remove((ended, uid))?;
-        self.by_namespace.remove((namespace, ended, uid))?;
-        let usage = self.usage.get(namespace)?.map_or(0, |usage| usage.value());
-        match usage.saturating_sub(task.len() as u64) {
-            0 => self.usage.remove(namespace)?,
-            left => self.usage.insert(namespace, left)?,
-        };
-        Ok(())
-    }
-
-    fn usage_of(&self, namespace: &str) -> Result<u64, redb::Error> {
-        Ok(self.usage.get(namespace)?.map_or(0, |usage| usage.value()))
-    }
-
-    fn remove_ended_before(&mut self, oldest: i64) -> Result<(), redb::Error> {
-        let mut uids = Vec::new();
-        for entry in self.by_end.range(..(oldest, ""))?.take(STEP) {
-            uids.push(entry?.0.value().1.to_owned());
+impl<'t> HistoryChange<'t> {
+    fn shelf(&mut self, kind: Kind) -> &mut OpenShelf<'t> {
+        match kind {
+            Kind::Task => &mut self.tasks,
+            Kind::Job => &mut self.jobs,
         }
-        uids.iter().try_for_each(|uid| self.remove(uid))
     }
 
-    fn remove_over_share(&mut self, max_bytes: u64) -> Result<(), redb::Error> {
-        let mut usages = Vec::new();
-        for entry in self.usage.iter()? {
+    /// Removes a row for good, and returns its bytes.
+    fn give_up(&mut self, kind: Kind, uid: &str) -> Result<u64, redb::Error> {
+        let Some(lost) = self.shelf(kind).remove(uid)? else { return Ok(0) };
+        self.losses.add_loss(Claim::Dropped, &lost);
+        Ok(lost.encoded_len() as u64)
+    }
+
+    fn remove_ended_before(&mut self, oldest: i64) -> Result<usize, redb::Error> {
+        let mut count = 0;
+        for kind in [Kind::Task, Kind::Job] {
+            for uid in self.shelf(kind).ended_before(oldest)? {
+                self.give_up(kind, &uid)?;
+                count += 1;
+            }
+        }
+        Ok(count)
+    }
+
+    /// Removes the namespace's oldest rows, of either kind, until that has freed `bytes` or a step is full.
+    fn free(&mut self, namespace: &str, bytes: u64) -> Result<usize, redb::Error> {
+        let mut oldest = [self.tasks.oldest_of(namespace)?, self.jobs.oldest_of(namespace)?].concat();
+        oldest.sort();
+        let mut count = 0;
+        let mut freed = 0;
+        for (_, kind, uid) in oldest.into_iter().take(STEP) {
+            if freed >= bytes {
+                break;
+            }
+            freed += self.give_up(kind, &uid)?;
+            count += 1;
+        }
+        Ok(count)
+    }
+}
+
+fn usage_by_namespace(transaction: &ReadTransaction) -> Result<BTreeMap<String, u64>, redb::Error> {
+    let mut usages = BTreeMap::new();
+    for kind in [Kind::Task, Kind::Job] {
+        let Some(table) = open_if_present(transaction, Shelf::of(kind).usage)? else { continue };
+        for entry in table.iter()? {
             let (namespace, bytes) = entry?;
-            usages.push((namespace.value().to_owned(), bytes.value()));
+            *usages.entry(namespace.value().to_owned()).or_default() += bytes.value();
         }
-        let share = share::fair_share(usages.iter().map(|(_, bytes)| *bytes), max_bytes);
-        let Some((namespace, _)) = usages.iter().find(|(_, bytes)| *bytes > share) else { return Ok(()) };
-
-        let mut oldest = Vec::new();
-        for entry in self.by_namespace.range((namespace.as_str(), i64::MIN, "")..)?.take(STEP) {
-            oldest.push(entry?.0.value().2.to_owned());
-        }
-        for uid in oldest {
-            if self.usage_of(namespace)? <= share {
-                break;
-            }
-            self.remove(&uid)?;
-        }
-        Ok(())
     }
-}
-
-fn key_of<'a>(task: &Facts<'a>) -> FactsKey<'a> {
-    (task.state == TaskState::Succeeded, task.time, task.uid)
-}
-
-fn value_of<'a>(task: &'a Facts<'_>) -> FactsValue<'a> {
-    let Facts { namespace, pod_name, profile, key, node, reason, labels, .. } = task;
-    (
-        task.state.into(),
-        task.fault.into(),
-        task.run_time,
-        namespace,
-        pod_name,
-        profile,
-        key,
-        node,
-        reason,
-        labels.encoded(),
-    )
-}
-
-/// The history as it was at one moment. Reading it holds up no write.
-pub struct HistorySearch(ReadTransaction);
-
-impl HistorySearch {
-    /// Counts the matching tasks, except those in `counted`.
-    pub fn count(&self, search: &Search, counted: &HashSet<Uid>, tally: &mut Tally) -> Result<(), redb::Error> {
-        let criteria = &search.criteria;
-        let reads_labels = criteria.reads_labels() || tally.reads_labels();
-        for succeeded in outcomes(criteria) {
-            self.scan(succeeded, search, None, reads_labels, |task| {
-                if !counted.contains(task.uid) {
-                    tally.add(task);
-                }
-                true
-            })?;
-        }
-        Ok(())
-    }
-
-    /// At least the tasks that belong on the page, each with its end, in any order.
-    pub fn candidates(&self, search: &Search, page: &Page) -> Result<Vec<(i64, Arc<Snapshot>)>, redb::Error> {
-        let criteria = &search.criteria;
-        let mut found = Vec::new();
-        for succeeded in outcomes(criteria) {
-            let mut keys = Vec::new();
-            self.scan(succeeded, search, Some(page), criteria.reads_labels(), |task| {
-                if page.may_hold(task) {
-                    keys.push((task.time, task.uid.to_owned()));
-                }
-                keys.len() < page.limit
-            })?;
-            let mut bytes = 0;
-            for (time, uid) in keys {
-                let tasks = self.0.open_table(TASKS)?;
-                let Some(entry) = tasks.get(&*uid)? else { continue };
-                let (_, _, task, evidence) = entry.value();
-                found.push((time, row::decode(Kind::Task, task, evidence)?.0));
-                if bytes > page.max_bytes {
-                    break;
-                }
-                bytes += task.len();
-            }
-        }
-        Ok(found)
-    }
-
-    /// Passes the matching tasks to `visit`, in the page's order, for as long as it returns true.
-    fn scan(
-        &self,
-        succeeded: bool,
-        Search { criteria, abandoned, .. }: &Search,
-        page: Option<&Page>,
-        reads_labels: bool,
-        mut visit: impl FnMut(&Facts<'_>) -> bool,
-    ) -> Result<(), redb::Error> {
-        let table = match self.0.open_table(FACTS) {
-            Err(TableError::TableDoesNotExist(_)) => return Ok(()),
-            table => table?,
-        };
-        let is_reversed = page.is_some_and(|page| page.order == Order::NewestFirst);
-        let mut ended = criteria.ended.clone().unwrap_or(i64::MIN..i64::MAX);
-        match page.and_then(|page| page.after.as_ref()) {
-            Some(last) if is_reversed => ended.end = ended.end.min(last.time.saturating_add(1)),
-            Some(last) => ended.start = ended.start.max(last.time),
-            None => {}
-        }
-        if ended.is_empty() {
-            return Ok(());
-        }
-
-        let bounds = (Bound::Included((succeeded, ended.start, "")), Bound::Excluded((succeeded, ended.end, "")));
-        let mut entries = table.range(bounds)?;
-        let mut labels = Pairs::default();
-        let mut rows = 0;
-        while let Some(entry) = if is_reversed { entries.next_back() } else { entries.next() } {
-            rows += 1;
-            if rows % ROWS_BETWEEN_CHECKS == 0 && abandoned.is_cancelled() {
-                break;
-            }
-            let (stored_key, stored_value) = entry?;
-            let (_, time, uid) = stored_key.value();
-            let (state, fault, run_time, namespace, pod_name, profile, key, node, reason, encoded_labels) =
-                stored_value.value();
-            if reads_labels {
-                labels = Pairs::from_encoded(encoded_labels);
-            }
-            let task = Facts {
-                uid,
-                namespace,
-                pod_name,
-                profile,
-                key,
-                node,
-                labels: &labels,
-                state: TaskState::try_from(state).unwrap_or_default(),
-                reason: reason.into(),
-                fault: Fault::try_from(fault).unwrap_or_default(),
-                is_stuck: false,
-                time,
-                run_time,
-            };
-            if criteria.matches(&task) && !visit(&task) {
-                break;
-            }
-        }
-        Ok(())
-    }
-}
-
-/// The parts of the index to read.
-fn outcomes(criteria: &Criteria) -> impl Iterator<Item = bool> {
-    [false].into_iter().chain(criteria.allows_successes().then_some(true))
+    Ok(usages)
 }

@@ -2,11 +2,15 @@
 
 mod data_file;
 mod history_file;
+mod history_search;
+mod history_tables;
 mod redb_file;
 mod room;
+mod span_table;
 mod tail_file;
 
 use std::{
+    collections::BTreeSet,
     fs,
     path::{Path, PathBuf},
     sync::Arc,
@@ -18,7 +22,11 @@ use parking_lot::{Mutex, RwLock};
 
 pub(super) use self::redb_file::blocking;
 pub use self::{data_file::DataFile, history_file::HistoryFile, tail_file::TailFile};
-use self::{history_file::HistorySearch, redb_file::FileError, room::Reserve};
+use self::{
+    history_search::HistorySearch,
+    redb_file::FileError,
+    room::{DiskShare, Reserve},
+};
 use super::{
     interface::{Contents, HistoryLimits, News, Scope, Search, Store, StoreError, TailStore},
     row,
@@ -26,7 +34,7 @@ use super::{
 use crate::{
     engine::{Batch, Row, StoredRow},
     model::{Uid, time},
-    search::{Dimension, Page, Summary, Tally, TooManyGroups},
+    search::{Claim, Coverage, Criteria, Dimension, Page, Summary, Tally, TooManyGroups},
     work::{Kind, Snapshot},
 };
 
@@ -56,6 +64,7 @@ struct Files {
     history: Option<HistoryFile>,
     /// `None` while room is made, and where the file system can't set space aside.
     reserve: Option<Reserve>,
+    disk_share: DiskShare,
     /// The disk has been full, so very large sets of labels are no longer stored.
     strips_labels: bool,
     /// Each write discards the tails only once. New ones may arrive at any time, and then something else has to go.
@@ -73,12 +82,28 @@ impl Store for DataDirectory {
         Ok(News::default())
     }
 
-    async fn find_in_history(&self, uid: &str) -> Result<Option<Arc<Snapshot>>, StoreError> {
-        let uid = uid.to_owned();
-        self.run(move |this| {
+    async fn coverage(&self) -> Result<Coverage, StoreError> {
+        self.run(|this| {
             let files = &mut *this.files.lock();
-            let Some(history) = this.existing_history(files)? else { return Ok(None) };
-            Ok(history.get(&uid)?.map(|(task, _)| task))
+            let mut coverage = this.data(files)?.coverage()?;
+            match this.existing_history(files)? {
+                Some(history) => coverage.merge(&history.dropped()?),
+                None => coverage.merge(&coverage.losses_without_history()),
+            }
+            Ok(coverage)
+        })
+        .await
+    }
+
+    async fn find_in_history(&self, kind: Kind, uid: &str) -> Result<Option<Arc<Snapshot>>, StoreError> {
+        let uid = uid.to_owned();
+        self.run(move |this| Ok(this.search(|history| history.get(kind, &uid))?.flatten())).await
+    }
+
+    async fn newest_in_history(&self, criteria: Criteria) -> Result<Vec<Arc<Snapshot>>, StoreError> {
+        self.run(move |this| {
+            this.change_history(&mut this.files.lock(), HistoryFile::index_names)?;
+            Ok(this.search(|history| history.newest(&criteria))?.unwrap_or_default())
         })
         .await
     }
@@ -119,8 +144,13 @@ impl Store for DataDirectory {
 }
 
 impl DataDirectory {
-    pub async fn open(file: DataPath, scope: Scope, limits: HistoryLimits) -> Result<(Self, Contents), StoreError> {
-        blocking(move || Self::open_files(&file, &scope, limits)).await
+    pub async fn open(
+        file: DataPath,
+        scope: Scope,
+        limits: HistoryLimits,
+        now: Timestamp,
+    ) -> Result<(Self, Contents), StoreError> {
+        blocking(move || Self::open_files(&file, &scope, limits, now)).await
     }
 
     async fn run<T: Send + 'static>(
@@ -131,7 +161,12 @@ impl DataDirectory {
         blocking(move || work(&this)).await
     }
 
-    fn open_files(file: &DataPath, scope: &Scope, limits: HistoryLimits) -> Result<(Self, Contents), FileError> {
+    fn open_files(
+        file: &DataPath,
+        scope: &Scope,
+        limits: HistoryLimits,
+        now: Timestamp,
+    ) -> Result<(Self, Contents), FileError> {
         let path = &file.path;
         if let Some(earlier) = file.under_earlier_name(scope) {
             rename(&HistoryFile::path_beside(&earlier), &HistoryFile::path_beside(path))?;
@@ -141,16 +176,20 @@ impl DataDirectory {
         }
         let (data, mut contents) = DataFile::open(path, scope.identity.as_deref())?;
         contents.tasks.retain(|(task, _)| scope.watches(&task.namespace));
+        data.end_spans_by(now)?;
 
         let mut history = None;
         let history_path = HistoryFile::path_beside(path);
         if !limits.age.is_zero() && history_path.exists() {
-            history = Some(HistoryFile::open(&history_path)?);
+            let file = HistoryFile::open(&history_path)?;
+            // On a full disk podherd has to start, so that it can make room. The first look-up tries again.
+            history = file.index_names().is_ok().then_some(file);
         }
         let files = Files {
             data: Some(data),
             history,
             reserve: Reserve::beside(path).ok(),
+            disk_share: DiskShare::default(),
             strips_labels: false,
             has_discarded_tails: false,
         };
@@ -195,13 +234,18 @@ impl DataDirectory {
 
     /// Removes some of the history that is past its limits. Returns how many tasks.
     fn prune_some(&self, now: Timestamp) -> Result<usize, FileError> {
-        let files = &mut *self.files.lock();
-        let Some(history) = self.existing_history(files)? else { return Ok(0) };
-        let pruned = history.prune_some(time::before(now, self.limits.age), self.limits.max_bytes);
-        if pruned.is_err() {
-            files.history = None;
-        }
-        pruned
+        let oldest = time::before(now, self.limits.age);
+        self.change_history(&mut self.files.lock(), |history| history.prune_some(oldest, self.limits.max_bytes))
+    }
+
+    /// Runs `change` on the history, if there is one. After a failure, the file has to be opened again.
+    fn change_history<T: Default>(
+        &self,
+        files: &mut Files,
+        change: impl FnOnce(&HistoryFile) -> Result<T, FileError>,
+    ) -> Result<T, FileError> {
+        let Some(history) = self.existing_history(files)? else { return Ok(T::default()) };
+        change(history).inspect_err(|_| files.history = None)
     }
 
     fn try_write(&self, files: &mut Files, batch: &Batch) -> Result<(), FileError> {
@@ -212,16 +256,35 @@ impl DataDirectory {
             stripped.changed.values_mut().flatten().chain(&mut stripped.expired).for_each(room::strip_large_labels);
             batch = &stripped;
         }
-        // The history comes first, so that a crash in between leaves a task in both files and not in neither.
-        if !self.limits.age.is_zero() {
-            let removed = batch.changed.iter().filter(|(_, row)| row.is_none()).map(|(uid, _)| &**uid);
-            let mut expired = Vec::from_iter(self.data(files)?.get_many(removed)?.into_iter().map(row::of));
-            expired.extend(batch.expired.iter().filter(|(snapshot, _)| snapshot.kind == Kind::Task).cloned());
-            if !expired.is_empty() {
-                self.history(files)?.add(&expired)?;
-            }
+        let removed = Vec::from_iter(batch.changed.iter().filter(|(_, row)| row.is_none()).map(|(uid, _)| &**uid));
+        let mut expired = Vec::from_iter(self.data(files)?.get_many(&removed)?.into_iter().map(row::of));
+        expired.extend(batch.expired.iter().cloned());
+        if expired.is_empty() {
+            return self.data(files)?.write(batch);
         }
+        if self.limits.age.is_zero() {
+            let mut batch = batch.clone();
+            expired.iter().for_each(|(lost, _)| batch.coverage.add_loss(Claim::Dropped, lost));
+            return self.data(files)?.write(&batch);
+        }
+        // The history comes first, so that a crash in between leaves a task in both files and not in neither.
+        self.add_to_history(files, &expired)?;
         self.data(files)?.write(batch)
+    }
+
+    fn add_to_history(&self, files: &mut Files, rows: &[Row]) -> Result<(), FileError> {
+        let path = HistoryFile::path_beside(&self.path);
+        if !path.exists() {
+            // Whatever left the memory before is not in the new file. A full disk may have taken the old one.
+            let data = self.data(files)?;
+            data.write(&Batch { coverage: data.coverage()?.losses_without_history(), ..Batch::default() })?;
+        }
+        self.history(files)?.add(rows)?;
+        let bytes = self.history(files)?.bytes()?;
+        let limit = files.disk_share.limit(&path, bytes).unwrap_or(u64::MAX);
+        let history = self.history(files)?;
+        while history.bytes()? > limit && history.prune_some(Timestamp::MIN, limit)? > 0 {}
+        Ok(())
     }
 
     /// Gives up whatever is missed least, and says what that was. `None` if nothing is left to give up.
@@ -234,7 +297,11 @@ impl DataDirectory {
         if writes_large || !large.is_empty() {
             files.strips_labels = true;
             large.iter_mut().for_each(room::strip_large_labels);
-            self.shrink(files, large.into_iter().map(|row| (row.0.uid.clone(), Some(row))).collect())?;
+            self.shrink(
+                files,
+                large.into_iter().map(|row| (row.0.uid.clone(), Some(row))).collect(),
+                Coverage::default(),
+            )?;
             return Ok(Some("tasks with very large labels are stored without them"));
         }
 
@@ -247,11 +314,15 @@ impl DataDirectory {
             return Ok(Some("the history is cut"));
         }
 
-        let dropped = room::half_of_retained(&tasks);
+        let dropped = BTreeSet::from_iter(room::half_of_retained(&tasks));
         if dropped.is_empty() {
             return Ok(None);
         }
-        self.shrink(files, dropped.into_iter().map(|uid| (uid, None)).collect())?;
+        let mut losses = Coverage::default();
+        for (lost, _) in tasks.iter().filter(|(task, _)| dropped.contains(&task.uid)) {
+            losses.add_loss(Claim::Dropped, lost);
+        }
+        self.shrink(files, dropped.into_iter().map(|uid| (uid, None)).collect(), losses)?;
         Ok(Some("the oldest retained tasks of the largest namespaces are dropped"))
     }
 
@@ -259,16 +330,17 @@ impl DataDirectory {
     ///
     /// That removes the file first, so it is done only where the file itself has filled the disk. Under a limit on
     /// file size, or beside another file that grows, there might be no room for the new one.
-    fn shrink(&self, files: &mut Files, changes: Vec<(Uid, Option<Row>)>) -> Result<(), FileError> {
-        match write_in_steps(self.data(files)?, &changes) {
+    fn shrink(&self, files: &mut Files, changes: Vec<(Uid, Option<Row>)>, losses: Coverage) -> Result<(), FileError> {
+        match write_in_steps(self.data(files)?, &changes, &losses) {
             Err(error) if error.is_out_of_space() && room::takes_most_of_its_disk(&self.path) => files.data = None,
             result => return result,
         }
         tracing::warn!(file = ?self.path, "the disk has no room for any change; writing the data file anew");
         let identity = DataFile::identity_of(&self.path);
-        let Contents { tasks, positions, job_positions } = DataFile::read(&self.path, None)?;
+        let (Contents { tasks, positions, job_positions }, mut coverage) = DataFile::read(&self.path, None)?;
+        coverage.merge(&losses);
         let rows = tasks.into_iter().map(|task| (task.0.uid.clone(), Some(row::of(task))));
-        let mut whole = Batch { changed: rows.collect(), positions, job_positions, ..Batch::default() };
+        let mut whole = Batch { changed: rows.collect(), positions, job_positions, coverage, ..Batch::default() };
         whole.changed.extend(changes);
 
         // A crash from here to the commit loses the file. The next start is then a cold one, which invents nothing.
@@ -356,11 +428,12 @@ impl DataPath {
 }
 
 /// Writes one row, then two, and so on, since a transaction needs the room that those before it have freed.
-fn write_in_steps(data: &DataFile, changes: &[(Uid, Option<Row>)]) -> Result<(), FileError> {
+fn write_in_steps(data: &DataFile, changes: &[(Uid, Option<Row>)], losses: &Coverage) -> Result<(), FileError> {
     let mut changes = changes.iter().cloned();
     let mut step = 1;
     loop {
-        let batch = Batch { changed: changes.by_ref().take(step).collect(), ..Batch::default() };
+        let batch =
+            Batch { changed: changes.by_ref().take(step).collect(), coverage: losses.clone(), ..Batch::default() };
         if batch.changed.is_empty() {
             return Ok(());
         }

@@ -10,8 +10,8 @@ use std::{
 
 use parking_lot::Mutex;
 use redb::{
-    BackendError, Builder, Database, DatabaseError, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition,
-    WriteTransaction,
+    BackendError, Builder, Database, DatabaseError, Key, ReadOnlyTable, ReadTransaction, ReadableDatabase,
+    ReadableTable, StorageBackend, TableDefinition, TableError, Value, WriteTransaction,
 };
 
 use crate::store::interface::StoreError;
@@ -136,6 +136,17 @@ pub fn read_identity(database: &impl ReadableDatabase) -> Result<Option<String>,
             "it has format version {format}, and this podherd reads {FORMAT}; run the newer podherd that wrote it"
         )),
         Some(_) => get("cluster"),
+    }
+}
+
+/// A table is made when it is first written, and an older file lacks the newer ones.
+pub fn open_if_present<K: Key + 'static, V: Value + 'static>(
+    transaction: &ReadTransaction,
+    table: TableDefinition<'_, K, V>,
+) -> Result<Option<ReadOnlyTable<K, V>>, redb::Error> {
+    match transaction.open_table(table) {
+        Err(TableError::TableDoesNotExist(_)) => Ok(None),
+        table => Ok(Some(table?)),
     }
 }
 

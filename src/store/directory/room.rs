@@ -1,4 +1,4 @@
-//! Making room on a full disk: what gives way, and the space that is set aside for it.
+//! Keeping the history from filling the disk, and making room on a full one: what gives way, and the space that is set aside for it.
 
 use std::{fs::File, io, os::unix::fs::MetadataExt, path::Path, sync::Arc};
 
@@ -29,6 +29,31 @@ impl Reserve {
         let bytes = MAX_RESERVE_BYTES.min(space.f_bavail.saturating_mul(space.f_frsize) / 2);
         fallocate(&file, FallocateFlags::empty(), 0, bytes)?;
         Ok(Self { _file: file })
+    }
+}
+
+/// Stops the history from growing once its file takes more of the disk than is left free.
+///
+/// A file never shrinks by itself, but it reuses what is removed from it. So the history is held at the size that it
+/// had then, and is cut a little only if the file still grows.
+#[derive(Default)]
+pub struct DiskShare {
+    /// The history's bytes and its file's, as of when the limit was last set.
+    held_at: Option<(u64, u64)>,
+}
+
+impl DiskShare {
+    /// The most bytes of tasks and Jobs that the history in `file` may have, given that it has `bytes` now.
+    pub fn limit(&mut self, file: &Path, bytes: u64) -> Option<u64> {
+        let taken = file.metadata().ok()?.blocks().saturating_mul(512);
+        let space = statvfs(file).ok()?;
+        self.held_at = match self.held_at {
+            _ if taken < space.f_bavail.saturating_mul(space.f_frsize) => None,
+            None => Some((bytes, taken)),
+            Some((limit, taken_then)) if taken > taken_then + taken_then / 20 => Some((limit - limit / 10, taken)),
+            unchanged => unchanged,
+        };
+        self.held_at.map(|(limit, _)| limit)
     }
 }
 

@@ -7,11 +7,14 @@ use ring::digest;
 use super::{
     Postgres, TIMEOUT,
     pool::{Access, query},
+    spans,
     write::Writer,
     write_timeout,
 };
 use crate::{
+    api::TaskState,
     engine::{Positions, Row, StoredRow},
+    search::Coverage,
     store::{
         directory::{DataFile, DataPath, HistoryFile, blocking},
         interface::{Contents, StoreError},
@@ -22,6 +25,11 @@ use crate::{
 
 /// Other replicas' verdicts wait while a transaction writes, so an import writes in small ones.
 const ROWS_PER_TRANSACTION: usize = 1000;
+/// The `writer` of imported rows, in place of a replica's ID.
+const FROM_A_FILE: i64 = 0;
+
+const WITHDRAW_IMPORTED: &str =
+    "UPDATE podherd_tasks SET verdict = NULL WHERE cluster = $1 AND uid = ANY($2) AND writer = $3";
 
 impl Postgres {
     pub async fn import(&self, file: &DataPath) -> Result<(), StoreError> {
@@ -32,49 +40,73 @@ impl Postgres {
             if !path.exists() {
                 return Ok(None);
             }
-            Ok(Some((DataFile::read(&path, scope.identity.as_deref())?, path)))
+            let (contents, coverage) = DataFile::read(&path, scope.identity.as_deref())?;
+            Ok(Some((contents, coverage, path)))
         });
-        let Some((contents, path)) = found.await? else { return Ok(()) };
+        let Some((contents, mut coverage, path)) = found.await? else { return Ok(()) };
         let fingerprint = fingerprint(&contents);
         if self.was_imported(&fingerprint).await? {
             tracing::info!(cluster = self.scope.cluster, file = ?path, "the data file was imported before, and is not used");
             return Ok(());
         }
 
-        let mut count = self.import_history(&HistoryFile::path_beside(&path), &contents.positions).await?;
+        let mut count =
+            self.import_history(&HistoryFile::path_beside(&path), &contents.positions, &mut coverage).await?;
         for tasks in contents.tasks.chunks(ROWS_PER_TRANSACTION) {
             self.import_tasks(tasks, &contents.positions).await?;
             count += tasks.len();
         }
-        self.finish_import(&fingerprint, &contents).await?;
+        self.finish_import(&fingerprint, &contents, &coverage).await?;
         tracing::info!(cluster = self.scope.cluster, file = ?path, tasks = count, "imported the data file");
         Ok(())
     }
 
-    async fn import_history(&self, path: &Path, positions: &Positions) -> Result<usize, StoreError> {
+    /// Adds to `coverage` what the history lacks.
+    async fn import_history(
+        &self,
+        path: &Path,
+        positions: &Positions,
+        coverage: &mut Coverage,
+    ) -> Result<usize, StoreError> {
         if !path.exists() {
+            coverage.merge(&coverage.losses_without_history());
             return Ok(0);
         }
         let path = path.to_owned();
         let history = Arc::new(blocking(move || HistoryFile::open_to_read(&path)).await?);
         let mut count = 0;
-        let mut last_uid = String::new();
-        loop {
-            let history = history.clone();
-            let page = blocking(move || history.page_after(&last_uid)).await?;
-            let Some((last, _)) = page.last() else { return Ok(count) };
-            last_uid = last.uid.to_string();
-            self.import_tasks(&page, positions).await?;
-            count += page.len();
+        for kind in [Kind::Task, Kind::Job] {
+            let mut last_uid = String::new();
+            loop {
+                let history = history.clone();
+                let page = blocking(move || history.page_after(kind, &last_uid)).await?;
+                let Some((last, _)) = page.last() else { break };
+                last_uid = last.uid.to_string();
+                self.import_tasks(&page, positions).await?;
+                count += page.len();
+            }
         }
+        coverage.merge(&blocking(move || history.dropped()).await?);
+        Ok(count)
     }
 
+    /// A true ending takes the place of another file's guess. The replicas of the two files have already shown
+    /// different verdicts, so none of them goes back on its word. What was first given on this database stays.
     async fn import_tasks(&self, tasks: &[StoredRow], positions: &Positions) -> Result<(), StoreError> {
         let rows = Vec::from_iter(tasks.iter().cloned().map(row::of));
         let rows: Vec<&Row> = rows.iter().collect();
-        let writer = Writer { cluster: self.cluster(), id: self.id, positions };
+        let writer = Writer { cluster: self.cluster(), id: FROM_A_FILE, positions };
+        let knows_better = |winner: &&StoredRow| {
+            is_guess(winner) && tasks.iter().any(|ours| ours.0.uid == winner.0.uid && !is_guess(ours))
+        };
         let write = self.run(&self.commits, Access::Write(write_timeout(&rows)), async |mut transaction| {
-            let (winners, _) = writer.write_rows(&mut transaction, &rows).await?;
+            let (mut winners, _) = writer.write_rows(&mut transaction, &rows).await?;
+            let guesses = Vec::from_iter(winners.iter().filter(knows_better).map(|(guess, _)| guess.uid.to_string()));
+            if !guesses.is_empty() {
+                let withdraw = query(WITHDRAW_IMPORTED).bind(writer.cluster).bind(guesses).bind(FROM_A_FILE);
+                withdraw.execute(&mut *transaction).await?;
+                winners = writer.write_rows(&mut transaction, &rows).await?.0;
+            }
             transaction.commit().await?;
             Ok(winners)
         });
@@ -106,7 +138,12 @@ impl Postgres {
         .await
     }
 
-    async fn finish_import(&self, fingerprint: &[u8], contents: &Contents) -> Result<(), StoreError> {
+    async fn finish_import(
+        &self,
+        fingerprint: &[u8],
+        contents: &Contents,
+        coverage: &Coverage,
+    ) -> Result<(), StoreError> {
         let cluster = self.cluster();
         self.run(&self.commits, Access::Write(TIMEOUT), async |mut transaction| {
             let connection = &mut *transaction;
@@ -117,12 +154,17 @@ impl Postgres {
                 writer.write_positions(connection, Kind::Task, &contents.positions).await?;
                 writer.write_positions(connection, Kind::Job, &contents.job_positions).await?;
             }
+            spans::write(connection, cluster, coverage).await?;
             let note = query("INSERT INTO podherd_imports VALUES ($1, $2) ON CONFLICT DO NOTHING");
             note.bind(cluster).bind(fingerprint).execute(connection).await?;
             transaction.commit().await
         })
         .await
     }
+}
+
+fn is_guess((snapshot, evidence): &StoredRow) -> bool {
+    snapshot.state == TaskState::Lost || evidence.is_guess()
 }
 
 /// Tells a file from another replica's, and from itself after further use.

@@ -6,6 +6,7 @@ mod prune;
 mod read;
 mod schema;
 mod search;
+mod spans;
 mod tls;
 mod url;
 mod write;
@@ -33,7 +34,7 @@ use super::interface::{
 use crate::{
     engine::{Batch, Positions, Row, StoredRow},
     model::Uid,
-    search::{Dimension, Page, Summary, TooManyGroups},
+    search::{Coverage, Criteria, Dimension, Page, Summary, TooManyGroups},
     work::{Kind, Retention, Snapshot},
 };
 
@@ -42,6 +43,7 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 const SEARCH_TIMEOUT: Duration = Duration::from_secs(60);
 /// For the transactions whose work grows with the database.
 const LONG_TIMEOUT: Duration = Duration::from_secs(600);
+const MIGRATION_TIMEOUT: Duration = Duration::from_secs(3600);
 /// Three searches, pruning and the writing of tails still leave one for look-ups.
 const OTHER_CONNECTIONS: u32 = 6;
 
@@ -99,6 +101,7 @@ impl Store for Postgres {
             let (winners, reached) = writer.write_rows(&mut transaction, &rows).await?;
             writer.write_positions(&mut transaction, Kind::Task, &batch.positions).await?;
             writer.write_positions(&mut transaction, Kind::Job, &batch.job_positions).await?;
+            spans::write(&mut transaction, writer.cluster, &batch.coverage).await?;
             transaction.commit().await?;
             if let Some(reached) = reached {
                 let last = &mut self.state.lock().milestone;
@@ -123,9 +126,28 @@ impl Store for Postgres {
         .await
     }
 
-    async fn find_in_history(&self, uid: &str) -> Result<Option<Arc<Snapshot>>, StoreError> {
+    async fn coverage(&self) -> Result<Coverage, StoreError> {
         self.run(&self.others, Access::Read(TIMEOUT), async |mut transaction| {
-            let found = self.reader().ended_task(&mut transaction, &storable(uid)).await?;
+            let coverage = spans::read(&mut transaction, self.cluster()).await?;
+            transaction.commit().await?;
+            Ok(coverage)
+        })
+        .await
+    }
+
+    async fn newest_in_history(&self, criteria: Criteria) -> Result<Vec<Arc<Snapshot>>, StoreError> {
+        self.index(criteria.kind).await?;
+        self.run(&self.others, Access::Read(TIMEOUT), async |mut transaction| {
+            let found = search::newest(&mut transaction, self.cluster(), &criteria).await?;
+            transaction.commit().await?;
+            Ok(found)
+        })
+        .await
+    }
+
+    async fn find_in_history(&self, kind: Kind, uid: &str) -> Result<Option<Arc<Snapshot>>, StoreError> {
+        self.run(&self.others, Access::Read(TIMEOUT), async |mut transaction| {
+            let found = self.reader().ended(&mut transaction, kind, &storable(uid)).await?;
             transaction.commit().await?;
             Ok(found.map(|(task, _)| task))
         })
@@ -133,6 +155,7 @@ impl Store for Postgres {
     }
 
     async fn page(&self, search: Search, page: Page) -> Result<Vec<Arc<Snapshot>>, StoreError> {
+        self.index(search.criteria.kind).await?;
         self.run(&self.others, Access::Read(SEARCH_TIMEOUT), async |mut transaction| {
             let process = server_process(&mut transaction).await?;
             let finding = search::page(&mut transaction, self.cluster(), &search.criteria, &page);
@@ -161,6 +184,7 @@ impl Store for Postgres {
     }
 
     async fn prune(&self, _: Timestamp) -> Result<(), StoreError> {
+        self.index(Kind::Job).await?;
         self.run(&self.others, Access::Write(LONG_TIMEOUT), async |mut transaction| {
             prune::prune(&mut transaction, self.cluster(), &self.scope.namespaces, self.history, self.retention)
                 .await?;
@@ -261,7 +285,14 @@ impl Postgres {
         if self.state.lock().is_prepared {
             return Ok(());
         }
-        self.run(&self.commits, Access::Write(TIMEOUT), async |mut transaction| {
+        let is_up_to_date = self.run(&self.commits, Access::Read(TIMEOUT), async |mut transaction| {
+            let is_up_to_date = schema::is_up_to_date(&mut transaction).await?;
+            transaction.commit().await?;
+            Ok(is_up_to_date)
+        });
+        // A migration may have to index the whole history.
+        let timeout = if is_up_to_date.await? { TIMEOUT } else { MIGRATION_TIMEOUT };
+        self.run(&self.commits, Access::Write(timeout), async |mut transaction| {
             let cluster = schema::prepare(&mut transaction, &self.scope).await?;
             transaction.commit().await?;
             let mut state = self.state.lock();
@@ -270,6 +301,19 @@ impl Postgres {
             Ok(())
         })
         .await
+    }
+
+    /// Makes all rows of this kind searchable. Those of Jobs are not where an older podherd wrote them.
+    async fn index(&self, kind: Kind) -> Result<(), StoreError> {
+        let index_some = || {
+            self.run(&self.others, Access::Write(TIMEOUT), async |mut transaction| {
+                let has_indexed = write::index_some_jobs(&mut transaction, self.cluster()).await?;
+                transaction.commit().await?;
+                Ok(has_indexed)
+            })
+        };
+        while kind == Kind::Job && index_some().await? {}
+        Ok(())
     }
 
     /// Each write and each reading of news begins with this, since behind a pooler a failover need not break a connection.

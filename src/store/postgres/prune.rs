@@ -25,11 +25,6 @@ const DELETE_OLD: &str = "
     DELETE FROM podherd_tasks WHERE cluster = $1 AND (cardinality($2::text[]) = 0 OR namespace = ANY($2))
         AND gone_at < to_timestamp($3) AND ended_at < to_timestamp($4)";
 
-/// Jobs are retained, and have no history.
-const DELETE_OLD_JOBS: &str = "
-    DELETE FROM podherd_tasks WHERE cluster = $1 AND (cardinality($2::text[]) = 0 OR namespace = ANY($2))
-        AND gone_at < to_timestamp($3) AND is_job";
-
 /// The rows and tails from before `$3` of other namespaces than `$2`, where no watch has moved on since then either.
 const DELETE_ABANDONED: &str = "
     WITH watched AS (
@@ -79,7 +74,6 @@ pub async fn prune(
     let retained_since = seconds(time::before(now, retention.age));
     let scoped = |sql| query(sql).bind(cluster).bind(namespaces);
     scoped(DELETE_OLD).bind(retained_since).bind(ended_since).execute(&mut *connection).await?;
-    scoped(DELETE_OLD_JOBS).bind(retained_since).execute(&mut *connection).await?;
     if !namespaces.is_empty() {
         let age = ABANDONED_AFTER.max(limits.age).max(retention.age);
         scoped(DELETE_ABANDONED).bind(seconds(time::before(now, age))).execute(&mut *connection).await?;
@@ -94,7 +88,7 @@ pub async fn prune(
         let delete = query(DELETE_OLDEST).bind(cluster).bind(namespace).bind(excess).bind(retained_since);
         delete.execute(&mut *connection).await?;
     }
-    Ok(())
+    super::spans::prune(connection, cluster).await
 }
 
 pub async fn database_time(connection: &mut PgConnection) -> Result<Timestamp, Failure> {

@@ -22,6 +22,9 @@ const SELECT_PRESENT: &str = "
     SELECT task, evidence, is_job FROM podherd_tasks
     WHERE cluster = $1 AND (cardinality($2::text[]) = 0 OR namespace = ANY($2)) AND gone_at IS NULL";
 
+const SELECT_ENDED: &str = "
+    SELECT task, evidence, is_job FROM podherd_tasks WHERE cluster = $1 AND uid = $2 AND is_job = $3 AND verdict IS NOT NULL";
+
 const SELECT_RETAINED_USAGE: &str = "
     SELECT count(*), sum(bytes) FROM podherd_tasks
     WHERE cluster = $1 AND (cardinality($2::text[]) = 0 OR namespace = ANY($2))
@@ -174,11 +177,14 @@ impl Reader<'_> {
         Ok(news)
     }
 
-    pub async fn ended_task(&self, connection: &mut PgConnection, uid: &str) -> Result<Option<StoredRow>, Failure> {
-        let find = query(
-            "SELECT task, evidence, is_job FROM podherd_tasks WHERE cluster = $1 AND uid = $2 AND ended_at IS NOT NULL",
-        );
-        find.bind(self.cluster).bind(uid).fetch_optional(connection).await?.as_ref().map(decode).transpose()
+    pub async fn ended(
+        &self,
+        connection: &mut PgConnection,
+        kind: Kind,
+        uid: &str,
+    ) -> Result<Option<StoredRow>, Failure> {
+        let find = query(SELECT_ENDED).bind(self.cluster).bind(uid).bind(kind == Kind::Job);
+        find.fetch_optional(connection).await?.as_ref().map(decode).transpose()
     }
 }
 

@@ -5,8 +5,11 @@ use sqlx::{PgConnection, Row};
 use super::pool::{Failure, query};
 use crate::store::interface::Scope;
 
-/// Each brings the schema from the version before it to its own. One that is released never changes.
-const MIGRATIONS: [&str; 1] = [include_str!("migrations/1.sql")];
+/// A podherd refuses a later version than this.
+const VERSION: i32 = 1;
+/// Each brings the schema to the next minor version, from 1.0 on. One that is released never changes.
+/// They only add, so a podherd accepts minor versions that it doesn't know.
+const MIGRATIONS: [&str; 2] = [include_str!("migrations/1.sql"), include_str!("migrations/1.1.sql")];
 /// The advisory lock under which replicas that start together take turns. It spells "podherd".
 const SCHEMA_LOCK: i64 = 0x0070_6f64_6865_7264;
 
@@ -20,24 +23,38 @@ pub async fn prepare(connection: &mut PgConnection, scope: &Scope) -> Result<i32
     }
 }
 
-async fn migrate(connection: &mut PgConnection) -> Result<(), Failure> {
-    // Asked first, since even CREATE TABLE IF NOT EXISTS takes the right to create tables.
+pub async fn is_up_to_date(connection: &mut PgConnection) -> Result<bool, Failure> {
+    Ok(applied_migrations(connection).await? >= MIGRATIONS.len())
+}
+
+async fn applied_migrations(connection: &mut PgConnection) -> Result<usize, Failure> {
     let exists = query("SELECT to_regclass('podherd_schema') IS NOT NULL").fetch_one(&mut *connection).await?;
     if !exists.try_get::<bool, _>(0)? {
-        query("CREATE TABLE podherd_schema (version integer PRIMARY KEY)").execute(&mut *connection).await?;
+        return Ok(0);
     }
-    let row = query("SELECT coalesce(max(version), 0) FROM podherd_schema").fetch_one(&mut *connection).await?;
-    let current: i32 = row.try_get(0)?;
-    let known = MIGRATIONS.len() as i32;
-    if current > known {
+    // Version 1.0 has no column `minor`.
+    let select = "SELECT version, coalesce((to_jsonb(podherd_schema) ->> 'minor')::int4, 0) \
+                  FROM podherd_schema ORDER BY version DESC LIMIT 1";
+    let row = query(select).fetch_one(connection).await?;
+    let version: i32 = row.try_get(0)?;
+    if version > VERSION {
         return Err(Failure::Unusable(format!(
-            "it has schema version {current}, and this podherd reads {known}; run the newer podherd that wrote it"
+            "it has schema version {version}, and this podherd reads {VERSION}; run the newer podherd that wrote it"
         )));
     }
-    for (version, migration) in (1..).zip(MIGRATIONS) {
-        if version > current {
-            sqlx::raw_sql(migration).execute(&mut *connection).await?;
-            query("INSERT INTO podherd_schema VALUES ($1)").bind(version).execute(&mut *connection).await?;
+    Ok(row.try_get::<i32, _>(1)?.unsigned_abs() as usize + 1)
+}
+
+async fn migrate(connection: &mut PgConnection) -> Result<(), Failure> {
+    let applied = applied_migrations(connection).await?;
+    if applied == 0 {
+        query("CREATE TABLE podherd_schema (version integer PRIMARY KEY)").execute(&mut *connection).await?;
+        query("INSERT INTO podherd_schema VALUES ($1)").bind(VERSION).execute(&mut *connection).await?;
+    }
+    for (minor, migration) in (0..).zip(MIGRATIONS).skip(applied) {
+        sqlx::raw_sql(migration).execute(&mut *connection).await?;
+        if minor > 0 {
+            query("UPDATE podherd_schema SET minor = $1").bind(minor).execute(&mut *connection).await?;
         }
     }
     Ok(())

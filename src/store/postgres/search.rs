@@ -2,7 +2,10 @@
 //!
 //! Every value is bound. Only fixed text goes into a statement.
 
-use std::collections::BTreeSet;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use sqlx::{PgConnection, Postgres, QueryBuilder, Row, postgres::PgRow};
 
@@ -15,10 +18,14 @@ use crate::{
     engine::StoredRow,
     model::{Requirement, Test, Text},
     search::{Counts, Criteria, Dimension, MAX_GROUPS, Order, Page, Summary},
+    work::{Kind, Snapshot},
 };
 
 const SUCCEEDED: i32 = TaskState::Succeeded as i32;
 const NO_FAULT: i32 = Fault::None as i32;
+
+/// Rows have no time of creation, so the newest of many namesakes is looked for among this many that ended last.
+const NAMESAKES_TO_COMPARE: i64 = 16;
 
 type SqlBuilder = QueryBuilder<Postgres>;
 
@@ -29,22 +36,59 @@ pub async fn page(
     page: &Page,
 ) -> Result<Vec<StoredRow>, Failure> {
     let (follows, direction) = if page.order == Order::NewestFirst { ("<", "DESC") } else { (">", "ASC") };
-    let order = format!("ORDER BY end_ms {direction}, uid {direction}");
+    let end = end_column(criteria.kind);
+    let order = format!("ORDER BY {end} {direction}, uid {direction}");
     // The page ends one task after `max_bytes` is passed, so that the caller sees that more follow.
     let mut sql = SqlBuilder::new(format!(
         "SELECT task, evidence, is_job FROM (\
             SELECT *, sum(bytes) OVER ({order} ROWS BETWEEN UNBOUNDED PRECEDING AND 2 PRECEDING) AS earlier_bytes FROM (\
-                SELECT task, evidence, is_job, bytes, end_ms, uid"
+                SELECT task, evidence, is_job, bytes, {end}, uid"
     ));
     push_matching_tasks(&mut sql, cluster, criteria);
     if let Some(last) = &page.after {
-        sql.push(format_args!(" AND (end_ms, uid) {follows} (")).push_bind(last.time);
+        sql.push(format_args!(" AND ({end}, uid) {follows} (")).push_bind(last.time);
         sql.push(", ").push_bind(storable(&last.uid)).push(")");
     }
     sql.push(format_args!(" {order} LIMIT ")).push_bind(page.limit as i64);
     sql.push(") AS first) AS sized WHERE coalesce(earlier_bytes, 0) <= ").push_bind(page.max_bytes as i64);
     sql.push(format_args!(" {order}"));
     fetch(connection, sql).await?.iter().map(decode).collect()
+}
+
+/// As `Store::newest_in_history`.
+pub async fn newest(
+    connection: &mut PgConnection,
+    cluster: i32,
+    criteria: &Criteria,
+) -> Result<Vec<Arc<Snapshot>>, Failure> {
+    let is_by_key = !criteria.keys.is_empty();
+    let column = if is_by_key { "key" } else { "pod_name" };
+    let end = end_column(criteria.kind);
+    let mut sql = SqlBuilder::new(format!(
+        "SELECT task, evidence, is_job FROM podherd_tasks JOIN (\
+            SELECT cluster, uid, row_number() OVER (PARTITION BY namespace, profile, {column} ORDER BY {end} DESC) AS place"
+    ));
+    push_matching_tasks(&mut sql, cluster, criteria);
+    sql.push(format_args!(") AS ranked USING (cluster, uid) WHERE place <= {NAMESAKES_TO_COMPARE} ORDER BY place"));
+
+    let mut newest = BTreeMap::new();
+    for row in fetch(connection, sql).await? {
+        let (found, _) = decode(&row)?;
+        let alias = if is_by_key { &found.key } else { &found.name };
+        let kept = newest.entry([alias, &found.namespace, &found.profile].map(Text::clone)).or_insert(found.clone());
+        if found.created > kept.created {
+            *kept = found;
+        }
+    }
+    Ok(newest.into_values().collect())
+}
+
+/// The column that only the ended rows of this kind have.
+pub fn end_column(kind: Kind) -> &'static str {
+    match kind {
+        Kind::Task => "end_ms",
+        Kind::Job => "job_end_ms",
+    }
 }
 
 pub async fn summarize(
@@ -108,11 +152,13 @@ fn read_values(row: &PgRow, first: usize, dimensions: &[Dimension]) -> Result<Ve
     (first..).zip(dimensions).map(read).collect()
 }
 
-/// Appends `FROM` and `WHERE`. Only an ended task has an `end_ms`.
+/// Appends `FROM` and `WHERE`.
 fn push_matching_tasks(sql: &mut SqlBuilder, cluster: i32, criteria: &Criteria) {
     let ended = criteria.ended.clone().unwrap_or(i64::MIN..i64::MAX);
     sql.push(" FROM podherd_tasks WHERE cluster = ").push_bind(cluster);
-    sql.push(" AND end_ms >= ").push_bind(ended.start).push(" AND end_ms < ").push_bind(ended.end);
+    let end = end_column(criteria.kind);
+    sql.push(format_args!(" AND {end} >= ")).push_bind(ended.start);
+    sql.push(format_args!(" AND {end} < ")).push_bind(ended.end);
     if !criteria.allows_successes() {
         // This is the condition of a partial index, so its value can't be bound.
         sql.push(format_args!(" AND state <> {SUCCEEDED}"));
@@ -133,10 +179,19 @@ fn push_matching_tasks(sql: &mut SqlBuilder, cluster: i32, criteria: &Criteria) 
         ("profile", &criteria.profiles),
         ("key", &criteria.keys),
         ("node", &criteria.nodes),
-        ("reason", &criteria.reasons),
+        ("cron_job", &criteria.cron_jobs),
     ];
     for (column, allowed) in texts.into_iter().filter(|(_, allowed)| !allowed.is_empty()) {
         sql.push(format_args!(" AND {column} = ANY(")).push_bind(all_storable(allowed)).push(")");
+    }
+    if !criteria.keys.is_empty() {
+        // This is what the index has.
+        let starts = all_storable(&criteria.keys).into_iter().map(|key| String::from_iter(key.chars().take(256)));
+        sql.push(" AND left(key, 256) = ANY(").push_bind(Vec::from_iter(starts)).push(")");
+    }
+    if !criteria.reasons.is_empty() {
+        sql.push(" AND (reason = ANY(").push_bind(all_storable(&criteria.reasons));
+        sql.push(") OR condition_reason = ANY(").push_bind(all_storable(&criteria.reasons)).push("))");
     }
     for requirement in &criteria.selector.to_selector().0 {
         push_requirement(sql.push(" AND "), requirement);

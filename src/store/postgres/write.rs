@@ -5,6 +5,7 @@ use sqlx::{PgConnection, Row as _};
 use super::{
     pool::{Failure, query, seconds, storable},
     read::{Milestone, decode},
+    search::end_column,
 };
 use crate::{
     engine::{Positions, Row, StoredRow, position_of},
@@ -26,24 +27,40 @@ const RAISE_REVISION: &str = "
 const UPSERT_TASKS: &str = "
     INSERT INTO podherd_tasks AS stored
         (cluster, revision, writer, written_at, uid, namespace, task, bytes, evidence, verdict, ended_at, gone_at,
-         watch_version, is_job, end_ms, run_ms, state, fault, reason, node, profile, pod_name, key, labels)
+         watch_version, is_job, end_ms, run_ms, state, fault, reason, node, profile, pod_name, key, labels,
+         job_end_ms, cron_job, condition_reason)
     SELECT $1, $2, $3, now(), uid, namespace, task, length(task), evidence, verdict, to_timestamp(ended_at),
            to_timestamp(gone_at), watch_version, is_job, facts.*
     FROM unnest($4::text[], $5::text[], $6::bytea[], $7::bytea[], $8::bytea[], $9::float8[], $10::float8[], $11::int8[],
                 $12::bool[], $13::text[])
             AS given (uid, namespace, task, evidence, verdict, ended_at, gone_at, watch_version, is_job, as_json),
         jsonb_to_record(as_json::jsonb) AS facts (end_ms int8, run_ms int8, state int4, fault int4, reason text,
-            node text, profile text, pod_name text, key text, labels jsonb)
+            node text, profile text, pod_name text, key text, labels jsonb, job_end_ms int8, cron_job text,
+            condition_reason text)
     ON CONFLICT (cluster, uid) DO UPDATE SET
         revision = excluded.revision, writer = excluded.writer, written_at = excluded.written_at,
         task = excluded.task, bytes = excluded.bytes, evidence = excluded.evidence, verdict = excluded.verdict,
         ended_at = excluded.ended_at, gone_at = excluded.gone_at, watch_version = excluded.watch_version,
         end_ms = excluded.end_ms, run_ms = excluded.run_ms, state = excluded.state, fault = excluded.fault,
         reason = excluded.reason, node = excluded.node, profile = excluded.profile, pod_name = excluded.pod_name,
-        key = excluded.key, labels = excluded.labels
+        key = excluded.key, labels = excluded.labels, job_end_ms = excluded.job_end_ms, cron_job = excluded.cron_job,
+        condition_reason = excluded.condition_reason
     WHERE stored.verdict IS NULL AND excluded.verdict IS NOT NULL
        OR stored.verdict IS NOT DISTINCT FROM excluded.verdict
           AND (stored.watch_version <= excluded.watch_version OR stored.written_at < now() - interval '1 minute')";
+
+const SELECT_JOBS_TO_INDEX: &str = "
+    SELECT task, evidence, is_job FROM podherd_tasks
+    WHERE cluster = $1 AND is_job AND verdict IS NOT NULL AND state IS NULL LIMIT 1000";
+
+const INDEX_JOBS: &str = "
+    UPDATE podherd_tasks AS stored
+    SET (ended_at, job_end_ms, state, fault, reason, profile, pod_name, key, labels, cron_job, condition_reason) = (
+        SELECT to_timestamp(given.ended_at), job_end_ms, state, fault, reason, profile, pod_name, key, labels, cron_job,
+            condition_reason
+        FROM jsonb_populate_record(NULL::podherd_tasks, as_json::jsonb))
+    FROM unnest($2::text[], $3::float8[], $4::text[]) AS given (uid, ended_at, as_json)
+    WHERE stored.cluster = $1 AND stored.uid = given.uid COLLATE \"C\" AND stored.state IS NULL";
 
 const SELECT_WINNERS: &str = "
     SELECT task, evidence, is_job
@@ -150,6 +167,25 @@ impl Writer<'_> {
     }
 }
 
+/// Gives some of the Jobs that an older podherd wrote the columns that searches read. Returns whether there were any.
+pub async fn index_some_jobs(connection: &mut PgConnection, cluster: i32) -> Result<bool, Failure> {
+    let mut columns = Columns::default();
+    for job in query(SELECT_JOBS_TO_INDEX).bind(cluster).fetch_all(&mut *connection).await? {
+        columns.push(&row::of(decode(&job)?), &Positions::new())?;
+    }
+    if columns.uids.is_empty() {
+        return Ok(false);
+    }
+    // Writers take this lock first too, so the two can't deadlock.
+    query("SELECT FROM podherd_clusters WHERE id = $1 FOR NO KEY UPDATE")
+        .bind(cluster)
+        .execute(&mut *connection)
+        .await?;
+    let update = query(INDEX_JOBS).bind(cluster).bind(&columns.uids).bind(&columns.ended_at).bind(&columns.facts);
+    update.execute(connection).await?;
+    Ok(true)
+}
+
 impl Columns {
     fn push(&mut self, row: &Row, positions: &Positions) -> Result<(), Failure> {
         let (snapshot, evidence) = row;
@@ -176,14 +212,14 @@ impl Columns {
 
 /// The columns that searches read, by name.
 fn facts_as_json(snapshot: &Snapshot) -> String {
-    if snapshot.kind == Kind::Job || !snapshot.state.is_terminal() {
+    if !snapshot.state.is_terminal() {
         return "{}".into();
     }
     let task = Facts::of(snapshot);
     let labels =
         serde_json::Map::from_iter(task.labels.iter().map(|(key, value)| (storable(key), storable(value).into())));
     let facts = serde_json::json!({
-        "end_ms": task.time,
+        end_column(snapshot.kind): task.time,
         "run_ms": task.run_time,
         "state": i32::from(task.state),
         "fault": i32::from(task.fault),
@@ -193,6 +229,8 @@ fn facts_as_json(snapshot: &Snapshot) -> String {
         "pod_name": storable(task.pod_name),
         "key": storable(task.key),
         "labels": labels,
+        "cron_job": Some(storable(task.cron_job)).filter(|it| !it.is_empty()),
+        "condition_reason": Some(storable(&task.condition_reason)).filter(|it| !it.is_empty()),
     });
     facts.to_string()
 }

@@ -1,0 +1,149 @@
+//! Searches and look-ups in the history file.
+
+use std::{ops::Bound, sync::Arc};
+
+use foldhash::HashSet;
+use redb::{ReadTransaction, ReadableTable};
+
+use super::{
+    history_tables::{Shelf, facts_from},
+    redb_file::open_if_present,
+};
+use crate::{
+    model::{Pairs, Uid},
+    search::{Criteria, Facts, Order, Page, Tally},
+    store::{
+        interface::{ROWS_BETWEEN_CHECKS, Search},
+        row,
+    },
+    work::{Kind, Snapshot},
+};
+
+/// The history as it was at one moment. Reading it holds up no write.
+pub struct HistorySearch(pub(super) ReadTransaction);
+
+impl HistorySearch {
+    pub fn get(&self, kind: Kind, uid: &str) -> Result<Option<Arc<Snapshot>>, redb::Error> {
+        let Some(rows) = open_if_present(&self.0, Shelf::of(kind).rows)? else { return Ok(None) };
+        let Some(entry) = rows.get(uid)? else { return Ok(None) };
+        let (_, _, message, evidence) = entry.value();
+        Ok(Some(row::decode(kind, message, evidence)?.0))
+    }
+
+    /// As `Store::newest_in_history`.
+    pub fn newest(&self, criteria: &Criteria) -> Result<Vec<Arc<Snapshot>>, redb::Error> {
+        let shelf = Shelf::of(criteria.kind);
+        let (index, aliases) = if criteria.keys.is_empty() {
+            (shelf.by_name, &criteria.pod_names)
+        } else {
+            (shelf.by_key, &criteria.keys)
+        };
+        let mut found = Vec::new();
+        let Some(index) = open_if_present(&self.0, index)? else { return Ok(found) };
+        for alias in aliases {
+            let next_alias = format!("{alias}\0");
+            let first_of = |alias| (alias, "", "", i64::MIN, i64::MIN, "");
+            let mut newest: Option<Arc<Snapshot>> = None;
+            for entry in index.range(first_of(alias.as_str())..first_of(next_alias.as_str()))?.rev() {
+                let (key, _) = entry?;
+                let (_, namespace, profile, _, _, uid) = key.value();
+                let is_older = newest.as_ref().is_some_and(|it| it.namespace == namespace && it.profile == profile);
+                if is_older || !criteria.namespaces.is_empty() && !criteria.namespaces.contains(namespace) {
+                    continue;
+                }
+                newest = self.get(criteria.kind, uid)?.filter(|it| criteria.matches(&Facts::of(it)));
+                found.extend(newest.clone());
+            }
+        }
+        Ok(found)
+    }
+
+    /// Counts the matching tasks, except those in `counted`.
+    pub fn count(&self, search: &Search, counted: &HashSet<Uid>, tally: &mut Tally) -> Result<(), redb::Error> {
+        let criteria = &search.criteria;
+        let reads_labels = criteria.reads_labels() || tally.reads_labels();
+        for succeeded in outcomes(criteria) {
+            self.scan(succeeded, search, None, reads_labels, |task| {
+                if !counted.contains(task.uid) {
+                    tally.add(task);
+                }
+                true
+            })?;
+        }
+        Ok(())
+    }
+
+    /// At least the tasks that belong on the page, each with its end, in any order.
+    pub fn candidates(&self, search: &Search, page: &Page) -> Result<Vec<(i64, Arc<Snapshot>)>, redb::Error> {
+        let criteria = &search.criteria;
+        let mut found = Vec::new();
+        for succeeded in outcomes(criteria) {
+            let mut keys = Vec::new();
+            self.scan(succeeded, search, Some(page), criteria.reads_labels(), |task| {
+                if page.may_hold(task) {
+                    keys.push((task.time, task.uid.to_owned()));
+                }
+                keys.len() < page.limit
+            })?;
+            let mut bytes = 0;
+            for (time, uid) in keys {
+                let Some(task) = self.get(criteria.kind, &uid)? else { continue };
+                let is_full = bytes > page.max_bytes;
+                bytes += task.encoded_len();
+                found.push((time, task));
+                if is_full {
+                    break;
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    /// Passes the matching tasks to `visit`, in the page's order, for as long as it returns true.
+    fn scan(
+        &self,
+        succeeded: bool,
+        Search { criteria, abandoned, .. }: &Search,
+        page: Option<&Page>,
+        reads_labels: bool,
+        mut visit: impl FnMut(&Facts<'_>) -> bool,
+    ) -> Result<(), redb::Error> {
+        let Some(table) = open_if_present(&self.0, Shelf::of(criteria.kind).facts)? else { return Ok(()) };
+        let is_reversed = page.is_some_and(|page| page.order == Order::NewestFirst);
+        let mut ended = criteria.ended.clone().unwrap_or(i64::MIN..i64::MAX);
+        match page.and_then(|page| page.after.as_ref()) {
+            Some(last) if is_reversed => ended.end = ended.end.min(last.time.saturating_add(1)),
+            Some(last) => ended.start = ended.start.max(last.time),
+            None => {}
+        }
+        if ended.is_empty() {
+            return Ok(());
+        }
+
+        let bounds = (Bound::Included((succeeded, ended.start, "")), Bound::Excluded((succeeded, ended.end, "")));
+        let mut entries = table.range(bounds)?;
+        let mut labels = Pairs::default();
+        let mut rows = 0;
+        while let Some(entry) = if is_reversed { entries.next_back() } else { entries.next() } {
+            rows += 1;
+            if rows % ROWS_BETWEEN_CHECKS == 0 && abandoned.is_cancelled() {
+                break;
+            }
+            let (stored_key, stored_value) = entry?;
+            let value @ (.., encoded_labels) = stored_value.value();
+            if reads_labels {
+                labels = Pairs::from_encoded(encoded_labels);
+            }
+            let task = facts_from(criteria.kind, stored_key.value(), value, &labels);
+            if criteria.matches(&task) && !visit(&task) {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The parts of the index to read.
+fn outcomes(criteria: &Criteria) -> impl Iterator<Item = bool> {
+    [false].into_iter().chain(criteria.allows_successes().then_some(true))
+}

@@ -1,0 +1,189 @@
+//! The tables of the history file, and keeping them in step. docs/store.md describes them.
+
+use std::sync::Arc;
+
+use redb::{ReadableTable, ReadableTableMetadata, Table, TableDefinition, WriteTransaction};
+
+use crate::{
+    api::{Fault, TaskState},
+    engine::Row,
+    model::Pairs,
+    search::Facts,
+    store::row,
+    work::{Kind, Snapshot},
+};
+
+/// The most rows that one transaction removes or one page holds.
+pub const STEP: usize = 1000;
+
+/// The end time in milliseconds, the namespace, the `Task` or `Job`, and its `Evidence`.
+type HistoryEntry<'a> = (i64, &'a str, &'a [u8], &'a [u8]);
+/// The name or the key; the namespace and profile; the creation and the end; and the UID.
+type AliasKey<'a> = (&'a str, &'a str, &'a str, i64, i64, &'a str);
+/// Whether it succeeded, its end, and its UID. Failures are few, so a search for them reads little.
+type FactsKey<'a> = (bool, i64, &'a str);
+/// The state, fault and run time; the namespace, name, profile, key, node and reason; and the labels.
+/// A Job has its CronJob in place of a profile, and its condition's reason in place of a node.
+type FactsValue<'a> = (i32, i32, i64, &'a str, &'a str, &'a str, &'a str, &'a str, &'a str, &'a [u8]);
+
+/// The tables of one kind.
+pub struct Shelf {
+    /// By UID.
+    pub rows: TableDefinition<'static, &'static str, HistoryEntry<'static>>,
+    by_end: TableDefinition<'static, (i64, &'static str), ()>,
+    by_namespace: TableDefinition<'static, (&'static str, i64, &'static str), ()>,
+    /// Namespace → the bytes of its rows.
+    pub usage: TableDefinition<'static, &'static str, u64>,
+    pub facts: TableDefinition<'static, FactsKey<'static>, FactsValue<'static>>,
+    pub by_name: TableDefinition<'static, AliasKey<'static>, ()>,
+    pub by_key: TableDefinition<'static, AliasKey<'static>, ()>,
+}
+
+impl Shelf {
+    pub fn of(kind: Kind) -> Self {
+        let name = |of_tasks, of_jobs| if kind == Kind::Task { of_tasks } else { of_jobs };
+        Self {
+            rows: TableDefinition::new(name("history", "job_history")),
+            by_end: TableDefinition::new(name("by_end", "job_by_end")),
+            by_namespace: TableDefinition::new(name("by_namespace", "job_by_namespace")),
+            usage: TableDefinition::new(name("usage", "job_usage")),
+            facts: TableDefinition::new(name("facts", "job_facts")),
+            by_name: TableDefinition::new(name("by_name", "job_by_name")),
+            by_key: TableDefinition::new(name("by_key", "job_by_key")),
+        }
+    }
+}
+
+/// A shelf, open for writing.
+pub struct OpenShelf<'t> {
+    kind: Kind,
+    rows: Table<'t, &'static str, HistoryEntry<'static>>,
+    by_end: Table<'t, (i64, &'static str), ()>,
+    by_namespace: Table<'t, (&'static str, i64, &'static str), ()>,
+    usage: Table<'t, &'static str, u64>,
+    facts: Table<'t, FactsKey<'static>, FactsValue<'static>>,
+    by_name: Table<'t, AliasKey<'static>, ()>,
+    by_key: Table<'t, AliasKey<'static>, ()>,
+}
+
+impl<'t> OpenShelf<'t> {
+    pub fn open(transaction: &'t WriteTransaction, kind: Kind) -> Result<Self, redb::Error> {
+        let shelf = Shelf::of(kind);
+        Ok(Self {
+            kind,
+            rows: transaction.open_table(shelf.rows)?,
+            by_end: transaction.open_table(shelf.by_end)?,
+            by_namespace: transaction.open_table(shelf.by_namespace)?,
+            usage: transaction.open_table(shelf.usage)?,
+            facts: transaction.open_table(shelf.facts)?,
+            by_name: transaction.open_table(shelf.by_name)?,
+            by_key: transaction.open_table(shelf.by_key)?,
+        })
+    }
+
+    pub fn insert(&mut self, row: &Row) -> Result<(), redb::Error> {
+        let (snapshot, _) = row;
+        let uid = &*snapshot.uid;
+        let namespace = snapshot.namespace.as_str();
+        let ended = row::ended_at(row).unwrap_or_default().as_millisecond();
+        let (message, evidence) = row::encode(row)?;
+        self.remove(uid)?;
+        self.rows.insert(uid, (ended, namespace, &*message, &*evidence))?;
+        self.by_end.insert((ended, uid), ())?;
+        self.by_namespace.insert((namespace, ended, uid), ())?;
+        self.by_name.insert(alias_key(&snapshot.name, snapshot, ended), ())?;
+        self.by_key.insert(alias_key(&snapshot.key, snapshot, ended), ())?;
+        let facts = Facts::of(snapshot);
+        self.facts.insert(key_of(&facts), value_of(self.kind, &facts))?;
+        let usage = self.usage.get(namespace)?.map_or(0, |usage| usage.value());
+        self.usage.insert(namespace, usage + message.len() as u64)?;
+        Ok(())
+    }
+
+    /// The UIDs of some of the rows that ended before `oldest`.
+    pub fn ended_before(&self, oldest: i64) -> Result<Vec<String>, redb::Error> {
+        self.by_end.range(..(oldest, ""))?.take(STEP).map(|entry| Ok(entry?.0.value().1.to_owned())).collect()
+    }
+
+    /// The end, the kind and the UID of some of the namespace's oldest rows.
+    pub fn oldest_of(&self, namespace: &str) -> Result<Vec<(i64, Kind, String)>, redb::Error> {
+        let mut oldest = Vec::new();
+        for entry in self.by_namespace.range((namespace, i64::MIN, "")..(namespace, i64::MAX, ""))?.take(STEP) {
+            let (key, _) = entry?;
+            let (_, ended, uid) = key.value();
+            oldest.push((ended, self.kind, uid.to_owned()));
+        }
+        Ok(oldest)
+    }
+
+    /// Makes the indexes of names and keys anew.
+    pub fn index_names(&mut self) -> Result<(), redb::Error> {
+        for index in [&mut self.by_name, &mut self.by_key] {
+            if !index.is_empty()? {
+                index.retain(|_, ()| false)?;
+            }
+        }
+        for entry in self.rows.iter()? {
+            let (_, value) = entry?;
+            let (ended, _, message, evidence) = value.value();
+            let (snapshot, _) = row::decode(self.kind, message, evidence)?;
+            self.by_name.insert(alias_key(&snapshot.name, &snapshot, ended), ())?;
+            self.by_key.insert(alias_key(&snapshot.key, &snapshot, ended), ())?;
+        }
+        Ok(())
+    }
+
+    pub fn remove(&mut self, uid: &str) -> Result<Option<Arc<Snapshot>>, redb::Error> {
+        let Some(removed) = self.rows.remove(uid)? else { return Ok(None) };
+        let (ended, namespace, message, evidence) = removed.value();
+        let (snapshot, _) = row::decode(self.kind, message, evidence)?;
+        self.facts.remove(key_of(&Facts::of(&snapshot)))?;
+        self.by_end.remove((ended, uid))?;
+        self.by_namespace.remove((namespace, ended, uid))?;
+        self.by_name.remove(alias_key(&snapshot.name, &snapshot, ended))?;
+        self.by_key.remove(alias_key(&snapshot.key, &snapshot, ended))?;
+        let usage = self.usage.get(namespace)?.map_or(0, |usage| usage.value());
+        match usage.saturating_sub(message.len() as u64) {
+            0 => self.usage.remove(namespace)?,
+            left => self.usage.insert(namespace, left)?,
+        };
+        Ok(Some(snapshot))
+    }
+}
+
+fn alias_key<'a>(alias: &'a str, of: &'a Snapshot, ended: i64) -> AliasKey<'a> {
+    (alias, &of.namespace, &of.profile, of.created.as_millisecond(), ended, &of.uid)
+}
+
+fn key_of<'a>(facts: &Facts<'a>) -> FactsKey<'a> {
+    (facts.state == TaskState::Succeeded, facts.time, facts.uid)
+}
+
+fn value_of<'a>(kind: Kind, facts: &'a Facts<'_>) -> FactsValue<'a> {
+    let Facts { state, fault, run_time, namespace, pod_name, key, reason, labels, .. } = facts;
+    let profile = if kind == Kind::Task { facts.profile } else { facts.cron_job };
+    let node = if kind == Kind::Task { facts.node } else { &facts.condition_reason };
+    ((*state).into(), (*fault).into(), *run_time, namespace, pod_name, profile, key, node, reason, labels.encoded())
+}
+
+pub fn facts_from<'a>(kind: Kind, (_, time, uid): FactsKey<'a>, value: FactsValue<'a>, labels: &'a Pairs) -> Facts<'a> {
+    let (state, fault, run_time, namespace, pod_name, profile, key, node, reason, _) = value;
+    let only_for = |wanted: Kind, text: &'a str| if kind == wanted { text } else { "" };
+    Facts {
+        uid,
+        namespace,
+        pod_name,
+        profile: only_for(Kind::Task, profile),
+        key,
+        node: only_for(Kind::Task, node),
+        cron_job: only_for(Kind::Job, profile),
+        condition_reason: only_for(Kind::Job, node).into(),
+        labels,
+        state: TaskState::try_from(state).unwrap_or_default(),
+        reason: reason.into(),
+        fault: Fault::try_from(fault).unwrap_or_default(),
+        is_stuck: false,
+        time,
+        run_time,
+    }
+}
