@@ -3,7 +3,6 @@
 //! Errors quote whatever was given in the wrong place, so passwords are taken out of them.
 
 use clap::error::{ContextKind, ContextValue};
-use tonic_types::StatusExt;
 
 use super::output;
 
@@ -32,11 +31,6 @@ pub fn describe(error: &anyhow::Error) -> String {
         None => format!("{error:#}"),
     };
     text.split_inclusive(char::is_whitespace).map(hide_password).collect()
-}
-
-/// The stable reason of the server's error.
-pub fn error_reason(status: &tonic::Status) -> String {
-    status.get_details_error_info().map(|info| info.reason).unwrap_or_default()
 }
 
 pub fn hide_passwords_in_usage(mut error: clap::Error) -> clap::Error {

@@ -1,5 +1,7 @@
 //! `podherd get`.
 
+use std::time::Duration;
+
 use anyhow::{bail, ensure};
 use jiff::Timestamp;
 use tonic::Code;
@@ -8,13 +10,18 @@ use super::{
     connection::{Client, ConnectionArgs},
     filters::Filters,
     output::{self, Output, WideOutput, table},
-    target::{Named, TargetArgs, get_task_or_history},
+    target::{Named, TargetArgs},
     views,
 };
-use crate::api::{self, *};
+use crate::{
+    api::{self, *},
+    model::time,
+};
 
 /// How many of a Job's tasks are shown with it.
 const TASKS_OF_A_JOB: i32 = 20;
+/// How long before its Job's creation a task may seem to have ended, by its node's clock.
+const CLOCK_SKEW: Duration = Duration::from_secs(3600);
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -27,7 +34,7 @@ const TASKS_OF_A_JOB: i32 = 20;
 pub struct GetArgs {
     #[command(flatten)]
     target: TargetArgs,
-    /// List only the newest N tasks
+    /// List only the newest N
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     limit: Option<u32>,
     #[command(flatten)]
@@ -73,10 +80,11 @@ async fn show_task(client: &mut Client, request: GetTaskRequest, output: Output)
         "pod" | "pods" | "tasks" => "; `podherd get` lists tasks",
         _ => "",
     };
-    let found = get_task_or_history(client, request).await.map_err(|status| match status.code() {
-        Code::NotFound => tonic::Status::not_found(format!("{}{hint}", status.message())),
-        _ => status,
-    })?;
+    let found =
+        client.get_task(request).await.map(tonic::Response::into_inner).map_err(|status| match status.code() {
+            Code::NotFound => tonic::Status::not_found(format!("{}{hint}", status.message())),
+            _ => status,
+        })?;
     output.print(&found, || found.task.iter().map(|task| views::task_details(task, &found.events)).collect())
 }
 
@@ -88,6 +96,7 @@ async fn show_job(client: &mut Client, request: GetJobRequest, output: Output) -
     output::print(&views::job_details(job, &tasks))
 }
 
+/// Those in memory, or else those in the history.
 pub async fn newest_tasks_of(client: &mut Client, job: &Job, count: i32) -> Result<Vec<Task>, tonic::Status> {
     let request = ListTasksRequest {
         cluster: job.cluster.clone(),
@@ -97,7 +106,11 @@ pub async fn newest_tasks_of(client: &mut Client, job: &Job, count: i32) -> Resu
         page_size: count,
         ..ListTasksRequest::default()
     };
-    let mut tasks = client.list_tasks(request).await?.into_inner().tasks;
+    let mut tasks = client.list_tasks(request.clone()).await?.into_inner().tasks;
+    if tasks.is_empty() {
+        let ended_after = created(job).map(|created| api::timestamp(time::before(created, CLOCK_SKEW)));
+        tasks = client.list_tasks(ListTasksRequest { ended_after, ..request }).await?.into_inner().tasks;
+    }
     tasks.retain(|task| task.job_uid == job.uid);
     Ok(tasks)
 }
@@ -146,48 +159,66 @@ fn say_gaps(gaps: &[Gap], what: &str, filters: &Filters) {
     }
 }
 
-/// The server has few filters for Jobs, which are few and all in its memory. The others are applied here.
+/// Returns how many there were.
 async fn list_jobs(client: &mut Client, cron_job: String, args: &GetArgs) -> anyhow::Result<usize> {
     let GetArgs { target, filters, output, connection, limit } = args;
     ensure!(filters.nodes.is_empty(), "--node is for tasks, since a Job's pods can be on many");
+    let of_tasks = filters.request(&connection.cluster, target.namespace.as_ref(), None);
+    let all_runs =
+        ListJobsRequest { cluster: of_tasks.cluster, namespaces: of_tasks.namespaces, cron_job, ..Default::default() };
     let mut request = ListJobsRequest {
-        cluster: connection.cluster.clone(),
-        namespaces: Vec::from_iter(target.namespace.clone()),
-        label_selector: filters.selector.clone().unwrap_or_default(),
-        cron_job,
-        ..ListJobsRequest::default()
+        label_selector: of_tasks.label_selector,
+        states: of_tasks.states,
+        reasons: of_tasks.reasons,
+        faults: of_tasks.faults,
+        stuck: of_tasks.stuck,
+        ended_after: of_tasks.ended_after,
+        ended_before: of_tasks.ended_before,
+        newest_first: limit.is_some(),
+        ..all_runs.clone()
     };
+    let limit = limit.map_or(usize::MAX, |limit| limit as usize);
     let mut jobs = Vec::new();
-    loop {
+    let gaps = loop {
+        request.page_size = (limit - jobs.len()).try_into().unwrap_or(i32::MAX);
         let page = client.list_jobs(request.clone()).await?.into_inner();
-        jobs.extend(page.jobs.into_iter().filter(|job| passes(job, filters)));
+        jobs.extend(page.jobs);
         request.page_token = page.next_page_token;
-        if request.page_token.is_empty() {
-            break;
+        if request.page_token.is_empty() || jobs.len() >= limit {
+            break page.gaps;
         }
+    };
+    if jobs.is_empty() && !all_runs.cron_job.is_empty() {
+        require_a_run(client, all_runs).await?;
     }
-    let created = |job: &Job| job.history.first().and_then(|first| api::from_timestamp(first.time?));
     jobs.sort_by_key(|job| std::cmp::Reverse((created(job), job.name.clone())));
-    jobs.truncate(limit.map_or(usize::MAX, |limit| limit as usize));
     for job in &jobs {
         output.plain().print(job, String::new)?;
     }
     let rows = jobs.iter().map(|job| views::job_row(job, Timestamp::now())).collect();
     print_table(views::JOB_COLUMNS, views::JOB_NARROW_COLUMNS, rows, *output)?;
+    say_gaps(&gaps, "Jobs", filters);
     Ok(jobs.len())
 }
 
-fn passes(job: &Job, filters: &Filters) -> bool {
-    let ended =
-        job.history.last().filter(|last| last.state().is_terminal()).and_then(|last| api::from_timestamp(last.time?));
-    let period = filters.since.unwrap_or(Timestamp::MIN)..filters.until.unwrap_or(Timestamp::MAX);
-    (filters.states.is_empty() || filters.states.contains(&job.state()))
-        && (filters.faults.is_empty() || filters.faults.contains(&job.fault()))
-        && (filters.reasons.is_empty()
-            || filters.reasons.contains(&job.reason)
-            || filters.reasons.contains(&job.condition_reason))
-        && (!filters.stuck || job.stuck)
-        && (!filters.has_period() || ended.is_some_and(|ended| period.contains(&ended)))
+/// Fails for a CronJob of which podherd knows no run, in memory or in the history. Its name may be misspelled.
+async fn require_a_run(client: &mut Client, all_runs: ListJobsRequest) -> anyhow::Result<()> {
+    let in_memory = ListJobsRequest { page_size: 1, ..all_runs };
+    if !client.list_jobs(in_memory.clone()).await?.into_inner().jobs.is_empty() {
+        return Ok(());
+    }
+    let in_history = ListJobsRequest { ended_after: Some(Default::default()), newest_first: true, ..in_memory.clone() };
+    let Some(last) = client.list_jobs(in_history).await?.into_inner().jobs.pop() else {
+        let place = in_memory.namespaces.first().map(|namespace| format!(" in the namespace {namespace}"));
+        bail!("podherd knows of no run of a CronJob {:?}{}", in_memory.cron_job, place.unwrap_or_default());
+    };
+    let ended = output::time(last.history.last().and_then(|last| last.time));
+    eprintln!("podherd: its last run ended at {ended}; --since reaches into the history");
+    Ok(())
+}
+
+fn created(job: &Job) -> Option<Timestamp> {
+    api::from_timestamp(job.history.first()?.time?)
 }
 
 /// Without `-o wide`, only the first `narrow` columns are shown.

@@ -9,7 +9,7 @@ use super::{
     connection::{Client, ConnectionArgs},
     get::newest_tasks_of,
     output::{self, printable},
-    target::{Named, TargetArgs, get_task_or_history},
+    target::{Named, TargetArgs},
 };
 use crate::api::*;
 
@@ -47,7 +47,8 @@ pub async fn run(mut args: LogsArgs) -> anyhow::Result<()> {
         Named::Job(request) => task_of_job(&mut client, request).await?,
         other => return Err(other.not_one()),
     };
-    let request = |GetTaskRequest { cluster, namespace, uid, key, pod_name, profile }| GetTaskLogsRequest {
+    let GetTaskRequest { cluster, namespace, uid, key, pod_name, profile } = task;
+    let request = GetTaskLogsRequest {
         cluster,
         namespace,
         uid,
@@ -58,14 +59,7 @@ pub async fn run(mut args: LogsArgs) -> anyhow::Result<()> {
         tail_lines: args.tail.unwrap_or_default(),
         follow: args.follow,
     };
-    let mut stream = match client.get_task_logs(request(task.clone())).await {
-        Err(status) if super::error_reason(&status) == "TASK_NOT_FOUND" => {
-            let found = get_task_or_history(&mut client, task.clone()).await?;
-            let Task { uid, namespace, .. } = found.task.unwrap_or_default();
-            client.get_task_logs(request(GetTaskRequest { uid, namespace, ..task })).await?.into_inner()
-        }
-        other => other?.into_inner(),
-    };
+    let mut stream = client.get_task_logs(request).await?.into_inner();
 
     let mut escaper = Escaper::default();
     let mut is_empty = true;

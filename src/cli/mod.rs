@@ -25,7 +25,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser};
 use tokio::runtime::{self, Runtime};
 
-use self::exit::{ExitWith, describe, error_reason, failure_line};
+use self::exit::{ExitWith, describe, failure_line};
 
 /// Pod-lifecycle handling for batch schedulers on Kubernetes, behind gRPC.
 #[derive(Parser)]

@@ -1,10 +1,9 @@
 //! Naming a task or a Job on the command line.
 
 use anyhow::{bail, ensure};
-use tonic::Code;
 
-use super::connection::{Client, ConnectionArgs};
-use crate::api::{GetJobRequest, GetTaskRequest, GetTaskResponse, ListTasksRequest};
+use super::connection::ConnectionArgs;
+use crate::api::{GetJobRequest, GetTaskRequest};
 
 #[derive(clap::Args)]
 pub struct TargetArgs {
@@ -98,37 +97,4 @@ impl Named {
             _ => anyhow::anyhow!("name one pod, or one Job as job/NAME"),
         }
     }
-}
-
-/// As `GetTask`, but a pod's name or a key is also looked for in the history, which `podherd get --since` shows.
-pub async fn get_task_or_history(
-    client: &mut Client,
-    request: GetTaskRequest,
-) -> Result<GetTaskResponse, tonic::Status> {
-    let not_found = match client.get_task(request.clone()).await {
-        Err(status) if status.code() == Code::NotFound && request.uid.is_empty() => status,
-        other => return other.map(tonic::Response::into_inner),
-    };
-    let unless_empty = |text: String| Vec::from_iter((!text.is_empty()).then_some(text));
-    let search = ListTasksRequest {
-        cluster: request.cluster,
-        namespaces: unless_empty(request.namespace),
-        profiles: unless_empty(request.profile),
-        keys: unless_empty(request.key),
-        pod_names: unless_empty(request.pod_name),
-        ended_after: Some(prost_types::Timestamp::default()),
-        newest_first: true,
-        page_size: 100,
-        ..ListTasksRequest::default()
-    };
-    // A caller who may not list, or an older server that ignores the name, leaves the first answer as it is.
-    let names = search.pod_names.clone();
-    let mut tasks = client.list_tasks(search).await.map(|page| page.into_inner().tasks).unwrap_or_default();
-    tasks.retain(|task| names.is_empty() || names.contains(&task.pod_name));
-    let Some(newest) = tasks.first() else { return Err(not_found) };
-    if let Some(other) = tasks.iter().find(|task| task.namespace != newest.namespace) {
-        let message = format!("it is in use in both {} and {}; name one namespace", newest.namespace, other.namespace);
-        return Err(tonic::Status::invalid_argument(message));
-    }
-    Ok(GetTaskResponse { task: Some(newest.clone()), events: Vec::new() })
 }

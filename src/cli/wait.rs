@@ -9,7 +9,7 @@ use super::{
     connection::{Client, ConnectionArgs, cause_of_break},
     exit::ExitWith,
     output::{Output, printable},
-    target::{Named, TargetArgs, get_task_or_history},
+    target::{Named, TargetArgs},
     views,
     watch::is_passing,
 };
@@ -96,9 +96,7 @@ pub async fn run(mut args: WaitArgs) -> anyhow::Result<()> {
 async fn look_up(named: Named, connection: &ConnectionArgs) -> anyhow::Result<(Client, Awaited)> {
     let mut client = connection.open().await?;
     let first = match named {
-        Named::Task(request) => {
-            Awaited::Task(get_task_or_history(&mut client, request).await?.task.unwrap_or_default().into())
-        }
+        Named::Task(request) => Awaited::get_task(&mut client, request).await?,
         Named::Job(request) => Awaited::get_job(&mut client, request).await?,
         other => return Err(other.not_one()),
     };

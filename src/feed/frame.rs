@@ -27,7 +27,7 @@ enum Body {
 }
 
 impl Frame {
-    pub(super) fn snapshot(token: Token, snapshot: Arc<Snapshot>) -> Self {
+    pub fn snapshot(token: Token, snapshot: Arc<Snapshot>) -> Self {
         Self { token, body: Body::Snapshot(snapshot) }
     }
 

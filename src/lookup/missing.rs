@@ -1,12 +1,13 @@
-//! Which expected keys have no pod.
+//! Which expected keys have no pod, and which of those have a verdict in the history.
 //!
 //! That takes a consistent list of all pods. A list is expensive, so one background task makes them, and all
 //! subscribers that wait share the next. A subscriber that stops reading holds nothing up.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
+use futures::Stream;
 use tokio::{
-    sync::{Notify, watch},
+    sync::{Notify, Semaphore, watch},
     time::{Instant, sleep},
 };
 
@@ -15,19 +16,30 @@ use crate::{
     cluster::{Api, ApiError, Freshness, wire::Encoded},
     feed::{Filter, Query},
     lifecycle::Lifecycle,
-    model::{Pod, RestartPolicy},
+    model::{Pod, RestartPolicy, Text},
     runner::View,
+    search::Criteria,
     work::{Kind, Snapshot},
 };
 
 /// The least time from the start of one list to the next.
 const SCAN_SPACING: Duration = Duration::from_secs(5);
 const STORE_RETRY: Duration = Duration::from_secs(1);
+/// How many keys are looked for in the history at once.
+const KEYS_PER_LOOKUP: usize = 500;
+
+pub enum KeyFinding {
+    /// The key's newest task, which has left the memory.
+    InHistory(Arc<Snapshot>),
+    Missing(String),
+}
 
 #[derive(Clone)]
 pub struct MissingKeys {
     view: View,
     scan_wanted: Arc<Notify>,
+    /// All subscribers take turns at the history, so that together they need one connection.
+    history_turn: Arc<Semaphore>,
     last_scan: watch::Receiver<Option<Scan>>,
 }
 
@@ -49,14 +61,38 @@ impl MissingKeys {
         let scan_wanted = Arc::new(Notify::new());
         let (scans, last_scan) = watch::channel(None);
         lifecycle.spawn(Scanner { view: view.clone(), api, catch_up }.run(scan_wanted.clone(), scans));
-        Self { view, scan_wanted, last_scan }
+        Self { view, scan_wanted, history_turn: Arc::new(Semaphore::new(1)), last_scan }
     }
 
-    /// Those of `keys` that no task in the filter's namespaces and profiles has, here or on the API server.
-    pub async fn find(&self, filter: &Filter, mut keys: BTreeSet<String>) -> BTreeSet<String> {
+    /// Tells of each of `keys` what a subscription with this filter does not: that the filter's namespaces and profiles
+    /// have no such task, or that the newest one is in the history.
+    pub fn find(&self, filter: &Filter, keys: BTreeSet<String>) -> impl Stream<Item = Vec<KeyFinding>> {
+        async_stream::stream! {
+            let keys = Vec::from_iter(self.without_current(filter, keys).await);
+            for keys in keys.chunks(KEYS_PER_LOOKUP) {
+                let in_memory = self.known(filter, keys);
+                let stored = self.in_history(filter, keys).await;
+                // A task can enter or leave the memory while the history is read.
+                let known = [in_memory, self.known(filter, keys)].concat();
+                yield findings(filter, keys, &known, stored);
+            }
+        }
+    }
+
+    /// Those of `keys` that have neither an unfinished task, nor one that only the API server has shown so far.
+    async fn without_current(&self, filter: &Filter, mut keys: BTreeSet<String>) -> BTreeSet<String> {
         self.view.until_live().await;
-        keys = self.without_known(filter, keys).await;
-        if keys.is_empty() {
+        let mut needs_scan = false;
+        for some in Vec::from_iter(keys.iter().cloned()).chunks(KEYS_PER_LOOKUP) {
+            let known = self.known(filter, some);
+            let known_keys = BTreeSet::from_iter(known.iter().map(|task| task.key.as_str()));
+            needs_scan |= some.iter().any(|key| !known_keys.contains(key.as_str()));
+            for unfinished in known.iter().filter(|task| !task.state.is_terminal()) {
+                keys.remove(&*unfinished.key);
+            }
+            tokio::task::yield_now().await;
+        }
+        if !needs_scan {
             return keys;
         }
 
@@ -80,28 +116,54 @@ impl MissingKeys {
         }
         // The scan left out what had reached the feed by then.
         self.view.until_live().await;
-        self.without_known(filter, keys).await
+        keys
     }
 
-    async fn without_known(&self, filter: &Filter, mut keys: BTreeSet<String>) -> BTreeSet<String> {
-        if keys.is_empty() {
-            return keys;
-        }
-        let is_covered = |task: &Snapshot| filter.covers(&task.namespace, &task.profile);
+    /// The tasks in memory that have one of `keys`, published or not.
+    fn known(&self, filter: &Filter, keys: &[String]) -> Vec<Arc<Snapshot>> {
         // In this order, a task that is published meanwhile is seen in one of the two.
-        for task in self.view.unpublished(Kind::Task).iter().filter(|task| is_covered(task)) {
-            keys.remove(&*task.key);
-        }
-        let mut unknown = BTreeSet::new();
+        let mut known = self.view.unpublished(Kind::Task);
         for key in keys {
-            let query = Query { key, ..Query::default() };
-            if !self.view.find(Kind::Task, &query).iter().any(|task| is_covered(task)) {
-                unknown.insert(query.key);
-            }
-            tokio::task::coop::consume_budget().await;
+            known.extend(self.view.find(Kind::Task, &Query { key: key.clone(), ..Query::default() }));
         }
-        unknown
+        known.retain(|task| filter.covers(&task.namespace, &task.profile));
+        known
     }
+
+    /// Waits for as long as the store is down.
+    async fn in_history(&self, filter: &Filter, keys: &[String]) -> Vec<Arc<Snapshot>> {
+        let keys = keys.iter().map(Text::new).collect();
+        let criteria = Criteria { namespaces: filter.namespaces.clone(), keys, ..Criteria::default() };
+        loop {
+            let this = self.clone();
+            let criteria = criteria.clone();
+            // It is spawned, so that a subscriber that stops reading keeps neither the turn nor a connection.
+            let lookup = tokio::spawn(async move {
+                let _turn = this.history_turn.acquire().await;
+                this.view.newest_in_history(criteria).await
+            });
+            match lookup.await {
+                Ok(Ok(mut found)) => {
+                    found.retain(|task| filter.covers(&task.namespace, &task.profile));
+                    return found;
+                }
+                _ => sleep(STORE_RETRY).await,
+            }
+        }
+    }
+}
+
+fn findings(filter: &Filter, keys: &[String], known: &[Arc<Snapshot>], stored: Vec<Arc<Snapshot>>) -> Vec<KeyFinding> {
+    let found_keys = BTreeSet::from_iter(known.iter().chain(&stored).map(|task| task.key.as_str()));
+    let missing = keys.iter().filter(|key| !found_keys.contains(key.as_str()));
+    let missing = Vec::from_iter(missing.cloned().map(KeyFinding::Missing));
+
+    let is_outdone = |stored: &Snapshot| {
+        let mut namesakes = known.iter().filter(|it| it.key == stored.key && it.namespace == stored.namespace);
+        namesakes.any(|it| it.profile == stored.profile && (it.created >= stored.created || !it.state.is_terminal()))
+    };
+    let news = stored.into_iter().filter(|task| filter.matches(task) && !is_outdone(task));
+    news.map(KeyFinding::InHistory).chain(missing).collect()
 }
 
 struct Scanner {

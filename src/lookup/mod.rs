@@ -3,23 +3,29 @@
 //! A UID names one object for ever, so whatever podherd has under it is the answer. Names and keys are reused, and
 //! the watch may not have shown the latest object yet. So an answer by name or key, like "there is none", also needs
 //! the API server's word: either it has that very object now, or the watch has caught up with the present.
+//!
+//! The history counts as much as the memory: it can have the newest namesake, or one that makes the name ambiguous.
 
 mod catch_up;
 mod missing;
 mod searcher;
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use tokio::time::timeout;
 
 use self::catch_up::CatchUp;
-pub use self::{missing::MissingKeys, searcher::Searcher};
+pub use self::{
+    missing::{KeyFinding, MissingKeys},
+    searcher::Searcher,
+};
 use crate::{
     cluster::Api,
     error::{Error, Result},
     feed::Query,
-    model::{Job, Pod, Uid},
+    model::{Job, Pod, Text, Uid},
     runner::{CACHE_LAG, View},
+    search::Criteria,
     work::{Kind, Snapshot},
 };
 
@@ -124,6 +130,11 @@ impl Lookup {
             self.until_published(kind, query, || self.view.get(kind, uid).is_some()).await?;
         }
         let mut found = self.published(kind, query)?;
+        if query.namespace.is_empty() || !query.key.is_empty() && query.profile.is_empty() {
+            // An object that exists is still found while the store is down.
+            let namesakes = self.namesakes_in_history(kind, query).await.unwrap_or_default();
+            found = with_history(found, namesakes, kind, query)?;
+        }
         found.sort_by_key(|it| it.uid == *uid);
         at_least_one(found, kind, query)
     }
@@ -131,12 +142,29 @@ impl Lookup {
     /// What another replica has stored under the query's UID, or what has left memory.
     async fn stored(&self, kind: Kind, query: &Query) -> Result<Vec<Arc<Snapshot>>> {
         self.view.catch_up_with_store().await?;
-        let in_history = match kind {
-            Kind::Task => self.view.task_in_history(&query.uid).await?,
-            Kind::Job => None,
+        let found = match self.view.get(kind, &query.uid) {
+            None => self.view.in_history(kind, &query.uid).await?,
+            in_memory => in_memory,
         };
-        let found = self.view.get(kind, &query.uid).or(in_history);
         Ok(Vec::from_iter(found.filter(|it| query.matches(it))))
+    }
+
+    /// For a name or a key, the newest match that each namespace and profile has in the history.
+    async fn namesakes_in_history(&self, kind: Kind, query: &Query) -> Result<Vec<Arc<Snapshot>>> {
+        if !query.uid.is_empty() {
+            return Ok(Vec::new());
+        }
+        let only = |text: &str| BTreeSet::from_iter((!text.is_empty()).then(|| Text::new(text)));
+        let criteria = Criteria {
+            kind,
+            namespaces: only(&query.namespace),
+            pod_names: only(&query.name),
+            keys: only(&query.key),
+            ..Criteria::default()
+        };
+        let mut found = self.view.newest_in_history(criteria).await?;
+        found.retain(|it| query.matches(it));
+        Ok(found)
     }
 
     /// Answers where the API server had nothing to show. Only the watch tells of an object that came and went.
@@ -157,19 +185,16 @@ impl Lookup {
         if found.is_empty() {
             store?;
         }
-        at_least_one(found, kind, query)
+        let namesakes = match self.namesakes_in_history(kind, query).await {
+            // While the store is down, the memory answers where it has forgotten nothing that could be newer.
+            Err(_) if found.last().is_some_and(|newest| !self.view.may_lack_successor_of(newest)) => Vec::new(),
+            namesakes => namesakes?,
+        };
+        at_least_one(with_history(found, namesakes, kind, query)?, kind, query)
     }
 
     fn published(&self, kind: Kind, query: &Query) -> Result<Vec<Arc<Snapshot>>> {
-        let found = self.view.find(kind, query);
-        let in_several = |what| format!("several {what} have a {}; name one", describe(kind, query));
-        if found.iter().any(|it| it.namespace != found[0].namespace) {
-            return Err(Error::invalid("namespace", in_several("namespaces")));
-        }
-        if !query.key.is_empty() && found.iter().any(|it| it.profile != found[0].profile) {
-            return Err(Error::invalid("profile", in_several("profiles")));
-        }
-        Ok(found)
+        unambiguous(self.view.find(kind, query), kind, query)
     }
 
     async fn until_published(&self, kind: Kind, query: &Query, is_published: impl Fn() -> bool) -> Result<()> {
@@ -193,6 +218,30 @@ fn describe(kind: Kind, query: &Query) -> String {
         Kind::Task => format!("task with {}", query.describe(kind)),
         Kind::Job => format!("Job with {}", query.describe(kind)),
     }
+}
+
+/// Both lists as one, oldest first. Of a task or a Job that is in both, the memory's version counts.
+fn with_history(
+    in_memory: Vec<Arc<Snapshot>>,
+    mut found: Vec<Arc<Snapshot>>,
+    kind: Kind,
+    query: &Query,
+) -> Result<Vec<Arc<Snapshot>>> {
+    found.retain(|stored| in_memory.iter().all(|it| it.uid != stored.uid));
+    found.extend(in_memory);
+    found.sort_by_key(|it| it.created);
+    unambiguous(found, kind, query)
+}
+
+fn unambiguous(found: Vec<Arc<Snapshot>>, kind: Kind, query: &Query) -> Result<Vec<Arc<Snapshot>>> {
+    let in_several = |what| format!("several {what} have a {}; name one", describe(kind, query));
+    if found.iter().any(|it| it.namespace != found[0].namespace) {
+        return Err(Error::invalid("namespace", in_several("namespaces")));
+    }
+    if !query.key.is_empty() && found.iter().any(|it| it.profile != found[0].profile) {
+        return Err(Error::invalid("profile", in_several("profiles")));
+    }
+    Ok(found)
 }
 
 fn at_least_one(found: Vec<Arc<Snapshot>>, kind: Kind, query: &Query) -> Result<Vec<Arc<Snapshot>>> {

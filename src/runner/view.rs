@@ -188,7 +188,7 @@ impl View {
         }
         let scope =
             Filter { namespaces: criteria.namespaces.clone(), keys: criteria.keys.clone(), ..Filter::default() };
-        let in_memory = self.0.feed.page(&scope, "", usize::MAX).await;
+        let in_memory = self.feed(criteria.kind).page(&scope, "", usize::MAX).await;
         // A task leaves the memory a moment before it is written to the history.
         if reads_store {
             self.await_store_round().await?;
@@ -202,9 +202,10 @@ impl View {
         Ok(tails.get(uid).await?)
     }
 
-    /// A task that came from the store, under the names that its cluster and its profile have now.
+    /// A task or a Job that came from the store, under the names that its cluster and its profile have now.
     pub fn as_configured(&self, task: Arc<Snapshot>) -> Arc<Snapshot> {
-        self.rules().in_current_profile(task.in_cluster(self.name()))
+        let task = task.in_cluster(self.name());
+        if task.kind == Kind::Job { task } else { self.rules().in_current_profile(task) }
     }
 
     /// Waits until every verdict that other replicas have committed by now is published here. Fails if the store is down.
@@ -234,12 +235,32 @@ impl View {
         health.borrow().require_store()
     }
 
-    /// The ended task with this UID from the store, also if its retention is over.
-    pub async fn task_in_history(&self, uid: &str) -> Result<Option<Arc<Snapshot>>> {
-        let Some(store) = self.0.store.get() else { return Ok(None) };
-        let found = store.find_in_history(Kind::Task, uid).await?;
-        let watched = found.filter(|task| self.0.options.watches(&task.namespace));
-        Ok(watched.map(|task| self.as_configured(task)))
+    /// The ended task or Job with this UID from the store, also if its retention is over.
+    pub async fn in_history(&self, kind: Kind, uid: &str) -> Result<Option<Arc<Snapshot>>> {
+        let Some(store) = self.store_with_all_that_left().await? else { return Ok(None) };
+        let found = store.find_in_history(kind, uid).await?;
+        let watched = found.filter(|it| self.0.options.watches(&it.namespace));
+        Ok(watched.map(|it| self.as_configured(it)))
+    }
+
+    /// As `Store::newest_in_history`, within the watched namespaces. Filter by profile afterwards, since the store may
+    /// have a profile under an earlier name.
+    pub async fn newest_in_history(&self, mut criteria: Criteria) -> Result<Vec<Arc<Snapshot>>> {
+        let Some(store) = self.store_with_all_that_left().await? else { return Ok(Vec::new()) };
+        if criteria.namespaces.is_empty() {
+            criteria.namespaces = self.namespaces().iter().map(Into::into).collect();
+        }
+        Ok(store.newest_in_history(criteria).await?.into_iter().map(|it| self.as_configured(it)).collect())
+    }
+
+    /// The store, once it has all that has left the memory by now. A shared one has each verdict from the start.
+    async fn store_with_all_that_left(&self) -> Result<Option<&Arc<dyn Store>>> {
+        if self.0.options.has_shared_store() {
+            self.health().borrow().require_store()?;
+        } else {
+            self.check_store().await?;
+        }
+        Ok(self.0.store.get())
     }
 
     /// The UIDs of the pods that their profiles want deleted.

@@ -1,13 +1,12 @@
-//! `GetJob`, `ListJobs` and `KillJob`.
+//! `GetJob` and `KillJob`.
 
-use super::{Cluster, Limits, paging, requests};
+use super::{Cluster, Limits, requests};
 use crate::{
     api::*,
     error::{Error, Result},
     feed::{Filter, Query},
     model::check_dns_subdomain,
     runner::View,
-    search::Order,
     work::Kind,
 };
 
@@ -16,21 +15,6 @@ pub async fn get(cluster: &Cluster, request: GetJobRequest) -> Result<GetJobResp
     let query = requests::query(Kind::Job, Query { namespace, name, uid, ..Query::default() }, &cluster.view)?;
     let job = cluster.lookup.newest(Kind::Job, &query).await?;
     Ok(GetJobResponse { job: Some(job.job()) })
-}
-
-pub async fn list(view: &View, request: &ListJobsRequest, limits: &Limits) -> Result<ListJobsResponse> {
-    let mut filter = filter(&request.namespaces, &request.label_selector, &request.names, view, limits)?;
-    if !request.cron_job.is_empty() {
-        check_dns_subdomain(&request.cron_job).map_err(|problem| Error::invalid("cron_job", problem))?;
-        filter.owners.insert(request.cron_job.as_str().into());
-    }
-    let page = paging::read(request.page_size, &request.page_token, Order::ByUid)?;
-    view.health().borrow().require_jobs()?;
-
-    let found = view.page(Kind::Job, &filter, paging::uid_before(&page), page.limit).await;
-    let (jobs, next_page_token) = paging::cut(&found, &page);
-    let gaps = view.gaps(Kind::Job, &filter.namespaces, None).iter().map(Gap::from).collect();
-    Ok(ListJobsResponse { jobs: jobs.iter().map(|job| job.job()).collect(), next_page_token, gaps })
 }
 
 pub async fn kill(cluster: &Cluster, request: KillJobRequest) -> Result<KillJobResponse> {

@@ -1,65 +1,132 @@
-//! `ListTasks` and `SummarizeTasks`.
+//! `ListTasks`, `ListJobs` and `SummarizeTasks`.
 
-use std::{collections::BTreeSet, ops::Range, time::Duration};
+use std::{collections::BTreeSet, ops::Range, sync::Arc, time::Duration};
 
 use super::{
-    Cluster, Limits, paging,
+    Cluster, Limits, jobs, paging,
     requests::{self, FilterFields},
 };
 use crate::{
     api::{self, *},
     error::{Error, Result},
     feed::Filter,
-    model::Node,
+    model::{Node, check_dns_subdomain},
     runner::View,
-    search::{Counts, Criteria, Dimension, GapCause, Order, TimeGap},
-    work::Kind,
+    search::{Counts, Criteria, Dimension, GapCause, Order, Page, TimeGap},
+    work::{Kind, Snapshot},
 };
 
 const MAX_DIMENSIONS: usize = 8;
 /// Well under the 4 MiB that gRPC clients accept by default.
 const MAX_SUMMARY_BYTES: usize = 2 << 20;
 
-/// Whether the request needs more than the watch's filters and order, and so has to wait its turn.
-pub fn is_search(request: &ListTasksRequest) -> bool {
-    let has_list = [&request.reasons, &request.nodes, &request.pod_names].iter().any(|list| !list.is_empty())
-        || [&request.states, &request.faults].iter().any(|list| !list.is_empty());
-    has_list
-        || request.stuck.is_some()
-        || request.ended_after.or(request.ended_before).is_some()
-        || request.newest_first
+/// A checked request for a page of tasks or of Jobs.
+pub struct ListQuestion {
+    /// The watch's filters alone.
+    filter: Filter,
+    criteria: Criteria,
+    page: Page,
 }
 
-pub async fn list(
-    cluster: &Cluster,
-    caller: &str,
-    request: &ListTasksRequest,
-    limits: &Limits,
-) -> Result<ListTasksResponse> {
-    let view = &cluster.view;
-    let (filter, criteria) = read_filters(request, view, limits)?;
-    let order = match (request.newest_first, &criteria.ended) {
-        (true, _) => Order::NewestFirst,
-        (false, Some(_)) => Order::OldestFirst,
-        (false, None) => Order::ByUid,
-    };
-    let page = paging::read(request.page_size, &request.page_token, order)?;
-    view.health().borrow().require_synced()?;
+struct ListAnswer {
+    found: Vec<Arc<Snapshot>>,
+    next_page_token: String,
+    gaps: Vec<TimeGap>,
+}
 
-    let found = if is_search(request) {
-        cluster.searcher.page(caller, criteria.clone(), page.clone()).await?
-    } else {
-        view.page(Kind::Task, &filter, paging::uid_before(&page), page.limit).await
-    };
-    let (tasks, next_page_token) = paging::cut(&found, &page);
-    let gaps = gaps(view, Kind::Task, &criteria).await?;
+impl ListQuestion {
+    pub fn of_tasks(request: &ListTasksRequest, view: &View, limits: &Limits) -> Result<Self> {
+        let ListTasksRequest { namespaces, label_selector, profiles, keys, .. } = request;
+        let filter = requests::filter(&FilterFields { namespaces, label_selector, profiles, keys }, view, limits)?;
+        Self::new(Kind::Task, filter, request, limits)
+    }
+
+    pub fn of_jobs(request: &ListJobsRequest, view: &View, limits: &Limits) -> Result<Self> {
+        let mut filter = jobs::filter(&request.namespaces, &request.label_selector, &request.names, view, limits)?;
+        if !request.cron_job.is_empty() {
+            check_dns_subdomain(&request.cron_job).map_err(|problem| Error::invalid("cron_job", problem))?;
+            filter.owners.insert(request.cron_job.as_str().into());
+        }
+        let as_for_tasks = ListTasksRequest {
+            states: request.states.clone(),
+            reasons: request.reasons.clone(),
+            faults: request.faults.clone(),
+            stuck: request.stuck,
+            ended_after: request.ended_after,
+            ended_before: request.ended_before,
+            newest_first: request.newest_first,
+            page_size: request.page_size,
+            page_token: request.page_token.clone(),
+            ..ListTasksRequest::default()
+        };
+        Self::new(Kind::Job, filter, &as_for_tasks, limits)
+    }
+
+    /// Reads the parts of `request` that a watch doesn't have.
+    fn new(kind: Kind, filter: Filter, request: &ListTasksRequest, limits: &Limits) -> Result<Self> {
+        let Filter { namespaces, profiles, keys, selector, owners } = filter.clone();
+        let criteria = Criteria {
+            kind,
+            namespaces,
+            profiles,
+            keys,
+            selector,
+            cron_jobs: owners,
+            pod_names: requests::set("pod_names", &request.pod_names, limits)?,
+            nodes: requests::set("nodes", &request.nodes, limits)?,
+            reasons: requests::set("reasons", &request.reasons, limits)?,
+            states: read_enums("states", &request.states)?,
+            faults: read_enums("faults", &request.faults)?,
+            is_stuck: request.stuck,
+            ended: read_period(request.ended_after, request.ended_before)?,
+        };
+        if criteria.states.contains(&TaskState::Unspecified) {
+            return Err(Error::invalid("states", "no task is in TASK_STATE_UNSPECIFIED"));
+        }
+        let order = match (request.newest_first, &criteria.ended) {
+            (true, _) => Order::NewestFirst,
+            (false, Some(_)) => Order::OldestFirst,
+            (false, None) => Order::ByUid,
+        };
+        Ok(Self { filter, criteria, page: paging::read(request.page_size, &request.page_token, order)? })
+    }
+
+    /// Whether it needs more than the watch's filters and order, and so has to wait its turn.
+    pub fn is_search(&self) -> bool {
+        let Criteria { reasons, nodes, pod_names, states, faults, is_stuck, .. } = &self.criteria;
+        let has_list = [reasons.len(), nodes.len(), pod_names.len(), states.len(), faults.len()] != [0; 5];
+        has_list || is_stuck.is_some() || self.page.order != Order::ByUid
+    }
+
+    async fn answer(&self, cluster: &Cluster, caller: &str) -> Result<ListAnswer> {
+        let Self { filter, criteria, page } = self;
+        let found = if self.is_search() {
+            cluster.searcher.page(caller, criteria.clone(), page.clone()).await?
+        } else {
+            cluster.view.page(criteria.kind, filter, paging::uid_before(page), page.limit).await
+        };
+        let (found, next_page_token) = paging::cut(&found, page);
+        Ok(ListAnswer { found: found.to_vec(), next_page_token, gaps: gaps(&cluster.view, criteria).await? })
+    }
+}
+
+pub async fn list_tasks(cluster: &Cluster, caller: &str, question: &ListQuestion) -> Result<ListTasksResponse> {
+    cluster.view.health().borrow().require_synced()?;
+    let ListAnswer { found, next_page_token, gaps } = question.answer(cluster, caller).await?;
     Ok(ListTasksResponse {
-        tasks: tasks.iter().map(|task| task.task()).collect(),
+        tasks: found.iter().map(|task| task.task()).collect(),
         next_page_token,
-        complete_since: complete_since(&criteria, &gaps),
+        complete_since: complete_since(&question.criteria, &gaps),
         gaps: gaps.iter().map(Gap::from).collect(),
         unknown_nodes: Vec::new(),
     })
+}
+
+pub async fn list_jobs(cluster: &Cluster, caller: &str, question: &ListQuestion) -> Result<ListJobsResponse> {
+    cluster.view.health().borrow().require_jobs()?;
+    let ListAnswer { found, next_page_token, gaps } = question.answer(cluster, caller).await?;
+    let jobs = found.iter().map(|job| job.job()).collect();
+    Ok(ListJobsResponse { jobs, next_page_token, gaps: gaps.iter().map(Gap::from).collect() })
 }
 
 pub async fn summarize(
@@ -87,10 +154,10 @@ pub async fn summarize(
         ended_before: request.ended_before,
         ..ListTasksRequest::default()
     };
-    let (_, criteria) = read_filters(&as_list, &cluster.view, limits)?;
+    let criteria = ListQuestion::of_tasks(&as_list, &cluster.view, limits)?.criteria;
 
     let summary = cluster.searcher.summarize(caller, criteria.clone(), dimensions).await?;
-    let gaps = gaps(&cluster.view, Kind::Task, &criteria).await?;
+    let gaps = gaps(&cluster.view, &criteria).await?;
     let group_count = summary.groups.len() + summary.omitted_groups;
     let mut bytes = 0;
     let groups = summary.groups.into_iter().map(|(values, counts)| group(values, counts)).take_while(|group| {
@@ -108,11 +175,11 @@ pub async fn summarize(
 }
 
 /// Call this after the search, so that it also knows of what was dropped meanwhile.
-pub async fn gaps(view: &View, kind: Kind, criteria: &Criteria) -> Result<Vec<TimeGap>> {
+async fn gaps(view: &View, criteria: &Criteria) -> Result<Vec<TimeGap>> {
     if criteria.ended.is_some() {
         view.read_stored_spans().await?;
     }
-    Ok(view.gaps(kind, &criteria.namespaces, criteria.ended.clone()))
+    Ok(view.gaps(criteria.kind, &criteria.namespaces, criteria.ended.clone()))
 }
 
 /// Where a time filter reaches further back than podherd remembers, the end of that part.
@@ -132,31 +199,6 @@ pub fn unknown_nodes(view: &View, mut nodes: Vec<String>) -> Vec<String> {
 fn group(values: Vec<String>, counts: Counts) -> TaskGroup {
     let lost_run_time = Some(api::duration(Duration::from_millis(counts.lost_time.unsigned_abs())));
     TaskGroup { values, count: counts.tasks, failures: counts.failures, lost_run_time }
-}
-
-/// The watch's filters alone, and all of them.
-fn read_filters(request: &ListTasksRequest, view: &View, limits: &Limits) -> Result<(Filter, Criteria)> {
-    let ListTasksRequest { namespaces, label_selector, profiles, keys, .. } = request;
-    let filter = requests::filter(&FilterFields { namespaces, label_selector, profiles, keys }, view, limits)?;
-    let Filter { namespaces, profiles, keys, selector, .. } = filter.clone();
-    let criteria = Criteria {
-        namespaces,
-        profiles,
-        keys,
-        selector,
-        pod_names: requests::set("pod_names", &request.pod_names, limits)?,
-        nodes: requests::set("nodes", &request.nodes, limits)?,
-        reasons: requests::set("reasons", &request.reasons, limits)?,
-        states: read_enums("states", &request.states)?,
-        faults: read_enums("faults", &request.faults)?,
-        is_stuck: request.stuck,
-        ended: read_period(request.ended_after, request.ended_before)?,
-        ..Criteria::default()
-    };
-    if criteria.states.contains(&TaskState::Unspecified) {
-        return Err(Error::invalid("states", "no task is in TASK_STATE_UNSPECIFIED"));
-    }
-    Ok((filter, criteria))
 }
 
 fn read_enums<E: TryFrom<i32> + Ord>(field: &'static str, numbers: &[i32]) -> Result<BTreeSet<E>> {

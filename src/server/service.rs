@@ -47,8 +47,9 @@ impl PodLifecycleService for Service {
 
     async fn list_tasks(&self, request: Request<ListTasksRequest>) -> Reply<ListTasksResponse> {
         let (pass, request) = self.admit(request).await?;
-        let _permits = searches::is_search(&request).then(|| self.quotas.search(&pass.caller)).transpose()?;
-        let mut page = searches::list(pass.cluster, &pass.caller, &request, &self.config.limits).await?;
+        let question = searches::ListQuestion::of_tasks(&request, &pass.cluster.view, &self.config.limits)?;
+        let _permits = question.is_search().then(|| self.quotas.search(&pass.caller)).transpose()?;
+        let mut page = searches::list_tasks(pass.cluster, &pass.caller, &question).await?;
         if page.tasks.is_empty() && !request.nodes.is_empty() && pass.allows(Right::to("get", "nodes")).await? {
             page.unknown_nodes = searches::unknown_nodes(&pass.cluster.view, request.nodes);
         }
@@ -83,7 +84,9 @@ impl PodLifecycleService for Service {
 
     async fn list_jobs(&self, request: Request<ListJobsRequest>) -> Reply<ListJobsResponse> {
         let (pass, request) = self.admit(request).await?;
-        pass.answer(jobs::list(&pass.cluster.view, &request, &self.config.limits).await?)
+        let question = searches::ListQuestion::of_jobs(&request, &pass.cluster.view, &self.config.limits)?;
+        let _permits = question.is_search().then(|| self.quotas.search(&pass.caller)).transpose()?;
+        pass.answer(searches::list_jobs(pass.cluster, &pass.caller, &question).await?)
     }
 
     async fn kill_job(&self, request: Request<KillJobRequest>) -> Reply<KillJobResponse> {

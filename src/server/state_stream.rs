@@ -14,7 +14,7 @@ use crate::{
     api::{self, Heartbeat, Missing, WatchJobStatesRequest, WatchTaskStatesRequest, watch_task_states_response::Event},
     error::{Error, Result, Steps},
     feed::{Filter, Frame, Token},
-    lookup::MissingKeys,
+    lookup::{KeyFinding, MissingKeys},
     model::Job,
     runner::{Health, View},
     work::Kind,
@@ -88,7 +88,8 @@ impl StateStream {
             }
 
             let mut subscription = view.subscribe(kind, filter.clone(), resume);
-            let mut missing = pin!(tokio::time::sleep(missing_after).then(|()| missing_keys.find(&filter, expected_keys)).fuse());
+            let findings = tokio::time::sleep(missing_after).map(|()| missing_keys.find(&filter, expected_keys));
+            let mut findings = pin!(findings.flatten_stream().fuse());
             let mut ticks = every(heartbeat_interval);
             // Starting from "live" makes a stream that opens on a stale cache say so at once.
             let mut liveness = pin!(liveness_changes(kind, view.health()));
@@ -103,13 +104,20 @@ impl StateStream {
                     biased;
                     Some(()) = liveness.next() => events.push(heartbeat(&health.borrow())),
                     _ = ticks.tick() => events.push(heartbeat(&health.borrow())),
-                    keys = &mut missing => events.extend(keys.into_iter().map(|key| Event::Missing(Missing { key }))),
+                    Some(found) = findings.next() => frames.extend(found.into_iter().map(|it| frame_of(it, subscription.token()))),
                     () = tokio::task::yield_now(), if has_more => {}
                     () = subscription.changed(), if !has_more => {}
                 }
             }
         };
         frames.boxed()
+    }
+}
+
+fn frame_of(finding: KeyFinding, token: Token) -> Frame {
+    match finding {
+        KeyFinding::InHistory(task) => Frame::snapshot(token, task),
+        KeyFinding::Missing(key) => Frame::event(token, Event::Missing(Missing { key })),
     }
 }
 

@@ -33,5 +33,6 @@ mod shared_store;
 mod sidecars;
 mod stores;
 mod tasks;
+mod upgrade;
 mod watch;
 mod wire;

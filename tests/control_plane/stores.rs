@@ -318,7 +318,7 @@ async fn jobs_have_a_history_of_their_own(install: Install) {
 async fn the_newest_namesake_is_found_in_each_namespace(install: Install) {
     let store = install.open().await;
     // Too long for an index entry of PostgreSQL, also when it is compressed.
-    let long_key = String::from_iter((0..3000).map(|number| format!("{:x}", number * number * 7919 % 65_521)));
+    let long_key = String::from_iter((0..3000_u64).map(|number| format!("{:x}", number * number * 7919 % 65_521)));
     let namesake = |uid: &str, created_days_ago: u32, ended_days_ago: u32| {
         changed(ended(uid, ended_days_ago * DAY), |task| {
             task.pod_name = "export".into();

@@ -10,6 +10,7 @@ mod drain_policies;
 mod drains;
 mod floods;
 mod gaps;
+mod history;
 mod jobs;
 mod kills;
 mod leases;

@@ -82,6 +82,16 @@ def test_a_list_that_reaches_past_the_history_warns_at_its_first_page(caplog):
     assert "before 1970-01-02T00:00:00Z" in warning
 
 
+def test_a_list_of_jobs_warns_of_its_gaps_at_its_first_page(caplog):
+    page = v1.ListJobsResponse(gaps=[{"cause": "Dropped", "end": {"seconds": 86_400}}, {"cause": "Missed"}])
+    request = _requests.build(v1.ListJobsRequest, {"ended_after": datetime.now().astimezone(), "newest_first": True})
+    _warnings.of_job_list(request, page)
+    _warnings.of_job_list(v1.ListJobsRequest(page_token="second"), page)
+    forgotten, unseen = caplog.messages
+    assert "Jobs that ended before 1970-01-02T00:00:00Z" in forgotten
+    assert "did not see them" in unseen
+
+
 @pytest.mark.parametrize("rpc", service_pb2.DESCRIPTOR.services_by_name["PodLifecycleService"].methods)
 def test_both_clients_offer_every_field_of_every_rpc(rpc):
     name = "".join(f"_{c.lower()}" if c.isupper() else c for c in rpc.name)[1:]

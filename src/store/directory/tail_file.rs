@@ -105,6 +105,13 @@ impl TailFile {
         Self { path: Some(Self::path_beside(data_file)), database: Arc::default() }
     }
 
+    /// Opens the file beside `data_file`, if there is one, so that nothing is ever written to it.
+    pub fn open_to_read(data_file: &Path) -> Result<Self, FileError> {
+        let path = Self::path_beside(data_file);
+        let database = path.exists().then(|| redb_file::open_in_overlay(&path)).transpose()?;
+        Ok(Self { path: Some(path), database: Arc::new(database.into()) })
+    }
+
     pub(super) fn path_beside(data_file: &Path) -> PathBuf {
         data_file.with_extension("logs")
     }

@@ -1,4 +1,4 @@
-//! Copying a data directory's tasks into the database, once. The files are only read.
+//! Copying a data directory into the database, once. The files are only read.
 
 use std::{path::Path, sync::Arc};
 
@@ -16,8 +16,8 @@ use crate::{
     engine::{Positions, Row, StoredRow},
     search::Coverage,
     store::{
-        directory::{DataFile, DataPath, HistoryFile, blocking},
-        interface::{Contents, StoreError},
+        directory::{DataFile, DataPath, HistoryFile, TailFile, blocking},
+        interface::{Contents, StoreError, TailStore},
         row,
     },
     work::Kind,
@@ -56,6 +56,7 @@ impl Postgres {
             self.import_tasks(tasks, &contents.positions).await?;
             count += tasks.len();
         }
+        self.import_tails(&path).await?;
         self.finish_import(&fingerprint, &contents, &coverage).await?;
         tracing::info!(cluster = self.scope.cluster, file = ?path, tasks = count, "imported the data file");
         Ok(())
@@ -123,6 +124,17 @@ impl Postgres {
                     in_database = winner.state.label(),
                     "the database has another verdict than the data file, and keeps it"
                 );
+            }
+        }
+        Ok(())
+    }
+
+    async fn import_tails(&self, data_file: &Path) -> Result<(), StoreError> {
+        let data_file = data_file.to_owned();
+        let tails = blocking(move || TailFile::open_to_read(&data_file)).await?;
+        for item in tails.list().await? {
+            if let Some(tail) = tails.get(&item.uid).await? {
+                self.put(item, tail).await?;
             }
         }
         Ok(())

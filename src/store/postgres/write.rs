@@ -24,6 +24,7 @@ const RAISE_REVISION: &str = "
 
 /// An unfinished task gives way to any verdict. Otherwise a row is replaced only by a newer version with the same
 /// verdict. A row that is over a minute old gives way to any version, since a restore of etcd turns versions back.
+/// An import, whose `writer` is 0, does not make a replica's verdict its own.
 const UPSERT_TASKS: &str = "
     INSERT INTO podherd_tasks AS stored
         (cluster, revision, writer, written_at, uid, namespace, task, bytes, evidence, verdict, ended_at, gone_at,
@@ -38,7 +39,8 @@ const UPSERT_TASKS: &str = "
             node text, profile text, pod_name text, key text, labels jsonb, job_end_ms int8, cron_job text,
             condition_reason text)
     ON CONFLICT (cluster, uid) DO UPDATE SET
-        revision = excluded.revision, writer = excluded.writer, written_at = excluded.written_at,
+        revision = excluded.revision, written_at = excluded.written_at,
+        writer = CASE WHEN excluded.writer = 0 AND stored.verdict IS NOT NULL THEN stored.writer ELSE excluded.writer END,
         task = excluded.task, bytes = excluded.bytes, evidence = excluded.evidence, verdict = excluded.verdict,
         ended_at = excluded.ended_at, gone_at = excluded.gone_at, watch_version = excluded.watch_version,
         end_ms = excluded.end_ms, run_ms = excluded.run_ms, state = excluded.state, fault = excluded.fault,

@@ -18,6 +18,7 @@ from podherd._job_tracker import JobTracker
 from podherd._requests import (
     Filters,
     JobFilters,
+    JobListFilters,
     JobName,
     ListFilters,
     NodeDrainOptions,
@@ -192,11 +193,14 @@ class Client:
         request = build(v1.GetJobRequest, name, cluster=self._cluster)
         return self._ask(self._stub().GetJob, request).job
 
-    def list_jobs(self, *, cron_job: str = "", page_size: int = 0, **filters: Unpack[JobFilters]) -> Iterator[v1.Job]:
-        """Every matching Job, fetched a page at a time."""
+    def list_jobs(
+        self, *, cron_job: str = "", page_size: int = 0, **filters: Unpack[JobListFilters]
+    ) -> Iterator[v1.Job]:
+        """Every matching Job, fetched a page at a time. Only a time filter reaches into the history."""
         request = build(v1.ListJobsRequest, filters, cluster=self._cluster, cron_job=cron_job, page_size=page_size)
         while True:
             page = self._ask(self._stub().ListJobs, request)
+            _warnings.of_job_list(request, page)
             yield from page.jobs
             if not page.next_page_token:
                 return

@@ -37,6 +37,16 @@ class JobFilters(TypedDict, total=False):
     names: Iterable[str]
 
 
+class JobListFilters(JobFilters, total=False):
+    states: Iterable[v1.TaskState.ValueType]
+    reasons: Iterable[str]
+    faults: Iterable[v1.Fault.ValueType]
+    stuck: bool | None
+    ended_after: datetime | Timestamp | None
+    ended_before: datetime | Timestamp | None
+    newest_first: bool
+
+
 class TaskName(TypedDict, total=False):
     namespace: str
     uid: str

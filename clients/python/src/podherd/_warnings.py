@@ -5,6 +5,7 @@ import os
 import traceback
 import warnings
 import weakref
+from collections.abc import Iterable
 
 from podherd import v1
 
@@ -32,10 +33,26 @@ def of_list(request: v1.ListTasksRequest, page: v1.ListTasksResponse) -> None:
     if page.HasField("complete_since") and not request.page_token:
         since = page.complete_since.ToJsonString()
         log.warning("list_tasks may lack tasks that ended before %s: podherd remembers no further back", since)
-    for gap in page.gaps:
-        if gap.cause in ("Missed", "Behind") and not request.page_token:
+    if not request.page_token:
+        _of_unseen_times("list_tasks may lack tasks", page.gaps)
+
+
+def of_job_list(request: v1.ListJobsRequest, page: v1.ListJobsResponse) -> None:
+    """Only at the first page."""
+    if request.page_token:
+        return
+    forgotten = [gap.end for gap in page.gaps if gap.cause in ("BeforeStart", "Dropped")]
+    if forgotten and (request.HasField("ended_after") or request.HasField("ended_before")):
+        since = max(forgotten, key=lambda end: end.ToNanoseconds()).ToJsonString()
+        log.warning("list_jobs may lack Jobs that ended before %s: podherd remembers no further back", since)
+    _of_unseen_times("list_jobs may lack Jobs", page.gaps)
+
+
+def _of_unseen_times(lack: str, gaps: Iterable[v1.Gap]) -> None:
+    for gap in gaps:
+        if gap.cause in ("Missed", "Behind"):
             start, end = gap.start.ToJsonString(), gap.end.ToJsonString()
-            log.warning("list_tasks may lack tasks that ended from %s to %s: podherd did not see them", start, end)
+            log.warning("%s that ended from %s to %s: podherd did not see them", lack, start, end)
 
 
 def unless_iterated(steps: object, method: str) -> "weakref.finalize[[], object]":

@@ -17,6 +17,7 @@ from podherd._job_tracker import JobTracker
 from podherd._requests import (
     Filters,
     JobFilters,
+    JobListFilters,
     JobName,
     ListFilters,
     NodeDrainOptions,
@@ -193,12 +194,13 @@ class Client:
         return (await self._ask(self._stub().GetJob, request)).job
 
     async def list_jobs(
-        self, *, cron_job: str = "", page_size: int = 0, **filters: Unpack[JobFilters]
+        self, *, cron_job: str = "", page_size: int = 0, **filters: Unpack[JobListFilters]
     ) -> AsyncGenerator[v1.Job, None]:
-        """Every matching Job, fetched a page at a time."""
+        """Every matching Job, fetched a page at a time. Only a time filter reaches into the history."""
         request = build(v1.ListJobsRequest, filters, cluster=self._cluster, cron_job=cron_job, page_size=page_size)
         while True:
             page = await self._ask(self._stub().ListJobs, request)
+            _warnings.of_job_list(request, page)
             for job in page.jobs:
                 yield job
             if not page.next_page_token:

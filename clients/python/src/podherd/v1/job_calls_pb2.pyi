@@ -8,8 +8,10 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import google.protobuf.timestamp_pb2
 import podherd.v1.gap_pb2
 import podherd.v1.job_pb2
+import podherd.v1.task_pb2
 import podherd.v1.watch_pb2
 import typing
 
@@ -182,7 +184,7 @@ global___GetJobResponse = GetJobResponse
 
 @typing.final
 class ListJobsRequest(google.protobuf.message.Message):
-    """The watch's filters, with paging."""
+    """The watch's filters and some more, with paging. A Job must pass every filter."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -193,6 +195,13 @@ class ListJobsRequest(google.protobuf.message.Message):
     CRON_JOB_FIELD_NUMBER: builtins.int
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    STATES_FIELD_NUMBER: builtins.int
+    REASONS_FIELD_NUMBER: builtins.int
+    FAULTS_FIELD_NUMBER: builtins.int
+    STUCK_FIELD_NUMBER: builtins.int
+    ENDED_AFTER_FIELD_NUMBER: builtins.int
+    ENDED_BEFORE_FIELD_NUMBER: builtins.int
+    NEWEST_FIRST_FIELD_NUMBER: builtins.int
     cluster: builtins.str
     """The cluster; empty means the default one."""
     label_selector: builtins.str
@@ -203,6 +212,10 @@ class ListJobsRequest(google.protobuf.message.Message):
     """At most this many Jobs: 500 if unset, and never over 1,000. A page may hold fewer."""
     page_token: builtins.str
     """The previous page's `next_page_token`."""
+    stuck: builtins.bool
+    """If set, only Jobs that are stuck, or only those that are not."""
+    newest_first: builtins.bool
+    """The latest end first. A Job that has not ended is placed by its creation."""
     @property
     def namespaces(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Only Jobs in these namespaces."""
@@ -210,6 +223,26 @@ class ListJobsRequest(google.protobuf.message.Message):
     @property
     def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Only Jobs with these names."""
+
+    @property
+    def states(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[podherd.v1.task_pb2.TaskState.ValueType]:
+        """Only Jobs in these states."""
+
+    @property
+    def reasons(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Only Jobs that have one of these as their `reason` or their `condition_reason`."""
+
+    @property
+    def faults(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[podherd.v1.task_pb2.Fault.ValueType]:
+        """Only Jobs with these faults."""
+
+    @property
+    def ended_after(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Only Jobs that ended at this time or later. A time filter reaches past the retention, into the history."""
+
+    @property
+    def ended_before(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Only Jobs that ended before this time."""
 
     def __init__(
         self,
@@ -221,14 +254,23 @@ class ListJobsRequest(google.protobuf.message.Message):
         cron_job: builtins.str = ...,
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
+        states: collections.abc.Iterable[podherd.v1.task_pb2.TaskState.ValueType] | None = ...,
+        reasons: collections.abc.Iterable[builtins.str] | None = ...,
+        faults: collections.abc.Iterable[podherd.v1.task_pb2.Fault.ValueType] | None = ...,
+        stuck: builtins.bool | None = ...,
+        ended_after: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        ended_before: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        newest_first: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "cron_job", b"cron_job", "label_selector", b"label_selector", "names", b"names", "namespaces", b"namespaces", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_stuck", b"_stuck", "ended_after", b"ended_after", "ended_before", b"ended_before", "stuck", b"stuck"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_stuck", b"_stuck", "cluster", b"cluster", "cron_job", b"cron_job", "ended_after", b"ended_after", "ended_before", b"ended_before", "faults", b"faults", "label_selector", b"label_selector", "names", b"names", "namespaces", b"namespaces", "newest_first", b"newest_first", "page_size", b"page_size", "page_token", b"page_token", "reasons", b"reasons", "states", b"states", "stuck", b"stuck"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_stuck", b"_stuck"]) -> typing.Literal["stuck"] | None: ...
 
 global___ListJobsRequest = ListJobsRequest
 
 @typing.final
 class ListJobsResponse(google.protobuf.message.Message):
-    """A page of Jobs, in order of UID."""
+    """A page of Jobs. Without `newest_first` they are in order of UID, or with a time filter oldest first."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -175,6 +175,12 @@ public final class PodherdClient implements AutoCloseable {
     return Pages.jobs(connection, request);
   }
 
+  /** Gives one page with its gaps, as for the newest few Jobs of a long history. */
+  public CompletableFuture<ListJobsResponse> listJobsPage(ListJobsRequest request) {
+    return connection.unary(
+        PodLifecycleServiceGrpc.getListJobsMethod(), request, Function.identity());
+  }
+
   /** Deletes an unfinished Job and its pods, and gives the Job once that has begun. */
   public CompletableFuture<Job> killJob(KillJobRequest request) {
     return connection.unary(

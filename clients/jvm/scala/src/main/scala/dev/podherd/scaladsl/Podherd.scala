@@ -74,6 +74,9 @@ final class Podherd(val underlying: PodherdClient) extends AutoCloseable {
     underlying.listJobs(request)
   )
 
+  def listJobsPage(request: ListJobsRequest): Future[ListJobsResponse] =
+    toScala(underlying.listJobsPage(request))
+
   def killJob(request: KillJobRequest): Future[Job] = toScala(underlying.killJob(request))
 
   def shutdownSidecar(request: ShutdownSidecarRequest)(
