@@ -104,16 +104,17 @@ def test_a_sidecar_that_never_stops_only_delays_the_result(airflow, space):
     assert space.is_deleted(pod)
 
 
-def test_an_unknown_container_keeps_its_pod_but_not_its_slot(airflow, space):
+@pytest.mark.parametrize("other", ["uploader", "otc-container"])
+def test_a_container_that_may_be_at_work_keeps_its_pod_but_not_its_slot(airflow, space, other):
     airflow.configure("podherd", sidecar_timeout=1)
-    airflow.use_pods_with("uploader")
+    airflow.use_pods_with(other)
     scheduler = airflow.start_scheduler()
-    ti, pod = scheduler.run("uploader")
+    ti, pod = scheduler.run(other)
     update(ti, state="success")
-    space.report(pod, "Running", {"base": exited(0), "uploader": running()})
+    space.report(pod, "Running", {"base": exited(0), other: running()})
     scheduler.until("the slot to be free", lambda: not scheduler.executor.running)
     assert not space.is_deleted(pod)
-    space.report(pod, "Succeeded", {"base": exited(0), "uploader": exited(0)})
+    space.report(pod, "Succeeded", {"base": exited(0), other: exited(0)})
     scheduler.until("the pod's deletion", lambda: space.is_deleted(pod))
 
 

@@ -175,7 +175,9 @@ class Run:
 
 def assert_same(run, stock, improvements):
     expected = {task: improvements.get(task, lambda same: same)(outcome) for task, outcome in stock.outcomes.items()}
-    assert (run.outcomes, run.others) == (expected, stock.others)
+    assert {task: outcome for task, outcome in run.outcomes.items() if outcome != expected[task]} == {}
+    assert (run.outcomes.keys(), run.others) == (expected.keys(), stock.others)
+    assert not run.stack.has_contained_errors()
     # No task waits for podherd, or for a sidecar that the provider would not wait for. A deferred one waits for slots.
     for task in ("plain_xcom", "plain_in_time", "plain_bug"):
         assert run.outcomes[task].seconds < stock.outcomes[task].seconds + 25, task

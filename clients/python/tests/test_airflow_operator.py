@@ -40,6 +40,7 @@ from support.waiting import eventually
 
 ISTIO = "istio-proxy"
 VAULT = "vault-agent"
+COLLECTOR = "otc-container"
 
 
 @pytest.fixture(params=[False, True], ids=["plain", "deferred"])
@@ -180,6 +181,23 @@ def test_where_the_provider_waits_for_no_sidecar_neither_does_podherd(start, spa
     pod = attempt.next_pod("base", ISTIO, "uploader")
     space.report(pod, "Running", {"base": exited(0), ISTIO: running(), "uploader": running()})
     assert (attempt.result(), space.is_deleted(pod)) == (None, True)
+
+
+@pytest.mark.parametrize(("flush_timeout", "is_stopped"), [(3600, False), (0, True)])
+def test_under_the_policy_a_collector_is_stopped_only_after_its_time(
+    start, space, monkeypatch, flush_timeout, is_stopped
+):
+    attempts, stop = [], _sidecars.stop
+    monkeypatch.setattr(
+        _sidecars, "stop", lambda *args, **others: attempts.append(stop(*args, **others)) or attempts[-1]
+    )
+    attempt = start(by_policy, sidecars=[COLLECTOR], executor_config={"podherd": {"flush_timeout": flush_timeout}})
+    pod = attempt.next_pod("base", COLLECTOR)
+    space.report(pod, "Running", {"base": exited(0), COLLECTOR: running()})
+    assert eventually("an attempt", lambda: attempts)[0].asked == ({COLLECTOR} if is_stopped else set())
+    assert not space.is_deleted(pod)
+    space.report(pod, "Succeeded", {"base": exited(0), COLLECTOR: exited(0)})
+    assert attempt.result() is None
 
 
 def test_a_pod_that_is_kept_loses_its_proxy(start, space, spy):

@@ -109,3 +109,4 @@ def test_a_run_with_more_tasks_than_slots_finishes_without_podherd(stack, server
     for task in ("plain", "deferred"):
         assert stack.log("outage", task).count("Going on without podherd") == 1
     assert (stack.home / "scheduler.log").read_text().count("with the provider's own watcher") == 1
+    assert not stack.has_contained_errors()

@@ -113,6 +113,11 @@ class Stack:
     def log(self, dag, task, try_number=1, run="run"):
         return json.dumps(self.api(f"dags/{dag}/dagRuns/{run}/taskInstances/{task}/logs/{try_number}")["content"])
 
+    def has_contained_errors(self):
+        """Errors of podherd's own, which change no outcome and so would pass unseen."""
+        logs = (file for file in self.home.rglob("*.log") if file.is_file())
+        return any("and leaves that to Airflow" in file.read_text() for file in logs)
+
     def callbacks(self, task):
         file = self.shared / f"{task}.callbacks"
         return file.read_text().splitlines() if file.exists() else []

@@ -88,7 +88,7 @@ class PodherdPodMixin(KubernetesPodOperator):  # type: ignore[misc]
     def is_istio_enabled(self, pod: Any) -> bool:
         """The provider asks this once it has read the XCom. A yes has it go by the base container alone."""
         has_istio: bool = super().is_istio_enabled(pod)
-        if judge := self._podherd_judge:
+        if (judge := self._podherd_judge) and not self._podherd_is_killed:
             with contained(self.log, "see to the pod's sidecars"):
                 judge.see_to_sidecars(provider_waits=not (has_istio or self.do_xcom_push))
                 return has_istio or judge.judges_by_base(pod)

@@ -52,6 +52,21 @@ _EXECUTOR_NAMES: _Names = {
     f"{_TASK_INSTANCE}.clear_next_method_args": (),
 }
 
+_AIRFLOW_2_NAMES: _Names = {
+    "airflow.models.taskinstancehistory:TaskInstanceHistory.record_ti": ("session",),
+    f"{_TASK_INSTANCE}.is_eligible_to_retry": (),
+}
+
+_AIRFLOW_3_NAMES: _Names = {
+    f"{_TASK_INSTANCE}.prepare_db_for_next_try": ("session",),
+    "airflow.sdk.execution_time.task_runner:": ("_ti_context_from_server.should_retry",),
+}
+
+_AIRFLOW_3_4_NAMES: _Names = {
+    f"{_TASK_INSTANCE}.archive": ("self.working_set", "self.archived_reason"),
+    "airflow.executors.workloads.types:TaskInstanceUuid": ("id: UUID",),
+}
+
 
 @cache
 def fits_operators() -> bool:
@@ -61,13 +76,11 @@ def fits_operators() -> bool:
 @cache
 def fits_executor() -> bool:
     """It also checks the operators' names, since a scheduler's log is where a team looks after an upgrade."""
-    from airflow.providers.cncf.kubernetes.version_compat import AIRFLOW_V_3_0_PLUS
+    from airflow import __version__
 
-    if AIRFLOW_V_3_0_PLUS:
-        next_try = f"{_TASK_INSTANCE}.prepare_db_for_next_try"
-    else:
-        next_try = "airflow.models.taskinstancehistory:TaskInstanceHistory.record_ti"
-    return _fits(_OPERATOR_NAMES | _EXECUTOR_NAMES | {next_try: ("session",)})
+    version = tuple(map(int, __version__.split(".")[:2]))
+    names = _OPERATOR_NAMES | _EXECUTOR_NAMES | (_AIRFLOW_3_NAMES if version >= (3, 0) else _AIRFLOW_2_NAMES)
+    return _fits(names | (_AIRFLOW_3_4_NAMES if version >= (3, 4) else {}))
 
 
 def _fits(names: _Names) -> bool:

@@ -38,7 +38,7 @@ def plan(client: podherd.Client, task: v1.Task, timeout: float, log: Any) -> Att
         _warn(log, task, error)
         return Attempt(Obstacle.FAILURE)
     planned = [step for step in steps if step.step == v1.SIDECAR_STEP_PLANNED]
-    obstacle = Obstacle.UNFLUSHED_DATA if any(getattr(step, "may_hold_data", False) for step in planned) else None
+    obstacle = Obstacle.UNFLUSHED_DATA if any(step.may_hold_data for step in planned) else None
     return Attempt(obstacle, [step.container for step in planned])
 
 
@@ -62,7 +62,7 @@ def stop(client: podherd.Client, task: v1.Task, timeout: float, log: Any, *, is_
 
 def begin_to_stop(client: podherd.Client, task: v1.Task, timeout: float, log: Any) -> None:
     """Waits for no sidecar: a shutdown goes on when its caller hangs up."""
-    steps = client.shutdown_sidecar(task.namespace, task.pod_name, uid=task.uid, timeout=timeout)
+    steps = client.shutdown_sidecar(task.namespace, task.pod_name, uid=task.uid, let_flush=True, timeout=timeout)
     try:
         if step := next(steps, None):
             log.info("Sidecars of %s/%s: %s", task.namespace, task.pod_name, printable(step.message))

@@ -95,8 +95,10 @@ with DAG("pods", default_args=CALLBACKS, max_active_tasks=100):
     pod("plain_collected", "sleep 2")
     pod("plain_in_time", "true", execution_timeout=timedelta(seconds=55))
     pod("plain_proxy", "true", sidecar=("sidecar-aws-sigv4-proxy", FOR_EVER), execution_timeout=timedelta(seconds=55))
-    pod("plain_cleared", INTERRUPTED, code=143)
-    pod("plain_marked", INTERRUPTED, code=143)
+    # Without the finalizer, the stock outcome is a race between the provider's last read and the pod's removal.
+    for name in ("plain_cleared", "plain_marked"):
+        kept = V1Pod(metadata=V1ObjectMeta(finalizers=["example.com/hold"]))
+        pod(name, INTERRUPTED, code=143, full_pod_spec=kept, durable=False)
     pod("plain_no_retry_evicted", INTERRUPTED, code=143, **no_retry)
     pod("plain_job_no_retry_evicted", INTERRUPTED, get_logs=False, **job, **no_retry)
     for seconds in range(4):
