@@ -37,25 +37,21 @@ class Outcome:
     seconds: float = field(compare=False)
 
 
-def run_again(outcome, **changes):
+def succeeds(outcome, **changes):
     return replace(outcome, **{"state": "success", "callbacks": ["success"], "pods": []} | changes)
-
-
-def without_sidecar_wait(outcome):
-    return replace(outcome, state="success", callbacks=["success"])
 
 
 PAIRS = ["creation", "cleanup", "creation", "cleanup", "success"]
 # All that podherd may change, as a function of the stock outcome.
 IMPROVEMENTS = {
-    "plain_evicted": lambda stock: run_again(stock, callbacks=PAIRS),
-    "deferred_evicted": lambda stock: run_again(stock, callbacks=PAIRS),
+    "plain_evicted": lambda stock: succeeds(stock, callbacks=PAIRS),
+    "deferred_evicted": lambda stock: succeeds(stock, callbacks=PAIRS),
     # Stock Airflow takes these three for successes, with their work not done.
     "plain_job_no_retry_evicted": lambda stock: replace(stock, state="failed", callbacks=["failure"]),
-    "plain_job_evicted": run_again,
-    "deferred_job_evicted": run_again,
-    "worker_evicted": lambda stock: run_again(stock, tries=2, callbacks=["retry", "success"]),
-    "plain_proxy": without_sidecar_wait,
+    "plain_job_evicted": succeeds,
+    "deferred_job_evicted": succeeds,
+    "worker_evicted": lambda stock: succeeds(stock, tries=2, xcoms={"return_value": ""}),
+    "plain_proxy": succeeds,
 }
 
 
@@ -98,7 +94,7 @@ class Run:
         stack.stop_scheduler()
 
         columns = "dag_id, task_id, state, try_number, start_date, end_date"
-        rows = stack.query(f"select {columns} from task_instance where run_id = ? and working_set", name)
+        rows = stack.query(f"select {columns} from task_instance where run_id = ? order by try_number", name)
         self.outcomes = {row[1]: self._outcome(*row) for row in rows}
         self.others = {
             "connection test": stack.query("select state from connection_test_request where connection_id = ?", name),

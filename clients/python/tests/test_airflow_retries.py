@@ -18,7 +18,16 @@ from kubernetes.client import V1Container, V1EnvVar, V1Pod, V1PodSpec
 from podherd import v1
 from podherd.airflow import _task_log
 from podherd.airflow._retries import Decision, Instance, decide, may_retry
-from support.airflow import AIRFLOW_V_3_0_PLUS, begin_next_try, earlier_tries, key_of, new_task, record_retry, update
+from support.airflow import (
+    AIRFLOW_V_3_0_PLUS,
+    HAS_ROW_PER_TRY,
+    begin_next_try,
+    earlier_tries,
+    key_of,
+    new_task,
+    record_retry,
+    update,
+)
 from support.waiting import eventually
 
 NOON = datetime(2026, 1, 1, 12, tzinfo=timezone.utc)
@@ -94,7 +103,7 @@ def test_retries_are_counted_across_schedulers_until_the_task_is_cleared(airflow
     for number in (1, 2):
         scheduler = airflow.start_scheduler()
         ti, pod = scheduler.run(ti=ti)
-        assert may_retry_flag(space, pod)
+        assert may_retry_flag(space, pod) is not HAS_ROW_PER_TRY
         space.preempt(pod)
         ti = retried(scheduler, ti)
         assert (ti.max_tries, json.loads(events(ti)[-1][1])["retry"]) == (number, number)
@@ -142,7 +151,7 @@ def test_a_task_sets_its_own_retries_or_opts_out(airflow, space):
         new_task(try_number=1, executor_config={"podherd": each, "pod_override": own_variable}) for each in configs
     ]
     (none, off, two), pods = zip(*(scheduler.run(ti=ti) for ti in tasks), strict=True)
-    assert [may_retry_flag(space, pod) for pod in pods] == [False, False, True]
+    assert [may_retry_flag(space, pod) for pod in pods] == [False, False, not HAS_ROW_PER_TRY]
     assert {"name": "OWN", "value": "1"} in space.pod(pods[2])["spec"]["containers"][0]["env"]
     for pod in pods:
         space.preempt(pod, 143)
@@ -172,6 +181,7 @@ def test_a_retry_that_the_worker_recorded_on_sigterm_is_granted(airflow, space):
     assert (next_try.try_number, next_try.max_tries) == (2, 1)
 
 
+@pytest.mark.skipif(HAS_ROW_PER_TRY, reason="from Airflow 3.4, the plug-in is not used")
 @pytest.mark.parametrize("is_down", [False, True])
 def test_a_retry_that_the_worker_recorded_with_no_claim_is_taken_back(airflow, server, space, is_down):
     if is_down and not AIRFLOW_V_3_0_PLUS:

@@ -107,7 +107,9 @@ class Stack:
 
         self.api(f"dags/{dag}/dagRuns", {"dag_run_id": "run", "logical_date": None})
         self.until(f"the run of {dag}", has_ended)
-        rows = self.query("select task_id, state, try_number from task_instance where dag_id = ? and working_set", dag)
+        rows = self.query(
+            "select task_id, state, try_number from task_instance where dag_id = ? order by try_number", dag
+        )
         return {task: (state, number) for task, state, number in rows}
 
     def log(self, dag, task, try_number=1, run="run"):

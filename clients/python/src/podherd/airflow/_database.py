@@ -79,7 +79,8 @@ def settle(key: Any, verdict: v1.Task, allowed: int, is_ours: Callable[[Any], bo
             return decision, None, ""
         session.add(found.event(FAILURE_EVENT, line))
         if decision is Decision.TAKE_RETRY_BACK:
-            _take_retry_back(found, session)
+            # The executor's event then fails it, with its callbacks.
+            found.newest.state = "running"
         if decision in (Decision.FAIL, Decision.TAKE_RETRY_BACK) and (job_id := getattr(found.row, "job_id", None)):
             # Airflow 2 ignores the executor's event for a running task, until the worker's heartbeats have aged.
             session.execute(update(Job).filter_by(id=job_id, state="running").values(state="failed"))
@@ -98,7 +99,7 @@ def take_back_unearned_retry(key: Any) -> bool:
         found = _find(key, session, lock=True) if AIRFLOW_V_3_0_PLUS else None
         if not (found and _retries.has_unearned_retry(found.instance, found.number)):
             return False
-        _take_retry_back(found, session)
+        found.newest.state = "running"
         return True
 
 
@@ -129,13 +130,6 @@ def _retries_used(ti: Any, session: Any) -> int:
     last = json.loads(extra or "{}")
     # Clearing a task raises `max_tries`, and gives it all its retries back.
     return int(last["retry"]) if last.get("max_tries") == ti.max_tries else 0
-
-
-def _take_retry_back(found: Try, session: Any) -> None:
-    """The executor's event then fails the task, with its callbacks."""
-    if found.newest is not found.row:
-        _private.restore_try(found.row, found.newest, session)
-    found.row.state = "running"
 
 
 def _run_again(ti: Any, session: Any) -> Any:

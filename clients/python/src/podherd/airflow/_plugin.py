@@ -1,6 +1,7 @@
 """The worker's part in the executor's infrastructure retries. Airflow finds it by the package's entry point.
 
-On SIGTERM a worker can record its task's failure, and run the failure callback, before its pod has a verdict.
+Before Airflow 3.4, a worker passes SIGTERM on to its task. That can record a failure, and run the failure callback,
+before the pod has a verdict.
 Where the executor could grant a retry, this has it record `up_for_retry` instead. The executor then settles it.
 """
 

@@ -63,7 +63,7 @@ _AIRFLOW_3_NAMES: _Names = {
 }
 
 _AIRFLOW_3_4_NAMES: _Names = {
-    f"{_TASK_INSTANCE}.archive": ("self.working_set", "self.archived_reason"),
+    f"{_TASK_INSTANCE}.archive": ("self.working_set",),
     "airflow.executors.workloads.types:TaskInstanceUuid": ("id: UUID",),
 }
 
@@ -166,14 +166,6 @@ def archive_try(ti: Any, session: Any) -> Any:
 
 def is_archived(ti: Any) -> bool:
     return not getattr(ti, "working_set", True)
-
-
-def restore_try(ti: Any, successor: Any, session: Any) -> None:
-    """Undoes `archive_try` where that made a new row."""
-    session.delete(successor)
-    session.flush()
-    ti.working_set = True
-    ti.archived_reason = None
 
 
 def place_in_run(ti: Any) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
+from airflow.models.taskinstancekey import TaskInstanceKey
 from airflow.providers.common.compat.sdk import Stats
 from airflow.utils.state import TaskInstanceState
 
@@ -20,7 +21,7 @@ import podherd
 from podherd import has_ended, is_failure, v1
 from podherd.airflow import _database, _inquiry, _outcomes, _private, _retries, _sidecars, _stock, _task_log
 from podherd.airflow._cause import describe
-from podherd.airflow._ledger import Action, Ledger, Release, Report, StopSidecars
+from podherd.airflow._ledger import Action, Ledger, Report, StopSidecars
 from podherd.airflow._retries import Decision
 from podherd.airflow._settings import CALL_TIMEOUT, Mode, Settings
 from podherd.airflow._watcher import Watcher
@@ -73,11 +74,14 @@ class Workers:
                 self._act(action)
 
     def may_retry(self, key: Any, executor_config: Any) -> bool:
-        """Whether the task's next pod could get an infrastructure retry."""
+        """Whether the plug-in is to keep the task's next pod from recording a failure on SIGTERM."""
+        # From Airflow 3.4, whose keys are UUIDs, a worker keeps the cluster's SIGTERM from its task.
+        if not isinstance(key, TaskInstanceKey):
+            return False
         settings = self._settings.for_task(executor_config)
         if settings.mode is not Mode.ENFORCE or not settings.infrastructure_retries or self._watcher.problem:
             return False
-        found = _database.find(key) if _database.is_task_key(key) else None
+        found = _database.find(key)
         return found is not None and _retries.may_retry(found.instance, settings.infrastructure_retries)
 
     def amend(self, result: Any) -> tuple[Any, Callable[[], None] | None]:
@@ -215,18 +219,19 @@ class Workers:
         settings = self._settings_of_pod(task)
         if not settings or settings.mode is not Mode.ENFORCE:
             return
-        result = partial(_private.new_result, namespace=task.namespace, pod_name=task.pod_name)
-        # A failure is news to Airflow, and by default its pod is kept.
-        keeps_pod = is_failure(task) and not self._executor.kube_config.delete_worker_pods_on_failure
-        match action:
-            case Report() if key is None and not is_failure(task):
-                self._executor.result_queue.put(result(None, _private.COMPLETED))
-            case _ if key is None or (task.namespace, task.pod_name) in self._waiting:
-                pass
-            case Release() if not is_failure(task) and not self._ledger.has_successor(task):
-                self._executor.result_queue.put(result(key, _private.ADOPTED))
-            case _ if isinstance(action, Report) or keeps_pod:
-                self._answer(result(key, TaskInstanceState.FAILED if is_failure(task) else None), task)
+        pod = (task.namespace, task.pod_name)
+        has_failed, is_final = is_failure(task), isinstance(action, Report)
+        if key is None:
+            if is_final and not has_failed:
+                self._executor.result_queue.put(_private.new_result(None, _private.COMPLETED, *pod))
+        elif pod in self._waiting:
+            # The provider has a result of its own.
+            return
+        # A failure is news to Airflow, and can be given early as long as its pod is kept.
+        elif is_final or (has_failed and not self._executor.kube_config.delete_worker_pods_on_failure):
+            self._answer(_private.new_result(key, TaskInstanceState.FAILED if has_failed else None, *pod), task)
+        elif not has_failed and not self._ledger.has_successor(task):
+            self._executor.result_queue.put(_private.new_result(key, _private.ADOPTED, *pod))
 
     def _stop(self, action: StopSidecars, key: Any) -> None:
         """On another thread."""
@@ -258,6 +263,6 @@ def _namespaces(kube_config: Any) -> list[str]:
 def _is_pod_of(key: Any, task: v1.Task) -> bool:
     if not _database.is_task_key(key):
         return False
-    if isinstance(key, tuple):
+    if isinstance(key, TaskInstanceKey):
         return task.key == podherd.keys.airflow_executor(*key)
     return task.attributes.get("task_instance_id") == str(key)
