@@ -165,7 +165,7 @@ async fn the_history_leaves_much_of_its_disk_free_and_keeps_the_newest() {
     let age = Duration::from_secs(3600);
     let settings = StoreSettings {
         place: Place::Directory(DataPath { path: disk.path.join("default.redb"), in_use: Vec::new() }),
-        retention: Retention { age, max_tasks: 1, max_bytes: 1 },
+        retention: Retention { age, max_count: 1, max_bytes: 1 },
         history: HistoryLimits { age, max_bytes: u64::MAX },
     };
     let scope = Scope { cluster: "default".into(), identity: None, namespaces: Vec::new() };

@@ -1,6 +1,7 @@
 //! The store in a data directory: a data file, and beside it files for the history and for log tails.
 
 mod data_file;
+mod full_disk;
 mod history_file;
 mod history_search;
 mod history_tables;
@@ -10,7 +11,6 @@ mod span_table;
 mod tail_file;
 
 use std::{
-    collections::BTreeSet,
     fs,
     path::{Path, PathBuf},
     sync::Arc,
@@ -23,6 +23,7 @@ use parking_lot::{Mutex, RwLock};
 pub(super) use self::redb_file::blocking;
 pub use self::{data_file::DataFile, history_file::HistoryFile, tail_file::TailFile};
 use self::{
+    full_disk::GivenUp,
     history_search::HistorySearch,
     redb_file::FileError,
     room::{DiskShare, Reserve},
@@ -33,12 +34,10 @@ use super::{
 };
 use crate::{
     engine::{Batch, Row, StoredRow},
-    model::{Uid, time},
+    model::time,
     search::{Claim, Coverage, Criteria, Dimension, Page, Summary, Tally, TooManyGroups},
     work::{Kind, Snapshot},
 };
-
-const MAX_ROWS_PER_STEP: usize = 1024;
 
 /// Where one cluster's data file is.
 #[derive(Clone)]
@@ -67,8 +66,7 @@ struct Files {
     disk_share: DiskShare,
     /// The disk has been full, so very large sets of labels are no longer stored.
     strips_labels: bool,
-    /// Each write discards the tails only once. New ones may arrive at any time, and then something else has to go.
-    has_discarded_tails: bool,
+    given_up: GivenUp,
 }
 
 #[async_trait]
@@ -191,35 +189,11 @@ impl DataDirectory {
             reserve: Reserve::beside(path).ok(),
             disk_share: DiskShare::default(),
             strips_labels: false,
-            has_discarded_tails: false,
+            given_up: GivenUp::default(),
         };
         let files = Arc::new(Mutex::new(files));
         let tails = TailFile::beside(path);
         Ok((Self { path: path.clone(), limits, files, searches: Arc::default(), tails }, contents))
-    }
-
-    /// Writes the batch. On a full disk it makes room first, for as long as anything can give way.
-    fn write_or_make_room(&self, batch: &Batch) -> Result<(), FileError> {
-        let files = &mut *self.files.lock();
-        files.has_discarded_tails = false;
-        loop {
-            let error = match self.try_write(files, batch) {
-                Err(error) if error.is_out_of_space() => error,
-                result => return result,
-            };
-            let _no_searches = self.searches.write();
-            // A redb file is of no use after a failed write until it is opened again.
-            files.data = None;
-            files.history = None;
-            files.reserve = None;
-            let Ok(Some(what)) = self.make_room(files, batch) else { return Err(error) };
-            tracing::warn!(file = ?self.path, what, "the disk is full; making room");
-            // A compaction that fails leaves the file whole, and its free pages may be enough.
-            if self.data(files)?.compact().is_err() {
-                files.data = None;
-            }
-            files.reserve = Reserve::beside(&self.path).ok();
-        }
     }
 
     /// Runs `work` on the history, if there is one. Writes go on meanwhile.
@@ -232,7 +206,7 @@ impl DataDirectory {
         work(&search).map(Some).map_err(|error| FileError::unreadable(&HistoryFile::path_beside(&self.path), error))
     }
 
-    /// Removes some of the history that is past its limits. Returns how many tasks.
+    /// Removes some of the history that is past its limits. Returns how many rows.
     fn prune_some(&self, now: Timestamp) -> Result<usize, FileError> {
         let oldest = time::before(now, self.limits.age);
         self.change_history(&mut self.files.lock(), |history| history.prune_some(oldest, self.limits.max_bytes))
@@ -262,7 +236,7 @@ impl DataDirectory {
         if expired.is_empty() {
             return self.data(files)?.write(batch);
         }
-        if self.limits.age.is_zero() {
+        if self.limits.age.is_zero() || files.given_up.expired_rows {
             let mut batch = batch.clone();
             expired.iter().for_each(|(lost, _)| batch.coverage.add_loss(Claim::Dropped, lost));
             return self.data(files)?.write(&batch);
@@ -285,87 +259,6 @@ impl DataDirectory {
         let history = self.history(files)?;
         while history.bytes()? > limit && history.prune_some(Timestamp::MIN, limit)? > 0 {}
         Ok(())
-    }
-
-    /// Gives up whatever is missed least, and says what that was. `None` if nothing is left to give up.
-    fn make_room(&self, files: &mut Files, batch: &Batch) -> Result<Option<&'static str>, FileError> {
-        let tasks = self.data(files)?.contents()?.tasks;
-
-        let large = tasks.iter().filter(|(task, _)| room::has_large_labels(task));
-        let mut large = Vec::from_iter(large.cloned().map(row::of));
-        let writes_large = !files.strips_labels && batch.rows().any(|(task, _)| room::has_large_labels(task));
-        if writes_large || !large.is_empty() {
-            files.strips_labels = true;
-            large.iter_mut().for_each(room::strip_large_labels);
-            self.shrink(
-                files,
-                large.into_iter().map(|row| (row.0.uid.clone(), Some(row))).collect(),
-                Coverage::default(),
-            )?;
-            return Ok(Some("tasks with very large labels are stored without them"));
-        }
-
-        if !files.has_discarded_tails && self.tails.discard() {
-            files.has_discarded_tails = true;
-            return Ok(Some("the kept logs are dropped"));
-        }
-
-        if self.halve_history(files)? {
-            return Ok(Some("the history is cut"));
-        }
-
-        let dropped = BTreeSet::from_iter(room::half_of_retained(&tasks));
-        if dropped.is_empty() {
-            return Ok(None);
-        }
-        let mut losses = Coverage::default();
-        for (lost, _) in tasks.iter().filter(|(task, _)| dropped.contains(&task.uid)) {
-            losses.add_loss(Claim::Dropped, lost);
-        }
-        self.shrink(files, dropped.into_iter().map(|uid| (uid, None)).collect(), losses)?;
-        Ok(Some("the oldest retained tasks of the largest namespaces are dropped"))
-    }
-
-    /// Makes changes that free space. Where there is no room even for those, the file is replaced by a smaller one.
-    ///
-    /// That removes the file first, so it is done only where the file itself has filled the disk. Under a limit on
-    /// file size, or beside another file that grows, there might be no room for the new one.
-    fn shrink(&self, files: &mut Files, changes: Vec<(Uid, Option<Row>)>, losses: Coverage) -> Result<(), FileError> {
-        match write_in_steps(self.data(files)?, &changes, &losses) {
-            Err(error) if error.is_out_of_space() && room::takes_most_of_its_disk(&self.path) => files.data = None,
-            result => return result,
-        }
-        tracing::warn!(file = ?self.path, "the disk has no room for any change; writing the data file anew");
-        let identity = DataFile::identity_of(&self.path);
-        let (Contents { tasks, positions, job_positions }, mut coverage) = DataFile::read(&self.path, None)?;
-        coverage.merge(&losses);
-        let rows = tasks.into_iter().map(|task| (task.0.uid.clone(), Some(row::of(task))));
-        let mut whole = Batch { changed: rows.collect(), positions, job_positions, coverage, ..Batch::default() };
-        whole.changed.extend(changes);
-
-        // A crash from here to the commit loses the file. The next start is then a cold one, which invents nothing.
-        remove(&self.path)?;
-        let (data, _) = DataFile::open(&self.path, identity.as_deref())?;
-        files.data.insert(data).write(&whole)
-    }
-
-    /// Returns whether there was any history. Where there is no room even to remove half, all of it goes.
-    fn halve_history(&self, files: &mut Files) -> Result<bool, FileError> {
-        let mut halve = || {
-            let Some(history) = self.existing_history(files)? else { return Ok(false) };
-            let bytes = history.bytes()?;
-            while history.prune_some(Timestamp::MIN, bytes / 2)? > 0 {}
-            history.compact()?;
-            Ok::<_, FileError>(bytes > 0)
-        };
-        match halve() {
-            Err(error) if error.is_out_of_space() => {
-                files.history = None;
-                remove(&HistoryFile::path_beside(&self.path))?;
-                Ok(true)
-            }
-            result => result,
-        }
     }
 
     fn data<'f>(&self, files: &'f mut Files) -> Result<&'f mut DataFile, FileError> {
@@ -425,25 +318,6 @@ impl DataPath {
         }
         None
     }
-}
-
-/// Writes one row, then two, and so on, since a transaction needs the room that those before it have freed.
-fn write_in_steps(data: &DataFile, changes: &[(Uid, Option<Row>)], losses: &Coverage) -> Result<(), FileError> {
-    let mut changes = changes.iter().cloned();
-    let mut step = 1;
-    loop {
-        let batch =
-            Batch { changed: changes.by_ref().take(step).collect(), coverage: losses.clone(), ..Batch::default() };
-        if batch.changed.is_empty() {
-            return Ok(());
-        }
-        data.write(&batch)?;
-        step = MAX_ROWS_PER_STEP.min(step * 2);
-    }
-}
-
-fn remove(path: &Path) -> Result<(), FileError> {
-    fs::remove_file(path).map_err(|error| FileError::unwritable(path, error.into()))
 }
 
 /// Renames a file, if it exists.
