@@ -250,7 +250,12 @@ async fn killing_a_pod_warns_of_its_replacement_and_killing_the_job_ends_it() {
     assert!(killed.get_ref().warning.contains("will replace it") && killed.get_ref().warning.contains("job/replacing"));
 
     site.running(&job, 2).await;
-    let request = KillJobRequest { name: "doomed".into(), reason: "wrong input".into(), ..Default::default() };
+    let request = KillJobRequest {
+        namespace: site.namespace.clone(),
+        name: "doomed".into(),
+        reason: "wrong input".into(),
+        ..Default::default()
+    };
     assert!(Running.comes_before(client.kill_job(request.clone()).await.unwrap().into_inner().job.unwrap().state()));
     let ended = site.jobs.ended("doomed").await;
     assert_eq!(
