@@ -90,6 +90,12 @@ pub enum RestartPolicy {
     Never,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Probe {
+    pub period_seconds: i32,
+    pub failure_threshold: i32,
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Container {
     pub name: Text,
@@ -101,6 +107,8 @@ pub struct Container {
     pub memory_limit: Text,
     /// It has a liveness probe, a startup probe or a postStart hook, for which the kubelet may stop it.
     pub has_probe_or_hook: bool,
+    pub liveness_probe: Option<Probe>,
+    pub startup_probe: Option<Probe>,
     /// Spark made it a driver or an executor, under a name from a pod template.
     pub is_renamed_spark: bool,
     pub state: State,

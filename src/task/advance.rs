@@ -77,7 +77,7 @@ pub fn vanish(task: &mut Task, evidence: &mut TaskEvidence, events: &[&Arc<Event
         let mut verdict = evidence.provisional.take().map_or_else(Verdict::lost, |verdict| *verdict);
         if verdict.is_success() {
             // The Event that says otherwise may have come while podherd was down.
-            evidence.note_stops(events);
+            evidence.note_stops(None, events);
             verdict = evidence.exits.iter().find_map(judge::stopped_by_kubelet).unwrap_or(verdict);
         }
         task.stop_confirmed = verdict.is_success();

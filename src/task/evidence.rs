@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     cause::{Cause, CauseOrigin},
     roles::Roles,
-    seen_exit::{SeenExit, Stop, StopKind, stop_from_events},
+    seen_exit::{SeenExit, Stop, StopKind, stop_from_events, stop_from_probes},
     verdict::{Outcome, Verdict},
 };
 use crate::{
@@ -140,7 +140,7 @@ impl TaskEvidence {
         }
         self.note_sandbox(pod);
         self.note_exits(pod, roles, earlier_causes);
-        self.note_stops(events);
+        self.note_stops(Some(pod), events);
     }
 
     fn note_cause(&mut self, cause: Cause) {
@@ -201,7 +201,7 @@ impl TaskEvidence {
     }
 
     /// Marks the exits that the kubelet brought about. A mark stays after its Events have expired.
-    pub(super) fn note_stops(&mut self, events: &[&Arc<Event>]) {
+    pub(super) fn note_stops(&mut self, pod: Option<&Pod>, events: &[&Arc<Event>]) {
         for seen in &mut self.exits {
             let is_this_run =
                 |run: &&RunWithoutSandbox| run.container == seen.container && run.restart_count == seen.restart_count;
@@ -210,7 +210,8 @@ impl TaskEvidence {
                 seen.stop = Some(Stop { kind: StopKind::SandboxLost, time: run.since, detail: Text::default() });
                 continue;
             }
-            let Some(stop) = stop_from_events(seen, events) else { continue };
+            let from_probes = || stop_from_probes(seen, pod?.container(&seen.container)?, events);
+            let Some(stop) = stop_from_events(seen, events).or_else(from_probes) else { continue };
             let says_nothing_new =
                 stop.kind == StopKind::Unexplained && (seen.stop.is_some() || seen.is_native_sidecar);
             if !says_nothing_new {

@@ -15,13 +15,15 @@ use super::{
 };
 use crate::{
     api::Fault,
-    model::{Container, Event, Exit, Pod, Text, time},
+    model::{Container, Event, Exit, Pod, Probe, Text, time},
 };
 
 const KILLING: &str = "Killing";
 const UNHEALTHY: &str = "Unhealthy";
 const FAILED_HOOK: &str = "FailedPostStartHook";
 const SANDBOX_CHANGED: &str = "SandboxChanged";
+const LIVENESS_FAILED: &str = "Liveness probe failed";
+const STARTUP_FAILED: &str = "Startup probe failed";
 
 /// The kubelet acts on a failed probe or a dead sandbox at once, so an Event that is older explains no stop.
 const REACTION_TIME: Duration = Duration::from_secs(15);
@@ -163,10 +165,30 @@ pub fn stop_from_events(seen: &SeenExit, events: &[&Arc<Event>]) -> Option<Stop>
     Some(Stop { time: killing.last_time, ..found })
 }
 
+/// The stop that a probe's own failures show, for where the `Killing` Event was dropped. The kubelet stops a container
+/// once its probe has failed `failureThreshold` times in a row.
+pub fn stop_from_probes(seen: &SeenExit, container: &Container, events: &[&Arc<Event>]) -> Option<Stop> {
+    let stop_for = |name: &str, probe: Option<Probe>| {
+        let probe = probe?;
+        let failures = Vec::from_iter(failed_probes(seen, events).filter(|event| event.message.contains(name)));
+        let count: i64 = failures.iter().map(|event| i64::from(event.count.max(1))).sum();
+        let first = failures.iter().filter_map(|event| event.first_time).min()?;
+        let last = failures.iter().max_by_key(|event| event.last_time)?;
+        // An Event's count can include the failures of earlier runs.
+        let are_of_this_run = seen.restart_count == 0 || seen.exit.started? < first;
+        // A startup probe ends at its first success. Between a liveness probe's failures there must be no room for one.
+        let seconds = last.last_time?.duration_since(first).as_secs();
+        let are_in_a_row = name == STARTUP_FAILED || seconds < count.saturating_mul(probe.period_seconds.into());
+        let has_stopped = count >= probe.failure_threshold.into() && are_of_this_run && are_in_a_row;
+        has_stopped.then(|| Stop { kind: StopKind::Probe, time: last.last_time, detail: last.message.clone() })
+    };
+    stop_for(LIVENESS_FAILED, container.liveness_probe).or_else(|| stop_for(STARTUP_FAILED, container.startup_probe))
+}
+
 /// The failures of a liveness or startup probe during the run that ended in `seen`.
 pub fn failed_probes<'a>(seen: &'a SeenExit, events: &'a [&Arc<Event>]) -> impl Iterator<Item = &'a Event> {
     events.iter().map(|event| &***event).filter(|event| {
-        let can_kill = ["Liveness probe failed", "Startup probe failed"].iter().any(|it| event.message.contains(it));
+        let can_kill = [LIVENESS_FAILED, STARTUP_FAILED].iter().any(|it| event.message.contains(it));
         event.reason == UNHEALTHY && can_kill && is_about_run(event, seen)
     })
 }

@@ -251,7 +251,11 @@ async fn every_back_end_and_replica_lists_and_counts_the_same_tasks() {
         let shown = String::from_utf8(server.cli(&["get", &old.pod_name]).await.stdout).unwrap();
         assert!(shown.contains(&old.uid), "{shown}");
         let since = (now - Duration::from_secs(12 * 3600)).to_string();
-        reports.push(server.cli(&["report", "--since", &since, "--by", "reason,node,label:team"]).await.stdout);
+        let report = server.cli(&["report", "--since", &since, "--by", "reason,node,label:team"]).await.stdout;
+        // Each store began at its own time.
+        reports.push(String::from_iter(
+            str::from_utf8(&report).unwrap().lines().filter(|it| !it.contains("had not begun")),
+        ));
     }
     assert!(reports[0].len() > 500 && reports.iter().all(|report| *report == reports[0]));
 }

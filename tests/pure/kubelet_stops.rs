@@ -59,6 +59,22 @@ fn events_that_are_not_about_the_last_run_of_a_main_container_leave_a_success_al
 }
 
 #[test]
+fn a_probe_that_failed_often_enough_in_a_row_needs_no_killing_event() {
+    for (probe, count, first, state, reason) in [
+        ("Liveness", 3, 78, Failed, "ProbeFailed"),
+        ("Liveness", 2, 88, Succeeded, "Completed"),
+        // It passed once in between.
+        ("Liveness", 3, 68, Succeeded, "Completed"),
+        ("Startup", 3, 20, Failed, "ProbeFailed"),
+        ("Startup", 2, 88, Succeeded, "Completed"),
+    ] {
+        let failures = unhealthy(probe, first).with(json!({"count": count, "lastTimestamp": at(98)}));
+        let pod = probed(done()).set("/spec/containers/0/startupProbe", json!({"exec": {"command": ["true"]}}));
+        warm().show(failures).show(pod).advance_to(120).is(state, reason);
+    }
+}
+
+#[test]
 fn under_on_failure_only_a_stop_of_the_last_run_counts() {
     let second_run = |phase| {
         let exit = exited(0).set("/terminated/startedAt", json!(at(50)));

@@ -48,11 +48,15 @@ messages! {
         2 => image: Str<'a>,
         7 => env: Vec<Lazy<'a>>,
         8 => resources: Resources<'a>,
-        10 => liveness_probe: Option<Lazy<'a>>,
+        10 => liveness_probe: Option<Probe<'a>>,
         12 => lifecycle: Lifecycle<'a>,
-        22 => startup_probe: Option<Lazy<'a>>,
+        22 => startup_probe: Option<Probe<'a>>,
         24 => restart_policy: Str<'a>,
         25 => restart_policy_rules: Vec<RestartRule<'a>>,
+    }
+    Probe {
+        4 => period_seconds: Option<i32>,
+        6 => failure_threshold: Option<i32>,
     }
     Lifecycle {
         1 => post_start: Option<Lazy<'a>>,
@@ -230,7 +234,13 @@ impl Container<'_> {
             applies_to_listed: &*rule.exit_codes.operator != "NotIn",
             exit_codes: rule.exit_codes.values.as_slice().into(),
         };
+        let probe = |probe: &Probe<'_>| model::Probe {
+            period_seconds: probe.period_seconds.unwrap_or(10),
+            failure_threshold: probe.failure_threshold.unwrap_or(3),
+        };
         model::Container {
+            liveness_probe: self.liveness_probe.as_ref().map(probe),
+            startup_probe: self.startup_probe.as_ref().map(probe),
             name: text(&self.name),
             image: text(&self.image),
             kind,
