@@ -46,6 +46,7 @@ async fn get_finds_a_task_by_name_uid_or_key_with_its_events_also_after_its_pod_
     cluster.delete(&first, Some(0)).await;
     let second = cluster.create(&titus(&namespace, "second", "job-1")).await;
     watcher.task("second", |_| true).await;
+    watcher.verdict("first").await;
 
     let gone =
         client.get_task(GetTaskRequest { uid: uid(&first).into(), ..Default::default() }).await.unwrap().into_inner();
