@@ -37,7 +37,7 @@ pub struct Lookup {
 }
 
 /// What the API server has under a name.
-enum Upstream {
+enum UnderName {
     /// The object that the caller means.
     Match(Uid),
     /// A pod that no profile takes for a task.
@@ -68,14 +68,14 @@ impl Lookup {
         }
         let upstream = self.ask_api_server(kind, query, known.last()).await;
         match upstream {
-            Ok(Upstream::Match(uid)) => return self.with_newest(kind, query, &uid).await,
+            Ok(UnderName::Match(uid)) => return self.with_newest(kind, query, &uid).await,
             // A task whose pod has lost its labels is still a task.
-            Ok(Upstream::NotATask(uid)) if known.iter().any(|task| task.uid == uid) => return Ok(known),
-            Ok(Upstream::NotATask(_)) => {
+            Ok(UnderName::NotATask(uid)) if known.iter().any(|task| task.uid == uid) => return Ok(known),
+            Ok(UnderName::NotATask(_)) => {
                 let message = format!("the pod with {} is not a task: no profile matches it", query.describe(kind));
                 return Err(Error::not_found("TASK_NOT_FOUND", message));
             }
-            Ok(Upstream::NoMatch) | Err(_) => {}
+            Ok(UnderName::NoMatch) | Err(_) => {}
         }
         if !query.uid.is_empty() {
             let stored = self.stored(kind, query).await?;
@@ -88,36 +88,36 @@ impl Lookup {
     }
 
     /// Asks for the object by its name. For a key, that is the name of the newest task that has it.
-    async fn ask_api_server(&self, kind: Kind, query: &Query, newest: Option<&Arc<Snapshot>>) -> Result<Upstream> {
+    async fn ask_api_server(&self, kind: Kind, query: &Query, newest: Option<&Arc<Snapshot>>) -> Result<UnderName> {
         let (namespace, name) = match newest {
             Some(newest) => (&*newest.namespace, &*newest.name),
             None => (&*query.namespace, &*query.name),
         };
         if namespace.is_empty() || name.is_empty() {
-            return Ok(Upstream::NoMatch);
+            return Ok(UnderName::NoMatch);
         }
         let fits = |wanted: &str, actual: &str| wanted.is_empty() || wanted == actual;
         if kind == Kind::Job {
             let job = self.api.get::<Job>(namespace, name).await?.filter(|job| fits(&query.uid, &job.meta.uid));
-            return Ok(job.map_or(Upstream::NoMatch, |job| Upstream::Match(job.meta.uid)));
+            return Ok(job.map_or(UnderName::NoMatch, |job| UnderName::Match(job.meta.uid)));
         }
 
         let pod = self.api.get::<Pod>(namespace, name).await?.filter(|pod| fits(&query.uid, &pod.meta.uid));
-        let Some(pod) = pod else { return Ok(Upstream::NoMatch) };
+        let Some(pod) = pod else { return Ok(UnderName::NoMatch) };
         // The next try of a task that has ended may have the same key and another name.
         let has_ended = pod.phase.is_terminal() || newest.is_some_and(|task| task.state.is_terminal());
         if query.name.is_empty() && has_ended {
-            return Ok(Upstream::NoMatch);
+            return Ok(UnderName::NoMatch);
         }
         let is_by_name_alone = query.key.is_empty() && query.profile.is_empty();
         Ok(match self.view.rules().profile_for(&pod) {
             Some(profile)
                 if fits(&query.profile, &profile.name) && fits(&query.key, &profile.key(self.view.name(), &pod)) =>
             {
-                Upstream::Match(pod.meta.uid)
+                UnderName::Match(pod.meta.uid)
             }
-            None if is_by_name_alone && query.uid.is_empty() => Upstream::NotATask(pod.meta.uid),
-            _ => Upstream::NoMatch,
+            None if is_by_name_alone && query.uid.is_empty() => UnderName::NotATask(pod.meta.uid),
+            _ => UnderName::NoMatch,
         })
     }
 

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fs, path::Path};
 use jiff::Timestamp;
 
 use super::{
-    DataDirectory, DataFile, Files, HistoryFile,
+    DataDirectory, DataFile, HistoryFile, OpenFiles,
     redb_file::FileError,
     room::{self, Reserve},
 };
@@ -55,7 +55,7 @@ impl DataDirectory {
     }
 
     /// Gives up whatever is missed least, and says what that was. `None` if nothing is left to give up.
-    fn make_room(&self, files: &mut Files, batch: &Batch) -> Result<Option<&'static str>, FileError> {
+    fn make_room(&self, files: &mut OpenFiles, batch: &Batch) -> Result<Option<&'static str>, FileError> {
         let tasks = self.data(files)?.contents()?.tasks;
 
         let large = tasks.iter().filter(|(task, _)| room::has_large_labels(task));
@@ -100,7 +100,12 @@ impl DataDirectory {
     ///
     /// That removes the file first, so it is done only where the file itself has filled the disk. Under a limit on
     /// file size, or beside another file that grows, there might be no room for the new one.
-    fn shrink(&self, files: &mut Files, changes: Vec<(Uid, Option<Row>)>, losses: Coverage) -> Result<(), FileError> {
+    fn shrink(
+        &self,
+        files: &mut OpenFiles,
+        changes: Vec<(Uid, Option<Row>)>,
+        losses: Coverage,
+    ) -> Result<(), FileError> {
         match write_in_steps(self.data(files)?, &changes, &losses) {
             Err(error) if error.is_out_of_space() && room::takes_most_of_its_disk(&self.path) => files.data = None,
             result => return result,
@@ -120,7 +125,7 @@ impl DataDirectory {
     }
 
     /// Returns whether that has made room. Where there is no room even to remove half, all of it goes.
-    fn halve_history(&self, files: &mut Files) -> Result<bool, FileError> {
+    fn halve_history(&self, files: &mut OpenFiles) -> Result<bool, FileError> {
         let mut halve = || {
             let bytes = self.change_history(files, HistoryFile::bytes)?;
             if bytes == 0 || files.given_up.history_cut_at.replace(bytes).is_some_and(|before| bytes >= before) {
@@ -138,7 +143,7 @@ impl DataDirectory {
     }
 
     /// With no file, all that has left the memory counts as dropped.
-    fn remove_history(&self, files: &mut Files) -> Result<(), FileError> {
+    fn remove_history(&self, files: &mut OpenFiles) -> Result<(), FileError> {
         files.history = None;
         let path = HistoryFile::path_beside(&self.path);
         if path.exists() { remove(&path) } else { Ok(()) }

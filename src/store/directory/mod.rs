@@ -51,13 +51,13 @@ pub struct DataPath {
 pub struct DataDirectory {
     path: PathBuf,
     limits: HistoryLimits,
-    files: Arc<Mutex<Files>>,
+    files: Arc<Mutex<OpenFiles>>,
     /// Searches hold this for reading, so that making room can wait until none has the history open. Lock `files` first.
     searches: Arc<RwLock<()>>,
     tails: TailFile,
 }
 
-struct Files {
+struct OpenFiles {
     /// `None` from a failed write until it is opened again.
     data: Option<DataFile>,
     history: Option<HistoryFile>,
@@ -183,7 +183,7 @@ impl DataDirectory {
             // On a full disk podherd has to start, so that it can make room. The first look-up tries again.
             history = file.index_names().is_ok().then_some(file);
         }
-        let files = Files {
+        let files = OpenFiles {
             data: Some(data),
             history,
             reserve: Reserve::beside(path).ok(),
@@ -215,14 +215,14 @@ impl DataDirectory {
     /// Runs `change` on the history, if there is one. After a failure, the file has to be opened again.
     fn change_history<T: Default>(
         &self,
-        files: &mut Files,
+        files: &mut OpenFiles,
         change: impl FnOnce(&HistoryFile) -> Result<T, FileError>,
     ) -> Result<T, FileError> {
         let Some(history) = self.existing_history(files)? else { return Ok(T::default()) };
         change(history).inspect_err(|_| files.history = None)
     }
 
-    fn try_write(&self, files: &mut Files, batch: &Batch) -> Result<(), FileError> {
+    fn try_write(&self, files: &mut OpenFiles, batch: &Batch) -> Result<(), FileError> {
         let mut stripped;
         let mut batch = batch;
         if files.strips_labels {
@@ -246,7 +246,7 @@ impl DataDirectory {
         self.data(files)?.write(batch)
     }
 
-    fn add_to_history(&self, files: &mut Files, rows: &[Row]) -> Result<(), FileError> {
+    fn add_to_history(&self, files: &mut OpenFiles, rows: &[Row]) -> Result<(), FileError> {
         let path = HistoryFile::path_beside(&self.path);
         if !path.exists() {
             // Whatever left the memory before is not in the new file. A full disk may have taken the old one.
@@ -261,7 +261,7 @@ impl DataDirectory {
         Ok(())
     }
 
-    fn data<'f>(&self, files: &'f mut Files) -> Result<&'f mut DataFile, FileError> {
+    fn data<'f>(&self, files: &'f mut OpenFiles) -> Result<&'f mut DataFile, FileError> {
         let data = match files.data.take() {
             Some(data) => data,
             None => DataFile::reopen(&self.path)?,
@@ -269,7 +269,7 @@ impl DataDirectory {
         Ok(files.data.insert(data))
     }
 
-    fn history<'f>(&self, files: &'f mut Files) -> Result<&'f mut HistoryFile, FileError> {
+    fn history<'f>(&self, files: &'f mut OpenFiles) -> Result<&'f mut HistoryFile, FileError> {
         let history = match files.history.take() {
             Some(history) => history,
             None => HistoryFile::open(&HistoryFile::path_beside(&self.path))?,
@@ -277,7 +277,7 @@ impl DataDirectory {
         Ok(files.history.insert(history))
     }
 
-    fn existing_history<'f>(&self, files: &'f mut Files) -> Result<Option<&'f mut HistoryFile>, FileError> {
+    fn existing_history<'f>(&self, files: &'f mut OpenFiles) -> Result<Option<&'f mut HistoryFile>, FileError> {
         if self.limits.age.is_zero() || !HistoryFile::path_beside(&self.path).exists() {
             return Ok(None);
         }

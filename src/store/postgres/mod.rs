@@ -71,11 +71,11 @@ pub struct Postgres {
     others: Pool,
     /// Tails are changed one at a time, so that a burst of them takes one connection.
     tail_turn: tokio::sync::Mutex<()>,
-    state: Mutex<State>,
+    state: Mutex<ReplicaState>,
 }
 
 #[derive(Default)]
-struct State {
+struct ReplicaState {
     /// The cluster's ID in the database.
     cluster: i32,
     /// False after a failure, since the database may have been replaced meanwhile.
