@@ -101,8 +101,10 @@ start_apiserver() {
 
 start_controller_manager() {
   local dir=$1
+  ! is_running "$dir" kube-controller-manager || die "the controller manager of $dir is already running"
+  : >"$dir/kube-controller-manager.log"
   spawn "$dir" kube-controller-manager --kubeconfig kubeconfig --leader-elect=false --secure-port 0 \
-    --controllers "${PODHERD_CONTROLLERS:-$default_controllers}" --kube-api-qps 500 --kube-api-burst 1000 \
+    --controllers "$(<"$dir/controllers")" --kube-api-qps 500 --kube-api-burst 1000 \
     --root-ca-file ca.crt --service-account-private-key-file service-account.key \
     --flex-volume-plugin-dir "$dir/volume-plugins" -v 1
   await "$dir" grep -q 'Started controller' "$dir/kube-controller-manager.log"
@@ -124,6 +126,7 @@ start_control_plane() {
   write_kubeconfig "$dir"
   write_apiserver_flags "$dir" "$port"
   start_apiserver "$dir"
+  echo "${PODHERD_CONTROLLERS:-$default_controllers}" >"$dir/controllers"
   start_controller_manager "$dir"
   [[ ${PODHERD_SCHEDULER:-} != true ]] || start_scheduler "$dir"
 }

@@ -1,6 +1,6 @@
 //! The fault run's checkers pass a good record, and each catches its own breaches.
 
-use std::{ops::Range, path::Path};
+use std::{collections::BTreeMap, ops::Range, path::Path};
 
 use podherd::api::{
     self, Heartbeat, Missing, Removed, Reset, Synced, Task,
@@ -9,11 +9,7 @@ use podherd::api::{
     watch_task_states_response::Event,
 };
 
-use crate::{
-    promises::*,
-    record::{Entry, Gap, History, Life, Outage, Record, Versions, ending_of, verdict_of},
-    stage::at,
-};
+use crate::{promises::*, record::*, reports::*, stage::at};
 
 /// A version of the task `name`, which was seen in each of `states`.
 fn task(name: &str, states: &[TaskState], second: i64) -> Entry {
@@ -43,15 +39,25 @@ fn outage(replica: usize, seconds: Range<i64>) -> Vec<Outage> {
     vec![Outage { replicas: vec![replica], span: at(seconds.start)..at(seconds.end) }]
 }
 
-fn gap(versions: Versions) -> Gap {
-    Gap { versions, cause: "a restart".into() }
+fn blackout(versions: Versions) -> Blackout {
+    Blackout { versions, span: at(100)..at(110), cause: "a restart".into() }
+}
+
+fn gap(seconds: Range<i64>) -> NamedGap {
+    NamedGap { span: at(seconds.start)..at(seconds.end), cause: "Missed".into() }
+}
+
+/// `b` as it ends for this reason.
+fn b_ends(state: TaskState, reason: &str) -> Entry {
+    let Entry::Event(Event::Task(ended)) = task("b", &[Running, state], 10) else { unreachable!() };
+    Entry::Event(Event::Task(Task { reason: reason.into(), ..ended }))
 }
 
 fn missing(key: &str) -> Entry {
     Entry::Event(Event::Missing(Missing { key: key.into() }))
 }
 
-/// The task `a` succeeds, and `b` vanishes in a gap. Each entry's second is its index.
+/// The task `a` succeeds, and `b` vanishes in a blackout. Each entry's second is its index.
 fn good() -> Record {
     let synced = || Entry::Event(Event::Synced(Synced {}));
     let succeeded = || task("a", &[Scheduled, Running, Succeeded], 0);
@@ -78,23 +84,30 @@ fn good() -> Record {
             name: name.into(),
             created: at(0),
             undisturbed_until: Some(at(6)),
+            ended: Some(at(105)..at(106)),
+            work_done: Some(at(6)),
             ending: ending_of(Succeeded, "Completed"),
-            leaves_selector: false,
             exits: vec![60..=60],
             removal,
+            ..Life::default()
         };
         (name.into(), life)
     };
     let entries = (0..).map(at).zip(entries).collect();
     let history = History { name: "sam".into(), has_selector: true, witness_of: Some(0), entries };
     let ended = history.tasks().filter(|(_, task)| task.state().is_terminal());
+    let verdicts = BTreeMap::from_iter(ended.map(|(_, task)| (task.uid.clone(), verdict_of(task))));
+    let gaps = vec![gap(-60..-1), gap(95..109)];
+    let summary = Summary { counts: [("SUCCEEDED".into(), 1), ("LOST".into(), 1)].into(), gaps: gaps.clone() };
     Record {
         replicas: 1,
+        began: at(0),
         lives: [life("a", None), life("b", Some(80..=81))].into(),
         outages: outage(0, 8..9),
         store_outages: Vec::new(),
-        gaps: vec![gap(70..=80)],
-        stored: ended.map(|(_, task)| (task.uid.clone(), verdict_of(task))).collect(),
+        blackouts: vec![blackout(70..=80)],
+        stored: verdicts.clone(),
+        reports: vec![Report { author: "the report".into(), verdicts, gaps, summary: Some(summary) }],
         histories: vec![history],
     }
 }
@@ -123,6 +136,14 @@ fn without(indexes: &[usize]) -> Record {
     with(indexes.iter().map(|index| (*index, heartbeat(true))))
 }
 
+/// The good record, with a report that has these gaps and no summary.
+fn with_gaps(gaps: Vec<NamedGap>) -> Record {
+    let mut record = good();
+    record.reports[0].gaps = gaps;
+    record.reports[0].summary = None;
+    record
+}
+
 #[track_caller]
 fn assert_breach(checker: Checker, record: Record, text: &str) {
     let breach = checker(&record).unwrap_err();
@@ -131,8 +152,8 @@ fn assert_breach(checker: Checker, record: Record, text: &str) {
 
 #[test]
 fn each_passes_a_good_record_and_fails_an_empty_one() {
-    let silent = Record { histories: vec![History::default()], ..good() };
-    for (promise, checker) in PROMISES {
+    let silent = Record { histories: vec![History::default()], reports: Vec::new(), ..good() };
+    for (promise, checker) in PROMISES.into_iter().chain(OF_REPORTS) {
         assert_eq!(checker(&good()), Ok(()), "{promise}");
         assert_eq!(checker(&with_second_replica([])), Ok(()), "{promise}");
         assert!(checker(&Record::default()).is_err() && checker(&silent).is_err(), "{promise}");
@@ -164,8 +185,7 @@ fn closed_catches_an_ending_that_is_missed_wrong_or_passed_off_as_a_removal() {
 #[test]
 fn closed_excuses_a_kill_only_where_the_exit_never_showed_by_itself() {
     let killed = |exits| {
-        let Entry::Event(Event::Task(killed)) = task("b", &[Running, Killed], 0) else { unreachable!() };
-        let mut record = with([(13, Entry::Event(Event::Task(Task { reason: "Deleted".into(), ..killed })))]);
+        let mut record = with([(13, b_ends(Killed, "Deleted"))]);
         record.lives.get_mut("b").unwrap().exits = exits;
         record
     };
@@ -186,7 +206,11 @@ fn resumable_catches_a_gap_a_repeat_and_a_token_that_outlives_a_restart() {
 #[test]
 fn honest_catches_a_hidden_outage_and_a_loss_that_is_needless_or_early() {
     assert_breach(honest, without(&[8]), "not told of the outage");
-    assert_breach(honest, Record { gaps: vec![gap(70..=79), gap(82..=90)], ..good() }, "b was lost to sam");
+    assert_breach(
+        honest,
+        Record { blackouts: vec![blackout(70..=79), blackout(82..=90)], ..good() },
+        "b was lost to sam",
+    );
     assert_breach(honest, Record { store_outages: outage(0, 9..10), ..good() }, "not told of the store's outage");
     assert_eq!(honest(&Record { store_outages: outage(0, 9..10), ..with([(9, store_is_down(false))]) }), Ok(()));
     assert_breach(honest, with([(9, store_is_down(true))]), "live without its store");
@@ -248,6 +272,84 @@ fn agreed_catches_a_snapshot_that_is_behind_another_replica() {
     assert_eq!(agreed(&Record { store_outages: outage(1, 9..11), ..behind() }), Ok(()));
     // The replica had said that its outage was over.
     assert_breach(agreed, Record { store_outages: outage(1, 7..8), ..behind() }, "lacks the verdict of a");
+}
+
+#[test]
+fn a_job_may_lack_its_true_verdict_only_where_a_deciding_pod_does() {
+    // In the tasks' record, `a` has its true verdict and `b` is lost.
+    let job = |ending: (TaskState, &str), shown, pods: &[&str]| {
+        let mut record = with([(13, shown)]);
+        let life = record.lives.get_mut("b").unwrap();
+        life.ending = ending_of(ending.0, ending.1);
+        life.deciding_pods = pods.iter().map(|uid| uid.to_string()).collect();
+        record.note_misjudged_pods(&good());
+        record
+    };
+    let (completed, failed) = ((Succeeded, "Completed"), (Failed, "Error"));
+    let cases: [(Checker, _, _, _); 3] = [
+        (honest, completed, b_ends(Lost, "Unverified"), "b was unverified to sam"),
+        (closed, completed, b_ends(Killed, "Deleted"), "saw b end KILLED"),
+        (closed, failed, b_ends(Failed, "BackoffLimitExceeded"), "saw b end FAILED"),
+    ];
+    for (checker, ending, shown, breach) in cases {
+        assert_eq!(checker(&job(ending, shown.clone(), &["a", "b"])), Ok(()));
+        assert_breach(checker, job(ending, shown, &["a"]), breach);
+    }
+    assert_breach(closed, job(completed, b_ends(Failed, "BackoffLimitExceeded"), &["b"]), "saw b end FAILED");
+    assert_breach(closed, job(failed, b_ends(Succeeded, "Completed"), &["b"]), "saw b end SUCCEEDED");
+}
+
+#[test]
+fn earned_catches_a_success_that_is_false_or_early_wherever_it_shows() {
+    let with_work = |name, done| {
+        let mut record = good();
+        record.lives.get_mut(name).unwrap().work_done = done;
+        record
+    };
+    assert_breach(earned, with_work("a", None), "sam has a as SUCCEEDED, but its work was cut short");
+    assert_breach(earned, with_work("a", Some(at(8))), "before its work was done");
+
+    let success = good().stored["a"].clone();
+    let mut record = with_work("b", None);
+    assert_eq!(earned(&record), Ok(()));
+    record.stored.insert("b".into(), success.clone());
+    assert_breach(earned, record.clone(), "the store has b as SUCCEEDED");
+    record.reports[0].verdicts.insert("b".into(), success);
+    assert_breach(earned, record, "the report has b as SUCCEEDED");
+}
+
+#[test]
+fn gaps_admitted_catches_an_ending_that_is_lost_or_left_out_in_silence() {
+    for gaps in [vec![], vec![gap(95..104)], vec![gap(107..109)]] {
+        assert_breach(gaps_admitted, with_gaps(gaps), "lacks the ending of b");
+    }
+
+    let mut record = with_gaps(vec![gap(95..109)]);
+    record.reports[0].verdicts.remove("a");
+    assert_eq!(gaps_admitted(&record), Ok(()));
+    record.lives.get_mut("a").unwrap().ended = Some(at(6)..at(7));
+    assert_breach(gaps_admitted, record, "lacks the ending of a");
+}
+
+#[test]
+fn gaps_admitted_catches_a_summary_that_differs_from_the_list() {
+    let with_summary = |change: fn(&mut Summary)| {
+        let mut record = good();
+        change(record.reports[0].summary.as_mut().unwrap());
+        record
+    };
+    assert_breach(gaps_admitted, with_summary(|it| _ = it.counts.remove("SUCCEEDED")), "and lists {");
+    assert_breach(gaps_admitted, with_summary(|it| it.gaps.clear()), "counts with the gaps []");
+}
+
+#[test]
+fn gaps_warranted_catches_a_gap_over_a_time_that_was_watched() {
+    assert_eq!(gaps_warranted(&with_gaps(vec![gap(90..109)])), Ok(()));
+    for seconds in [-60..1, 40..50, 89..109, 95..111, -60..109] {
+        assert_breach(gaps_warranted, with_gaps(vec![gap(seconds)]), "a replica was watching");
+    }
+    assert_breach(gaps_warranted, with_gaps(vec![gap(92..98)]), "when nothing was lost");
+    assert_breach(gaps_warranted, Record { blackouts: Vec::new(), ..good() }, "a replica was watching");
 }
 
 #[test]

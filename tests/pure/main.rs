@@ -12,6 +12,8 @@ mod promises;
 #[allow(dead_code)]
 #[path = "../support/record.rs"]
 mod record;
+#[path = "../support/reports.rs"]
+mod reports;
 mod stage;
 
 mod checkers;

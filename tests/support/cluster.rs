@@ -44,7 +44,7 @@ impl Cluster {
         Self { kubeconfig, client: config.try_into().unwrap(), own }
     }
 
-    /// Runs `stop-apiserver`, `start-apiserver`, `compact`, `snapshot` or `restore`.
+    /// Runs one of the faults of `scripts/cluster`, such as `stop-apiserver` or `compact`.
     pub async fn control(&self, command: &str) {
         script(command, self.own.as_ref().expect("only a test's own cluster may be disturbed").0.path(), &[]).await;
     }
@@ -89,9 +89,9 @@ impl Cluster {
         version(&self.insist("GET", "/api/v1/pods?limit=1", Value::Null).await.unwrap())
     }
 
-    /// The oldest version from which the API server can replay the pods.
-    pub async fn oldest_version(&self) -> u64 {
-        let path = "/api/v1/pods?watch=true&resourceVersion=1&timeoutSeconds=1";
+    /// The oldest version from which the API server can replay a collection, such as `/api/v1/pods`.
+    pub async fn oldest_version(&self, collection: &str) -> u64 {
+        let path = &format!("{collection}?watch=true&resourceVersion=1&timeoutSeconds=1");
         eventually("the oldest version", async || {
             let event = self.try_request("GET", path, &Value::Null).await.ok()?;
             let message = event["object"]["message"].as_str()?;

@@ -13,6 +13,7 @@ mod postgres;
 pub mod promises;
 mod proxy;
 pub mod record;
+pub mod reports;
 mod server;
 mod sidecars;
 mod watcher;

@@ -1,4 +1,5 @@
-//! The seven promises of docs/watch.md, each checked against what subscribers recorded and what really happened.
+//! The eight promises of docs/watch.md, each checked against what subscribers recorded and what really happened.
+//! They hold for Jobs as they do for tasks.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -8,12 +9,15 @@ use std::{
 use jiff::Timestamp;
 use podherd::api::{self, Task, TaskState, watch_task_states_response::Event};
 
-use super::record::{Entry, History, Life, Outage, Record, ending_of, verdict_of};
+use super::{
+    record::{Entry, History, Life, Outage, Record, Verdict, ending_of, verdict_of},
+    reports::OF_REPORTS,
+};
 
 pub type Checked = Result<(), String>;
 pub type Checker = fn(&Record) -> Checked;
 
-pub const PROMISES: [(&str, Checker); 7] = [
+pub const PROMISES: [(&str, Checker); 8] = [
     ("complete", complete),
     ("ordered", ordered),
     ("closed", closed),
@@ -21,11 +25,13 @@ pub const PROMISES: [(&str, Checker); 7] = [
     ("honest", honest),
     ("reconciling", reconciling),
     ("agreed", agreed),
+    ("earned", earned),
 ];
 
 /// Each promise that the record breaks, with its first breach.
 pub fn breaches(record: &Record) -> Vec<String> {
-    PROMISES.iter().filter_map(|(promise, check)| Some(format!("{promise}: {}", check(record).err()?))).collect()
+    let checkers = PROMISES.iter().chain(&OF_REPORTS);
+    checkers.filter_map(|(promise, check)| Some(format!("{promise}: {}", check(record).err()?))).collect()
 }
 
 macro_rules! require {
@@ -35,13 +41,14 @@ macro_rules! require {
         }
     };
 }
+pub(super) use require;
 
 /// A snapshot has each task that its replica showed anyone before it, and in the end everyone has seen each pod.
 pub fn complete(record: &Record) -> Checked {
     // When each replica first showed each task that it could not have forgotten since.
     let mut known_since = HashMap::<(usize, &str), Timestamp>::new();
     for (replica, time, task) in record.histories.iter().flat_map(History::tasks_by_replica) {
-        if task.state().is_terminal() || !record.vanished_in_gap(record.life(&task.uid)?) {
+        if task.state().is_terminal() || !record.vanished_in_blackout(record.life(&task.uid)?) {
             known_since.entry((replica, &task.uid)).and_modify(|since| *since = time.min(*since)).or_insert(time);
         }
     }
@@ -69,7 +76,7 @@ pub fn complete(record: &Record) -> Checked {
         require!(snapshots > 0, "{name} never synced");
         let seen: HashSet<_> = history.tasks().map(|(_, task)| &task.uid).collect();
         for (uid, life) in covered() {
-            require!(seen.contains(uid) || record.vanished_in_gap(life), "{name} never saw {}", life.name);
+            require!(seen.contains(uid) || record.vanished_in_blackout(life), "{name} never saw {}", life.name);
         }
     }
     Ok(())
@@ -121,7 +128,11 @@ pub fn closed(record: &Record) -> Checked {
                 (Entry::NotFound(_), _) | (_, Some((TaskState::Lost, _))) => {}
                 // docs/verdicts.md: an exit and a deletion that first show together err towards KILLED.
                 (_, Some((TaskState::Killed, "Deleted")))
-                    if !ending.starts_with("KILLED") && record.exited_in_gap(life) => {}
+                    if !ending.starts_with("KILLED") && (record.exited_in_blackout(life) || life.has_misjudged_pod) => {
+                }
+                // docs/jobs.md: a Job whose last try failed unseen has only its condition's reason.
+                (_, Some((TaskState::Failed, "BackoffLimitExceeded")))
+                    if ending.starts_with("FAILED") && life.has_misjudged_pod => {}
                 (_, Some((state, reason))) => {
                     let shown = ending_of(state, reason);
                     require!(shown == *ending, "{name} saw {pod} end {shown}, not {ending}");
@@ -169,9 +180,9 @@ pub fn resumable(record: &Record) -> Checked {
     Ok(())
 }
 
-/// Heartbeats admit each outage. A task is lost only with its history, and never during an outage.
+/// Heartbeats admit each outage. A task is lost only with its history, and never during an outage. A Job is unverified
+/// only for want of a pod's verdict.
 pub fn honest(record: &Record) -> Checked {
-    let mut admissions = 0;
     for history @ History { name, .. } in &record.histories {
         for (time, beat) in history.heartbeats() {
             require!(beat.live == beat.stale_since.is_none(), "{name} got {beat:?} at {time}");
@@ -181,7 +192,6 @@ pub fn honest(record: &Record) -> Checked {
         let last_beat = |span: &Range<_>| history.heartbeats().rfind(|(time, _)| span.contains(time));
         for Outage { span, .. } in record.outages.iter().filter(is_witnessed) {
             require!(last_beat(span).is_some_and(|(_, beat)| !beat.live), "{name} was not told of the outage {span:?}");
-            admissions += 1;
         }
         for Outage { span, .. } in record.store_outages.iter().filter(is_witnessed) {
             let was_told = last_beat(span).is_some_and(|(_, beat)| beat.store_down_since.is_some());
@@ -189,6 +199,11 @@ pub fn honest(record: &Record) -> Checked {
         }
         for (_, entry) in &history.entries {
             let (uid, declared) = match entry {
+                Entry::Event(Event::Task(job)) | Entry::Found(job) if job.reason == "Unverified" => {
+                    let Life { name: job, has_misjudged_pod, .. } = record.life(&job.uid)?;
+                    require!(*has_misjudged_pod, "{job} was unverified to {name}, though its pods have their verdicts");
+                    continue;
+                }
                 Entry::Event(Event::Task(task)) | Entry::Found(task) if task.state() == TaskState::Lost => {
                     (&task.uid, task.history.last().and_then(|last| api::from_timestamp(last.time?)))
                 }
@@ -196,17 +211,24 @@ pub fn honest(record: &Record) -> Checked {
                 _ => continue,
             };
             let life @ Life { name: pod, .. } = record.life(uid)?;
-            require!(record.vanished_in_gap(life), "{pod} was lost to {name}, though the API server had its history");
+            require!(
+                record.vanished_in_blackout(life),
+                "{pod} was lost to {name}, though the API server had its history"
+            );
             let mut of_all = record.outages.iter().filter(|outage| outage.replicas.len() == record.replicas);
             let outage = of_all.find(|outage| declared.is_some_and(|time| outage.span.contains(&time)));
             require!(outage.is_none(), "{pod} was declared lost during the outage {outage:?}");
         }
     }
-    require!(admissions > 0, "no outage was watched");
+    let has_witness = |replica| {
+        record.histories.iter().any(|history| history.witness_of == Some(replica) && history.heartbeats().count() > 0)
+    };
+    require!(record.replicas > 0 && (0..record.replicas).all(has_witness), "a replica's heartbeats were not watched");
     Ok(())
 }
 
 /// An expected key that never had a pod is reported. One whose pod podherd could know of is not.
+/// For Jobs, the keys are names, and `missing` is `GetJob`'s `NOT_FOUND`.
 pub fn reconciling(record: &Record) -> Checked {
     let mut ghosts = 0;
     for History { name, entries, .. } in &record.histories {
@@ -216,7 +238,7 @@ pub fn reconciling(record: &Record) -> Checked {
                 Entry::Called { expected_keys, .. } => (called, unreported) = (*time, expected_keys.iter().collect()),
                 Entry::Event(Event::Missing(api::Missing { key })) => {
                     require!(unreported.remove(key), "{name} was told of {key} unasked, or twice");
-                    let is_knowable = |life: &Life| life.created < called && !record.vanished_in_gap(life);
+                    let is_knowable = |life: &Life| life.created < called && !record.vanished_in_blackout(life);
                     require!(!record.lives_named(key).any(is_knowable), "{name} was told that {key} is missing");
                     reported.insert(key);
                 }
@@ -288,5 +310,25 @@ fn snapshots_have_earlier_verdicts(record: &Record) -> Checked {
             }
         }
     }
+    Ok(())
+}
+
+/// No stream, look-up, store or report has a success whose work had not run to the end.
+pub fn earned(record: &Record) -> Checked {
+    let mut shown = Vec::new();
+    for history in &record.histories {
+        shown.extend(history.tasks().map(|(time, task)| (&*history.name, time, &task.uid, task.state())));
+    }
+    let reported = record.reports.iter().map(|report| (&*report.author, &report.verdicts));
+    for (source, verdicts) in reported.chain([("the store", &record.stored)]) {
+        shown.extend(verdicts.iter().map(|(uid, Verdict(task))| (source, Timestamp::MAX, uid, task.state())));
+    }
+    shown.retain(|(.., state)| *state == TaskState::Succeeded);
+    for (source, time, uid, _) in &shown {
+        let Life { name, work_done, .. } = record.life(uid)?;
+        let done = work_done.ok_or_else(|| format!("{source} has {name} as SUCCEEDED, but its work was cut short"))?;
+        require!(done <= *time, "{source} had {name} as SUCCEEDED at {time}, before its work was done");
+    }
+    require!(shown.iter().any(|(_, time, ..)| *time < Timestamp::MAX), "no success was shown");
     Ok(())
 }

@@ -1,4 +1,6 @@
 //! What a fault run did, and what its subscribers saw. All times are from one machine's clock.
+//!
+//! A run has one record for tasks and one for Jobs. A `Job` has a `Task`'s field numbers, and is recorded as one.
 
 use std::{
     collections::BTreeMap,
@@ -9,7 +11,7 @@ use std::{
 };
 
 use jiff::Timestamp;
-use podherd::api::{Heartbeat, Task, TaskState, watch_task_states_response::Event};
+use podherd::api::{Gap, Heartbeat, Task, TaskState, watch_task_states_response::Event};
 use serde::{Deserialize, Serialize};
 
 /// A span of etcd's revisions.
@@ -18,16 +20,19 @@ pub type Versions = RangeInclusive<u64>;
 #[derive(Clone, Default, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Record {
     pub replicas: usize,
+    /// By then every replica was watching.
+    pub began: Timestamp,
     /// By UID.
     pub lives: BTreeMap<String, Life>,
     /// When replicas could certainly not reach the API server.
     pub outages: Vec<Outage>,
     /// When replicas could certainly not reach the database.
     pub store_outages: Vec<Outage>,
-    pub gaps: Vec<Gap>,
+    pub blackouts: Vec<Blackout>,
     pub histories: Vec<History>,
     /// The verdicts that a new podherd served from the store, after all others were killed. By UID.
     pub stored: BTreeMap<String, Verdict>,
+    pub reports: Vec<Report>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -38,13 +43,15 @@ pub struct Outage {
 
 /// The changes that no replica is known to have stored, and that the API server can no longer replay.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Gap {
+pub struct Blackout {
     pub versions: Versions,
+    /// From before the last change that is known to be stored, until every replica had caught up again.
+    pub span: Range<Timestamp>,
     /// The fault that made it.
     pub cause: String,
 }
 
-/// The truth about one pod.
+/// The truth about one pod or Job.
 #[derive(Clone, Default, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Life {
     /// Also its task's key.
@@ -53,6 +60,10 @@ pub struct Life {
     pub created: Timestamp,
     /// Until then, nothing had happened that could end it.
     pub undisturbed_until: Option<Timestamp>,
+    /// The write that ended it came within this time.
+    pub ended: Option<Range<Timestamp>>,
+    /// Set if its work ran to the end. That was not known to the cluster before this time.
+    pub work_done: Option<Timestamp>,
     /// As `ending_of` gives it.
     pub ending: String,
     pub leaves_selector: bool,
@@ -60,6 +71,42 @@ pub struct Life {
     pub exits: Vec<Versions>,
     /// The write that removed it is one of these.
     pub removal: Option<Versions>,
+    /// The UIDs of the pods that decide a Job.
+    pub deciding_pods: Vec<String>,
+    /// One of them did not get its true verdict. The record of the tasks has to have an excuse for that.
+    pub has_misjudged_pod: bool,
+}
+
+/// What a podherd answered, after the last ending, about all that had ended.
+#[derive(Clone, Default, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    pub author: String,
+    /// By UID.
+    pub verdicts: BTreeMap<String, Verdict>,
+    pub gaps: Vec<NamedGap>,
+    /// Only tasks have one.
+    pub summary: Option<Summary>,
+}
+
+#[derive(Clone, Default, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Summary {
+    /// By the state's label.
+    pub counts: BTreeMap<String, usize>,
+    pub gaps: Vec<NamedGap>,
+}
+
+/// One of an answer's `gaps`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NamedGap {
+    pub span: Range<Timestamp>,
+    pub cause: String,
+}
+
+impl From<Gap> for NamedGap {
+    fn from(gap: Gap) -> Self {
+        let time = |time: Option<_>| time.and_then(podherd::api::from_timestamp).expect("the question has both ends");
+        Self { span: time(gap.start)..time(gap.end), cause: gap.cause }
+    }
 }
 
 /// One subscriber's view, over all its calls.
@@ -81,14 +128,14 @@ pub enum Entry {
         expected_keys: Vec<String>,
     },
     Event(#[serde(with = "event_json")] Event),
-    /// What `GetTask` said of an unfinished task that a snapshot lacked.
+    /// What `GetTask` or `GetJob` said of an unfinished task that a snapshot lacked.
     Found(#[serde(with = "proto_json")] Task),
     NotFound(String),
 }
 
 /// A task with only the fields that never change once it has ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Verdict(#[serde(with = "proto_json")] Task);
+pub struct Verdict(#[serde(with = "proto_json")] pub Task);
 
 pub fn verdict_of(task: &Task) -> Verdict {
     let Task { state, fault, retryable, exit_code, started, .. } = *task;
@@ -119,21 +166,30 @@ impl Record {
     }
 
     pub fn life(&self, uid: &str) -> Result<&Life, String> {
-        self.lives.get(uid).ok_or_else(|| format!("there never was a pod with the UID {uid}"))
+        self.lives.get(uid).ok_or_else(|| format!("there never was a pod or Job with the UID {uid}"))
+    }
+
+    /// Marks each Job that has a deciding pod whose true verdict is not in the store.
+    pub fn note_misjudged_pods(&mut self, tasks: &Self) {
+        let stored = |uid: &String| tasks.stored.get(uid).map(|Verdict(task)| ending_of(task.state(), &task.reason));
+        let is_misjudged = |uid: &String| stored(uid).as_ref() != Some(&tasks.lives[uid].ending);
+        for life in self.lives.values_mut() {
+            life.has_misjudged_pod = life.deciding_pods.iter().any(is_misjudged);
+        }
     }
 
     pub fn lives_named(&self, name: &str) -> impl Iterator<Item = &Life> {
         self.lives.values().filter(move |life| life.name == name)
     }
 
-    /// The one excuse for not knowing a pod's ending.
-    pub fn vanished_in_gap(&self, life: &Life) -> bool {
-        self.gap_with_removal(life).is_some()
+    /// The one excuse for not knowing an ending.
+    pub fn vanished_in_blackout(&self, life: &Life) -> bool {
+        self.blackout_with_removal(life).is_some()
     }
 
     /// The one excuse for not knowing that a pod's exit came before its deletion.
-    pub fn exited_in_gap(&self, life: &Life) -> bool {
-        self.gap_with_exit(life).is_some()
+    pub fn exited_in_blackout(&self, life: &Life) -> bool {
+        self.blackout_with_exit(life).is_some()
     }
 
     /// Whether any of `span` is between the start of a store's outage and the replica's word that it is over.
@@ -147,17 +203,17 @@ impl Record {
         })
     }
 
-    pub fn gap_with_removal(&self, life: &Life) -> Option<&Gap> {
-        self.gap_around(life.removal.as_ref()?)
+    pub fn blackout_with_removal(&self, life: &Life) -> Option<&Blackout> {
+        self.blackout_around(life.removal.as_ref()?)
     }
 
-    /// `None` if any write that showed the exit by itself is outside the gaps.
-    pub fn gap_with_exit(&self, life: &Life) -> Option<&Gap> {
-        life.exits.iter().map(|write| self.gap_around(write)).reduce(Option::and)?
+    /// `None` if any write that showed the exit by itself is outside the blackouts.
+    pub fn blackout_with_exit(&self, life: &Life) -> Option<&Blackout> {
+        life.exits.iter().map(|write| self.blackout_around(write)).reduce(Option::and)?
     }
 
-    fn gap_around(&self, write: &Versions) -> Option<&Gap> {
-        self.gaps.iter().find(|gap| gap.versions.start() <= write.end() && write.start() <= gap.versions.end())
+    fn blackout_around(&self, write: &Versions) -> Option<&Blackout> {
+        self.blackouts.iter().find(|it| it.versions.start() <= write.end() && write.start() <= it.versions.end())
     }
 }
 

@@ -7,10 +7,10 @@ use podherd::api::Heartbeat;
 use tokio::time::{sleep, timeout};
 
 use self::{Fault::*, Targets::*};
-use super::{World, replica::Replica, workload};
+use super::{calls, replica::Replica, workload, world::World};
 use crate::support::{
     Link::{Cut, Open, Stalled},
-    record::{Gap, Outage, verdict_of},
+    record::{Blackout, Outage, Versions},
     *,
 };
 
@@ -76,7 +76,7 @@ impl Fault {
         }
     }
 
-    fn compacts(self) -> bool {
+    pub fn compacts(self) -> bool {
         matches!(self, CompactWhileCut(_) | CompactWhileKilled(_))
     }
 }
@@ -91,16 +91,30 @@ pub struct FaultInjector<'a> {
     outage_began: Option<Timestamp>,
     /// Every change up to this version is known to be stored.
     stored_version: u64,
+    /// And so is every change before this time.
+    stored_time: Timestamp,
+    /// What the current fault has made the API server forget.
+    lost_history: Option<(Versions, Fault)>,
 }
 
 impl<'a> FaultInjector<'a> {
     pub async fn new(world: &'a World, database: Option<Postgres>, rng: fastrand::Rng) -> Self {
-        let count = world.record.lock().replicas;
+        let count = world.servers.lock().len();
         let mut replicas = Vec::new();
         for index in 0..count {
             replicas.push_mut(Replica::new(world, index, database.as_ref()).await).start().await;
         }
-        Self { world, rng, replicas, database, targets: Vec::new(), outage_began: None, stored_version: 0 }
+        Self {
+            world,
+            rng,
+            replicas,
+            database,
+            targets: Vec::new(),
+            outage_began: None,
+            stored_version: 0,
+            stored_time: Timestamp::MIN,
+            lost_history: None,
+        }
     }
 
     pub async fn begin(&mut self, fault: Fault) {
@@ -123,7 +137,7 @@ impl<'a> FaultInjector<'a> {
             }
             Subscribers(link, _) => self.set(Replica::downstream, link),
             RestartApiServer => {
-                self.world.cluster.control("stop-apiserver").await;
+                self.stop_api_server().await;
                 self.await_admission(is_stale).await;
                 self.end_outage();
                 self.start_api_server(fault).await;
@@ -143,13 +157,13 @@ impl<'a> FaultInjector<'a> {
     pub async fn note_progress(&mut self, fault: Fault) {
         let spared = Vec::from_iter(self.everyone().into_iter().filter(|replica| !self.targets.contains(replica)));
         if fault.compacts() && !spared.is_empty() {
-            self.pass_marker(&spared).await;
+            self.pass_markers(&spared).await;
         }
     }
 
     pub async fn end(&mut self, fault: Fault) {
         if fault.compacts() {
-            self.world.cluster.control("stop-apiserver").await;
+            self.stop_api_server().await;
             self.world.cluster.control("compact").await;
             self.start_api_server(fault).await;
         }
@@ -189,34 +203,57 @@ impl<'a> FaultInjector<'a> {
         let everyone = self.everyone();
         let is_live = |beat: &Heartbeat| beat.live;
         within("a live heartbeat", self.heartbeats(&everyone, is_live)).await;
-        self.pass_marker(&everyone).await;
+        if let Some((versions, cause)) = self.lost_history.take() {
+            let blackout = Blackout { versions, span: self.stored_time..Timestamp::now(), cause: format!("{cause:?}") };
+            self.world.update_records(|record| record.blackouts.push(blackout.clone()));
+        }
+        self.pass_markers(&everyone).await;
     }
 
-    /// Kills every replica, and records the verdicts that a new one then serves.
+    /// Takes each replica's report. Then kills them all, and records what a new one serves.
     pub async fn read_store(&mut self) {
+        for (index, replica) in self.replicas.iter().enumerate() {
+            self.world.take_reports(&format!("replica {index}"), replica.server()).await;
+        }
         self.targets = self.everyone();
         self.kill().await;
-        let watcher = Watcher::synced(self.replicas[0].start().await, in_namespace("default")).await;
-        let ended = watcher.tasks().filter(|task| task.state().is_terminal());
-        self.world.record.lock().stored = ended.map(|task| (task.uid.clone(), verdict_of(task))).collect();
+        let server = self.replicas[0].start().await;
+        for ledger in self.world.ledgers() {
+            let stored = within("a snapshot", calls::verdicts(ledger.kind, server.client().await)).await;
+            ledger.record.lock().stored = stored;
+        }
+        self.world.take_reports("a new replica", server).await;
     }
 
     fn everyone(&self) -> Vec<usize> {
         (0..self.replicas.len()).collect()
     }
 
-    async fn pass_marker(&mut self, replicas: &[usize]) {
-        let marker = workload::marker(self.world).await;
-        let has_passed = || replicas.iter().all(|witness| self.world.has_verdict(*witness, uid(&marker)));
-        eventually("the marker's verdict", async || has_passed().then_some(())).await;
-        self.stored_version = version(&marker);
+    async fn pass_markers(&mut self, replicas: &[usize]) {
+        let began = Timestamp::now();
+        let markers = workload::markers(self.world).await;
+        for (ledger, marker) in self.world.ledgers().into_iter().zip(&markers) {
+            let has_passed = || replicas.iter().all(|witness| ledger.has_verdict(*witness, uid(marker)));
+            eventually("the marker's verdict", async || has_passed().then_some(())).await;
+        }
+        self.stored_version = markers.iter().map(version).min().unwrap();
+        self.stored_time = began;
+    }
+
+    /// The controllers restart with the API server. Otherwise they would back off for up to a minute.
+    async fn stop_api_server(&self) {
+        self.world.cluster.control("stop-controllers").await;
+        self.world.cluster.control("stop-apiserver").await;
     }
 
     /// An API server that restarts can't replay what came before, compacted or not.
-    async fn start_api_server(&self, cause: Fault) {
-        self.world.cluster.control("start-apiserver").await;
-        let versions = self.stored_version + 1..=self.world.cluster.oldest_version().await;
-        self.world.record.lock().gaps.push(Gap { versions, cause: format!("{cause:?}") });
+    async fn start_api_server(&mut self, cause: Fault) {
+        let cluster = &self.world.cluster;
+        cluster.control("start-apiserver").await;
+        let of_pods = cluster.oldest_version("/api/v1/pods").await;
+        let of_jobs = cluster.oldest_version("/apis/batch/v1/jobs").await;
+        self.lost_history = Some((self.stored_version + 1..=of_pods.max(of_jobs), cause));
+        cluster.control("start-controllers").await;
     }
 
     async fn start(&mut self) {
@@ -252,24 +289,27 @@ impl<'a> FaultInjector<'a> {
 
     fn end_outage(&mut self) {
         let outage = self.outage();
-        self.world.record.lock().outages.push(outage);
+        self.world.update_records(|record| record.outages.push(outage.clone()));
     }
 
     fn end_store_outage(&mut self) {
         let outage = self.outage();
-        self.world.record.lock().store_outages.push(outage);
+        self.world.update_records(|record| record.store_outages.push(outage.clone()));
     }
 
     fn outage(&mut self) -> Outage {
         Outage { replicas: self.targets.clone(), span: self.outage_began.take().unwrap()..Timestamp::now() }
     }
 
-    /// Waits until the witnesses of these replicas get such a heartbeat.
+    /// Waits until the witnesses of these replicas, on both streams, get such a heartbeat.
     async fn heartbeats(&self, replicas: &[usize], is_it: fn(&Heartbeat) -> bool) {
         let since = Timestamp::now();
         let has_come = |witness: &usize| {
-            let record = self.world.record.lock();
-            record.histories[*witness].heartbeats().next_back().is_some_and(|(time, beat)| time > since && is_it(beat))
+            self.world.ledgers().iter().all(|ledger| {
+                let record = ledger.record.lock();
+                let last = record.histories[*witness].heartbeats().next_back();
+                last.is_some_and(|(time, beat)| time > since && is_it(beat))
+            })
         };
         while !replicas.iter().all(has_come) {
             sleep(Duration::from_millis(50)).await;

@@ -1,167 +1,162 @@
-//! The watch promises under faults. docs/testing.md says how to run it at full size.
+//! The watch's promises and the reports' gaps under faults. docs/testing.md says how to run it at full size.
 
+mod calls;
 mod injector;
+mod job_script;
+mod pod_script;
 mod replica;
 mod subscriber;
 mod workload;
+mod world;
 
-use std::{
-    cell::Cell,
-    collections::{BTreeMap, HashMap},
-    fs,
-    path::PathBuf,
-    sync::OnceLock,
-};
+use std::collections::{BTreeMap, HashMap};
 
-use parking_lot::Mutex;
+use futures::{StreamExt, channel::mpsc, future::join_all};
+use jiff::Timestamp;
 use podherd::api::{TaskState, watch_task_states_response::Event};
-use tokio::sync::watch;
 
 use self::{
     injector::{Fault, FaultInjector},
     subscriber::{Subscriber, subscribers},
     workload::Workload,
+    world::World,
 };
 use crate::support::{
     promises::breaches,
     record::{Entry, History, Record, ending_of},
+    reports::lacking,
     *,
 };
 
 const PODS_PER_FAULT: usize = 50;
-
-/// What the workload, the fault injector and the subscribers share.
-struct World {
-    cluster: Cluster,
-    record: Mutex<Record>,
-    /// Each replica's latest process.
-    servers: Mutex<Vec<Incarnation>>,
-    /// The logs of the processes that have ended, by incarnation.
-    logs: Mutex<BTreeMap<usize, String>>,
-    /// Of the pods that were created, in order.
-    recent_keys: Mutex<Vec<String>>,
-    /// The highest that the workload has been told of.
-    latest_version: Cell<u64>,
-    /// Whether the subscribers that pause do so now.
-    is_reading_paused: watch::Sender<bool>,
-    last_pod: OnceLock<String>,
-}
-
-/// One podherd process, and its addresses.
-#[derive(Clone, Default)]
-struct Incarnation {
-    number: usize,
-    direct: String,
-    proxied: String,
-}
-
-impl World {
-    async fn new(replicas: usize) -> Self {
-        Self {
-            cluster: Cluster::own(&[("PODHERD_CONTROLLERS", "namespace")]).await,
-            record: Mutex::new(Record { replicas, ..Record::default() }),
-            servers: Mutex::new(vec![Incarnation::default(); replicas]),
-            logs: Mutex::default(),
-            recent_keys: Mutex::default(),
-            latest_version: Cell::default(),
-            is_reading_paused: watch::Sender::default(),
-            last_pod: OnceLock::new(),
-        }
-    }
-
-    fn has_verdict(&self, subscriber: usize, uid: &str) -> bool {
-        self.record.lock().histories[subscriber].tasks().any(|(_, task)| task.uid == uid && task.state().is_terminal())
-    }
-
-    fn note_version(&self, version: u64) {
-        self.latest_version.update(|latest| latest.max(version));
-    }
-}
-
-/// A run that fails, even halfway, leaves its record and podherd's logs behind.
-impl Drop for World {
-    fn drop(&mut self) {
-        if !std::thread::panicking() {
-            return;
-        }
-        let directory = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(unique("fault-run"));
-        fs::create_dir_all(&directory).unwrap();
-        self.record.get_mut().save(&directory.join("record.json"));
-        for (incarnation, log) in self.logs.get_mut() {
-            fs::write(directory.join(format!("incarnation-{incarnation}.log")), log).unwrap();
-        }
-        eprintln!("the record and the logs are in {}", directory.display());
-    }
-}
+const PODS_WITHOUT_FAULTS: usize = 60;
 
 #[tokio::test]
 async fn the_promises_hold_for_one_replica_with_a_data_directory() {
-    run(1, None, Fault::OF_ONE_REPLICA).await;
+    run_with_faults(1, None, Fault::OF_ONE_REPLICA).await;
 }
 
 #[tokio::test]
 async fn the_promises_hold_for_two_replicas_with_a_database() {
-    run(2, Some(Postgres::start().await), Fault::OF_TWO_REPLICAS).await;
+    run_with_faults(2, Some(Postgres::start().await), Fault::OF_TWO_REPLICAS).await;
 }
 
-async fn run(replicas: usize, database: Option<Postgres>, kinds: &[Fault]) {
+#[tokio::test]
+async fn without_faults_one_replica_with_a_data_directory_has_no_gaps() {
+    run(1, None, fastrand::Rng::with_seed(1), PODS_WITHOUT_FAULTS, &[]).await;
+}
+
+#[tokio::test]
+async fn without_faults_two_replicas_with_a_database_have_no_gaps() {
+    run(2, Some(Postgres::start().await), fastrand::Rng::with_seed(1), PODS_WITHOUT_FAULTS, &[]).await;
+}
+
+async fn run_with_faults(replicas: usize, database: Option<Postgres>, kinds: &[Fault]) {
     let (seed, pods) = (number_from_env("PODHERD_FAULT_SEED", 1), number_from_env("PODHERD_FAULT_PODS", 200));
     let mut rng = fastrand::Rng::with_seed(seed as u64);
     let mut faults = Vec::from_iter(kinds.iter().copied().cycle().take(kinds.len().max(pods / PODS_PER_FAULT)));
     rng.shuffle(&mut faults);
-    let world = &World::new(replicas).await;
-    let (mut workload, mut injector) =
-        (Workload::new(rng.fork(), pods), FaultInjector::new(world, database, rng.fork()).await);
+    println!("seed {seed}, {} faults", faults.len());
+    let world = run(replicas, database, rng, pods, &faults).await;
 
-    let mut subscribers = futures::future::join_all(subscribers(world, replicas).into_iter().map(Subscriber::run));
-    let injection = async {
-        let steps = workload.steps_left().div_ceil(3 * faults.len());
+    for ledger in world.ledgers() {
+        let record = ledger.record.lock();
+        let has_lost_some = record.reports.iter().all(|report| lacking(&record, report).count() > 0);
+        assert!(has_lost_some, "no {:?} ended unseen, so the gaps were not put to the test", ledger.kind);
+    }
+}
+
+/// Runs the workload under the faults, and checks the records.
+async fn run(
+    replicas: usize,
+    database: Option<Postgres>,
+    mut rng: fastrand::Rng,
+    pods: usize,
+    faults: &[Fault],
+) -> World {
+    let world = World::new(replicas).await;
+    let (jobs, started_jobs) = mpsc::unbounded();
+    let workload = Workload::new(rng.fork(), pods, jobs);
+    let mut injector = FaultInjector::new(&world, database, rng.fork()).await;
+
+    let everyone = world.ledgers().into_iter().flat_map(|ledger| subscribers(&world, ledger));
+    let mut subscribers = join_all(everyone.map(Subscriber::run));
+    let work = async {
         injector.settle().await;
-        for &fault in &faults {
-            println!("{:.3} {fault:?}", jiff::Timestamp::now());
-            world.is_reading_paused.send_replace(rng.bool());
-            tokio::join!(workload.advance(world, steps), injector.begin(fault));
-            workload.advance(world, steps).await;
-            injector.note_progress(fault).await;
-            tokio::join!(workload.advance(world, steps), injector.end(fault));
-            injector.settle().await;
+        world.update_records(|record| record.began = Timestamp::now());
+        let jobs = started_jobs.for_each_concurrent(None, |job| job.play(&world));
+        tokio::join!(inject(&world, workload, &mut injector, faults, rng), jobs);
+        for (ledger, marker) in world.ledgers().into_iter().zip(workload::markers(&world).await) {
+            ledger.last_marker.set(uid(&marker).into()).unwrap();
         }
-        world.is_reading_paused.send_replace(false);
-        world.last_pod.set(uid(&workload::marker(world).await).into()).unwrap();
     };
     tokio::select! {
-        () = injection => {}
-        _ = &mut subscribers => unreachable!("they wait for the last pod"),
+        () = work => {}
+        _ = &mut subscribers => unreachable!("they wait for the last markers"),
         never = world.cluster.renew_leases() => never,
     }
     let have_caught_up = tokio::time::timeout(PATIENCE, subscribers).await.is_ok();
     injector.read_store().await;
+    drop(injector);
+    world.jobs.record.lock().note_misjudged_pods(&world.tasks.record.lock());
 
-    let record = world.record.lock();
-    println!("seed {seed}: {} pods, {} faults\n{:#?}", record.lives.len(), faults.len(), tally(&record));
-    let breaches = breaches(&record);
-    assert!(breaches.is_empty() && have_caught_up, "caught up: {have_caught_up}; breaches: {breaches:#?}");
+    let mut all_breaches = Vec::new();
+    for ledger in world.ledgers() {
+        let (kind, record) = (ledger.kind, ledger.record.lock());
+        println!("{} {kind:?}s, {replicas} replicas: {:#?}", record.lives.len(), tally(&record));
+        all_breaches.extend(breaches(&record).into_iter().map(|breach| format!("{kind:?}s, {breach}")));
+    }
+    assert!(all_breaches.is_empty() && have_caught_up, "caught up: {have_caught_up}; breaches: {all_breaches:#?}");
+    world
 }
 
-/// How the pods ended for the first witness, and what all subscribers went through.
+/// Spreads the workload over the faults: a part as each begins, while it lasts, and as it ends.
+async fn inject(
+    world: &World,
+    mut workload: Workload,
+    injector: &mut FaultInjector<'_>,
+    faults: &[Fault],
+    mut rng: fastrand::Rng,
+) {
+    let steps = workload.steps_left().div_ceil(3 * faults.len().max(1));
+    for &fault in faults {
+        println!("{:.3} {fault:?}", Timestamp::now());
+        world.is_reading_paused.send_replace(rng.bool());
+        tokio::join!(workload.advance(world, steps), injector.begin(fault));
+        workload.advance(world, steps).await;
+        if fault.compacts() {
+            workload.run_quick_jobs(world).await;
+        }
+        injector.note_progress(fault).await;
+        tokio::join!(workload.advance(world, steps), injector.end(fault));
+        injector.settle().await;
+    }
+    world.is_reading_paused.send_replace(false);
+    // With no faults, that is all of it.
+    workload.advance(world, usize::MAX).await;
+}
+
+/// How the pods or Jobs ended for the first witness, and what all subscribers went through.
 fn tally(record: &Record) -> BTreeMap<String, usize> {
     let last_versions: HashMap<_, _> = record.histories[0].tasks().map(|(_, task)| (&task.uid, task)).collect();
     let endings = record.lives.iter().map(|(uid, life)| {
         let verdict = match last_versions.get(uid).map(|task| outcome(task)) {
             Some((state, reason)) if ending_of(state, reason) == life.ending => "the true verdict",
+            Some((TaskState::Lost, "Unverified")) => "LOST, Unverified",
             Some((TaskState::Lost, _)) => "LOST",
             Some((state, _)) if state.is_terminal() => "another verdict",
             Some(_) => "no verdict",
             None => "never seen",
         };
-        match record.gap_with_removal(life).or(record.gap_with_exit(life)) {
-            Some(gap) => format!("pods in the gap of {}: {verdict}", gap.cause),
-            None => format!("pods with history: {verdict}"),
+        match record.blackout_with_removal(life).or(record.blackout_with_exit(life)) {
+            Some(blackout) => format!("in the blackout of {}: {verdict}", blackout.cause),
+            None if life.has_misjudged_pod => format!("with a pod in a blackout: {verdict}"),
+            None => format!("with history: {verdict}"),
         }
     });
     let entries = record.histories.iter().flat_map(|history| &history.entries).filter_map(|(_, entry)| match entry {
         Entry::Event(Event::Reset(reset)) => Some(format!("reset: {}", reset.reason)),
-        Entry::Event(Event::Task(_)) => Some("task messages".into()),
+        Entry::Event(Event::Task(_)) => Some("messages".into()),
         Entry::Event(Event::Synced(_)) => Some("synced".into()),
         Entry::Event(Event::Removed(_)) => Some("removed".into()),
         Entry::Event(Event::Missing(_)) => Some("missing".into()),
@@ -169,9 +164,13 @@ fn tally(record: &Record) -> BTreeMap<String, usize> {
         Entry::NotFound(_) => Some("look-ups: not found".into()),
         _ => None,
     });
+    let last_report = record.reports.last().unwrap();
+    let gaps = last_report.gaps.iter().map(|gap| format!("the last report: gaps for {}", gap.cause));
     let mut counts = BTreeMap::new();
     endings
         .chain(entries)
+        .chain(gaps)
+        .chain(lacking(record, last_report).map(|_| "the last report: endings that it lacks".into()))
         .chain(record.histories.iter().flat_map(steps_back))
         .for_each(|what| *counts.entry(what).or_default() += 1);
     counts
@@ -185,5 +184,5 @@ fn steps_back(history: &History) -> impl Iterator<Item = String> {
             left.insert(&task.uid, if before.is_terminal() { "a verdict" } else { "an unfinished state" });
         }
     }
-    left.into_values().map(|what| format!("tasks that went back from {what} after a fail-over"))
+    left.into_values().map(|what| format!("went back from {what} after a fail-over"))
 }

@@ -2,7 +2,7 @@
 
 use tempfile::{NamedTempFile, TempDir};
 
-use super::{Incarnation, World};
+use super::world::{Incarnation, World};
 use crate::support::*;
 
 /// A log this short makes slow subscribers fall out of it. The grace period outlasts an unnoticed stall.
@@ -53,6 +53,10 @@ impl<'a> Replica<'a> {
         self.running.as_mut().unwrap().0.kill().await;
         self.keep_log();
         self.running = None;
+    }
+
+    pub fn server(&self) -> &Podherd {
+        &self.running.as_ref().unwrap().0
     }
 
     pub fn downstream(&self) -> &Proxy {

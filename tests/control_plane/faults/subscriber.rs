@@ -1,19 +1,23 @@
-//! A client that does as docs/watch.md says, and records all that it is told.
+//! A client that does as docs/watch.md says, and records all that it is told. It follows either tasks or Jobs.
 
 use std::{collections::HashMap, time::Duration};
 
-use jiff::Timestamp;
-use podherd::api::{GetTaskRequest, Task, WatchTaskStatesRequest, watch_task_states_response::Event};
+use futures::StreamExt;
+use podherd::api::{Task, WatchTaskStatesRequest, watch_task_states_response::Event};
 use tokio::time::timeout;
 use tonic::{Code, transport::Channel};
 
-use super::{World, workload::SELECTOR};
+use super::{
+    calls,
+    workload::SELECTOR,
+    world::{Ledger, World},
+};
 use crate::support::{
     Client,
     record::{Entry, History},
 };
 
-/// An expected key that never has a pod.
+/// An expected key that never has a pod or a Job.
 const GHOST: &str = "ghost";
 const HEARTBEATS_MISSED: Duration = Duration::from_secs(2);
 
@@ -34,9 +38,10 @@ pub enum Habit {
 }
 
 /// The first are the run's own witnesses, one for each replica.
-pub fn subscribers(world: &World, replicas: usize) -> Vec<Subscriber<'_>> {
+pub fn subscribers<'a>(world: &'a World, ledger: &'a Ledger) -> Vec<Subscriber<'a>> {
     use Habit::*;
-    let new = |name: &str, replica, habits| Subscriber::new(world, name, replica % replicas, habits);
+    let replicas = world.servers.lock().len();
+    let new = |name: &str, replica, habits| Subscriber::new(world, ledger, name, replica % replicas, habits);
     let mut all = Vec::from_iter((0..replicas).map(|it| new(&format!("the witness of replica {it}"), it, &[Prompt])));
     all.extend([
         new("the restless one", 0, &[Restless]),
@@ -52,6 +57,7 @@ pub fn subscribers(world: &World, replicas: usize) -> Vec<Subscriber<'_>> {
 
 pub struct Subscriber<'a> {
     world: &'a World,
+    ledger: &'a Ledger,
     index: usize,
     replica: usize,
     habits: &'static [Habit],
@@ -64,16 +70,26 @@ pub struct Subscriber<'a> {
 }
 
 impl<'a> Subscriber<'a> {
-    fn new(world: &'a World, name: &str, replica: usize, habits: &'static [Habit]) -> Self {
+    fn new(world: &'a World, ledger: &'a Ledger, name: &str, replica: usize, habits: &'static [Habit]) -> Self {
         let has_selector = habits.contains(&Habit::Selective);
         let witness_of = habits.contains(&Habit::Prompt).then_some(replica);
-        let histories = &mut world.record.lock().histories;
+        let histories = &mut ledger.record.lock().histories;
         histories.push(History { name: name.into(), has_selector, witness_of, entries: Vec::new() });
         let (token, unfinished, lacking) = Default::default();
-        Self { world, index: histories.len() - 1, replica, habits, token, unfinished, lacking, has_seen_ghost: false }
+        Self {
+            world,
+            ledger,
+            index: histories.len() - 1,
+            replica,
+            habits,
+            token,
+            unfinished,
+            lacking,
+            has_seen_ghost: false,
+        }
     }
 
-    /// Returns once it has caught up with the run's last pod.
+    /// Returns once it has caught up with the run's last marker.
     pub async fn run(mut self) {
         while self.call().await.is_none() {
             if self.habits.contains(&Habit::FailsOver) {
@@ -88,7 +104,7 @@ impl<'a> Subscriber<'a> {
         let has = |habit| self.habits.contains(&habit);
         let (pauses, mut tasks_left) = (has(Habit::Pausing), if has(Habit::Restless) { 7 } else { usize::MAX });
         let patience = if has(Habit::Prompt) { Duration::MAX } else { HEARTBEATS_MISSED };
-        let recent_keys = Vec::from_iter(self.world.recent_keys.lock().iter().rev().take(20).cloned());
+        let recent_keys = Vec::from_iter(self.ledger.recent_keys.lock().iter().rev().take(20).cloned());
         let request = WatchTaskStatesRequest {
             label_selector: if has(Habit::Selective) { SELECTOR } else { "" }.into(),
             expected_keys: [recent_keys, vec![GHOST.into()]].concat(),
@@ -102,16 +118,18 @@ impl<'a> Subscriber<'a> {
         // With a small window, a sleeper holds up podherd's sending and not just its own.
         let endpoint = Channel::from_shared(format!("http://{address}")).unwrap().initial_stream_window_size(16 << 10);
         let mut client = Client::new(endpoint.connect_lazy());
-        let mut stream = timeout(patience, client.watch_task_states(request)).await.ok()?.ok()?.into_inner();
+        let mut stream = timeout(patience, calls::watch(self.ledger.kind, client.clone(), request)).await.ok()?.ok()?;
 
         let mut is_synced = false;
         while tasks_left > 0 {
             if pauses {
                 self.world.is_reading_paused.subscribe().wait_for(|is_paused| !is_paused).await.unwrap();
             }
-            let message = timeout(patience, stream.message()).await.ok()?.ok()??;
+            let message = timeout(patience, stream.next()).await.ok()??.ok()?;
             let event = message.event.unwrap();
-            self.token = message.resume_token;
+            if !message.resume_token.is_empty() {
+                self.token = message.resume_token;
+            }
             self.handle(&event);
             self.note(Entry::Event(event.clone()));
             match event {
@@ -150,10 +168,8 @@ impl<'a> Subscriber<'a> {
 
     async fn look_up_lacking(&mut self, client: &mut Client) -> Option<()> {
         for (uid, pod_name) in self.lacking.clone() {
-            let request =
-                GetTaskRequest { uid: uid.clone(), namespace: "default".into(), pod_name, ..Default::default() };
-            let found = match client.get_task(request).await {
-                Ok(found) => found.into_inner().task,
+            let found = match calls::look_up(self.ledger.kind, client, &uid, &pod_name).await {
+                Ok(found) => Some(found),
                 Err(status) if status.code() == Code::NotFound => None,
                 // As while the store is down. The stream goes on, and its next heartbeat brings another try.
                 Err(status) if status.code() == Code::Unavailable => return Some(()),
@@ -180,11 +196,12 @@ impl<'a> Subscriber<'a> {
     }
 
     fn has_seen_all(&self) -> bool {
-        let has_last_pod = || self.world.last_pod.get().is_some_and(|uid| self.world.has_verdict(self.index, uid));
-        self.has_seen_ghost && self.unfinished.is_empty() && has_last_pod()
+        let has_last_marker =
+            || self.ledger.last_marker.get().is_some_and(|uid| self.ledger.has_verdict(self.index, uid));
+        self.has_seen_ghost && self.unfinished.is_empty() && has_last_marker()
     }
 
     fn note(&self, entry: Entry) {
-        self.world.record.lock().histories[self.index].entries.push((Timestamp::now(), entry));
+        self.ledger.note(self.index, entry);
     }
 }

@@ -1,119 +1,42 @@
-//! Pods with known endings. The test plays their kubelet, a few steps at a time.
+//! The pods and Jobs of a run, a few steps at a time.
 
-use std::collections::VecDeque;
+use futures::{channel::mpsc::UnboundedSender, future::join_all};
+use podherd::api::TaskState::Succeeded;
+use serde_json::Value;
 
-use jiff::Timestamp;
-use podherd::api::TaskState::{self, Failed, Killed, Succeeded};
-use serde_json::{Value, json};
-
-use super::World;
-use crate::support::{
-    pods::*,
-    record::{Life, Versions, ending_of},
-    *,
+use super::{
+    job_script::{self, JobScript},
+    pod_script::{PodScript, Step, Variety, steps_of_any_kind},
+    world::World,
 };
+use crate::support::unique;
 
 pub const SELECTOR: &str = "team=a";
 /// How many pods are under way at once, and how many of them take a step together.
 const UNDER_WAY: usize = 12;
 const TOGETHER: usize = 4;
-
-#[derive(Clone, Copy)]
-enum Step {
-    Create((TaskState, &'static str), Variety),
-    /// The phase, and the exit codes of the main container and the sidecar. `None` runs.
-    Report(&'static str, Option<i32>, Option<i32>),
-    /// The phase turns `Failed` for this cause.
-    Fail(Cause),
-    Relabel,
-    Evict,
-    DeleteNode,
-    Delete {
-        grace_seconds: u32,
-    },
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Variety {
-    Plain,
-    HasSidecar,
-    HasDeadline,
-    HasOwnNode,
-    LeavesSelector,
-}
-
-#[derive(Clone, Copy)]
-enum Cause {
-    Deadline,
-    NodePressure,
-    NodeGone,
-}
-
-/// What happens under one pod name.
-struct Script {
-    pod: Value,
-    steps: VecDeque<Step>,
-}
+/// That is about one Job for each ten pods.
+const STEPS_PER_JOB: usize = 40;
 
 pub struct Workload {
     rng: fastrand::Rng,
-    scripts: Vec<Script>,
-}
-
-fn steps_of_any_kind(rng: &mut fastrand::Rng) -> Vec<Step> {
-    use self::{Step::*, Variety::*};
-    let create = |ending| Create(ending, Plain);
-    let (run, remove) = (Report("Running", None, None), Delete { grace_seconds: 0 });
-    let (completed, succeed) = ((Succeeded, "Completed"), Report("Succeeded", Some(0), None));
-    match rng.u8(..11) {
-        0 => vec![create(completed), run, succeed],
-        1 => vec![create(completed), run, Report("Running", Some(0), None), succeed, remove],
-        2 => vec![create((Failed, "Error")), run, Report("Failed", Some(3), None), remove],
-        3 => vec![
-            Create(completed, HasSidecar),
-            run,
-            Report("Running", Some(0), None),
-            Delete { grace_seconds: 30 },
-            Report("Failed", Some(0), Some(143)),
-            remove,
-        ],
-        4 => vec![create((Killed, "Evicted")), run, Evict, succeed, remove],
-        5 => vec![create((Killed, "Deleted")), run, remove],
-        6 => vec![create((Killed, "Deleted")), run, remove, create(completed), run, succeed, remove],
-        7 => vec![Create((Failed, "DeadlineExceeded"), HasDeadline), run, Fail(Cause::Deadline), remove],
-        8 => vec![create((Killed, "NodePressure")), run, Fail(Cause::NodePressure), remove],
-        9 => vec![Create((Killed, "NodeLost"), HasOwnNode), run, DeleteNode, Fail(Cause::NodeGone), remove],
-        _ => vec![Create(completed, LeavesSelector), run, Relabel, succeed, remove],
-    }
-}
-
-impl Cause {
-    /// What the kubelet or the pod garbage collector writes. A container that the kubelet stops exits 0.
-    fn status(self) -> Value {
-        let stopped = status("Failed", &[("worker", exited(0))]);
-        let disruption = |reason| json!([{"type": "DisruptionTarget", "status": "True", "reason": reason, "lastTransitionTime": now()}]);
-        match self {
-            Self::Deadline => merged(stopped, json!({"reason": "DeadlineExceeded"})),
-            Self::NodePressure => {
-                let (message, conditions) =
-                    ("The node was low on resource: memory.", disruption("TerminationByKubelet"));
-                merged(stopped, json!({"reason": "Evicted", "message": message, "conditions": conditions}))
-            }
-            Self::NodeGone => json!({"phase": "Failed", "conditions": disruption("DeletionByPodGC")}),
-        }
-    }
+    scripts: Vec<PodScript>,
+    steps_taken: usize,
+    jobs_planned: usize,
+    /// A Job goes at its controller's pace, so it runs on beside the faults.
+    background: UnboundedSender<JobScript>,
 }
 
 impl Workload {
-    pub fn new(mut rng: fastrand::Rng, pods: usize) -> Self {
+    pub fn new(mut rng: fastrand::Rng, pods: usize, background: UnboundedSender<JobScript>) -> Self {
         let (mut scripts, mut planned) = (Vec::new(), 0);
         while planned < pods {
             let steps = steps_of_any_kind(&mut rng);
             planned += steps.iter().filter(|step| matches!(step, Step::Create(..))).count();
-            scripts.push(Script::new(&format!("pod-{}", scripts.len()), steps));
+            scripts.push(PodScript::new(&format!("pod-{}", scripts.len()), steps));
         }
         scripts.reverse();
-        Self { rng, scripts }
+        Self { rng, scripts, steps_taken: 0, jobs_planned: 0, background }
     }
 
     pub fn steps_left(&self) -> usize {
@@ -125,105 +48,39 @@ impl Workload {
             let first = self.scripts.len().saturating_sub(UNDER_WAY);
             let under_way = &mut self.scripts[first..];
             self.rng.shuffle(under_way);
-            let taken = under_way.iter_mut().take(steps.min(TOGETHER)).map(|script| script.step(world));
-            steps -= futures::future::join_all(taken).await.len();
+            let together = under_way.iter_mut().take(steps.min(TOGETHER));
+            let taken = join_all(together.map(|script| script.step(world))).await.len();
             self.scripts.retain(|script| !script.steps.is_empty());
+            steps -= taken;
+            self.steps_taken += taken;
+            if self.steps_taken % STEPS_PER_JOB < taken {
+                let job = self.next_job();
+                self.background.unbounded_send(job).unwrap();
+            }
         }
+    }
+
+    /// Runs a Job of each shape that needs no retry, from its creation to its clean-up.
+    pub async fn run_quick_jobs(&mut self, world: &World) {
+        let jobs = Vec::from_iter(job_script::SHAPES.iter().map(|_| self.next_job()));
+        let (retried, quick): (Vec<_>, Vec<_>) = jobs.into_iter().partition(JobScript::is_retried);
+        retried.into_iter().for_each(|job| self.background.unbounded_send(job).unwrap());
+        join_all(quick.into_iter().map(|job| job.play(world))).await;
+    }
+
+    fn next_job(&mut self) -> JobScript {
+        self.jobs_planned += 1;
+        JobScript::new(self.jobs_planned, self.rng.fork())
     }
 }
 
-/// Creates a pod that succeeds at once and stays. Whoever has its verdict has everything that came before.
-pub async fn marker(world: &World) -> Value {
+/// Creates a pod and a Job that end at once. Whoever has their verdicts has everything that came before.
+pub async fn markers(world: &World) -> [Value; 2] {
+    let job = job_script::marker(world).await;
     let create = Step::Create((Succeeded, "Completed"), Variety::Plain);
-    let mut script = Script::new(&unique("marker"), vec![create, Step::Report("Succeeded", Some(0), None)]);
+    let mut script = PodScript::new(&unique("marker"), vec![create, Step::Report("Succeeded", Some(0), None)]);
     while !script.steps.is_empty() {
         script.step(world).await;
     }
-    script.pod
-}
-
-impl Script {
-    fn new(name: &str, steps: Vec<Step>) -> Self {
-        Self { pod: task_on("nowhere", "default", name), steps: steps.into() }
-    }
-
-    async fn step(&mut self, world: &World) {
-        let (step, path, cluster) = (self.steps.pop_front().unwrap(), path(&self.pod), &world.cluster);
-        if !matches!(step, Step::Create(..) | Step::Report(_, None, None) | Step::Relabel) {
-            self.update_life(world, |life| _ = life.undisturbed_until.get_or_insert_with(Timestamp::now));
-        }
-        match step {
-            Step::Create(ending, variety) => self.create(world, ending, variety).await,
-            Step::Report(phase, main, sidecar) => {
-                let states = [("worker", main), ("istio-proxy", sidecar)];
-                let states = states.map(|(name, code)| (name, code.map_or_else(running, exited)));
-                let mut status = status(phase, &states[..self.pod["spec"]["containers"].as_array().unwrap().len()]);
-                // They would replace the `DisruptionTarget`.
-                status.as_object_mut().unwrap().remove("conditions");
-                let write = self.report(world, status).await;
-                if main.is_some() && self.pod["metadata"]["deletionTimestamp"].is_null() {
-                    self.update_life(world, |life| life.exits.push(write));
-                }
-            }
-            Step::Fail(cause) => _ = self.report(world, cause.status()).await,
-            Step::Relabel => {
-                cluster.insist("PATCH", &path, json!({"metadata": {"labels": {"team": "b"}}})).await.unwrap();
-            }
-            Step::Evict => {
-                let metadata = json!({"name": name(&self.pod)});
-                let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata});
-                cluster.insist("POST", &format!("{path}/eviction"), eviction).await.unwrap();
-            }
-            Step::DeleteNode => {
-                cluster.insist("DELETE", &format!("/api/v1/nodes/{}", name(&self.pod)), Value::Null).await;
-            }
-            Step::Delete { grace_seconds } => self.delete(world, grace_seconds).await,
-        }
-    }
-
-    async fn create(&mut self, world: &World, (state, reason): (TaskState, &str), variety: Variety) {
-        let name = name(&self.pod).to_owned();
-        let spec = match variety {
-            Variety::Plain | Variety::LeavesSelector => json!({}),
-            Variety::HasSidecar => json!({"containers": [container("istio-proxy", "")]}),
-            Variety::HasDeadline => json!({"activeDeadlineSeconds": 1}),
-            Variety::HasOwnNode => {
-                let node = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}});
-                world.cluster.insist_on_creating(&node).await;
-                json!({"nodeName": name})
-            }
-        };
-        let extra = json!({"metadata": {"labels": {"team": "a"}}, "spec": spec});
-        self.pod = world.cluster.insist_on_creating(&merged(task_on("nowhere", "default", &name), extra)).await;
-        world.note_version(version(&self.pod));
-        world.recent_keys.lock().push(name.clone());
-        let (ending, leaves_selector) = (ending_of(state, reason), variety == Variety::LeavesSelector);
-        let life = Life { name, created: Timestamp::now(), ending, leaves_selector, ..Life::default() };
-        world.record.lock().lives.insert(uid(&self.pod).into(), life);
-    }
-
-    async fn report(&mut self, world: &World, status: Value) -> Versions {
-        let (path, first) = (format!("{}/status", path(&self.pod)), world.latest_version.get() + 1);
-        self.pod = world.cluster.insist("PATCH", &path, json!({"status": status})).await.unwrap();
-        world.note_version(version(&self.pod));
-        first..=version(&self.pod)
-    }
-
-    async fn delete(&self, world: &World, grace_seconds: u32) {
-        let first = world.latest_version.get() + 1;
-        let last = match world
-            .cluster
-            .insist("DELETE", &path(&self.pod), json!({"gracePeriodSeconds": grace_seconds}))
-            .await
-        {
-            Some(deleted) => version(&deleted),
-            None => world.cluster.current_version().await,
-        };
-        world.note_version(last);
-        self.update_life(world, |life| life.removal = (grace_seconds == 0).then_some(first..=last));
-    }
-
-    fn update_life(&self, world: &World, update: impl FnOnce(&mut Life)) {
-        update(world.record.lock().lives.get_mut(uid(&self.pod)).unwrap());
-    }
+    [script.pod, job]
 }
