@@ -62,6 +62,10 @@ impl Error {
         Self::new(Code::ResourceExhausted, "LIMIT_EXCEEDED", message)
     }
 
+    pub fn is_not_found(&self) -> bool {
+        self.code == Code::NotFound
+    }
+
     pub fn shutting_down() -> Self {
         Self::unavailable("SHUTTING_DOWN", "podherd is shutting down; call again")
     }

@@ -51,5 +51,9 @@ pub fn parse_yaml<T: serde::de::DeserializeOwned>(text: &str) -> anyhow::Result<
     let mut options = serde_saphyr::Options::default();
     options.budget = Some(budget);
     options.with_snippet = false;
-    serde_saphyr::from_str_multiple_with_options(text, options).map_err(|error| anyhow!("{error}"))
+    serde_saphyr::from_str_multiple_with_options(text, options).map_err(|error| {
+        // The parser words this one for programmers.
+        let empty = "cannot deserialize null into string; use Option<String>";
+        anyhow!(error.to_string().replace(empty, "a value is empty; fill it in, or leave its key out"))
+    })
 }

@@ -84,3 +84,8 @@ pub fn from_timestamp(time: prost_types::Timestamp) -> Option<Timestamp> {
 pub fn duration(duration: Duration) -> prost_types::Duration {
     duration.try_into().unwrap_or(prost_types::Duration { seconds: i64::MAX, nanos: 0 })
 }
+
+/// A count as the messages have it.
+pub(crate) fn count(items: usize) -> i32 {
+    items.try_into().unwrap_or(i32::MAX)
+}

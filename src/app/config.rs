@@ -2,7 +2,9 @@
 
 use std::{
     collections::HashSet,
+    fs::DirBuilder,
     net::{Ipv4Addr, SocketAddr},
+    os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -10,16 +12,16 @@ use std::{
 use anyhow::{Context, anyhow, bail, ensure};
 use serde::Deserialize;
 
-pub use super::store::StoreConfig;
 use crate::{
     cluster::wire::{Decoder, Format},
     drain, input,
     logs::LogsConfig,
-    model::{Features, check_label_value, time::Period},
-    model::{Interval, Namespace},
+    model::{Features, Interval, Namespace, check_label_value, time::Period},
     server::{self, AuthConfig, Limits, TlsConfig},
     sidecar,
+    store::{DataFile, DataPath, DatabaseUrl, HistoryLimits, Place, StoreSettings, UrlSource, WAYS_ON},
     task::{FaultRule, ProfileConfig, Rules, TaskConfig},
+    work::Retention,
 };
 
 const MAX_FILE_MIB: u64 = 1;
@@ -34,7 +36,7 @@ pub struct Config {
     pub no_store: bool,
     /// Set by `use_default_store`.
     #[serde(skip)]
-    pub(super) default_data_dir: Option<PathBuf>,
+    default_data_dir: Option<PathBuf>,
     #[serde(deserialize_with = "section")]
     pub store: StoreConfig,
     pub log_format: LogFormat,
@@ -187,7 +189,7 @@ impl Config {
         let has_store = self.data_dir.is_some() || self.store.source()?.is_some();
         ensure!(!(has_store && self.no_store), "no_store can't be used with a data directory or a store's URL");
         if !has_store && !self.no_store {
-            self.default_data_dir = Some(super::store::default_directory()?);
+            self.default_data_dir = Some(default_directory()?);
         }
         Ok(())
     }
@@ -244,4 +246,87 @@ impl Config {
 pub fn decoder(rules: &Rules) -> Decoder {
     Decoder::new(rules.pod_annotations().chain(drain::POD_ANNOTATIONS.iter().copied()))
         .with_labels(rules.pod_labels().chain(drain::POD_LABELS.iter().copied()))
+}
+
+const DEFAULT_HISTORY: Duration = Duration::from_secs(30 * 24 * 3600);
+
+/// The `store` section of the configuration.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct StoreConfig {
+    pub url: Option<DatabaseUrl>,
+    pub url_file: Option<PathBuf>,
+    pub guess_wait: Period,
+}
+
+impl Default for StoreConfig {
+    fn default() -> Self {
+        Self { url: None, url_file: None, guess_wait: Period::secs(5) }
+    }
+}
+
+impl StoreConfig {
+    fn source(&self) -> anyhow::Result<Option<UrlSource>> {
+        match (&self.url, &self.url_file) {
+            (Some(_), Some(_)) => bail!("give store.url or store.url_file, not both"),
+            (Some(url), None) => Ok(Some(UrlSource::Given(url.clone()))),
+            (None, Some(path)) if path.to_string_lossy().contains("://") => {
+                bail!("store.url_file is a URL; give the path of a file that holds it, or use store.url")
+            }
+            (None, path) => Ok(path.clone().map(UrlSource::File)),
+        }
+    }
+}
+
+/// `$XDG_STATE_HOME/podherd`, which this creates for its owner alone: labels and logs can be private.
+fn default_directory() -> anyhow::Result<PathBuf> {
+    let home = xdg::BaseDirectories::new().get_state_home();
+    let directory =
+        home.with_context(|| format!("there is no home for the data directory; {WAYS_ON}"))?.join("podherd");
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(&directory)
+        .map_err(|error| anyhow!("cannot create the data directory {}: {error}; {WAYS_ON}", directory.display()))?;
+    Ok(directory)
+}
+
+impl Config {
+    /// The store of the cluster at `server`, if it has one. A data file that was named is checked here, so that a bad one
+    /// stops podherd before it listens.
+    pub(super) fn store_settings(
+        &self,
+        cluster: &str,
+        server: &str,
+        retention: Retention,
+    ) -> anyhow::Result<Option<StoreSettings>> {
+        let file = self.data_dir.as_deref().map(|directory| self.data_file(directory, cluster));
+        if let Some(file) = &file {
+            DataFile::check(&file.path, None)?;
+        }
+        let place = if let Some(url) = self.store.source()? {
+            url.read().map_err(|problem| anyhow!(problem))?;
+            Place::Database { url, guess_wait: self.store.guess_wait.0, import: file }
+        } else if let Some((directory, file)) = self.data_dir.as_ref().zip(file) {
+            std::fs::create_dir_all(directory)
+                .with_context(|| format!("cannot create the data directory {}", directory.display()))?;
+            Place::Directory(file)
+        } else if let Some(directory) = &self.default_data_dir {
+            Place::DefaultDirectory { path: self.data_file(directory, cluster), server: server.into() }
+        } else if self.tasks.history.is_some_and(|history| !history.0.is_zero()) {
+            bail!("tasks.history needs a store to keep it in: pass --data-dir or --store")
+        } else {
+            return Ok(None);
+        };
+        let history = HistoryLimits {
+            age: self.tasks.history.map_or(DEFAULT_HISTORY, |history| history.0),
+            max_bytes: self.tasks.max_history_bytes,
+        };
+        Ok(Some(StoreSettings { place, retention, history }))
+    }
+
+    fn data_file(&self, directory: &Path, cluster: &str) -> DataPath {
+        let path_of = |cluster: &str| directory.join(format!("{cluster}.redb"));
+        DataPath { path: path_of(cluster), in_use: self.clusters.iter().map(|it| path_of(&it.name.0)).collect() }
+    }
 }

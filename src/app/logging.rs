@@ -19,17 +19,21 @@ use prometheus_client::{
         counter::{ConstCounter, Counter},
     },
 };
+use serde_json::{Map, Value};
 use tracing::level_filters::LevelFilter;
 use tracing_appender::non_blocking::{ErrorCounter, NonBlocking, NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
 use super::config::LogFormat;
-use crate::metrics;
+use crate::{metrics, model::shorten};
 
 /// Targets that are never logged: kube's own lines can quote whole response bodies, env values included.
 const SILENCED: [&str; 2] = ["kube_client", "kube"];
 /// The queue holds the audit lines of a large first list. Its slots, of 32 bytes each, are allocated at start.
 const MAX_LINES: usize = 12 << 10;
+/// A longer line is cut. In JSON its fields are, so that it still parses.
+const MAX_LINE_BYTES: usize = 8 << 10;
+const MAX_FIELD_BYTES: usize = 2 << 10;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The running log. Dropping it writes out what is queued, and waits a second for that at most.
@@ -44,7 +48,8 @@ pub fn start(format: LogFormat, levels: Targets) -> anyhow::Result<ServerLog> {
     let log = ServerLog::new(io::stderr());
     metrics::register_collector(log.dropped.clone());
 
-    let lines = tracing_subscriber::fmt::layer().with_writer(log.queue.clone()).log_internal_errors(false);
+    let queue = log.queue.clone();
+    let lines = tracing_subscriber::fmt::layer().with_writer(move || Cutting(queue.clone())).log_internal_errors(false);
     let lines = match format {
         LogFormat::Text => lines.with_ansi(io::stderr().is_terminal()).boxed(),
         LogFormat::Json => lines.json().flatten_event(true).boxed(),
@@ -95,6 +100,34 @@ impl Drop for ServerLog {
 fn push(queue: &NonBlocking, text: &str) {
     // A full queue counts the line, and reports no error.
     let _ = queue.clone().write(text.as_bytes());
+}
+
+/// Bounds each line, whatever its fields quote. tracing-subscriber passes a whole line to one `write`.
+struct Cutting<W>(W);
+
+impl<W: Write> Write for Cutting<W> {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        if line.len() <= MAX_LINE_BYTES {
+            return self.0.write(line);
+        }
+        self.0.write_all(cut(&String::from_utf8_lossy(line)).as_bytes()).map(|()| line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
+
+fn cut(line: &str) -> String {
+    let Ok(mut fields) = serde_json::from_str::<Map<String, Value>>(line) else {
+        return format!("{}\n", shorten(line.trim_end(), MAX_LINE_BYTES));
+    };
+    for field in fields.values_mut() {
+        if let Value::String(text) = field {
+            *text = shorten(text, MAX_FIELD_BYTES).into_owned();
+        }
+    }
+    format!("{}\n", Value::Object(fields))
 }
 
 /// tracing-appender passes each line to one `write_all`, and ignores its error.
@@ -170,6 +203,20 @@ mod tests {
         let reading = thread::spawn(|| io::read_to_string(reader).unwrap());
         drop(log);
         assert!(reading.join().unwrap().lines().eq(&lines));
+    }
+
+    #[test]
+    fn a_long_line_is_cut_and_stays_one_line_of_its_format() {
+        let written = |line: String| {
+            let mut output = Cutting(Vec::new());
+            output.write_all(format!("{line}\n").as_bytes()).unwrap();
+            assert!(output.0.len() < MAX_LINE_BYTES + 8 && output.0.ends_with(b"\n"));
+            String::from_utf8(output.0).unwrap()
+        };
+        let error = "é".repeat(1 << 20);
+        assert!(written(format!("WARN failed error={error}")).starts_with("WARN failed error=é"));
+        let json = written(serde_json::json!({"error": error, "node": "n1"}).to_string());
+        assert_eq!(serde_json::from_str::<Value>(&json).unwrap()["node"], "n1");
     }
 
     #[test]

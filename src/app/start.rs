@@ -32,13 +32,6 @@ pub struct App {
     lifecycle: Lifecycle,
 }
 
-/// How the clusters' API servers are reached.
-pub(super) enum Upstream {
-    /// By each cluster's kubeconfig, or the pod's service account.
-    Configured,
-    Client(kube::Client),
-}
-
 impl App {
     /// Starts podherd on one cluster, which it reaches through `client`.
     ///
@@ -49,19 +42,19 @@ impl App {
         if config.clusters.is_empty() {
             config.clusters.push(ClusterConfig::default());
         }
-        Self::assemble(&config, &Upstream::Client(client), clock, Lifecycle::default()).await
+        Self::assemble(&config, Some(client), clock, Lifecycle::default()).await
     }
 
     pub(super) async fn assemble(
         config: &Config,
-        upstream: &Upstream,
+        client: Option<kube::Client>,
         clock: Clock,
         lifecycle: Lifecycle,
     ) -> anyhow::Result<Self> {
         Stats::declare();
         let shared = Shared {
             config,
-            upstream,
+            client,
             clock,
             rules: Arc::new(config.rules()?),
             catalog: Arc::new(config.catalog()?),
@@ -112,7 +105,8 @@ impl App {
 /// What all clusters have in common.
 struct Shared<'a> {
     config: &'a Config,
-    upstream: &'a Upstream,
+    /// `None` for each cluster's kubeconfig, or the pod's service account.
+    client: Option<kube::Client>,
     clock: Clock,
     rules: Arc<Rules>,
     catalog: Arc<Catalog>,
@@ -126,7 +120,7 @@ impl Shared<'_> {
         let namespaces = cluster.namespaces.as_ref().unwrap_or(&config.namespaces);
         let namespaces: BTreeSet<_> = namespaces.iter().map(|namespace| namespace.0.clone()).collect();
         let (api, ingestion) = self.connect(cluster).await?;
-        let store = super::store::settings(config, &name, &api.server().to_string(), self.rules.retention)?;
+        let store = config.store_settings(&name, &api.server().to_string(), self.rules.retention)?;
         let lease_namespace = match &config.leases.namespace {
             Some(namespace) => &namespace.0,
             None => api.default_namespace(),
@@ -198,29 +192,22 @@ impl Shared<'_> {
     }
 
     async fn connect(&self, cluster: &ClusterConfig) -> anyhow::Result<(Api, Ingestion)> {
-        let (clients, address, lifecycle) = match self.upstream {
-            Upstream::Configured => {
+        let (clients, address, lifecycle) = match &self.client {
+            None => {
                 let (clients, address) =
                     cluster::connect(cluster.kubeconfig.as_deref(), cluster.context.as_deref()).await?;
                 (clients, address, self.lifecycle.with_own_thread("ingestion".into()).context("cannot start a thread")?)
             }
             // All of it runs on the caller's runtime, whose clock may be a simulated one.
-            Upstream::Client(client) => {
+            Some(client) => {
                 let clients = Clients { for_requests: client.clone(), for_informers: client.clone() };
                 // The address only appears in error messages.
                 (clients, http::Uri::from_static("in-process"), self.lifecycle.clone())
             }
         };
         let requests_per_second = self.config.limits.api_requests_per_second.get();
-        let api = |client| {
-            Api::new(
-                client,
-                address.clone(),
-                self.config.watch.wire_format,
-                config::decoder(&self.rules),
-                requests_per_second,
-            )
-        };
+        let format = self.config.watch.wire_format;
+        let api = |client| Api::new(client, address.clone(), format, config::decoder(&self.rules), requests_per_second);
         Ok((api(clients.for_requests), Ingestion { api: api(clients.for_informers), lifecycle }))
     }
 }

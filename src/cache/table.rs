@@ -2,7 +2,7 @@
 
 use std::{mem, sync::Arc};
 
-use foldhash::{HashMap, HashMapExt, HashSet};
+use foldhash::{HashMap, HashSet};
 
 use crate::model::{Listing, Meta, Object, Text, Uid, Update};
 
@@ -45,16 +45,11 @@ impl<K> Delta<K> {
 }
 
 /// The objects of one kind.
+#[derive(Default)]
 pub struct Table<K> {
     by_uid: HashMap<Uid, Arc<K>>,
     by_name: HashMap<Text, HashMap<Text, Arc<K>>>,
     by_group: HashMap<Text, HashMap<Text, HashSet<Uid>>>,
-}
-
-impl<K> Default for Table<K> {
-    fn default() -> Self {
-        Self { by_uid: HashMap::new(), by_name: HashMap::new(), by_group: HashMap::new() }
-    }
 }
 
 impl<K: Grouped> Table<K> {

@@ -8,8 +8,9 @@ use serde_json::json;
 use tonic::Code;
 
 use super::{
+    ExitWith,
     connection::ConnectionArgs,
-    exit::{ExitWith, describe},
+    describe,
     output::{self, Output, printable, time},
     views::gap_line,
 };
@@ -38,14 +39,14 @@ pub struct DoctorArgs {
 
 pub async fn run(args: DoctorArgs) -> anyhow::Result<()> {
     let mut checks = Vec::new();
-    let diagnosis = examine(&args, &mut checks).await.unwrap_or_else(|(name, error)| {
-        checks.push(Check::new(name, Grade::Fail, describe(&error)));
-        None
-    });
+    let diagnosis = examine(&args, &mut checks).await;
+    if let Err((name, error)) = &diagnosis {
+        checks.push(Check::new(name, Grade::Fail, describe(error)));
+    }
     let is_bad = |check: &Check| check.status == Grade::Fail || args.strict && check.status == Grade::Warn;
     let is_ok = !checks.iter().any(is_bad);
     let printed = if args.output.is_json() {
-        let diagnosis = diagnosis.as_ref().map(output::to_json).transpose()?;
+        let diagnosis = diagnosis.as_ref().ok().map(output::to_json).transpose()?;
         output::print_json(&json!({"ok": is_ok, "checks": checks, "diagnosis": diagnosis}))
     } else {
         output::print(&checks.iter().map(lines).collect::<String>())
@@ -58,7 +59,7 @@ pub async fn run(args: DoctorArgs) -> anyhow::Result<()> {
 async fn examine(
     args: &DoctorArgs,
     checks: &mut Vec<Check>,
-) -> Result<Option<DiagnoseResponse>, (&'static str, anyhow::Error)> {
+) -> Result<DiagnoseResponse, (&'static str, anyhow::Error)> {
     let connection = &args.connection;
     let namespace = connection.namespace(args.namespace.clone(), args.all_namespaces);
     let namespace = namespace.map_err(|error| ("connection", error))?.unwrap_or_default();
@@ -72,18 +73,15 @@ async fn examine(
     checks.push(server(&info));
     checks.extend(info.clusters.first().filter(|cluster| cluster.synced).map(|it| gaps(&it.gaps, Timestamp::now())));
 
-    match client.diagnose(DiagnoseRequest { cluster, namespace }).await {
-        Ok(diagnosis) => {
-            checks.extend(of_diagnosis(diagnosis.get_ref()));
-            Ok(Some(diagnosis.into_inner()))
-        }
-        Err(status) if status.code() == Code::Unimplemented => {
-            let message = "this podherd is too old to check its permissions, its store and sidecars; upgrade it";
-            checks.push(Check::new("diagnosis", Grade::Warn, message));
-            Ok(None)
-        }
-        Err(status) => Err(("diagnosis", status.into())),
-    }
+    let diagnosis = client.diagnose(DiagnoseRequest { cluster, namespace }).await;
+    let found = diagnosis.map_err(|status| ("diagnosis", status.into()))?.into_inner();
+    checks.extend([
+        caller(&found),
+        podherd(&found),
+        store(&found),
+        sidecars(&found.sidecars.clone().unwrap_or_default()),
+    ]);
+    Ok(found)
 }
 
 fn lines(check: &Check) -> String {
@@ -139,10 +137,6 @@ fn server(info: &GetServerInfoResponse) -> Check {
             Check::new("server", Grade::Ok, message)
         }
     }
-}
-
-fn of_diagnosis(found: &DiagnoseResponse) -> [Check; 4] {
-    [caller(found), podherd(found), store(found), sidecars(&found.sidecars.clone().unwrap_or_default())]
 }
 
 /// Few callers need every call, so only one who can make none fails.

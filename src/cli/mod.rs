@@ -1,9 +1,8 @@
-//! The command line.
+//! The command line: its commands, how it fits in with the shell, and how a command fails.
 
 mod connection;
 mod doctor;
 mod drain;
-mod exit;
 mod explain;
 mod filters;
 mod get;
@@ -13,19 +12,20 @@ mod logs;
 mod output;
 mod report;
 mod serve;
-mod shell;
 mod sidecar;
 mod target;
 mod views;
 mod wait;
 mod watch;
 
-use std::process::ExitCode;
+use std::{path::Path, process::ExitCode};
 
-use clap::{CommandFactory, FromArgMatches, Parser};
+use clap::{
+    CommandFactory, FromArgMatches, Parser,
+    error::{ContextKind, ContextValue},
+};
+use clap_complete::Shell;
 use tokio::runtime::{self, Runtime};
-
-use self::exit::{ExitWith, describe, failure_line};
 
 /// Pod-lifecycle handling for batch schedulers on Kubernetes, behind gRPC.
 #[derive(Parser)]
@@ -60,7 +60,7 @@ enum Command {
     /// Check the connection, permissions, the store and running tasks' sidecars
     Doctor(doctor::DoctorArgs),
     /// Print a shell's completion script
-    Completion(shell::CompletionArgs),
+    Completion(CompletionArgs),
 }
 
 impl Command {
@@ -80,19 +80,19 @@ impl Command {
             Self::Resume(args) => drain::resume(args).await,
             Self::Info(args) => info::run(args).await,
             Self::Doctor(args) => doctor::run(args).await,
-            Self::Completion(args) => shell::print_completion(&args, Self::command()),
+            Self::Completion(args) => print_completion(&args, Self::command()),
         }
     }
 
     fn from_arguments() -> Result<Self, clap::Error> {
-        let mut command = if shell::is_plugin() { shell::rename_as_plugin(Self::command()) } else { Self::command() };
+        let mut command = if is_plugin() { rename_as_plugin(Self::command()) } else { Self::command() };
         let mut matches = command.try_get_matches_from_mut(std::env::args_os())?;
         Self::from_arg_matches_mut(&mut matches).map_err(|error| error.format(&mut command))
     }
 }
 
 pub fn main() -> ExitCode {
-    let command = Command::from_arguments().unwrap_or_else(|error| exit::hide_passwords_in_usage(error).exit());
+    let command = Command::from_arguments().unwrap_or_else(|error| hide_passwords_in_usage(error).exit());
     let runtime = match command {
         Command::Serve(_) => {
             // One caller can keep one thread busy, so there are at least two. Each takes memory of its own.
@@ -128,4 +128,89 @@ pub fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  source <(podherd completion bash)
+  podherd completion zsh >\"${fpath[1]}/_podherd\"
+  podherd completion fish >~/.config/fish/completions/podherd.fish")]
+struct CompletionArgs {
+    /// The shell
+    shell: Shell,
+}
+
+fn print_completion(args: &CompletionArgs, mut command: clap::Command) -> anyhow::Result<()> {
+    // clap_complete would panic at a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(args.shell, &mut command, "podherd", &mut script);
+    output::print(&String::from_utf8_lossy(&script))
+}
+
+/// Whether the program was started as `kubectl podherd`, through a link named `kubectl-podherd`.
+fn is_plugin() -> bool {
+    let program = std::env::args_os().next().unwrap_or_default();
+    Path::new(&program).file_stem().is_some_and(|name| name == "kubectl-podherd")
+}
+
+/// Makes the usage lines and the examples say what the user typed.
+fn rename_as_plugin(command: clap::Command) -> clap::Command {
+    command.bin_name("kubectl podherd").mut_subcommands(|subcommand| match subcommand.get_after_help() {
+        // The script of `completion` is for the plain command.
+        Some(help) if subcommand.get_name() != "completion" => {
+            let help = help.to_string().replace("\n  podherd ", "\n  kubectl podherd ");
+            subcommand.after_help(help)
+        }
+        _ => subcommand,
+    })
+}
+
+/// A failure whose line the command has written itself, and its exit status.
+#[derive(Debug, thiserror::Error)]
+#[error("the command failed")]
+pub struct ExitWith(pub u8);
+
+fn failure_line(error: &anyhow::Error) -> String {
+    format!("podherd: {}", output::printable(&describe(error)))
+}
+
+/// The error in words. Errors quote whatever was given in the wrong place, so passwords are taken out.
+fn describe(error: &anyhow::Error) -> String {
+    let text = match error.downcast_ref::<tonic::Status>() {
+        Some(status) if status.code() == tonic::Code::Unimplemented && status.message().is_empty() => {
+            "the server lacks this call; is it an older podherd, or no podherd at all? (Unimplemented)".into()
+        }
+        Some(status) if status.code() == tonic::Code::Unauthenticated => {
+            format!(
+                "{} (Unauthenticated); a token from --token-file or PODHERD_TOKEN_FILE wins over a context's",
+                status.message()
+            )
+        }
+        Some(status) => format!("{} ({:?})", status.message(), status.code()),
+        None => format!("{error:#}"),
+    };
+    text.split_inclusive(char::is_whitespace).map(hide_password).collect()
+}
+
+fn hide_passwords_in_usage(mut error: clap::Error) -> clap::Error {
+    for kind in [ContextKind::InvalidArg, ContextKind::InvalidSubcommand, ContextKind::InvalidValue] {
+        if let Some(ContextValue::String(quoted)) = error.get(kind) {
+            error.insert(kind, ContextValue::String(hide_password(quoted)));
+        }
+    }
+    error
+}
+
+/// Hides the password of a URL, whether it stands before the host or in the query.
+fn hide_password(word: &str) -> String {
+    let Some((scheme, rest)) = word.split_once("://") else { return word.into() };
+    // A password that was not escaped can hold any character, so it reaches to the last `@`.
+    let mut rest = match rest.rsplit_once('@') {
+        Some((credentials, host)) if let Some((user, _)) = credentials.split_once(':') => format!("{user}:***@{host}"),
+        _ => rest.into(),
+    };
+    if let Some((before, after)) = rest.split_once("password=") {
+        rest = format!("{before}password=***{}", &after[after.trim_end().len()..]);
+    }
+    format!("{scheme}://{rest}")
 }

@@ -5,7 +5,7 @@ use std::{net::SocketAddr, path::PathBuf};
 use anyhow::ensure;
 use tracing_subscriber::filter::Targets;
 
-use super::exit::{ExitWith, failure_line};
+use super::{ExitWith, failure_line};
 use crate::{
     app::{
         self,

@@ -85,10 +85,22 @@ pub fn history_table(history: &[Transition]) -> String {
     table("    ", history.iter().map(row))
 }
 
-/// Each title with its rows, except those that have none.
-pub fn sections<const N: usize>(sections: [(&str, String); N]) -> String {
-    let filled = sections.iter().filter(|(_, rows)| !rows.is_empty());
-    filled.map(|(title, rows)| format!("\n  {title}\n{rows}")).collect()
+/// One task or Job in full. Facts and sections that are empty are left out.
+fn details<'a>(
+    headline: &str,
+    reason: &str,
+    notes: impl Iterator<Item = &'a str>,
+    facts: &[(&str, String)],
+    sections: &[(&str, String)],
+) -> String {
+    let reason = if reason.is_empty() { String::new() } else { format!(" ({reason})") };
+    let notes: String = notes.map(|line| format!("  {}\n", printable(line))).collect();
+    let gap = if notes.is_empty() { "" } else { "\n" };
+    let is_filled = |(_, text): &&(&str, String)| !text.is_empty();
+    let facts = table("  ", facts.iter().filter(is_filled).map(|(name, value)| [(*name).into(), value.clone()]));
+    let sections: String =
+        sections.iter().filter(is_filled).map(|(title, rows)| format!("\n  {title}\n{rows}")).collect();
+    format!("{}{}\n{notes}{gap}{facts}{sections}", printable(headline), printable(&reason))
 }
 
 pub fn fault_note(fault: Fault) -> Option<&'static str> {
@@ -102,15 +114,8 @@ pub fn fault_note(fault: Fault) -> Option<&'static str> {
 }
 
 pub fn task_details(task: &Task, events: &[PodEvent]) -> String {
-    let reason = if task.reason.is_empty() { String::new() } else { format!(" ({})", task.reason) };
-    let headline = format!("{}/{}: {}{reason}", task.namespace, task.pod_name, task.state().label());
-    let notes: String = task
-        .message
-        .lines()
-        .chain(fault_note(task.fault()))
-        .chain(notes(task))
-        .map(|line| format!("  {}\n", printable(line)))
-        .collect();
+    let headline = format!("{}/{}: {}", task.namespace, task.pod_name, task.state().label());
+    let notes = task.message.lines().chain(fault_note(task.fault())).chain(notes(task));
 
     let node =
         task.node.as_ref().map(|node| [&*node.name, &node.ip, &node.zone, &node.instance_type].map(String::from));
@@ -126,19 +131,17 @@ pub fn task_details(task: &Task, events: &[PodEvent]) -> String {
         ("node", node),
         ("pod IPs", task.pod_ips.join(", ")),
     ];
-    let facts = facts.into_iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| [name.into(), value]);
     let events = events
         .iter()
         .map(|event| [time(event.last_time), event.reason.clone(), format!("x{}", event.count), event.message.clone()]);
 
-    let sections = sections([
+    let sections = [
         ("history", history_table(&task.history)),
         ("containers", table("    ", task.containers.iter().map(container_row))),
         ("attributes", table("    ", task.attributes.iter().map(|(name, value)| [name.clone(), value.clone()]))),
         ("warning events", table("    ", events)),
-    ]);
-    let gap = if notes.is_empty() { "" } else { "\n" };
-    format!("{}\n{notes}{gap}{}{sections}", printable(&headline), table("  ", facts))
+    ];
+    details(&headline, &task.reason, notes, &facts, &sections)
 }
 
 /// What the task's flags mean for whoever has to act.
@@ -209,11 +212,9 @@ fn pods(job: &Job) -> String {
 
 /// `tasks` are its newest, if they are to be shown.
 pub fn job_details(job: &Job, tasks: &[Task]) -> String {
-    let reason = if job.reason.is_empty() { String::new() } else { format!(" ({})", job.reason) };
-    let headline = format!("{}/job/{}: {}{reason}", job.namespace, job.name, job.state().label());
+    let headline = format!("{}/job/{}: {}", job.namespace, job.name, job.state().label());
     let stuck = job.stuck.then_some("It has made no progress for too long.");
     let notes = job.message.lines().chain(fault_note(job.fault())).chain(stuck);
-    let notes: String = notes.map(|line| format!("  {}\n", printable(line))).collect();
 
     let facts = [
         ("uid", format!("{}{}", job.uid, if job.job_deleted { ", deleted" } else { "" })),
@@ -223,13 +224,11 @@ pub fn job_details(job: &Job, tasks: &[Task]) -> String {
         ("decided by", job.deciding_pod_name.clone()),
         ("exit code", job.exit_code.map(|code| code.to_string()).unwrap_or_default()),
     ];
-    let facts = facts.into_iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| [name.into(), value]);
     let rows = tasks.iter().map(|task| task_row(task, Timestamp::now()));
     // The namespace and the key are the same for all.
     let rows = rows.map(|row| row.into_iter().take(TASK_NARROW_COLUMNS - 1).skip(1));
-    let sections = sections([("history", history_table(&job.history)), ("newest tasks", table("    ", rows))]);
-    let gap = if notes.is_empty() { "" } else { "\n" };
-    format!("{}\n{notes}{gap}{}{sections}", printable(&headline), table("  ", facts))
+    let sections = [("history", history_table(&job.history)), ("newest tasks", table("    ", rows))];
+    details(&headline, &job.reason, notes, &facts, &sections)
 }
 
 /// A gap in words. `what` is "tasks" or "Jobs".

@@ -6,8 +6,8 @@ use clap::ArgGroup;
 use tonic::{Code, Status};
 
 use super::{
+    ExitWith,
     connection::{Client, ConnectionArgs, cause_of_break},
-    exit::ExitWith,
     output::{Output, printable},
     target::{Named, TargetArgs},
     views,

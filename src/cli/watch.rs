@@ -54,13 +54,13 @@ pub async fn run(mut args: WatchArgs) -> anyhow::Result<()> {
         expected_keys: args.expected_keys,
         resume_token: args.resume_token,
     };
-    let mut view = WatchView::default();
+    let mut liveness = Liveness::default();
     let mut stream = client.watch_task_states(request.clone()).await?.into_inner();
     loop {
         let broken = match stream.message().await {
             Ok(Some(message)) => {
                 args.output
-                    .print(&message, || message.event.as_ref().map(|event| view.line(event)).unwrap_or_default())?;
+                    .print(&message, || message.event.as_ref().map(|event| liveness.line(event)).unwrap_or_default())?;
                 request.resume_token = message.resume_token;
                 continue;
             }
@@ -93,11 +93,6 @@ pub fn is_passing(status: &tonic::Status) -> bool {
     matches!(status.code(), Code::Unavailable | Code::Unknown | Code::Internal | Code::Cancelled)
 }
 
-#[derive(Default)]
-struct WatchView {
-    liveness: Liveness,
-}
-
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Liveness {
     #[default]
@@ -106,7 +101,8 @@ enum Liveness {
     StoreDown,
 }
 
-impl WatchView {
+impl Liveness {
+    /// The event as a line. A heartbeat gives one only where the liveness changes.
     fn line(&mut self, event: &Event) -> String {
         let line = match event {
             Event::Task(task) => {
@@ -123,10 +119,10 @@ impl WatchView {
             Event::Reset(reset) => format!("{:<12} {}", "reset", reset.reason),
             Event::Heartbeat(beat) => {
                 let (liveness, line) = describe_heartbeat(beat);
-                if liveness == self.liveness {
+                if liveness == *self {
                     return String::new();
                 }
-                self.liveness = liveness;
+                *self = liveness;
                 line
             }
         };

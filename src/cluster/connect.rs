@@ -16,9 +16,9 @@ use tokio::{
 use tower::{BoxError, service_fn};
 
 use super::{
+    api_server::root_cause,
     context::{KubeContext, read_kubeconfig},
     login::{Clients, ContextError, Login, clients},
-    requests::root_cause,
 };
 
 /// The least time between two renewals, since each may run a plug-in.

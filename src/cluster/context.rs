@@ -5,11 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use k8s_openapi::api::{
-    authorization::v1::SelfSubjectAccessReview,
-    core::v1::{ConfigMap, Pod, Secret, Service},
-    rbac::v1::ClusterRoleBinding,
-};
+use k8s_openapi::api::{authorization::v1::SelfSubjectAccessReview, core::v1::Pod, rbac::v1::ClusterRoleBinding};
 use kube::{
     api::{Api, ListParams},
     config::{AuthInfo, Config, Kubeconfig, KubeconfigError},
@@ -19,8 +15,8 @@ use tokio::{io::DuplexStream, sync::Mutex};
 use tower::service_fn;
 
 use super::{
+    api_server::{REQUEST_TIMEOUT, root_cause},
     login::{ContextError, Login},
-    requests::{REQUEST_TIMEOUT, root_cause},
     review::{Right, own_access_review},
 };
 use crate::model::shorten;
@@ -156,18 +152,6 @@ impl KubeContext {
 
 /// What the command line reads of an installed podherd, with its user's own rights. Names must have been validated.
 impl KubeContext {
-    pub async fn service(&self, namespace: &str, name: &str) -> Result<Service, ContextError> {
-        self.get(namespace, name).await
-    }
-
-    pub async fn config_map(&self, namespace: &str, name: &str) -> Result<ConfigMap, ContextError> {
-        self.get(namespace, name).await
-    }
-
-    pub async fn secret(&self, namespace: &str, name: &str) -> Result<Secret, ContextError> {
-        self.get(namespace, name).await
-    }
-
     pub async fn cluster_role_binding(&self, name: &str) -> Result<ClusterRoleBinding, ContextError> {
         self.ask(|client| async move { Api::all(client).get(name).await }).await
     }
@@ -193,7 +177,7 @@ impl KubeContext {
         self.ask(forward).await?.take_stream(port).ok_or_else(|| ContextError::new("the port-forward has no stream"))
     }
 
-    async fn get<K>(&self, namespace: &str, name: &str) -> Result<K, ContextError>
+    pub async fn get<K>(&self, namespace: &str, name: &str) -> Result<K, ContextError>
     where
         K: kube::Resource<DynamicType = (), Scope = k8s_openapi::NamespaceResourceScope>,
         K: Clone + DeserializeOwned + std::fmt::Debug,

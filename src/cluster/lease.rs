@@ -20,7 +20,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     Api, ApiError,
-    requests::{Built, collection_of, create, unless_absent},
+    api_server::{Built, collection_of, create, unless_absent},
 };
 use crate::model::Node;
 

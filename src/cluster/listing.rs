@@ -9,7 +9,7 @@ use kube::client::Body;
 
 use super::{
     Api, ApiError,
-    requests::UNDECODABLE,
+    api_server::UNDECODABLE,
     wire::{DecodeError, Encoded, Format, ListPage, ListReader, WireObject},
 };
 use crate::model::{Listing, Uid, Version};

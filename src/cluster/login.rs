@@ -13,7 +13,7 @@ use kube::{
 use rustls::sign::CertifiedKey;
 use tower::{BoxError, Layer, ServiceExt, service_fn};
 
-use super::requests::root_cause;
+use super::api_server::root_cause;
 use crate::input;
 
 /// As often as client-go reads a token file again.

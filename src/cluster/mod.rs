@@ -1,5 +1,6 @@
 //! All traffic with the API server.
 
+mod api_server;
 mod connect;
 mod context;
 mod informer;
@@ -9,13 +10,13 @@ mod login;
 mod mutations;
 mod rate;
 mod reads;
-mod requests;
 mod review;
 mod tunnel;
 mod watching;
 pub mod wire;
 
 pub use self::{
+    api_server::Api,
     connect::connect,
     context::KubeContext,
     informer::Informer,
@@ -25,7 +26,6 @@ pub use self::{
     mutations::{Severity, Subject},
     rate::{Requester, TokenBucket},
     reads::{LogOptions, LogStream},
-    requests::Api,
     review::{Right, User},
 };
 pub use crate::model::{ApiError, Refusal};

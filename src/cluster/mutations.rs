@@ -13,7 +13,7 @@ use serde_json::{Map, Value, json};
 
 use super::{
     Api, ApiError,
-    requests::{collection, create},
+    api_server::{collection, create},
     wire::WireObject,
 };
 use crate::model::{Event, Job, Meta, Pod, shorten};

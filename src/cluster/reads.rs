@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 
 use super::{
     Api, ApiError, Refusal,
-    requests::{REQUEST_TIMEOUT, collection, collection_of, unless_absent},
+    api_server::{REQUEST_TIMEOUT, collection, collection_of, unless_absent},
     wire::Format,
 };
 use crate::model::{Manifest, Meta, Pod, check_dns_subdomain};

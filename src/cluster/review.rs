@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::{
     Api, ApiError,
-    requests::{Built, collection_of, create},
+    api_server::{Built, collection_of, create},
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]

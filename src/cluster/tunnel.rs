@@ -13,7 +13,7 @@ use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::Status}
 use kube::api::{AttachParams, Portforwarder};
 use tokio::{io::DuplexStream, time::timeout};
 
-use super::{Api, ApiError, Refusal, requests::REQUEST_TIMEOUT};
+use super::{Api, ApiError, Refusal, api_server::REQUEST_TIMEOUT};
 use crate::model::{Meta, Reply, shorten};
 
 /// kube's forwarder would outlive its handle for as long as the pod keeps the connection open.

@@ -2,27 +2,27 @@
 
 use std::sync::Arc;
 
-use futures::{future::join_all, stream::BoxStream};
-use jiff::Timestamp;
+use futures::{StreamExt, TryStreamExt, future::join_all};
+use tonic::Code;
 
 use super::{
-    DrainError, DrainOptions, Drains, OptionChanges, Result, Step, StepKind, WaitReason, node_reader,
+    DrainOptions, Drains, OptionChanges, Result, Step, WaitReason,
+    narrator::withdrawn,
+    node_reader,
     node_requests::{Edit, stored_record},
     plan::{DrainKey, DrainRecord, Membership, RecordState, Report, drain_steps, pod_rules, roll::membership},
 };
 use crate::{
-    api::DrainState,
+    api::{self, Drain, DrainState, DrainStep},
     cluster::Severity,
-    model::{Node, Text},
+    error::{Error, Steps},
+    model::Node,
+    reconciler::ProgressReader,
     runner::CACHE_LAG,
 };
 
-/// A drain or a roll that a caller follows.
-pub struct Following<T> {
-    pub id: Text,
-    /// An error ends the stream.
-    pub steps: BoxStream<'static, Result<T>>,
-}
+/// The reason of the error for a node that has no drain.
+pub const NO_DRAIN: &str = "DRAIN_NOT_FOUND";
 
 /// Whether the caller has the right to delete pods, which a drain with `override_budgets` takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,24 +34,11 @@ pub enum Forcing {
 impl Forcing {
     pub(super) fn check(self, options: &DrainOptions) -> Result<()> {
         if self == Self::Forbidden && options.override_budgets.is_some() {
-            return Err(DrainError::MayNotForce);
+            let message = "the drain that this call would join has override_budgets, and you may not delete pods";
+            return Err(Error::new(Code::PermissionDenied, "CALLER_FORBIDDEN", message));
         }
         Ok(())
     }
-}
-
-/// Where a node's drain stands.
-#[derive(Clone, Debug)]
-pub struct DrainStatus {
-    pub node: Text,
-    pub state: DrainState,
-    pub started: Timestamp,
-    pub options: DrainOptions,
-    pub last_forced: Option<Timestamp>,
-    /// How many pods have yet to go.
-    pub remaining: usize,
-    /// The waits that apply now.
-    pub waits: Vec<Step>,
 }
 
 /// What a call to `start_drain` does to its node.
@@ -69,12 +56,11 @@ impl Drains {
         name: &str,
         changes: &OptionChanges,
         forcing: Forcing,
-    ) -> Result<Following<Step>> {
+    ) -> Result<Steps<Step>> {
         self.require_watches()?;
-        // Checks the Lease first, so that a node that nobody could drain is not cordoned.
-        let (node, access) = tokio::join!(self.read_node(name), self.leader.leases().check_access());
+        let (node, access) = tokio::join!(self.read_node(name), self.check_lease_access());
         let node = node?;
-        access.map_err(DrainError::NoLease)?;
+        access?;
 
         let edit = |node: &Node| {
             let (record, start) = self.next_record(node, changes)?;
@@ -106,20 +92,19 @@ impl Drains {
             if let Some(roll) = Membership::of(&node).filter(|roll| roll.ending.is_none()) {
                 message += &format!("; it is part of the roll {}, whose limit does not hold this drain back", roll.id);
             }
-            Report::new(StepKind::Started, message)
+            Report::new(DrainStep::Cordoned, "Started", message)
         } else {
             attached(&node, &record)
         };
-        let opening = opening.into_step(None, self.remaining(&node, &record), self.view.now());
-        Ok(Following { id: record.id, steps: reader.into_stream_after(opening) })
+        Ok(self.steps_for_caller(&node, &record, opening, reader))
     }
 
     /// Follows the node's drain with this id, and never begins one. If it has ended, the stream ends as it did.
-    pub async fn follow_drain(self: &Arc<Self>, name: &str, id: &str, forcing: Forcing) -> Result<Following<Step>> {
+    pub async fn follow_drain(self: &Arc<Self>, name: &str, id: &str, forcing: Forcing) -> Result<Steps<Step>> {
         self.require_watches()?;
         let node = self.read_node(name).await?;
         let record = stored_record(&node, self.view.now())?.filter(|record| record.id == id);
-        let record = record.ok_or_else(|| DrainError::Withdrawn(name.into()))?;
+        let record = record.ok_or_else(|| withdrawn(name))?;
         forcing.check(&record.options)?;
         self.until_cached(&node).await?;
 
@@ -127,22 +112,33 @@ impl Drains {
         let key = DrainKey::of(&node, &record);
         let reader = self.drain_supervisor.follow(&key);
         self.reconcile(key);
-        let opening = attached(&node, &record).into_step(None, self.remaining(&node, &record), self.view.now());
-        Ok(Following { id: record.id, steps: reader.into_stream_after(opening) })
+        Ok(self.steps_for_caller(&node, &record, attached(&node, &record), reader))
+    }
+
+    fn steps_for_caller(
+        &self,
+        node: &Node,
+        record: &DrainRecord,
+        opening: Report,
+        reader: ProgressReader<Step>,
+    ) -> Steps<Step> {
+        let opening = opening.into_step(None, self.remaining(node, record), self.view.now());
+        let id = record.id.clone();
+        reader.into_stream_after(opening).map_ok(move |step| Step { drain_id: id.to_string(), ..step }).boxed()
     }
 
     /// The steps that `start_drain` would plan first. Changes nothing.
     pub async fn preview(&self, name: &str, changes: &OptionChanges) -> Result<Vec<Step>> {
         self.require_watches()?;
         let node = self.read_node(name).await?;
-        let pods = self.read_pods_on(&node).await?.pods;
+        let pods = self.read_pods_on(&node).await?.objects;
         let (record, _) = self.next_record(&node, changes)?;
         let view = node_reader::gather(self, Arc::new(node), record, pods, self.view.now());
         Ok(drain_steps::dry_run(&view, &self.config))
     }
 
     /// The drain of every node that has one, in the order of their names.
-    pub async fn statuses(&self) -> Result<Vec<DrainStatus>> {
+    pub async fn statuses(&self) -> Result<Vec<Drain>> {
         self.require_watches()?;
         let mut nodes = self.nodes_with_records();
         nodes.sort_unstable_by(|a, b| a.meta.name.cmp(&b.meta.name));
@@ -150,12 +146,12 @@ impl Drains {
     }
 
     /// Ends the node's drain, and leaves the node cordoned. A drain that has ended stays as it is.
-    pub async fn cancel_drain(&self, name: &str) -> Result<DrainStatus> {
+    pub async fn cancel_drain(&self, name: &str) -> Result<Drain> {
         self.require_whole_cluster()?;
         let edit = |node: &Node| {
             let mut record = match stored_record(node, self.view.now())? {
                 Some(record) if node.unschedulable => record,
-                _ => return Err(DrainError::NoDrain(node.meta.name.clone())),
+                _ => return Err(Error::not_found(NO_DRAIN, format!("the node {name} has no drain"))),
             };
             if record.state != RecordState::Draining {
                 return Ok(Edit { patch: None, outcome: (record, false) });
@@ -191,21 +187,20 @@ impl Drains {
         }
     }
 
-    async fn status_of(&self, node: &Node) -> Option<DrainStatus> {
+    async fn status_of(&self, node: &Node) -> Option<Drain> {
         let record = DrainRecord::in_force(node, self.view.now())?;
         Some(self.describe(node, &record).await)
     }
 
-    async fn describe(&self, node: &Node, record: &DrainRecord) -> DrainStatus {
-        let mut waits = Vec::new();
+    async fn describe(&self, node: &Node, record: &DrainRecord) -> Drain {
+        let mut holds = Vec::new();
         if record.state == RecordState::Draining {
             // Waits a moment for the first plan, since the supervisor may only be about to start the reconciler.
             let summary = self.drain_supervisor.follow(&DrainKey::of(node, record)).summary();
-            waits = tokio::time::timeout(CACHE_LAG / 10, summary).await.unwrap_or_default();
-            waits.retain(|step| matches!(step.kind, StepKind::Waiting { .. }));
+            let steps = tokio::time::timeout(CACHE_LAG / 10, summary).await.unwrap_or_default();
+            holds.extend(steps.into_iter().filter_map(|step| drain_steps::hold(step, "")));
         }
-        let is_queued =
-            waits.iter().any(|step| matches!(step.kind, StepKind::Waiting { reason: WaitReason::Queued, .. }));
+        let is_queued = holds.iter().any(|hold| hold.reason == WaitReason::Queued.as_ref());
         let state = match record.state {
             RecordState::Draining if is_queued => DrainState::Queued,
             RecordState::Draining => DrainState::Draining,
@@ -213,14 +208,14 @@ impl Drains {
             RecordState::TimedOut => DrainState::TimedOut,
             RecordState::Cancelled => DrainState::Cancelled,
         };
-        DrainStatus {
-            node: node.meta.name.clone(),
-            state,
-            started: record.started,
-            options: record.options.clone(),
-            last_forced: record.last_forced,
-            remaining: self.remaining(node, record),
-            waits,
+        Drain {
+            node: node.meta.name.to_string(),
+            state: state.into(),
+            start_time: Some(api::timestamp(record.started)),
+            request: Some(record.options.to_request(self.cluster(), &node.meta.name)),
+            last_forced_time: record.last_forced.map(api::timestamp),
+            remaining: api::count(self.remaining(node, record)),
+            holds,
         }
     }
 
@@ -235,8 +230,6 @@ impl Drains {
 
 fn attached(node: &Node, record: &DrainRecord) -> Report {
     let (name, options) = (&node.meta.name, record.options.describe());
-    Report::new(
-        StepKind::Attached,
-        format!("the node {name} has been draining since {:.0}, with {options}", record.started),
-    )
+    let message = format!("the node {name} has been draining since {:.0}, with {options}", record.started);
+    Report::new(DrainStep::Cordoned, "Attached", message)
 }

@@ -18,9 +18,10 @@ use super::{
 };
 use crate::{
     cluster::{ApiError, Severity, Subject},
+    error::Result,
     model::{Node, Pod, time},
     reconciler::Alarm,
-    sidecar::{self, ShutdownError},
+    sidecar::ShutdownReason,
     task::Mark,
 };
 
@@ -36,7 +37,7 @@ const RETRY_AFTER_FAILURE: Duration = Duration::from_secs(2);
 const CONFIRM_INTERVAL: Duration = Duration::from_millis(500);
 
 type RemovalAnswer = (PodOnNode, Result<Removal, ApiError>);
-type SidecarAnswer = (Arc<Pod>, Result<(), ShutdownError>);
+type SidecarAnswer = (Arc<Pod>, Result<()>);
 
 /// Dropping it stops its requests, as losing the Lease must.
 pub struct DrainDriver {
@@ -214,8 +215,7 @@ impl DrainDriver {
     }
 
     fn note_sidecar_stop(&mut self, (pod, answer): SidecarAnswer) {
-        let is_futile =
-            answer.as_ref().is_err_and(|error| error.reason() == Some(sidecar::ShutdownReason::SidecarRestarts));
+        let is_futile = answer.as_ref().is_err_and(|error| ShutdownReason::SidecarRestarts.is_of(error));
         let problem = match answer {
             // This is only reported if the pod's sidecars run again.
             Ok(()) => "they were stopped, but have not ended for good".into(),

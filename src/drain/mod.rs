@@ -8,7 +8,6 @@
 mod calls;
 mod config;
 mod driver;
-mod error;
 mod narrator;
 mod node_reader;
 mod node_reconciler;
@@ -27,15 +26,14 @@ use futures::{StreamExt, stream};
 use jiff::Timestamp;
 
 pub use self::{
-    calls::{DrainStatus, Following, Forcing},
+    calls::{Forcing, NO_DRAIN},
     config::DrainConfig,
-    error::DrainError,
     plan::{
-        DrainOptions, MaxUnavailable, NodeState, OptionChanges, POD_ANNOTATIONS, POD_LABELS, PodName, RollOutcome,
-        RollStep, SettingChanges, Settings, Skip, Step, StepKind, Thresholds, Unfit, WaitReason, WorkPolicy,
+        DrainOptions, NodeState, OptionChanges, POD_ANNOTATIONS, POD_LABELS, RollOutcome, RollStep, SettingChanges,
+        Settings, Skip, Step, Thresholds, Unfit, WaitReason, WorkPolicy,
     },
-    resumption::{NodesToResume, ResumeEvent, ResumeProgress, resume_nodes},
-    roll::{MemberStatus, NodePool, RollStatus},
+    resumption::{NodesToResume, resume_nodes},
+    roll::NodePool,
     stats::Gauges,
 };
 use self::{
@@ -45,6 +43,7 @@ use self::{
 };
 use crate::{
     cluster::Api,
+    error::{Error, Result},
     lifecycle::Lifecycle,
     model::{Budget, Node, Pod, Text},
     reconciler::Supervisor,
@@ -54,8 +53,6 @@ use crate::{
 
 /// How many nodes a roll or a resume reads or writes at once.
 const PARALLEL_REQUESTS: usize = 16;
-
-type Result<T, E = DrainError> = std::result::Result<T, E>;
 
 /// One cluster's drains. The node names that its methods take must have been validated.
 pub struct Drains {
@@ -116,18 +113,20 @@ impl Drains {
     }
 
     fn require_whole_cluster(&self) -> Result<()> {
-        match self.view.namespaces() {
-            [] => Ok(()),
-            some => Err(DrainError::NamespaceScoped(some.to_vec())),
+        if self.view.namespaces().is_empty() {
+            return Ok(());
         }
+        let namespaces = self.view.namespaces().join(", ");
+        let message =
+            format!("drains need a podherd that watches all namespaces; this one is confined to {namespaces}");
+        Err(Error::precondition("CONFINED", message))
     }
 
     fn require_watches(&self) -> Result<()> {
         self.require_whole_cluster()?;
         let health = self.view.health();
         let health = health.borrow();
-        let all = health.require::<Pod>().and(health.require::<Node>()).and(health.require::<Budget>());
-        all.map_err(DrainError::NotWatching)
+        health.require::<Pod>().and(health.require::<Node>()).and(health.require::<Budget>())
     }
 
     /// Calls `read`, and says why what it read from the cache may be out of date, if it may.

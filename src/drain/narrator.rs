@@ -1,24 +1,25 @@
 //! Writes one drain's steps and errors to its progress log.
 
 use jiff::Timestamp;
+use tonic::Code;
 
 use super::{
-    DrainError, Result, Step,
+    Result, Step,
     plan::{DrainEnding, NodeView, ReportedDrain, callers_deadline},
 };
-use crate::{model::Text, reconciler::ProgressLog};
+use crate::{error::Error, model::Text, reconciler::ProgressLog};
 
 /// What a drain's callers on this replica are told.
 pub struct DrainNarrator {
     pub reported: ReportedDrain,
-    log: ProgressLog<Step, DrainError>,
+    log: ProgressLog<Step>,
     node: Text,
     /// The last deadline that passed with no ending on the node.
     missed_deadline: Option<Timestamp>,
 }
 
 impl DrainNarrator {
-    pub fn new(node: Text, log: ProgressLog<Step, DrainError>) -> Self {
+    pub fn new(node: Text, log: ProgressLog<Step>) -> Self {
         Self { reported: ReportedDrain::default(), log, node, missed_deadline: None }
     }
 
@@ -43,9 +44,13 @@ impl DrainNarrator {
         match ending {
             DrainEnding::Drained => Ok(()),
             DrainEnding::TimedOut => Err(self.timed_out()),
-            DrainEnding::Cancelled => Err(DrainError::Cancelled(node)),
-            DrainEnding::Withdrawn => Err(DrainError::Withdrawn(node)),
-            DrainEnding::NodeDeleted => Err(DrainError::NodeDeleted(node)),
+            DrainEnding::Cancelled => {
+                Err(cancelled(format!("the drain of {node} was cancelled, and the node stays cordoned")))
+            }
+            DrainEnding::Withdrawn => Err(withdrawn(&node)),
+            DrainEnding::NodeDeleted => {
+                Err(Error::not_found("NODE_DELETED", format!("the node {node} was deleted during its drain")))
+            }
         }
     }
 
@@ -55,7 +60,20 @@ impl DrainNarrator {
         }
     }
 
-    fn timed_out(&self) -> DrainError {
-        DrainError::TimedOut { node: self.node.clone(), remaining: self.reported.describe_remaining() }
+    fn timed_out(&self) -> Error {
+        let (node, remaining) = (&self.node, self.reported.describe_remaining());
+        timed_out(format!("the drain of {node} timed out, and the node stays cordoned; it was held by {remaining}"))
     }
+}
+
+pub fn timed_out(message: String) -> Error {
+    Error::new(Code::DeadlineExceeded, "DRAIN_TIMED_OUT", message)
+}
+
+pub fn cancelled(message: String) -> Error {
+    Error::new(Code::Cancelled, "DRAIN_CANCELLED", message)
+}
+
+pub fn withdrawn(node: &str) -> Error {
+    cancelled(format!("the drain of {node} was cancelled: the node was uncordoned, or the drain taken off it"))
 }

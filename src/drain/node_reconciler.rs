@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{
-    DrainError, Drains, Result, Step, WaitReason,
+    Drains, Result, Step, WaitReason,
     driver::DrainDriver,
     finish_all,
     narrator::DrainNarrator,
@@ -40,7 +40,6 @@ impl Reconciler for NodeReconciler {
     type Feature = Drains;
     type Key = DrainKey;
     type Step = Step;
-    type Error = DrainError;
     type Input = (NodeView, Option<Pause>);
     type Plan<'a> = DrainPlan<'a>;
     type Ending = DrainEnding;
@@ -52,7 +51,7 @@ impl Reconciler for NodeReconciler {
         format!("podherd-drain-{}-{}", key.node_uid, key.id)
     }
 
-    fn new(drains: Arc<Drains>, key: DrainKey, log: ProgressLog<Step, DrainError>) -> Self {
+    fn new(drains: Arc<Drains>, key: DrainKey, log: ProgressLog<Step>) -> Self {
         Self {
             reader: NodeReader::new(drains.clone(), key.clone()),
             narrator: DrainNarrator::new(key.node.clone(), log),
@@ -205,7 +204,7 @@ async fn clear_after_uncordon(drains: &Drains, key: DrainKey) -> Result<()> {
     let cleared = async { drains.edit_node(drains.read_node(&key.node).await?, edit).await };
     match cleared.await {
         Ok((node, true)) => drains.announce(&node, Severity::Normal, "DrainCancelled", "the node was uncordoned"),
-        Err(error) if !error.is_node_missing() => return Err(error),
+        Err(error) if !error.is_not_found() => return Err(error),
         _ => {}
     }
     Ok(())

@@ -6,13 +6,14 @@ use jiff::Timestamp;
 use serde_json::Value;
 
 use super::{
-    DrainError, Drains, Result,
+    Drains, Result,
     plan::{DrainRecord, Unreadable},
     stats,
 };
 use crate::{
-    cluster::{ApiError, Severity, Subject},
-    model::{Node, Pod},
+    cluster::{ApiError, Freshness, Severity, Subject},
+    error::Error,
+    model::{Listing, Node, Pod},
     runner::CACHE_LAG,
 };
 
@@ -26,33 +27,43 @@ pub struct Edit<T> {
     pub outcome: T,
 }
 
-/// What the API server has on a node.
-pub struct PodsOnNode {
-    pub pods: Vec<Arc<Pod>>,
-    /// The UIDs of those that can't be decoded.
-    pub unreadable: Vec<String>,
-}
-
 /// The node's record, if it has one. A damaged one counts as none, and a newer podherd's is left alone.
 pub fn stored_record(node: &Node, now: Timestamp) -> Result<Option<DrainRecord>> {
     match DrainRecord::read(node, now) {
         Ok(record) => Ok(record),
         Err(Unreadable::Damaged(_)) => Ok(None),
-        Err(problem @ Unreadable::Newer(_)) => {
-            Err(DrainError::NewerFormat { node: node.meta.name.clone(), problem: problem.to_string() })
-        }
+        Err(problem @ Unreadable::Newer(_)) => Err(left_alone(node, problem)),
     }
+}
+
+/// The error for a node that has something in a newer podherd's format.
+pub fn left_alone(node: &Node, problem: impl std::fmt::Display) -> Error {
+    Error::precondition("NEWER_FORMAT", format!("the node {} is left alone: {problem}", node.meta.name))
 }
 
 impl Drains {
     pub(super) async fn read_node(&self, name: &str) -> Result<Node> {
-        self.api.get("", name).await?.ok_or_else(|| DrainError::NodeNotFound(name.into()))
+        let node = self.api.get("", name).await?;
+        node.ok_or_else(|| Error::not_found("NODE_NOT_FOUND", format!("there is no node {name}")))
     }
 
-    pub(super) async fn read_pods_on(&self, node: &Node) -> Result<PodsOnNode, ApiError> {
-        let listing = self.api.list_where::<Pod>(&format!("spec.nodeName={}", node.meta.name)).await?;
-        let unreadable = listing.unreadable.iter().map(ToString::to_string).collect();
-        Ok(PodsOnNode { pods: listing.objects, unreadable })
+    pub(super) async fn read_nodes(&self, label_selector: &str) -> Result<Vec<Arc<Node>>> {
+        Ok(self.api.list(None, Some(("labelSelector", label_selector)), Freshness::Current, |_| true).await?.objects)
+    }
+
+    pub(super) async fn read_pods_on(&self, node: &Node) -> Result<Listing<Pod>, ApiError> {
+        self.api.list_where(&format!("spec.nodeName={}", node.meta.name)).await
+    }
+
+    /// Fails where podherd could not take a Lease, so that a node that nobody could drain is not cordoned.
+    pub(super) async fn check_lease_access(&self) -> Result<()> {
+        let Err(cause) = self.leader.leases().check_access().await else { return Ok(()) };
+        let cause = Error::from(cause);
+        let message = format!("a drain needs a Lease (leases.namespace), but {cause}");
+        if cause.is_not_found() {
+            return Err(Error::precondition("LEASE_NAMESPACE_MISSING", message));
+        }
+        Err(Error::new(cause.code, cause.reason, message))
     }
 
     /// Applies `edit` to the node, and again to a fresh read after each conflict. Returns the node as it is then.
@@ -88,7 +99,8 @@ impl Drains {
             return Ok(());
         }
         self.read_node(&node.meta.name).await?;
-        Err(DrainError::CacheBehind(node.meta.name.clone()))
+        let message = format!("podherd's watch has yet to show the node {} as it is; call again", node.meta.name);
+        Err(Error::unavailable("CACHE_STALE", message))
     }
 
     /// Logs, counts and records as an Event a change to a drain that this replica has just stored.

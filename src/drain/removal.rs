@@ -1,6 +1,6 @@
 //! The requests that end one pod, and those that confirm that none is left.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{collections::HashSet, sync::Arc};
 
 use futures::TryStreamExt;
 
@@ -11,8 +11,9 @@ use super::{
 };
 use crate::{
     cluster::{ApiError, Severity, Subject},
+    error::Result,
     model::{Node, Obstacle, Pod, Uid, shorten},
-    sidecar::{Exec, Selection, ShutdownError},
+    sidecar::{Exec, Selection},
     task::Mark,
 };
 
@@ -55,14 +56,11 @@ pub async fn remove(
 
 /// What the plan needs to know of a failed `remove`.
 pub fn rejection(error: &ApiError) -> Rejection {
-    let retry_after = match error {
-        ApiError::Refused(refusal) => refusal.retry_after.unwrap_or_default(),
-        _ => Duration::ZERO,
-    };
+    let retry_after = error.retry_after().unwrap_or_default();
     Rejection { obstacle: Obstacle::of(error), message: shorten(&error.to_string(), 400).into(), retry_after }
 }
 
-pub async fn stop_sidecars(drains: &Drains, pod: &Pod) -> Result<(), ShutdownError> {
+pub async fn stop_sidecars(drains: &Drains, pod: &Pod) -> Result<()> {
     let mut steps = drains.sidecars.stop(Selection::all_of(pod), Exec::Allowed).await?;
     while steps.try_next().await?.is_some() {}
     Ok(())
@@ -130,7 +128,8 @@ impl Emptiness {
             return Ok(Some(wait));
         }
         let found = drains.read_pods_on(&view.node).await?;
-        let left = found.pods.iter().filter(|pod| pod_rules::skip(pod, view.record.started, &drains.config).is_none());
+        let left =
+            found.objects.iter().filter(|pod| pod_rules::skip(pod, view.record.started, &drains.config).is_none());
         let left = left.map(|pod| format!("{}/{}", pod.meta.namespace, pod.meta.name));
         let unreadable = found.unreadable.iter().map(|uid| format!("an unreadable pod with the UID {uid}"));
         let left = some_of(left.chain(unreadable));

@@ -6,78 +6,23 @@ use std::{
     time::Duration,
 };
 
-use futures::{
-    Stream, StreamExt, TryStreamExt,
-    stream::{self, BoxStream},
-};
+use futures::{Stream, StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use tokio::time::Instant;
+use tonic::Code;
 
 use super::{
-    DrainError, Drains, PARALLEL_REQUESTS, Result, Unfit,
+    Drains, PARALLEL_REQUESTS, Result, Unfit,
     node_requests::{Edit, stored_record},
     plan::{DrainRecord, readiness, some_of},
     roll,
 };
 use crate::{
-    cluster::{Freshness, Severity},
+    api::{self, ResumeNodesResponse, ResumeStep},
+    cluster::Severity,
+    error::{Error, Steps},
     model::{Node, Selector, Text, time::Period},
 };
-
-#[derive(Clone, Debug)]
-pub struct ResumeProgress {
-    pub event: ResumeEvent,
-    /// Empty for an event about all the nodes.
-    pub node: Text,
-    pub time: Timestamp,
-    /// How many nodes are healthy, and how many have to be.
-    pub ready: usize,
-    pub wanted: usize,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum ResumeEvent {
-    WouldUncordon,
-    WouldClearMarks,
-    Uncordoned,
-    /// The node is not waited for, since it is gone.
-    Deleted,
-    /// The node is not waited for, since someone else has cordoned it.
-    CordonedByOther,
-    Unfit(Unfit),
-    Ready,
-    /// The watch on nodes is down, as this says.
-    CacheStale(String),
-    TooFewNodes {
-        min_nodes: usize,
-        available: usize,
-    },
-    Done {
-        ready: usize,
-        selected: usize,
-    },
-}
-
-impl ResumeEvent {
-    pub fn message(&self) -> String {
-        match self {
-            Self::WouldUncordon => "its cordon would be lifted".into(),
-            Self::WouldClearMarks => "podherd's marks would be taken off it".into(),
-            Self::Uncordoned => "its cordon is lifted".into(),
-            Self::Deleted => "it has been deleted".into(),
-            Self::CordonedByOther => {
-                "someone else has cordoned it; the option lift_other_cordons would lift that".into()
-            }
-            Self::Unfit(unfit) => unfit.message(),
-            Self::Ready => "it is healthy".into(),
-            Self::CacheStale(why) => why.clone(),
-            Self::TooFewNodes { min_nodes, available } => {
-                format!("min_nodes is {min_nodes}, and {available} could take pods")
-            }
-            Self::Done { ready, selected } => format!("{ready} of {selected} nodes take pods"),
-        }
-    }
-}
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 /// How often a node's Lease is read. They are not watched, since every kubelet writes its own every ten seconds.
@@ -89,12 +34,25 @@ const DEBOUNCE: Duration = Duration::from_millis(20);
 #[derive(Clone, Debug, Default)]
 pub struct NodesToResume {
     pub nodes: BTreeSet<String>,
-    /// A label selector, with the text that it was parsed from.
-    pub selector: Option<(Selector, String)>,
+    pub selector: Option<Selector>,
     pub min_nodes: usize,
     pub timeout: Option<Period>,
     pub lift_other_cordons: bool,
     pub dry_run: bool,
+}
+
+/// What a resumption says of one node, or of them all.
+#[derive(Clone, PartialEq)]
+struct ResumeEvent {
+    step: ResumeStep,
+    reason: &'static str,
+    message: String,
+}
+
+impl ResumeEvent {
+    fn new(step: ResumeStep, reason: &'static str, message: impl Into<String>) -> Self {
+        Self { step, reason, message: message.into() }
+    }
 }
 
 struct Resumption {
@@ -131,30 +89,27 @@ enum Release {
 }
 
 /// Takes the nodes' drains and cordons off. The stream then waits until the nodes are healthy.
-pub async fn resume_nodes(
-    drains: &Arc<Drains>,
-    resume: NodesToResume,
-) -> Result<BoxStream<'static, Result<ResumeProgress>>> {
+pub async fn resume_nodes(drains: &Arc<Drains>, resume: NodesToResume) -> Result<Steps<ResumeNodesResponse>> {
     let deadline = Instant::now() + resume.timeout.map_or(DEFAULT_TIMEOUT, |timeout| timeout.0);
     drains.require_whole_cluster()?;
-    drains.view.health().borrow().require::<Node>().map_err(DrainError::NotWatching)?;
+    drains.view.health().borrow().require::<Node>()?;
 
     // A node whose turn a roll keeps open can be resumed after its deletion.
     let unresumed = &roll::unresumed_among(drains, &resume.nodes);
     let read = |name: String| async move {
         match drains.read_node(&name).await {
-            Err(error) if error.is_node_missing() && unresumed.contains(&*name) => Ok(None),
+            Err(error) if error.is_not_found() && unresumed.contains(&*name) => Ok(None),
             read => read.map(|node| Some(Arc::new(node))),
         }
     };
     let named: Vec<_> = stream::iter(resume.nodes.clone()).map(read).buffered(PARALLEL_REQUESTS).try_collect().await?;
     let mut nodes = Vec::from_iter(named.into_iter().flatten());
-    if let Some((_, selector)) = &resume.selector {
-        let filter = Some(("labelSelector", selector.as_str()));
-        nodes.extend(drains.api.list(None, filter, Freshness::Current, |_| true).await?.objects);
+    if let Some(selector) = &resume.selector {
+        nodes.extend(drains.read_nodes(&selector.to_string()).await?);
     }
     if nodes.is_empty() && unresumed.is_empty() && resume.min_nodes == 0 {
-        return Err(DrainError::NoNodeMatches);
+        let message = "no node matches the label selector; the option min_nodes would wait for some";
+        return Err(Error::not_found("NODE_NOT_FOUND", message));
     }
     let mut resumption =
         Resumption { drains: drains.clone(), resume, nodes: BTreeMap::new(), shortfall: None, unsent: Vec::new() };
@@ -168,8 +123,8 @@ pub async fn resume_nodes(
     Ok(resumption.run(deadline).boxed())
 }
 
-/// Lifts the node's cordon, if that is allowed, and clears its drain. Returns what there is to report.
-async fn release(drains: &Drains, node: Node, resume: &NodesToResume) -> Result<Option<ResumeEvent>> {
+/// Lifts the node's cordon, if that is allowed, and clears its drain. A dry run only says what that would take.
+async fn release(drains: &Drains, node: Node, resume: &NodesToResume) -> Result<Release> {
     let edit = |node: &Node| {
         let record = stored_record(node, drains.view.now())?;
         let may_uncordon = resume.lift_other_cordons || record.as_ref().is_some_and(|record| record.cordoned);
@@ -187,11 +142,7 @@ async fn release(drains: &Drains, node: Node, resume: &NodesToResume) -> Result<
     };
     let (node, release) = drains.edit_node(node, edit).await?;
     if resume.dry_run {
-        return Ok(match release {
-            Release::Nothing => None,
-            Release::ClearMarks => Some(ResumeEvent::WouldClearMarks),
-            Release::Uncordon => Some(ResumeEvent::WouldUncordon),
-        });
+        return Ok(release);
     }
     match release {
         Release::Nothing => {}
@@ -199,11 +150,11 @@ async fn release(drains: &Drains, node: Node, resume: &NodesToResume) -> Result<
         Release::Uncordon => drains.announce(&node, Severity::Normal, "Resumed", "its cordon is lifted"),
     }
     drains.until_cached(&node).await?;
-    Ok((release == Release::Uncordon).then_some(ResumeEvent::Uncordoned))
+    Ok(release)
 }
 
 impl Resumption {
-    fn run(mut self, deadline: Instant) -> impl Stream<Item = Result<ResumeProgress>> {
+    fn run(mut self, deadline: Instant) -> impl Stream<Item = Result<ResumeNodesResponse>> {
         let health = self.drains.view.health();
         async_stream::try_stream! {
             loop {
@@ -217,10 +168,19 @@ impl Resumption {
                 let Count { ready, wanted } = self.review(staleness);
                 let is_done = ready >= wanted && self.shortfall.is_none();
                 if is_done && !self.resume.dry_run {
-                    self.unsent.push((Text::default(), ResumeEvent::Done { ready, selected: self.nodes.len() }));
+                    let message = format!("{ready} of {} nodes take pods", self.nodes.len());
+                    self.unsent.push((Text::default(), ResumeEvent::new(ResumeStep::Done, "Resumed", message)));
                 }
                 for (node, event) in std::mem::take(&mut self.unsent) {
-                    yield ResumeProgress { event, node, time: self.drains.view.now(), ready, wanted };
+                    yield ResumeNodesResponse {
+                        step: event.step.into(),
+                        node: node.into(),
+                        reason: event.reason.into(),
+                        message: event.message,
+                        time: Some(api::timestamp(self.drains.view.now())),
+                        ready: api::count(ready),
+                        wanted: api::count(wanted),
+                    };
                 }
                 if is_done || self.resume.dry_run {
                     break;
@@ -249,22 +209,25 @@ impl Resumption {
         // Finishes all of them first, so that one node's failure does not keep the others cordoned.
         let released: Vec<_> = stream::iter(releases).buffered(PARALLEL_REQUESTS).collect().await;
         for (name, outcome) in released {
-            match outcome {
-                Ok(Some(event)) => {
-                    self.nodes.entry(name.clone()).or_default().would_be_uncordoned =
-                        event == ResumeEvent::WouldUncordon;
-                    self.unsent.push((name, event));
+            let event = match outcome {
+                Ok(Release::Uncordon) if resume.dry_run => {
+                    self.nodes.entry(name.clone()).or_default().would_be_uncordoned = true;
+                    ResumeEvent::new(ResumeStep::Planned, "Uncordon", "its cordon would be lifted")
                 }
-                Ok(None) => {}
-                Err(error) if error.is_node_missing() => {}
-                Err(error) => return Err(error),
-            }
+                Ok(Release::ClearMarks) if resume.dry_run => {
+                    ResumeEvent::new(ResumeStep::Planned, "ClearMarks", "podherd's marks would be taken off it")
+                }
+                Ok(Release::Uncordon) => ResumeEvent::new(ResumeStep::Uncordoned, "Uncordoned", "its cordon is lifted"),
+                Err(error) if !error.is_not_found() => return Err(error),
+                _ => continue,
+            };
+            self.unsent.push((name, event));
         }
         Ok(())
     }
 
     async fn select_newcomers(&mut self) -> Result<()> {
-        let Some((selector, _)) = &self.resume.selector else { return Ok(()) };
+        let Some(selector) = &self.resume.selector else { return Ok(()) };
         let is_new =
             |node: &&Arc<Node>| selector.matches(&node.meta.labels) && !self.nodes.contains_key(&node.meta.name);
         let newcomers = Vec::from_iter(self.drains.view.cache().nodes.iter().filter(is_new).cloned());
@@ -295,14 +258,18 @@ impl Resumption {
         let mut available = 0;
         for (name, selected) in &mut self.nodes {
             let event = match cache.node(name) {
-                None => ResumeEvent::Deleted,
-                Some(node) if node.unschedulable && !selected.would_be_uncordoned => ResumeEvent::CordonedByOther,
-                Some(node) => {
-                    selected.check(node, &self.drains).map_or_else(ResumeEvent::Unfit, |()| ResumeEvent::Ready)
+                None => ResumeEvent::new(ResumeStep::Skipped, "NodeDeleted", "it has been deleted"),
+                Some(node) if node.unschedulable && !selected.would_be_uncordoned => {
+                    let message = "someone else has cordoned it; the option lift_other_cordons would lift that";
+                    ResumeEvent::new(ResumeStep::Skipped, "Cordoned", message)
                 }
+                Some(node) => match selected.check(node, &self.drains) {
+                    Ok(()) => ResumeEvent::new(ResumeStep::Ready, "Ready", "it is healthy"),
+                    Err(unfit) => ResumeEvent::new(ResumeStep::Waiting, unfit.reason(), unfit.message()),
+                },
             };
-            ready += usize::from(event == ResumeEvent::Ready);
-            available += usize::from(matches!(event, ResumeEvent::Ready | ResumeEvent::Unfit(_)));
+            ready += usize::from(event.step == ResumeStep::Ready);
+            available += usize::from(event.step != ResumeStep::Skipped);
             if selected.reported.as_ref() != Some(&event) {
                 selected.reported = Some(event.clone());
                 self.unsent.push((name.clone(), event));
@@ -310,8 +277,11 @@ impl Resumption {
         }
         let min_nodes = self.resume.min_nodes;
         let shortfall = match staleness {
-            Some(why) => Some(ResumeEvent::CacheStale(why)),
-            None if available < min_nodes => Some(ResumeEvent::TooFewNodes { min_nodes, available }),
+            Some(why) => Some(ResumeEvent::new(ResumeStep::Waiting, "CacheStale", why)),
+            None if available < min_nodes => {
+                let message = format!("min_nodes is {min_nodes}, and {available} could take pods");
+                Some(ResumeEvent::new(ResumeStep::Waiting, "TooFewNodes", message))
+            }
             None => None,
         };
         if self.shortfall != shortfall {
@@ -321,12 +291,13 @@ impl Resumption {
         Count { ready, wanted: available.max(min_nodes) }
     }
 
-    fn timed_out(&self) -> DrainError {
+    fn timed_out(&self) -> Error {
         let nodes = self.nodes.iter().filter_map(|(name, selected)| match &selected.reported {
-            Some(ResumeEvent::Unfit(unfit)) => Some(format!("{name} ({})", unfit.reason())),
+            Some(event) if event.step == ResumeStep::Waiting => Some(format!("{name} ({})", event.reason)),
             _ => None,
         });
-        DrainError::ResumeTimedOut(some_of(self.shortfall.iter().map(ResumeEvent::message).chain(nodes)))
+        let waits = some_of(self.shortfall.iter().map(|event| event.message.clone()).chain(nodes));
+        Error::new(Code::DeadlineExceeded, "RESUME_TIMED_OUT", format!("the nodes were not healthy in time: {waits}"))
     }
 }
 

@@ -14,10 +14,11 @@ use prometheus_client::{
 };
 use strum::IntoEnumIterator;
 
-use super::{Drains, NodeState, Step, StepKind, WaitReason, roll};
+use super::{Drains, NodeState, WaitReason, plan::ending_of, roll};
 use crate::{
+    api::DrainStep,
     metrics,
-    model::{Obstacle, time},
+    model::{Obstacle, Text, time},
 };
 
 type Labels<const N: usize> = [(&'static str, String); N];
@@ -102,12 +103,8 @@ impl GaugeSamples {
 }
 
 /// The reason of a wait. A word from a node's annotation is not passed on, since anything can be written there.
-fn wait_reason(step: &Step) -> Option<&str> {
-    match &step.kind {
-        StepKind::Waiting { reason: WaitReason::Other(_), .. } => Some("Other"),
-        StepKind::Waiting { reason, .. } => Some(reason.as_ref()),
-        _ => None,
-    }
+fn reason_label(reason: &str) -> &str {
+    if matches!(Text::from(reason).into(), WaitReason::Other(_)) { "Other" } else { reason }
 }
 
 impl AllSamples {
@@ -118,23 +115,24 @@ impl AllSamples {
         for (key, record) in names.iter().filter_map(|name| drains.ongoing_drain(name)) {
             let node = ("node", key.node.as_str());
             self.drain_age.add(&[cluster, node], age(record.started));
-            for reason in drains.drain_supervisor.summary(&key).iter().filter_map(wait_reason) {
-                self.drain_holds.add(&[cluster, node, ("reason", reason)], 1);
+            for wait in drains.drain_supervisor.summary(&key).iter().filter(|step| step.step() == DrainStep::Waiting) {
+                self.drain_holds.add(&[cluster, node, ("reason", reason_label(&wait.reason))], 1);
             }
         }
-        let rolls = roll::cached_rolls(drains);
-        let statuses = rolls.values().filter_map(|members| roll::describe_roll(drains, members));
-        for status in statuses.filter(|status| status.outcome.is_none()) {
-            let roll = ("roll", status.id.as_str());
-            self.roll_age.add(&[cluster, roll], age(status.started));
+        for (id, members) in roll::cached_rolls(drains) {
+            let (Some(first), None) = (members.first(), ending_of(&members)) else { continue };
+            let roll = ("roll", id.as_str());
+            self.roll_age.add(&[cluster, roll], age(first.membership.started));
             // Deleted nodes are done.
-            self.roll_nodes.add(&[cluster, roll, ("state", "done")], status.size.saturating_sub(status.nodes.len()));
+            self.roll_nodes
+                .add(&[cluster, roll, ("state", "done")], first.membership.size.saturating_sub(members.len()));
+            let states = Vec::from_iter(members.iter().map(|member| member.state(drains.view.now())));
             for state in NodeState::iter() {
-                let count = status.nodes.iter().filter(|node| node.state == state).count();
+                let count = states.iter().filter(|other| **other == state).count();
                 self.roll_nodes.add(&[cluster, roll, ("state", state.as_ref())], count);
             }
-            for reason in status.waits.iter().filter_map(|wait| wait_reason(&wait.step)) {
-                self.roll_holds.add(&[cluster, roll, ("reason", reason)], 1);
+            for hold in roll::holds_of(drains, &id) {
+                self.roll_holds.add(&[cluster, roll, ("reason", reason_label(&hold.reason))], 1);
             }
         }
     }

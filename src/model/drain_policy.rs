@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::time::Period;
+use crate::api;
 
 /// Written `wait`, `evict`, or a duration such as `1h`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -11,6 +12,17 @@ pub enum DrainPolicy {
     Wait,
     /// From the drain's start. Zero evicts at once.
     WaitAtMost(Period),
+}
+
+impl DrainPolicy {
+    /// As a request has it.
+    pub fn for_work(self, label_selector: &str, profile: &str) -> api::WorkPolicy {
+        let wait_at_most = match self {
+            Self::Wait => None,
+            Self::WaitAtMost(period) => Some(api::duration(period.0)),
+        };
+        api::WorkPolicy { label_selector: label_selector.into(), profile: profile.into(), wait_at_most }
+    }
 }
 
 impl TryFrom<String> for DrainPolicy {

@@ -1,7 +1,6 @@
 //! Kubernetes objects, reduced to the fields that a decision reads.
 
 mod answers;
-mod api_error;
 mod drain_policy;
 mod features;
 mod manifest;
@@ -9,7 +8,6 @@ mod matcher;
 mod names;
 mod objects;
 pub mod packing;
-mod pattern;
 mod pod;
 mod selector;
 pub mod time;
@@ -19,8 +17,7 @@ use std::{borrow::Cow, sync::Arc};
 use jiff::Timestamp;
 
 pub use self::{
-    answers::{Obstacle, Reply},
-    api_error::{ApiError, Refusal},
+    answers::{ApiError, Obstacle, Refusal, Reply},
     drain_policy::DrainPolicy,
     features::{Feature, Features, SwitchedOff},
     manifest::{Launch, Manifest},
@@ -28,7 +25,6 @@ pub use self::{
     names::*,
     objects::*,
     packing::Pairs,
-    pattern::*,
     pod::*,
     selector::*,
     time::Interval,
@@ -69,10 +65,12 @@ impl Version {
 }
 
 /// The kinds of object that podherd watches.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase", const_into_str)]
 pub enum Resource {
     Events,
     Nodes,
+    #[strum(serialize = "poddisruptionbudgets")]
     Budgets,
     Pods,
     Services,
@@ -82,19 +80,12 @@ pub enum Resource {
 impl Resource {
     /// Its name in the API server's paths and in RBAC.
     pub const fn plural(self) -> &'static str {
-        match self {
-            Self::Events => "events",
-            Self::Jobs => "jobs",
-            Self::Nodes => "nodes",
-            Self::Budgets => "poddisruptionbudgets",
-            Self::Pods => "pods",
-            Self::Services => "services",
-        }
+        self.into_str()
     }
 }
 
 /// What the cache needs from each kind.
-pub trait Object: Clone + PartialEq + Send + Sync + 'static {
+pub trait Object: Clone + Default + PartialEq + Send + Sync + 'static {
     const RESOURCE: Resource;
 
     fn meta(&self) -> &Meta;
@@ -139,18 +130,12 @@ pub enum Update<K> {
     Missed,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Listing<K> {
     pub objects: Vec<Arc<K>>,
     /// Objects that exist but could not be decoded.
     pub unreadable: Vec<Uid>,
     pub version: Version,
-}
-
-impl<K> Default for Listing<K> {
-    fn default() -> Self {
-        Self { objects: Vec::new(), unreadable: Vec::new(), version: Version::default() }
-    }
 }
 
 /// Cuts `text` to about `max_bytes`, and marks the cut.

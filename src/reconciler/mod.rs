@@ -34,6 +34,7 @@ pub use self::{
     supervisor::{Inventory, Supervised, Supervisor},
 };
 use crate::{
+    error::Result,
     lifecycle::Lifecycle,
     model::time,
     runner::{Candidate, Election, Health, Role, View},
@@ -52,7 +53,6 @@ pub trait Reconciler: Send + Sized + 'static {
     type Key: Clone + Eq + Hash + Send + Sync + 'static;
     /// What callers are told.
     type Step: Clone + Send + Sync + 'static;
-    type Error: Clone + std::fmt::Display + Send + Sync + 'static;
     type Input: Send + Sync;
     type Plan<'a>: Send;
     type Ending: Send;
@@ -62,7 +62,7 @@ pub trait Reconciler: Send + Sized + 'static {
 
     fn lease_name(key: &Self::Key) -> String;
 
-    fn new(feature: Arc<Self::Feature>, key: Self::Key, log: ProgressLog<Self::Step, Self::Error>) -> Self;
+    fn new(feature: Arc<Self::Feature>, key: Self::Key, log: ProgressLog<Self::Step>) -> Self;
 
     fn read(&mut self, pass: &mut ReconcilePass)
     -> impl Future<Output = ControlFlow<Self::Ending, Self::Input>> + Send;
@@ -98,7 +98,7 @@ pub trait Reconciler: Send + Sized + 'static {
     fn stand_down(&mut self) {}
 
     /// Sends the last steps, and returns what the progress log is to end with.
-    fn finish(self, ending: Self::Ending) -> impl Future<Output = Result<(), Self::Error>> + Send;
+    fn finish(self, ending: Self::Ending) -> impl Future<Output = Result<()>> + Send;
 }
 
 /// What the loop lends a reconciler for one pass.
@@ -190,7 +190,7 @@ impl<R: Reconciler> Reconciliation<R> {
     }
 
     /// Returns how the work has ended, or `None` if podherd shuts down first.
-    async fn run(mut self) -> Option<Result<(), R::Error>> {
+    async fn run(mut self) -> Option<Result<()>> {
         let _steady_clock = self.pacer.view.hold_clock();
         let election = self.pass.election.clone();
         let ending = election.run(&mut self).await?;

@@ -11,6 +11,7 @@ use tokio::sync::Notify;
 
 use super::{Alarm, Pacer, ProgressLog, ProgressReader, Reconciler, Reconciliation};
 use crate::{
+    error::Result,
     lifecycle::Lifecycle,
     model::{Node, Text, time},
     runner::{Changed, Changes, Leader, View},
@@ -33,7 +34,7 @@ pub trait Supervised: Reconciler {
     fn inventory(feature: &Self::Feature) -> Inventory<Self::Key>;
 
     /// Removes what ended work has left behind. Every replica does so, with no Lease, so it must be safe to repeat.
-    fn clean_up(feature: &Self::Feature, alarm: &mut Alarm) -> impl Future<Output = Result<(), Self::Error>> + Send;
+    fn clean_up(feature: &Self::Feature, alarm: &mut Alarm) -> impl Future<Output = Result<()>> + Send;
 }
 
 /// The work that the cache shows.
@@ -61,7 +62,7 @@ pub struct Supervisor<R: Reconciler> {
 
 /// It is kept while its log has a reconciler or a reader. A caller can come before the reconciler.
 struct LogSlot<R: Reconciler> {
-    log: ProgressLog<R::Step, R::Error>,
+    log: ProgressLog<R::Step>,
     has_reconciler: bool,
 }
 
@@ -87,7 +88,7 @@ impl<R: Supervised> Supervisor<R> {
     }
 
     /// Reads where the work stands, and then every later step. Call it before the write that sets the work off.
-    pub fn follow(&self, key: &R::Key) -> ProgressReader<R::Step, R::Error> {
+    pub fn follow(&self, key: &R::Key) -> ProgressReader<R::Step> {
         let mut logs = self.logs.lock();
         if !logs.contains_key(key) {
             logs.retain(|_, slot| slot.has_reconciler || slot.log.has_readers());
@@ -120,7 +121,7 @@ impl<R: Supervised> Supervisor<R> {
     }
 
     /// `None` if the log has a reconciler already.
-    fn claim_log(&self, key: &R::Key) -> Option<ProgressLog<R::Step, R::Error>> {
+    fn claim_log(&self, key: &R::Key) -> Option<ProgressLog<R::Step>> {
         let mut logs = self.logs.lock();
         let slot = logs.entry(key.clone()).or_default();
         if slot.has_reconciler {

@@ -15,9 +15,9 @@ use tokio::time::{Instant, MissedTickBehavior};
 use tonic::{Code, Request, Response, Status};
 
 use super::{
-    access::{Call, Credentials, Effect, Guard},
+    Cluster, RpcService,
+    access::{Call, CallEffect, Credentials, Guard},
     limits::{Account, Caller, Permit},
-    state::{Cluster, Service},
 };
 use crate::{
     cluster::{Requester, Right, User},
@@ -113,7 +113,7 @@ impl Grant {
     }
 }
 
-impl Service {
+impl RpcService {
     pub(super) async fn admit<Q: Call>(&self, request: Request<Q>) -> Result<(Pass<'_>, Q)> {
         let account = request.extensions().get::<Account>().cloned();
         let account =
@@ -138,14 +138,14 @@ impl Service {
                 cluster.view.features().require(*feature)?;
             }
             let mutation = match request.effect() {
-                Effect::Changes | Effect::Cancels if self.config.read_only => {
+                CallEffect::Changes | CallEffect::Cancels if self.config.read_only => {
                     return Err(Error::precondition(
                         "READ_ONLY",
                         format!("this podherd is read-only and refuses {}", Q::NAME),
                     ));
                 }
-                Effect::Changes | Effect::Rehearses => Some(self.quotas.mutation(&account.caller)?),
-                Effect::Reads | Effect::Cancels => None,
+                CallEffect::Changes | CallEffect::Rehearses => Some(self.quotas.mutation(&account.caller)?),
+                CallEffect::Reads | CallEffect::Cancels => None,
             };
             Ok((cluster, grant, mutation))
         };
@@ -153,7 +153,7 @@ impl Service {
 
         let user = user.as_ref().map(|user| &*user.name);
         let refusal = checked.as_ref().err();
-        if request.effect() != Effect::Reads {
+        if request.effect() != CallEffect::Reads {
             audit(Q::NAME, user, peer, Some(&request), refusal);
         } else if refusal.is_some() {
             audit(Q::NAME, user, peer, None, refusal);

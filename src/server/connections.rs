@@ -35,20 +35,14 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 static REFUSED: LazyLock<Family<[(&str, &str); 1], Counter>> =
     LazyLock::new(|| metrics::register("refused_connections", "Connections closed for a limit", Family::default()));
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase", const_into_str)]
 pub enum Port {
     Grpc,
     Admin,
 }
 
 impl Port {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Grpc => "grpc",
-            Self::Admin => "admin",
-        }
-    }
-
     /// What is left over is for the store and for connections to the API server.
     fn share_of(self, open_files: usize) -> usize {
         match self {
@@ -79,7 +73,7 @@ impl Connections {
         let open_files = getrlimit(Resource::Nofile).current.and_then(|files| files.try_into().ok());
         let room = NonZeroUsize::new(port.share_of(open_files.unwrap_or(usize::MAX))).unwrap_or(NonZeroUsize::MIN);
         let quotas = Quotas::new(&Limits { connections: limits.connections.min(room), ..limits.clone() });
-        let refused = REFUSED.get_or_create_owned(&[("port", port.name())]);
+        let refused = REFUSED.get_or_create_owned(&[("port", port.into_str())]);
         Self { listener, port, quotas, refused, warned_at: None }
     }
 
@@ -94,7 +88,7 @@ impl Connections {
     fn warn(&mut self, peer: Option<SocketAddr>, error: &str) {
         if self.warned_at.is_none_or(|at| at.elapsed() >= WARNING_SPACING) {
             self.warned_at = Some(Instant::now());
-            let (port, peer) = (self.port.name(), peer.map(|peer| peer.ip().to_string()));
+            let (port, peer) = (self.port.into_str(), peer.map(|peer| peer.ip().to_string()));
             let open_files_limit = getrlimit(Resource::Nofile).current;
             tracing::warn!(port, peer, error, open_files_limit, "refusing connections");
         }

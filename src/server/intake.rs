@@ -15,10 +15,10 @@ use tokio::time::timeout;
 use tonic::{Code, Status};
 
 use super::{
+    RpcService,
     access::{Call, Credentials, call_named},
     admission,
     limits::{Account, Caller},
-    state::Service,
 };
 use crate::{
     api::CancelDrainRequest,
@@ -38,7 +38,7 @@ const STRANGER_PATIENCE: Duration = Duration::from_secs(10);
 const URGENT_BYTES: usize = 1 << 10;
 
 /// The middleware in front of the gRPC services. Health and reflection pass it as they are.
-pub async fn receive(State(service): State<Arc<Service>>, request: Request, next: Next) -> Response {
+pub async fn receive(State(service): State<Arc<RpcService>>, request: Request, next: Next) -> Response {
     let Some(call) = request.uri().path().strip_prefix(PATH_PREFIX).and_then(call_named) else {
         return next.run(request).await;
     };
@@ -82,7 +82,7 @@ pub async fn receive(State(service): State<Arc<Service>>, request: Request, next
     })
 }
 
-impl Service {
+impl RpcService {
     /// The user's name. `None` without authentication.
     async fn authenticate(
         &self,

@@ -1,25 +1,21 @@
-//! The gRPC and admin servers.
+//! The gRPC and admin servers, and what every call can reach: the options, and each cluster's features.
 
 mod access;
-mod admin;
 mod admission;
+mod certificates;
 mod connections;
 mod diagnosis;
 mod drains;
-mod grpc;
-mod info;
 mod intake;
 mod jobs;
 mod limits;
 mod paging;
+mod ports;
 mod requests;
 mod searches;
 mod service;
-mod sidecars;
-mod state;
 mod state_stream;
 mod tasks;
-mod tls;
 
 /// The generated service trait. It sends the feed's frames, whose tasks are already encoded.
 #[allow(clippy::all)]
@@ -27,20 +23,75 @@ mod stub {
     include!(concat!(env!("OUT_DIR"), "/server/podherd.v1.rs"));
 }
 
+use std::{sync::Arc, time::Duration};
+
+use self::limits::{Caller, Quotas};
 pub use self::{
     access::AuthConfig,
+    certificates::TlsConfig,
     limits::Limits,
     requests::from_duration,
-    state::ServerOptions,
     stub::pod_lifecycle_service_server::{PodLifecycleService, PodLifecycleServiceServer},
-    tls::TlsConfig,
 };
 pub(crate) use self::{
     access::Guard,
-    admin::{Readiness, router as admin_router},
+    certificates::Tls,
     connections::{Connections, Port},
     diagnosis::{Doctor, Setup},
-    grpc::{listen, routes},
-    state::Cluster,
-    tls::Tls,
+    ports::{Readiness, admin_router, listen, routes},
 };
+use crate::{
+    drain::Drains,
+    error::{Error, Result},
+    kill::Killer,
+    lifecycle::Lifecycle,
+    logs::LogReader,
+    lookup::{Lookup, MissingKeys, Searcher},
+    runner::View,
+    sidecar::Sidecars,
+};
+
+#[derive(Clone, Debug)]
+pub struct ServerOptions {
+    pub limits: Limits,
+    pub auth: AuthConfig,
+    /// Calls that would change a cluster are refused.
+    pub read_only: bool,
+    pub heartbeat_interval: Duration,
+    /// How long a watch waits before it reports expected keys as missing.
+    pub missing_after: Duration,
+}
+
+pub struct Cluster {
+    pub view: View,
+    pub lookup: Lookup,
+    pub killer: Killer,
+    pub logs: LogReader,
+    pub searcher: Searcher,
+    pub missing_keys: MissingKeys,
+    pub sidecars: Arc<Sidecars>,
+    pub drains: Arc<Drains>,
+    pub doctor: Doctor,
+    /// Only with authentication.
+    pub guard: Option<Guard>,
+}
+
+struct RpcService {
+    /// At least one. The first is the default one.
+    pub clusters: Vec<Cluster>,
+    pub config: ServerOptions,
+    pub quotas: Quotas,
+    /// Each caller's calls take turns at running.
+    pub turns: moka::future::Cache<Caller, Arc<tokio::sync::Mutex<()>>>,
+    pub lifecycle: Lifecycle,
+}
+
+impl RpcService {
+    fn cluster(&self, name: &str) -> Result<&Cluster> {
+        self.clusters.iter().find(|cluster| name.is_empty() || cluster.view.name() == name).ok_or_else(|| {
+            let known: Vec<&str> = self.clusters.iter().map(|cluster| cluster.view.name()).collect();
+            // Not NOT_FOUND, which clients read as "the task is gone".
+            Error::invalid("cluster", format!("there is no cluster {name:?}; there are {}", known.join(", ")))
+        })
+    }
+}

@@ -4,12 +4,12 @@ use futures::{FutureExt, StreamExt, stream::BoxStream};
 use tonic::{Request, Response, Status};
 
 use super::{
-    PodLifecycleService, admission::Pass, drains, info, jobs, requests, searches, sidecars, state::Service,
+    PodLifecycleService, RpcService, admission::Pass, diagnosis, drains, jobs, requests, searches,
     state_stream::StateStream, tasks,
 };
 use crate::{api::*, cluster::Right, drain::Forcing, error::Result, feed::Frame, sidecar::Exec};
 
-type Reply<T> = Result<Response<T>, Status>;
+type Sent<T> = Result<Response<T>, Status>;
 type Stream<T> = BoxStream<'static, Result<T, Status>>;
 
 /// Asked of every caller, since the drain that one joins may have `override_budgets` already.
@@ -18,7 +18,7 @@ async fn forcing(pass: &Pass<'_>) -> Result<Forcing> {
 }
 
 #[tonic::async_trait]
-impl PodLifecycleService for Service {
+impl PodLifecycleService for RpcService {
     type WatchTaskStatesStream = Stream<Frame>;
     type WatchJobStatesStream = Stream<Frame>;
     type GetTaskLogsStream = Stream<GetTaskLogsResponse>;
@@ -27,13 +27,13 @@ impl PodLifecycleService for Service {
     type DrainNodesStream = Stream<DrainNodesResponse>;
     type ResumeNodesStream = Stream<ResumeNodesResponse>;
 
-    async fn watch_task_states(&self, request: Request<WatchTaskStatesRequest>) -> Reply<Stream<Frame>> {
+    async fn watch_task_states(&self, request: Request<WatchTaskStatesRequest>) -> Sent<Stream<Frame>> {
         let (pass, request) = self.admit(request).await?;
         let watch = StateStream::of_tasks(pass.cluster, &request, &self.config)?;
         Ok(self.stream(pass, async { Ok(watch.into_stream()) }).await?.into())
     }
 
-    async fn get_task(&self, request: Request<GetTaskRequest>) -> Reply<GetTaskResponse> {
+    async fn get_task(&self, request: Request<GetTaskRequest>) -> Sent<GetTaskResponse> {
         let (pass, request) = self.admit(request).await?;
         let mut found = tasks::get(pass.cluster, request).await?;
         if let Some(task) = &found.task
@@ -45,7 +45,7 @@ impl PodLifecycleService for Service {
         pass.answer(found)
     }
 
-    async fn list_tasks(&self, request: Request<ListTasksRequest>) -> Reply<ListTasksResponse> {
+    async fn list_tasks(&self, request: Request<ListTasksRequest>) -> Sent<ListTasksResponse> {
         let (pass, request) = self.admit(request).await?;
         let question = searches::ListQuestion::of_tasks(&request, &pass.cluster.view, &self.config.limits)?;
         let _permits = question.is_search().then(|| self.quotas.search(&pass.caller)).transpose()?;
@@ -56,13 +56,13 @@ impl PodLifecycleService for Service {
         pass.answer(page)
     }
 
-    async fn summarize_tasks(&self, request: Request<SummarizeTasksRequest>) -> Reply<SummarizeTasksResponse> {
+    async fn summarize_tasks(&self, request: Request<SummarizeTasksRequest>) -> Sent<SummarizeTasksResponse> {
         let (pass, request) = self.admit(request).await?;
         let _permits = self.quotas.search(&pass.caller)?;
         pass.answer(searches::summarize(pass.cluster, &pass.caller, request, &self.config.limits).await?)
     }
 
-    async fn get_task_logs(&self, request: Request<GetTaskLogsRequest>) -> Reply<Stream<GetTaskLogsResponse>> {
+    async fn get_task_logs(&self, request: Request<GetTaskLogsRequest>) -> Sent<Stream<GetTaskLogsResponse>> {
         let (pass, request) = self.admit(request).await?;
         let permits = self.quotas.log_stream(&pass.caller)?;
         let logs = tasks::logs(pass.cluster, request);
@@ -71,30 +71,30 @@ impl PodLifecycleService for Service {
         Ok(holding_permits.boxed().into())
     }
 
-    async fn watch_job_states(&self, request: Request<WatchJobStatesRequest>) -> Reply<Stream<Frame>> {
+    async fn watch_job_states(&self, request: Request<WatchJobStatesRequest>) -> Sent<Stream<Frame>> {
         let (pass, request) = self.admit(request).await?;
         let watch = StateStream::of_jobs(pass.cluster, &request, &self.config)?;
         Ok(self.stream(pass, async { Ok(watch.into_stream()) }).await?.into())
     }
 
-    async fn get_job(&self, request: Request<GetJobRequest>) -> Reply<GetJobResponse> {
+    async fn get_job(&self, request: Request<GetJobRequest>) -> Sent<GetJobResponse> {
         let (pass, request) = self.admit(request).await?;
         Ok(jobs::get(pass.cluster, request).await?.into())
     }
 
-    async fn list_jobs(&self, request: Request<ListJobsRequest>) -> Reply<ListJobsResponse> {
+    async fn list_jobs(&self, request: Request<ListJobsRequest>) -> Sent<ListJobsResponse> {
         let (pass, request) = self.admit(request).await?;
         let question = searches::ListQuestion::of_jobs(&request, &pass.cluster.view, &self.config.limits)?;
         let _permits = question.is_search().then(|| self.quotas.search(&pass.caller)).transpose()?;
         pass.answer(searches::list_jobs(pass.cluster, &pass.caller, &question).await?)
     }
 
-    async fn kill_job(&self, request: Request<KillJobRequest>) -> Reply<KillJobResponse> {
+    async fn kill_job(&self, request: Request<KillJobRequest>) -> Sent<KillJobResponse> {
         let (pass, request) = self.admit(request).await?;
         Ok(jobs::kill(pass.cluster, request).await?.into())
     }
 
-    async fn kill_task(&self, request: Request<KillTaskRequest>) -> Reply<KillTaskResponse> {
+    async fn kill_task(&self, request: Request<KillTaskRequest>) -> Sent<KillTaskResponse> {
         let (pass, request) = self.admit(request).await?;
         Ok(tasks::kill(pass.cluster, request).await?.into())
     }
@@ -102,17 +102,17 @@ impl PodLifecycleService for Service {
     async fn shutdown_sidecar(
         &self,
         request: Request<ShutdownSidecarRequest>,
-    ) -> Reply<Stream<ShutdownSidecarResponse>> {
+    ) -> Sent<Stream<ShutdownSidecarResponse>> {
         let (pass, request) = self.admit(request).await?;
         requests::set("containers", &request.containers, &self.config.limits)?;
         let may_exec =
             pass.allows(Right::to("create", "pods/exec").within(&request.namespace).named(&request.pod_name)).await?;
         let exec = if may_exec { Exec::Allowed } else { Exec::Forbidden };
-        let shutdown = sidecars::shutdown(&pass.cluster.sidecars, request, exec);
+        let shutdown = tasks::stop_sidecars(&pass.cluster.sidecars, request, exec);
         Ok(self.stream(pass, shutdown).await?.into())
     }
 
-    async fn drain_node(&self, request: Request<DrainNodeRequest>) -> Reply<Stream<DrainNodeResponse>> {
+    async fn drain_node(&self, request: Request<DrainNodeRequest>) -> Sent<Stream<DrainNodeResponse>> {
         let (mut pass, request) = self.admit(request).await?;
         // A caller may follow a drain for hours, so only its start counts as a change.
         let _starting = pass.mutation.take();
@@ -120,7 +120,7 @@ impl PodLifecycleService for Service {
         Ok(self.stream(pass, drain).await?.into())
     }
 
-    async fn drain_nodes(&self, request: Request<DrainNodesRequest>) -> Reply<Stream<DrainNodesResponse>> {
+    async fn drain_nodes(&self, request: Request<DrainNodesRequest>) -> Sent<Stream<DrainNodesResponse>> {
         let (mut pass, request) = self.admit(request).await?;
         let _starting = (pass.mutation.take(), self.quotas.roll_start(&pass.caller)?);
         requests::set("nodes", &request.nodes, &self.config.limits)?;
@@ -128,17 +128,17 @@ impl PodLifecycleService for Service {
         Ok(self.stream(pass, roll).await?.into())
     }
 
-    async fn list_drains(&self, request: Request<ListDrainsRequest>) -> Reply<ListDrainsResponse> {
+    async fn list_drains(&self, request: Request<ListDrainsRequest>) -> Sent<ListDrainsResponse> {
         let (pass, _) = self.admit(request).await?;
         pass.answer(drains::list(&pass.cluster.drains).await?)
     }
 
-    async fn cancel_drain(&self, request: Request<CancelDrainRequest>) -> Reply<CancelDrainResponse> {
+    async fn cancel_drain(&self, request: Request<CancelDrainRequest>) -> Sent<CancelDrainResponse> {
         let (pass, request) = self.admit(request).await?;
         Ok(drains::cancel(&pass.cluster.drains, request).await?.into())
     }
 
-    async fn resume_nodes(&self, request: Request<ResumeNodesRequest>) -> Reply<Stream<ResumeNodesResponse>> {
+    async fn resume_nodes(&self, request: Request<ResumeNodesRequest>) -> Sent<Stream<ResumeNodesResponse>> {
         let (pass, request) = self.admit(request).await?;
         requests::set("nodes", &request.nodes, &self.config.limits)?;
         requests::selector("label_selector", &request.label_selector, &self.config.limits)?;
@@ -146,16 +146,16 @@ impl PodLifecycleService for Service {
         Ok(self.stream(pass, resume).await?.into())
     }
 
-    async fn get_server_info(&self, request: Request<GetServerInfoRequest>) -> Reply<GetServerInfoResponse> {
+    async fn get_server_info(&self, request: Request<GetServerInfoRequest>) -> Sent<GetServerInfoResponse> {
         let (_, GetServerInfoRequest { cluster: name }) = self.admit(request).await?;
         let views = self.clusters.iter().enumerate().map(|(index, cluster)| (&cluster.view, index == 0));
         let views: Vec<_> = views.filter(|(view, _)| name.is_empty() || view.name() == name).collect();
-        Ok(info::describe(&views, &self.config).into())
+        Ok(diagnosis::describe(&views, &self.config).into())
     }
 
-    async fn diagnose(&self, request: Request<DiagnoseRequest>) -> Reply<DiagnoseResponse> {
+    async fn diagnose(&self, request: Request<DiagnoseRequest>) -> Sent<DiagnoseResponse> {
         let (pass, request) = self.admit(request).await?;
         let _permits = self.quotas.diagnosis(&pass.caller)?;
-        Ok(super::diagnosis::diagnose(&pass, request).await?.into())
+        Ok(diagnosis::diagnose(&pass, request).await?.into())
     }
 }

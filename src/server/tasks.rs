@@ -1,13 +1,17 @@
-//! `GetTask`, `KillTask` and `GetTaskLogs`.
+//! The calls about one task: `GetTask`, `KillTask`, `GetTaskLogs` and `ShutdownSidecar`.
 
-use futures::{StreamExt, TryStreamExt};
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{Cluster, requests};
 use crate::{
-    api::*,
+    api::{ShutdownSidecarRequest, ShutdownSidecarResponse, *},
     error::{Error, Result, Steps},
     feed::Query,
     logs::{LogPiece, LogRequest},
+    model::{check_dns_label, check_dns_subdomain},
+    sidecar::{Exec, Selection, Sidecars},
     work::Kind,
 };
 
@@ -57,4 +61,22 @@ pub async fn logs(cluster: &Cluster, request: GetTaskLogsRequest) -> Result<Step
         note,
     };
     Ok(pieces.map_ok(respond).boxed())
+}
+
+pub async fn stop_sidecars(
+    sidecars: &Arc<Sidecars>,
+    request: ShutdownSidecarRequest,
+    exec: Exec,
+) -> Result<Steps<ShutdownSidecarResponse>> {
+    let ShutdownSidecarRequest { namespace, pod_name, uid, containers, dry_run, let_flush, .. } = request;
+    check_dns_label(&namespace).map_err(|problem| Error::invalid("namespace", problem))?;
+    check_dns_subdomain(&pod_name).map_err(|problem| Error::invalid("pod_name", problem))?;
+    for name in &containers {
+        check_dns_label(name).map_err(|problem| Error::invalid("containers", problem))?;
+    }
+    let selection = Selection { namespace, pod_name, uid, containers, let_flush };
+    if dry_run {
+        return Ok(stream::iter(sidecars.preview(&selection).await?).map(Ok).boxed());
+    }
+    sidecars.stop(selection, exec).await
 }

@@ -11,12 +11,12 @@ use tokio::time::{Instant, sleep_until};
 
 use super::{
     Exec, Selection, Sidecars,
-    error::ShutdownError,
-    plan::{self, failure::ShutdownReason, shutdown_steps::ShutdownStep},
+    plan::{self, ShutdownReason, shutdown_steps::ShutdownStep},
     stats::Resisting,
 };
 use crate::{
     cluster::{Severity, Subject},
+    error::{Error, Result},
     model::{Pod, Uid},
     runner::{Changed, View},
 };
@@ -123,7 +123,7 @@ impl AutoShutdown {
     }
 
     /// Stops the pod's sidecars, if the pod as the API server has it now still calls for that.
-    async fn free(&self, uid: &Uid) -> Result<(), ShutdownError> {
+    async fn free(&self, uid: &Uid) -> Result<()> {
         let Some(cached) = self.cached(uid) else { return Ok(()) };
         // The pod has had its time to flush in the queue, where it took up no slot.
         let selection = Selection { let_flush: false, ..Selection::all_of(&cached) };
@@ -147,7 +147,7 @@ impl AutoShutdown {
         outcome.map(drop)
     }
 
-    fn warn(&self, uid: &Uid, error: &ShutdownError) {
+    fn warn(&self, uid: &Uid, error: &Error) {
         let Some(pod) = self.cached(uid) else { return };
         let error = error.to_string();
         tracing::warn!(
@@ -168,6 +168,13 @@ fn may_need_freeing(pod: &Pod) -> bool {
 
 /// A backoff doubles this many times at most.
 const MAX_DOUBLINGS: u32 = 6;
+/// An unknown container may be about to end, and the rest mean a lagging cache.
+const EXCUSED_ONCE: [ShutdownReason; 4] = [
+    ShutdownReason::SidecarUnknown,
+    ShutdownReason::WorkNotDone,
+    ShutdownReason::PodNotFound,
+    ShutdownReason::CacheStale,
+];
 
 /// The sidecars that alone keep a finished pod alive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -228,25 +235,16 @@ impl PodQueue {
     }
 
     /// Notes how the work on a pod went. Returns whether the pod resists, and so is worth a warning.
-    fn finish(&mut self, uid: &Uid, error: Option<&ShutdownError>, now: Instant) -> bool {
+    fn finish(&mut self, uid: &Uid, error: Option<&Error>, now: Instant) -> bool {
         let Some(item) = self.take(uid) else { return false };
         let Some(error) = error else { return false };
-        let due = match error.reason() {
+        let due = if ShutdownReason::SidecarRestarts.is_of(error) {
             // Gives the pod up, since each further restart would count against a Job's backoffLimit.
-            Some(ShutdownReason::SidecarRestarts) => None,
-            _ => Some(now + self.backoff * 2_u32.pow(item.failures.min(MAX_DOUBLINGS))),
+            None
+        } else {
+            Some(now + self.backoff * 2_u32.pow(item.failures.min(MAX_DOUBLINGS)))
         };
-        // These are excused once: an unknown container may be about to end, and the rest mean a lagging cache.
-        let is_excusable = matches!(
-            error.reason(),
-            Some(
-                ShutdownReason::SidecarUnknown
-                    | ShutdownReason::WorkNotDone
-                    | ShutdownReason::PodNotFound
-                    | ShutdownReason::CacheStale
-            )
-        );
-        let resists = item.failures > 0 || !is_excusable;
+        let resists = item.failures > 0 || !EXCUSED_ONCE.iter().any(|reason| reason.is_of(error));
         self.put(uid, QueuedPod { due, failures: item.failures.saturating_add(1), resists, ..item });
         resists
     }
@@ -290,7 +288,7 @@ mod tests {
         Some(LiveSidecars { count, all_run: true, flush_time: Duration::ZERO })
     }
 
-    fn failure(reason: ShutdownReason) -> ShutdownError {
+    fn failure(reason: ShutdownReason) -> Error {
         ShutdownFailure::new(reason, "").into()
     }
 

@@ -4,9 +4,7 @@
 //! `auto` finds the pods to free unasked. `survey` finds those that could not be freed.
 
 mod auto;
-mod catalog;
 mod config;
-mod error;
 mod plan;
 mod shutdown;
 mod stats;
@@ -16,7 +14,7 @@ mod tests;
 
 use std::{sync::Arc, time::Duration};
 
-use futures::stream::BoxStream;
+use tonic::Code;
 
 use self::{
     auto::AutoShutdown,
@@ -24,22 +22,18 @@ use self::{
     shutdown::{RunKey, Runs, Shutdown},
 };
 pub use self::{
-    catalog::Catalog,
-    config::SidecarConfig,
-    error::ShutdownError,
+    config::{Catalog, SidecarConfig},
     plan::{ShutdownFailure, ShutdownReason, shutdown_steps::ShutdownStep},
-    survey::{Finding, Survey},
+    survey::Finding,
 };
 use crate::{
     cluster::Api,
+    error::{Error, Result, Steps},
     lifecycle::Lifecycle,
     model::{Feature, Pod},
     runner::{Leader, View},
     task,
 };
-
-/// A shutdown's steps. An error ends the stream.
-pub type ShutdownSteps = BoxStream<'static, Result<ShutdownStep, ShutdownError>>;
 
 /// Whether a shutdown may run commands in the pod.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -109,7 +103,7 @@ impl Sidecars {
     }
 
     /// Stops the sidecars. Once this has returned a stream, the shutdown goes on even if that is dropped.
-    pub async fn stop(self: &Arc<Self>, selection: Selection, exec: Exec) -> Result<ShutdownSteps, ShutdownError> {
+    pub async fn stop(self: &Arc<Self>, selection: Selection, exec: Exec) -> Result<Steps<ShutdownStep>> {
         self.view.features().require(Feature::Sidecars)?;
         self.require_watch(&selection.namespace)?;
         let (pod, plan) = self.plan(&selection).await?;
@@ -117,7 +111,7 @@ impl Sidecars {
     }
 
     /// The steps that `stop` would plan. Changes nothing.
-    pub async fn preview(&self, selection: &Selection) -> Result<Vec<ShutdownStep>, ShutdownError> {
+    pub async fn preview(&self, selection: &Selection) -> Result<Vec<ShutdownStep>> {
         self.require_watch(&selection.namespace)?;
         let (_, plan) = self.plan(selection).await?;
         Ok(shutdown_steps::of_dry_run(&plan, self.view.now()))
@@ -143,13 +137,13 @@ impl Sidecars {
     }
 
     /// Fails unless the watch on the namespace's pods is current.
-    fn require_watch(&self, namespace: &str) -> Result<(), ShutdownError> {
-        self.view.require_namespace(namespace).map_err(ShutdownError::NotWatching)?;
-        self.view.health().borrow().require::<Pod>().map_err(ShutdownError::NotWatching)
+    fn require_watch(&self, namespace: &str) -> Result<()> {
+        self.view.require_namespace(namespace)?;
+        self.view.health().borrow().require::<Pod>()
     }
 
     /// Plans for the pod as the API server has it now.
-    async fn plan(&self, selection: &Selection) -> Result<(Pod, ShutdownPlan), ShutdownError> {
+    async fn plan(&self, selection: &Selection) -> Result<(Pod, ShutdownPlan)> {
         let Selection { namespace, pod_name, uid, containers, .. } = selection;
         let missing = |detail| {
             ShutdownFailure::new(ShutdownReason::PodNotFound, format!("there is no pod {namespace}/{pod_name}{detail}"))
@@ -166,11 +160,39 @@ impl Sidecars {
     }
 
     /// Carries the plan out in the background, or joins the run that is doing the same already.
-    fn run(self: &Arc<Self>, pod: Pod, plan: ShutdownPlan, selection: Selection, exec: Exec) -> ShutdownSteps {
+    fn run(self: &Arc<Self>, pod: Pod, plan: ShutdownPlan, selection: Selection, exec: Exec) -> Steps<ShutdownStep> {
         let Selection { containers, let_flush, .. } = selection;
         let uid = pod.meta.uid.clone();
         let key = RunKey { containers: containers.into_iter().collect(), exec, let_flush };
         let work = |log| Shutdown { sidecars: self.clone(), pod, exec, let_flush, log }.carry_out(plan);
         self.runs.join(&self.lifecycle, uid, key, work).into_stream()
+    }
+}
+
+impl ShutdownReason {
+    pub fn is_of(self, error: &Error) -> bool {
+        error.reason == self.into_str()
+    }
+}
+
+impl From<ShutdownFailure> for Error {
+    fn from(ShutdownFailure { reason, message }: ShutdownFailure) -> Self {
+        let code = match reason {
+            ShutdownReason::NoSuchContainer => return Self::invalid("containers", message),
+            ShutdownReason::PodNotFound => Code::NotFound,
+            ShutdownReason::ApiServerForbade | ShutdownReason::CallerForbidden => Code::PermissionDenied,
+            ShutdownReason::CacheStale | ShutdownReason::QuitFailed => Code::Unavailable,
+            ShutdownReason::QuitTimedOut | ShutdownReason::SidecarNotStarted | ShutdownReason::SidecarStillRunning => {
+                Code::DeadlineExceeded
+            }
+            ShutdownReason::NoWayToStop
+            | ShutdownReason::NotASidecar
+            | ShutdownReason::QuitEndpointOff
+            | ShutdownReason::SidecarRestarts
+            | ShutdownReason::SidecarTooOld
+            | ShutdownReason::SidecarUnknown
+            | ShutdownReason::WorkNotDone => Code::FailedPrecondition,
+        };
+        Self::new(code, reason.into_str(), message)
     }
 }

@@ -10,23 +10,23 @@ use backon::{ConstantBuilder, Retryable};
 use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
+use tonic::Code;
 
 use super::{
     Exec, Selection, Sidecars,
-    error::ShutdownError,
     plan::{
-        ShutdownPlan, SidecarDecision, SidecarTarget,
-        failure::{ShutdownFailure, ShutdownReason},
+        ShutdownFailure, ShutdownPlan, ShutdownReason, SidecarDecision, SidecarTarget,
         methods::Method,
-        quitting::{QuitAttempts, RequestError, came_back, has_run_ended, never_started, not_started},
+        quitting::{QuitAttempts, came_back, has_run_ended, never_started, not_started},
         shutdown_steps::{self, ShutdownStep},
     },
     stats,
 };
 use crate::{
     api::{ContainerState, SidecarStep},
+    error::{Error, Result},
     lifecycle::Lifecycle,
-    model::{Container, Feature, Pod, Reply, Uid, time::friendly},
+    model::{ApiError, Container, Feature, Pod, Reply, Uid, time::friendly},
     reconciler::{ProgressLog, ProgressReader},
     runner::{TaskStatus, View},
 };
@@ -43,7 +43,7 @@ pub struct Shutdown {
 }
 
 impl Shutdown {
-    pub async fn carry_out(self, plan: ShutdownPlan) -> Result<(), ShutdownError> {
+    pub async fn carry_out(self, plan: ShutdownPlan) -> Result<()> {
         for step in shutdown_steps::of_plan(&plan, self.view().now()) {
             self.log.push(step);
         }
@@ -72,7 +72,7 @@ impl Shutdown {
         self.until_cached(name, target.flush_time, |now| self.pod.final_exit(now).is_some()).await;
     }
 
-    async fn stop_and_report(&self, target: &SidecarTarget) -> Result<(), ShutdownError> {
+    async fn stop_and_report(&self, target: &SidecarTarget) -> Result<()> {
         let name = &target.container.name;
         let outcome = self.stop(name).await;
         stats::count_stop(self.view().name(), &target.kind, outcome.as_ref().err());
@@ -81,7 +81,7 @@ impl Shutdown {
     }
 
     /// Asks one sidecar to quit until it has. Returns any decision but `Stop`.
-    async fn stop(&self, name: &str) -> Result<SidecarDecision, ShutdownError> {
+    async fn stop(&self, name: &str) -> Result<SidecarDecision> {
         let config = &self.sidecars.config;
         let start_deadline = Instant::now() + config.start_timeout.0;
         let mut attempts = match self.until_stoppable(name, start_deadline).await? {
@@ -113,7 +113,7 @@ impl Shutdown {
     }
 
     /// Drops the methods that the caller has no right to, or that are switched off.
-    fn restrict_to_rights(&self, mut target: Box<SidecarTarget>) -> Result<Box<SidecarTarget>, ShutdownError> {
+    fn restrict_to_rights(&self, mut target: Box<SidecarTarget>) -> Result<Box<SidecarTarget>> {
         let feature = self.sidecars.view.features().require(Feature::SidecarExec);
         if self.exec == Exec::Forbidden || feature.is_err() {
             target.methods.retain(|method| !matches!(method, Method::Exec { .. }));
@@ -130,7 +130,7 @@ impl Shutdown {
     }
 
     /// Waits until the sidecar runs and its task allows the stop.
-    async fn until_stoppable(&self, name: &str, deadline: Instant) -> Result<SidecarDecision, ShutdownError> {
+    async fn until_stoppable(&self, name: &str, deadline: Instant) -> Result<SidecarDecision> {
         let config = &self.sidecars.config;
         let mut has_reported_wait = false;
         loop {
@@ -169,7 +169,7 @@ impl Shutdown {
         }
     }
 
-    async fn until_task_allows_stop(&self) -> Result<(), ShutdownError> {
+    async fn until_task_allows_stop(&self) -> Result<()> {
         let allowed = self.view().wait_for(|| self.task_allows_stop().then_some(()));
         let message = "the pod's work has ended, but podherd's watch has not shown that yet";
         timeout(VERDICT_LAG, allowed)
@@ -178,20 +178,19 @@ impl Shutdown {
     }
 
     /// Decides on one sidecar again, from the pod as the API server has it now.
-    async fn decide_again(&self, name: &str) -> Result<SidecarDecision, ShutdownError> {
+    async fn decide_again(&self, name: &str) -> Result<SidecarDecision> {
         let config = &self.sidecars.config;
         let selection = Selection { containers: vec![name.into()], ..Selection::all_of(&self.pod) };
+        let is_transient = |error: &Error| matches!(error.code, Code::Unavailable | Code::ResourceExhausted);
         let retries =
             ConstantBuilder::new().with_delay(config.retry_delay.0).with_max_times(config.tries.get() as usize - 1);
-        match (|| self.sidecars.plan(&selection)).retry(retries).when(ShutdownError::is_transient).await {
-            Ok((_, plan)) => match plan.into_iter().find(|(planned, _)| planned == name) {
-                Some((_, decision)) => Ok(decision),
-                None => {
-                    Err(ShutdownFailure::new(ShutdownReason::NotASidecar, format!("{name} is no longer a sidecar"))
-                        .into())
-                }
-            },
-            Err(error) if error.reason() == Some(ShutdownReason::PodNotFound) => {
+        match (|| self.sidecars.plan(&selection)).retry(retries).when(is_transient).await {
+            Ok((_, plan)) => {
+                let decision = plan.into_iter().find_map(|(planned, decision)| (planned == name).then_some(decision));
+                let message = format!("{name} is no longer a sidecar");
+                Ok(decision.ok_or(ShutdownFailure::new(ShutdownReason::NotASidecar, message))?)
+            }
+            Err(error) if ShutdownReason::PodNotFound.is_of(&error) => {
                 self.exit_before_deletion(name).await.map(SidecarDecision::Ended)
             }
             Err(error) => Err(error),
@@ -199,17 +198,12 @@ impl Shutdown {
     }
 
     /// Reads the sidecar's exit code from the task, since schedulers delete a pod as soon as it has ended.
-    async fn exit_before_deletion(&self, name: &str) -> Result<i32, ShutdownError> {
+    async fn exit_before_deletion(&self, name: &str) -> Result<i32> {
         self.until_cached(name, VERDICT_LAG, |_| false).await;
         let containers = self.view().task(&self.pod.meta.uid).map(|task| task.task().containers).unwrap_or_default();
         let ended = containers.into_iter().find(|it| it.name == name && it.state() == ContainerState::Terminated);
-        ended.and_then(|sidecar| sidecar.exit_code).ok_or_else(|| {
-            ShutdownFailure::new(
-                ShutdownReason::PodNotFound,
-                format!("the pod was deleted before {name} was seen to stop"),
-            )
-            .into()
-        })
+        let message = format!("the pod was deleted before {name} was seen to stop");
+        Ok(ended.and_then(|it| it.exit_code).ok_or(ShutdownFailure::new(ShutdownReason::PodNotFound, message))?)
     }
 
     /// Waits until the cached sidecar passes `check`, the pod is over, or `limit` has passed.
@@ -222,23 +216,15 @@ impl Shutdown {
         let _ = timeout(limit, self.view().wait_for(is_over)).await;
     }
 
-    async fn ask(&self, name: &str, method: &Method) -> std::result::Result<Reply, RequestError> {
+    async fn ask(&self, name: &str, method: &Method) -> Result<Reply, ApiError> {
         let api = &self.sidecars.api;
         let limit = self.sidecars.config.request_timeout.0;
-        let reply = match method {
+        match method {
             Method::Post { address, .. } => {
                 api.post_in_pod(&self.pod.meta, address.port.get(), &address.path, limit).await
             }
             Method::Exec { command, .. } => api.exec_in_pod(&self.pod.meta, name, command, limit).await,
-        };
-        // Only a 403 is told apart. A kubelet's 404, for one, does not mean that the pod is gone.
-        reply.map_err(|error| {
-            if error.is_forbidden() {
-                RequestError::Forbidden(error.to_string())
-            } else {
-                RequestError::Other(error.to_string())
-            }
-        })
+        }
     }
 
     fn view(&self) -> &View {
@@ -246,11 +232,11 @@ impl Shutdown {
     }
 
     fn report(&self, kind: SidecarStep, name: &str, message: String) {
-        self.log.push(ShutdownStep::new(kind, name, message, self.view().now()));
+        self.log.push(shutdown_steps::step(kind, name, message, self.view().now()));
     }
 }
 
-pub type ShutdownLog = ProgressLog<ShutdownStep, ShutdownError>;
+pub type ShutdownLog = ProgressLog<ShutdownStep>;
 
 /// What a call asks of a pod. Calls that ask the same share a run.
 #[derive(PartialEq)]
@@ -272,13 +258,13 @@ pub struct Runs(Arc<Mutex<HashMap<Uid, Vec<Run>>>>);
 
 impl Runs {
     /// Follows the pod's run for `key` from its first step. If there is none, `work` becomes that run.
-    pub fn join<F: Future<Output = Result<(), ShutdownError>> + Send + 'static>(
+    pub fn join<F: Future<Output = Result<()>> + Send + 'static>(
         &self,
         lifecycle: &Lifecycle,
         uid: Uid,
         key: RunKey,
         work: impl FnOnce(ShutdownLog) -> F,
-    ) -> ProgressReader<ShutdownStep, ShutdownError> {
+    ) -> ProgressReader<ShutdownStep> {
         let mut all = self.0.lock();
         let runs = all.entry(uid.clone()).or_default();
         if let Some(run) = runs.iter().find(|run| run.key == key) {

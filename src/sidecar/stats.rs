@@ -4,7 +4,6 @@ use std::sync::LazyLock;
 
 use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
 
-use super::error::ShutdownError;
 use crate::{error::Error, metrics};
 
 static STOPS: LazyLock<Family<[(&str, String); 3], Counter>> =
@@ -19,8 +18,8 @@ pub fn declare() {
     LazyLock::force(&RESISTING);
 }
 
-pub fn count_stop(cluster: &str, kind: &str, error: Option<&ShutdownError>) {
-    let result = error.map_or("STOPPED", |error| Error::from(error.clone()).reason);
+pub fn count_stop(cluster: &str, kind: &str, error: Option<&Error>) {
+    let result = error.map_or("STOPPED", |error| error.reason);
     let labels = [("cluster", cluster), ("sidecar", kind), ("result", result)];
     STOPS.get_or_create(&labels.map(|(name, value)| (name, value.into()))).inc();
 }

@@ -4,15 +4,11 @@ use std::{collections::HashMap, sync::Arc};
 
 use super::{
     Sidecars,
-    error::ShutdownError,
-    plan::{
-        self, Input, SidecarTarget,
-        failure::{ShutdownFailure, ShutdownReason},
-        methods::Method,
-    },
+    plan::{self, Input, ShutdownFailure, ShutdownReason, SidecarTarget, methods::Method},
 };
 use crate::{
     cluster::{Api, ApiError, Right},
+    error::Result,
     model::{Feature, Features, Manifest, Pod},
     runner::TaskStatus,
 };
@@ -38,8 +34,8 @@ pub struct Finding {
 
 impl Sidecars {
     /// Surveys one namespace, or all that are watched. Its requests go through `api`, and so under that one's limit.
-    pub async fn survey(&self, namespace: Option<&str>, api: &Api) -> Result<Survey, ShutdownError> {
-        self.view.health().borrow().require::<Pod>().map_err(ShutdownError::NotWatching)?;
+    pub async fn survey(&self, namespace: Option<&str>, api: &Api) -> Result<Survey> {
+        self.view.health().borrow().require::<Pod>()?;
         let pods = self.pods_with_sidecars(namespace).await;
         let mut survey = Survey { pods: pods.len(), ..Survey::default() };
         let mut rights = OwnRights { api, features: self.view.features(), known: HashMap::new() };

@@ -18,6 +18,7 @@ fn an_unknown_key_or_a_bad_value_names_its_line() {
         ("profiles:\n  - name: a\n    keys: ['{lable:x}']\n", "unknown placeholder \"lable:x\"", 3),
         ("watch:\n  heartbeat_interval: 0s\n", "at least 10ms", 2),
         ("limits:\n  log_bytes: 0\n", "nonzero", 2),
+        ("drain:\n  retry_interval:\n  max_concurrent: 1\n", "a value is empty", 2),
         ("read_only: true\nread_only: false\n", "duplicate", 2),
         ("clusters:\n  - name: ../up\n", "\"../up\" is not valid", 2),
     ] {
@@ -27,6 +28,13 @@ fn an_unknown_key_or_a_bad_value_names_its_line() {
             "{text:?} gave {error:?}"
         );
     }
+}
+
+#[test]
+fn a_section_whose_entries_are_all_commented_out_has_its_defaults() {
+    let sections = "store features auth clusters watch tasks profiles fault_rules logs sidecars drain leases limits";
+    let empty: String = sections.split(' ').map(|section| format!("{section}:\n  # nothing\n")).collect();
+    assert_eq!(format!("{:?}", Config::parse(&empty).unwrap()), format!("{:?}", Config::default()));
 }
 
 #[test]

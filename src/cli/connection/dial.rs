@@ -18,7 +18,7 @@ use tonic::{
 };
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
-use super::{install::Replica, tls::ClientTls};
+use super::{client_tls::ClientTls, install::Replica};
 use crate::cluster::ContextError;
 
 pub const WRONG_PORT: &str = "is that podherd's gRPC port, by default 50051?";

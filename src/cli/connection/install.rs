@@ -8,14 +8,14 @@ use std::{fmt, sync::Arc};
 use anyhow::{Context, anyhow, bail, ensure};
 use k8s_openapi::{
     api::{
-        core::v1::{Pod, Service, ServicePort},
+        core::v1::{ConfigMap, Pod, Secret, Service, ServicePort},
         rbac::v1::ClusterRoleBinding,
     },
     apimachinery::pkg::util::intstr::IntOrString,
 };
 use tokio::io::DuplexStream;
 
-use super::tls::Authority;
+use super::client_tls::Authority;
 use crate::{
     cluster::{ContextError, KubeContext, Right},
     model::check_dns_label,
@@ -66,7 +66,7 @@ impl Install {
         }
         let mut problems = Vec::new();
         for name in candidates(context.namespace.as_deref()) {
-            let problem = match context.service(&name.namespace, &name.name).await {
+            let problem = match context.get::<Service>(&name.namespace, &name.name).await {
                 Ok(_) => match doubt(&name, binding(&context, &name).await?) {
                     None => return Ok(Self { context, name }),
                     Some(doubt) => format!("the Service {name} gets your credentials only if you name it, as {doubt}"),
@@ -88,7 +88,7 @@ impl Install {
 
     pub async fn endpoints(&self) -> anyhow::Result<Endpoints> {
         let Self { context, name } = self;
-        let service = match context.service(&name.namespace, &name.name).await {
+        let service = match context.get::<Service>(&name.namespace, &name.name).await {
             Err(error) if error.is_not_found() => bail!(
                 "there is no Service {name}; `kubectl get services -n {}` lists those that --service can name",
                 name.namespace
@@ -118,11 +118,11 @@ impl Install {
     pub async fn authority(&self, replica: &Replica) -> anyhow::Result<Authority> {
         let ServiceName { namespace, name } = &self.name;
         let (map, secret) = (format!("{name}-ca"), replica.tls_secret.as_ref().unwrap_or(name));
-        let found = readable(self.context.config_map(namespace, &map).await)?;
+        let found = readable(self.context.get::<ConfigMap>(namespace, &map).await)?;
         if let Some(pem) = found.and_then(|map| map.data?.remove(CA_KEY)).filter(|pem| !pem.is_empty()) {
             return Authority::from_pem(pem.as_bytes(), format!("the ConfigMap {namespace}/{map}"));
         }
-        let found = readable(self.context.secret(namespace, secret).await)?;
+        let found = readable(self.context.get::<Secret>(namespace, secret).await)?;
         if let Some(pem) = found.and_then(|secret| secret.data?.remove(CA_KEY)).filter(|pem| !pem.0.is_empty()) {
             return Authority::from_pem(&pem.0, format!("the Secret {namespace}/{secret}"));
         }

@@ -1,12 +1,12 @@
 //! Reaching a running server: at an address, or through the API server as kubectl would.
 //!
 //! This file decides which. `install` finds the replicas of a podherd that can be trusted, `dial` connects to one with
-//! `tls`, and `transport` carries each call with the user's `credentials`.
+//! `client_tls`, and `transport` carries each call with the user's `credentials`.
 
+mod client_tls;
 mod credentials;
 mod dial;
 mod install;
-mod tls;
 mod transport;
 
 use std::{
@@ -19,10 +19,10 @@ use tokio::sync::OnceCell;
 
 pub use self::dial::{cause_of_break, is_from_transport};
 use self::{
+    client_tls::TlsFlags,
     credentials::UserCredentials,
     dial::ServerAddress,
     install::{Install, ServiceName},
-    tls::TlsFlags,
     transport::{Server, Session, Transport},
 };
 use crate::cluster::KubeContext;
@@ -94,7 +94,7 @@ impl ConnectionArgs {
         let of_context = of_context.map(|context| context.namespace.clone().unwrap_or_else(|| "default".into()));
         named.filter(|name| !name.is_empty()).or(of_context).ok_or_else(|| {
             eprintln!("podherd: name the namespace with --namespace");
-            super::exit::ExitWith(2).into()
+            super::ExitWith(2).into()
         })
     }
 
@@ -106,7 +106,7 @@ impl ConnectionArgs {
             names_context: self.context.is_some() || self.kubeconfig.is_some(),
             server_variable: variable("PODHERD_SERVER"),
             service_variable: variable("PODHERD_SERVICE"),
-            is_plugin: super::shell::is_plugin(),
+            is_plugin: super::is_plugin(),
         })
     }
 

@@ -11,10 +11,10 @@ use tonic::{Code, Status, body::Body, transport::Channel};
 use tower::{ServiceExt, service_fn, util::BoxCloneSyncService};
 
 use super::{
+    client_tls::{Authority, ClientTls, TlsOptions},
     credentials::{Proof, Security, UserCredentials},
     dial::{Closed, Peer, ServerAddress, WRONG_PORT},
     install::Install,
-    tls::{Authority, ClientTls, TlsOptions},
 };
 use crate::cluster::ContextError;
 

@@ -82,11 +82,7 @@ fn parse_policy(text: &str) -> Result<WorkPolicy, String> {
         [selector, wait] if selector != "profile" => ("", selector, wait),
         _ => return Err("write it as in spark-role=executor:evict or profile:kyuubi:1h".into()),
     };
-    let wait_at_most = match DrainPolicy::try_from(wait.to_owned())? {
-        DrainPolicy::Wait => None,
-        DrainPolicy::WaitAtMost(period) => Some(api::duration(period.0)),
-    };
-    Ok(WorkPolicy { label_selector: selector.into(), profile: profile.into(), wait_at_most })
+    Ok(DrainPolicy::try_from(wait.to_owned())?.for_work(selector, profile))
 }
 
 #[cfg(test)]

@@ -16,7 +16,7 @@ use tonic::Code;
 use super::following::{Reconnection, pod};
 use crate::{
     api::{DrainNodeRequest, DrainStep, ResumeNodesRequest},
-    cli::{connection::Client, output::printable_lines},
+    cli::output::printable_lines,
 };
 
 /// How long output is read after the command's end. A process that it left behind can keep the pipes open.
@@ -29,21 +29,17 @@ pub struct NodeCommand {
 }
 
 /// Waits until only pods that a drain skips are on the node. Pods that tolerate a cordon can land after its drain.
-pub async fn until_empty(
-    node: &str,
-    mut client: Client,
-    mut reconnection: Reconnection<'_>,
-    progress: &ProgressBar,
-) -> anyhow::Result<()> {
+pub async fn until_empty(node: &str, mut reconnection: Reconnection<'_>, progress: &ProgressBar) -> anyhow::Result<()> {
     let cluster = reconnection.connection.cluster.clone();
     let request = DrainNodeRequest { cluster, node: node.into(), dry_run: true, ..DrainNodeRequest::default() };
     let mut reported = BTreeSet::new();
     loop {
+        let client = &mut reconnection.client;
         let plan = async { client.drain_node(request.clone()).await?.into_inner().try_collect::<Vec<_>>().await };
         let plan = match plan.await {
             Ok(plan) => plan,
             Err(status) => {
-                client = reconnection.after(status, "the roll").await?;
+                reconnection.after(status, "the roll").await?;
                 continue;
             }
         };
@@ -54,12 +50,8 @@ pub async fn until_empty(
             return Ok(());
         }
         for name in landed.difference(&reported) {
-            show(
-                node,
-                "WAITING",
-                &format!("{name} has landed since its drain; the command waits for its end"),
-                progress,
-            );
+            let message = format!("{name} has landed since its drain; the command waits for its end");
+            show(node, "WAITING", &message, progress);
         }
         reported = landed;
         sleep(EMPTINESS_POLL).await;
@@ -90,12 +82,7 @@ impl NodeCommand {
     }
 
     /// Lifts the node's cordon and ends its turn. The roll itself waits for its health.
-    pub async fn resume(
-        &self,
-        node: &str,
-        mut client: Client,
-        mut reconnection: Reconnection<'_>,
-    ) -> anyhow::Result<()> {
+    pub async fn resume(&self, node: &str, mut reconnection: Reconnection<'_>) -> anyhow::Result<()> {
         let request = ResumeNodesRequest {
             cluster: reconnection.connection.cluster.clone(),
             nodes: vec![node.into()],
@@ -104,11 +91,11 @@ impl NodeCommand {
         };
         reconnection.note_progress();
         loop {
-            match client.resume_nodes(request.clone()).await {
+            match reconnection.client.resume_nodes(request.clone()).await {
                 Ok(_) => return Ok(()),
                 // The command has deleted the node.
                 Err(status) if status.code() == Code::NotFound => return Ok(()),
-                Err(status) => client = reconnection.after(status, "the roll").await?,
+                Err(status) => reconnection.after(status, "the roll").await?,
             }
         }
     }

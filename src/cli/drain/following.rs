@@ -22,21 +22,22 @@ const PAUSE: Duration = Duration::from_millis(500);
 #[derive(Clone)]
 pub struct Reconnection<'a> {
     pub connection: &'a ConnectionArgs,
+    pub client: Client,
     timeout: Duration,
     broken_since: Option<Instant>,
 }
 
 impl<'a> Reconnection<'a> {
-    pub fn new(connection: &'a ConnectionArgs, timeout: Duration) -> Self {
-        Self { connection, timeout, broken_since: None }
+    pub async fn open(connection: &'a ConnectionArgs, timeout: Duration) -> anyhow::Result<Self> {
+        Ok(Self { connection, client: connection.open().await?, timeout, broken_since: None })
     }
 
     pub fn note_progress(&mut self) {
         self.broken_since = None;
     }
 
-    /// A client for the next try, or the error to end with. `what` goes on meanwhile, such as `the drain`.
-    pub async fn after(&mut self, status: Status, what: &str) -> anyhow::Result<Client> {
+    /// Connects again for the next try, or gives the error to end with. `what` goes on meanwhile, such as `the drain`.
+    pub async fn after(&mut self, status: Status, what: &str) -> anyhow::Result<()> {
         if !is_break(&status) {
             return Err(status.into());
         }
@@ -48,7 +49,10 @@ impl<'a> Reconnection<'a> {
         while broken_since.elapsed() < self.timeout {
             sleep(PAUSE).await;
             match self.connection.open().await {
-                Ok(client) => return Ok(client),
+                Ok(client) => {
+                    self.client = client;
+                    return Ok(());
+                }
                 Err(error) => cause = describe(&error),
             }
         }
@@ -67,13 +71,13 @@ pub fn follow<R: Clone, S, F: Future<Output = Result<Response<Streaming<S>>, Sta
     request: R,
     call: impl Fn(Client, R) -> F,
     rejoin: impl Fn(&S) -> Option<R>,
-    mut client: Client,
     mut reconnection: Reconnection<'_>,
 ) -> impl Stream<Item = anyhow::Result<S>> {
     async_stream::try_stream! {
         let mut rejoining = None;
         loop {
-            let failure = match call(client, rejoining.clone().unwrap_or_else(|| request.clone())).await {
+            let request = rejoining.clone().unwrap_or_else(|| request.clone());
+            let failure = match call(reconnection.client.clone(), request).await {
                 Err(status) => status,
                 Ok(mut response) => loop {
                     match response.get_mut().message().await {
@@ -87,7 +91,7 @@ pub fn follow<R: Clone, S, F: Future<Output = Result<Response<Streaming<S>>, Sta
                     }
                 },
             };
-            client = if rejoining.is_some() { reconnection.after(failure, what).await? } else { Err(failure)? };
+            if rejoining.is_some() { reconnection.after(failure, what).await? } else { Err(failure)? };
         }
     }
 }

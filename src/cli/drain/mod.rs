@@ -5,29 +5,25 @@
 mod drain_flags;
 mod exec;
 mod following;
-mod listing;
-mod resuming;
 mod rolling;
+mod statuses;
 
 use std::{pin::pin, time::Duration};
 
 use clap::ArgGroup;
 use futures::TryStreamExt;
 
+pub use self::statuses::{DrainsArgs, drains};
 use self::{
     drain_flags::{DrainFlags, ForceFlags},
     following::{Reconnection, follow, node_name, pod, spinner, step_line, step_name},
-};
-pub use self::{
-    listing::{DrainsArgs, drains},
-    resuming::{ResumeArgs, resume},
 };
 use super::{
     connection::{Client, ConnectionArgs},
     output::Output,
 };
 use crate::{
-    api::{DrainNodeRequest, DrainNodeResponse, DrainNodesRequest, switches::SwitchChanges},
+    api::{self, DrainNodeRequest, DrainNodeResponse, DrainNodesRequest, ResumeNodesRequest, switches::SwitchChanges},
     model::time::parse_duration,
 };
 
@@ -86,49 +82,94 @@ struct RollFlags {
 pub async fn drain(args: DrainArgs) -> anyhow::Result<()> {
     let DrainArgs { nodes, selector, roll, connection, output, roll_flags, .. } = args;
     if args.cancel {
-        listing::cancel(&connection, output, nodes, selector, roll).await
-    } else {
-        let mut request = drain_flags::request(&connection.cluster, args.options, args.switches, args.thresholds);
-        let reconnection = Reconnection::new(&connection, args.reconnect_timeout);
-        let RollFlags { max_unavailable, by_label, exec, lift_other_cordons } = roll_flags;
-        if let [node] = &nodes[..]
-            && max_unavailable.is_none()
-            && by_label.is_none()
-            && exec.is_none()
-        {
-            request.node.clone_from(node);
-            drain_node(request, reconnection, output).await
-        } else {
-            let request = DrainNodesRequest {
-                nodes,
-                label_selector: selector.unwrap_or_default(),
-                roll_id: roll.unwrap_or_default(),
-                max_unavailable: max_unavailable.unwrap_or_default(),
-                by_label: by_label.unwrap_or_default(),
-                wait_for_resume: exec.is_some().then_some(true),
-                require_resume: exec.is_some().then_some(true),
-                ..DrainNodesRequest::with_drain_options(request)
-            };
-            let exec = exec.map(|command| exec::NodeCommand { command, lift_other_cordons });
-            rolling::roll(request, exec, reconnection, output).await
-        }
+        return statuses::cancel(&connection, output, nodes, selector, roll).await;
     }
+    let mut request = drain_flags::request(&connection.cluster, args.options, args.switches, args.thresholds);
+    let reconnection = Reconnection::open(&connection, args.reconnect_timeout).await?;
+    let RollFlags { max_unavailable, by_label, exec, lift_other_cordons } = roll_flags;
+    if let [node] = &nodes[..]
+        && max_unavailable.is_none()
+        && by_label.is_none()
+        && exec.is_none()
+    {
+        request.node.clone_from(node);
+        return drain_node(request, reconnection, output).await;
+    }
+    let request = DrainNodesRequest {
+        nodes,
+        label_selector: selector.unwrap_or_default(),
+        roll_id: roll.unwrap_or_default(),
+        max_unavailable: max_unavailable.unwrap_or_default(),
+        by_label: by_label.unwrap_or_default(),
+        wait_for_resume: exec.is_some().then_some(true),
+        require_resume: exec.is_some().then_some(true),
+        ..DrainNodesRequest::with_drain_options(request)
+    };
+    let exec = exec.map(|command| exec::NodeCommand { command, lift_other_cordons });
+    rolling::roll(request, exec, reconnection, output).await
 }
 
 async fn drain_node(request: DrainNodeRequest, reconnection: Reconnection<'_>, output: Output) -> anyhow::Result<()> {
-    let client = reconnection.connection.open().await?;
     let call = |mut client: Client, request| async move { client.drain_node(request).await };
     let bare = DrainNodeRequest { cluster: request.cluster.clone(), node: request.node.clone(), ..Default::default() };
     let rejoin = |step: &DrainNodeResponse| {
         (!step.drain_id.is_empty()).then(|| DrainNodeRequest { drain_id: step.drain_id.clone(), ..bare.clone() })
     };
-    let mut steps = pin!(follow("the drain", request, call, rejoin, client, reconnection));
+    let mut steps = pin!(follow("the drain", request, call, rejoin, reconnection));
     let progress = spinner(output);
     while let Some(step) = steps.try_next().await? {
         progress.set_message(format!("pods left: {}; Ctrl-C leaves the drain running", step.remaining));
         let text =
             || step_line(step.time, step_name(step.step()), &pod(&step.namespace, &step.pod_name), &step.message);
         progress.suspend(|| output.print(&step, text))?;
+    }
+    Ok(())
+}
+
+#[derive(clap::Args)]
+#[command(group(ArgGroup::new("selection").args(["nodes", "selector"]).required(true).multiple(true)))]
+pub struct ResumeArgs {
+    /// The nodes' names
+    #[arg(value_name = "NODE", value_parser = node_name)]
+    nodes: Vec<String>,
+    /// A label selector, such as pool=batch
+    #[arg(short = 'l', long)]
+    selector: Option<String>,
+    /// Also wait until this many of the selected nodes are healthy
+    #[arg(long, value_name = "COUNT", default_value_t = 0, hide_default_value = true)]
+    min_nodes: i32,
+    /// Give up after this long [default: 10m]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    timeout: Option<Duration>,
+    /// Also lift cordons that podherd did not set
+    #[arg(long)]
+    lift_other_cordons: bool,
+    /// Say what would be done, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    connection: ConnectionArgs,
+    #[command(flatten)]
+    output: Output,
+}
+
+pub async fn resume(args: ResumeArgs) -> anyhow::Result<()> {
+    let mut client = args.connection.open().await?;
+    let request = ResumeNodesRequest {
+        cluster: args.connection.cluster,
+        nodes: args.nodes,
+        label_selector: args.selector.unwrap_or_default(),
+        min_nodes: args.min_nodes,
+        timeout: args.timeout.map(api::duration),
+        dry_run: args.dry_run,
+        lift_other_cordons: args.lift_other_cordons,
+    };
+    let mut steps = client.resume_nodes(request).await?.into_inner();
+    let progress = spinner(args.output);
+    while let Some(step) = steps.message().await? {
+        progress.set_message(format!("nodes ready: {} of {}", step.ready, step.wanted));
+        let kind = step.step().as_str_name().trim_start_matches("RESUME_STEP_");
+        progress.suspend(|| args.output.print(&step, || step_line(step.time, kind, &step.node, &step.message)))?;
     }
     Ok(())
 }

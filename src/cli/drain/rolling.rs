@@ -56,10 +56,9 @@ struct CommandFailure {
 pub async fn roll(
     request: DrainNodesRequest,
     exec: Option<NodeCommand>,
-    reconnection: Reconnection<'_>,
+    mut reconnection: Reconnection<'_>,
     output: Output,
 ) -> anyhow::Result<()> {
-    let mut client = reconnection.connection.open().await?;
     let (cluster, is_dry_run) = (request.cluster.clone(), request.dry_run);
     let exec = exec.as_ref().filter(|_| !is_dry_run);
     let call = |mut client: Client, request| async move { client.drain_nodes(request).await };
@@ -67,7 +66,7 @@ pub async fn roll(
         let by_id = DrainNodesRequest { cluster: cluster.clone(), roll_id: step.roll_id.clone(), ..Default::default() };
         (!is_dry_run).then_some(by_id)
     };
-    let mut steps = pin!(follow("the roll", request, call, rejoin, client.clone(), reconnection.clone()));
+    let mut steps = pin!(follow("the roll", request, call, rejoin, reconnection.clone()));
     let progress = if is_dry_run { ProgressBar::hidden() } else { spinner(output) };
     let mut pool = RollTally::default();
     let stopping = CancellationToken::new();
@@ -101,7 +100,7 @@ pub async fn roll(
                 let printed = progress.suspend(|| output.print(&step, || line(&step)));
                 match exec {
                     Some(exec) if has_become_empty => {
-                        let work = work_on(step.node.clone(), exec, client.clone(), reconnection.clone(), &progress, &stopping);
+                        let work = work_on(step.node.clone(), exec, reconnection.clone(), &progress, &stopping);
                         pool.at_work.insert(step.node.clone());
                         commands.push(work.map(|result| (step.node, result)));
                     }
@@ -116,7 +115,7 @@ pub async fn roll(
         // Stops the roll first, so that no more nodes are emptied for a command that does not work.
         let cancel =
             CancelDrainRequest { cluster: cluster.clone(), node: String::new(), roll_id: pool.roll_id.clone() };
-        ending = client.cancel_drain(cancel).await.map(drop).map_err(Into::into);
+        ending = reconnection.client.cancel_drain(cancel).await.map(drop).map_err(Into::into);
     }
     if is_cancelling || ending.is_err() {
         stopping.cancel();
@@ -161,16 +160,15 @@ async fn unless<T>(interruption: impl Future, work: impl Future<Output = T>) -> 
 async fn work_on(
     node: String,
     exec: &NodeCommand,
-    client: Client,
     reconnection: Reconnection<'_>,
     progress: &ProgressBar,
     stopping: &CancellationToken,
 ) -> anyhow::Result<bool> {
-    let emptiness = until_empty(&node, client.clone(), reconnection.clone(), progress);
+    let emptiness = until_empty(&node, reconnection.clone(), progress);
     let Some(emptiness) = stopping.run_until_cancelled(emptiness).await else { return Ok(false) };
     emptiness.map_err(|error| anyhow!("cannot check that it is empty: {}", describe(&error)))?;
     exec.run(&node, progress).await?;
-    let resumed = exec.resume(&node, client, reconnection).await;
+    let resumed = exec.resume(&node, reconnection).await;
     resumed.map_err(|error| anyhow!("the command succeeded, but the node was not resumed: {}", describe(&error)))?;
     Ok(true)
 }

@@ -132,10 +132,10 @@ impl WireObject for model::Pod {
 
     fn decode(encoded: &Encoded<'_>, decoder: &Decoder) -> Result<Self, DecodeError> {
         let Pod { metadata, spec, status, .. } = encoded.0.read()?;
-        let policy = restart_policy(&spec.restart_policy).unwrap_or_default();
+        let policy = spec.restart_policy.parse().unwrap_or_default();
         let all_containers = || spec.init_containers.iter().chain(&spec.containers);
         let init = spec.init_containers.iter().map(|init| {
-            let native = restart_policy(&init.restart_policy) == Some(RestartPolicy::Always);
+            let native = init.restart_policy.parse() == Ok(RestartPolicy::Always);
             let kind = if native { ContainerKind::NativeSidecar } else { ContainerKind::Init };
             init.reduce(kind, policy, &status.init_container_statuses)
         });
@@ -174,7 +174,11 @@ impl WireObject for model::Pod {
                 && all_containers().any(Container::carries_container_set),
             containers: init.chain(regular).collect(),
 
-            phase: phase(&status.phase),
+            phase: if status.phase.is_empty() {
+                Phase::Pending
+            } else {
+                status.phase.parse().unwrap_or(Phase::Unknown)
+            },
             reason: text(&status.reason),
             message: message(&status.message),
             observed_generation: status.observed_generation,
@@ -193,25 +197,6 @@ impl WireObject for model::Pod {
 
 fn seconds(seconds: i64) -> Duration {
     Duration::from_secs(seconds.try_into().unwrap_or_default())
-}
-
-fn phase(name: &str) -> Phase {
-    match name {
-        "" | "Pending" => Phase::Pending,
-        "Running" => Phase::Running,
-        "Succeeded" => Phase::Succeeded,
-        "Failed" => Phase::Failed,
-        _ => Phase::Unknown,
-    }
-}
-
-fn restart_policy(name: &str) -> Option<RestartPolicy> {
-    match name {
-        "Always" => Some(RestartPolicy::Always),
-        "OnFailure" => Some(RestartPolicy::OnFailure),
-        "Never" => Some(RestartPolicy::Never),
-        _ => None,
-    }
 }
 
 impl Toleration<'_> {
@@ -244,7 +229,7 @@ impl Container<'_> {
             name: text(&self.name),
             image: text(&self.image),
             kind,
-            restart_policy: restart_policy(&self.restart_policy).unwrap_or(pod_policy),
+            restart_policy: self.restart_policy.parse().unwrap_or(pod_policy),
             restart_rules: self.restart_policy_rules.iter().map(rule).collect(),
             memory_limit: self.resources.limits.get("memory").map(|limit| text(&limit.0)).unwrap_or_default(),
             has_probe_or_hook: self.liveness_probe.is_some()

@@ -8,107 +8,69 @@ use super::{
     node_view::{NodeView, PodOnNode, Work},
     options::DrainOptions,
     planner::plan,
-    pod_rules::{INDEX_FAILURES, Skip},
-    wait_reason::{Wait, WaitReason},
+    pod_rules::INDEX_FAILURES,
+    wait_reason::Wait,
 };
 use crate::{
+    api::{self, DrainHold, DrainNodeResponse, DrainStep},
     drain::config::DrainConfig,
-    model::{Job, OnDisruption, Pod, Text, Uid},
+    model::{Job, OnDisruption, Pod, Text},
 };
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Step {
-    pub kind: StepKind,
-    /// `None` for a step about the node.
-    pub pod: Option<PodName>,
-    pub message: String,
-    pub time: Timestamp,
-    /// How many pods have yet to go.
-    pub remaining: usize,
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct PodName {
-    pub namespace: Text,
-    pub name: Text,
-    pub uid: Uid,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum StepKind {
-    Started,
-    /// The call has joined a drain that was under way.
-    Attached,
-    OptionsChanged,
-    Skipped(Skip),
-    Waiting {
-        reason: WaitReason,
-        until: Option<Timestamp>,
-    },
-    Evicted,
-    Forced,
-    Gone,
-    /// A pod that the drain waited for has finished, and so stays.
-    Finished(Skip),
-    Drained,
-
-    // Warnings.
-    LosesEmptyDir,
-    UsesLastTry,
-
-    // A roll's.
-    RollStarted,
-    RollAttached,
-    AwaitsTurn,
-    Resumed,
-    BackInService,
-    NodeDeleted,
-    LeftRoll,
-    RollComplete,
-
-    // A dry run's.
-    WouldRoll,
-    WouldCordon,
-    WouldEvict,
-    WouldForce,
-    WouldStopSidecars,
-}
+/// A step of a drain. Its `drain_id` is filled in only as it is sent.
+pub type Step = DrainNodeResponse;
 
 /// What a step says, without its pod and time.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Report {
-    pub kind: StepKind,
+    step: DrainStep,
+    reason: Text,
     pub message: String,
+    until: Option<Timestamp>,
 }
 
 impl Report {
-    pub fn new(kind: StepKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+    pub fn new(step: DrainStep, reason: &str, message: impl Into<String>) -> Self {
+        Self { step, reason: reason.into(), message: message.into(), until: None }
     }
 
     /// `None` for an eviction, which is reported once it has its answer.
     pub fn of(status: &PodStatus) -> Option<Self> {
         match status {
-            PodStatus::Skipped(skip) => Some(Self::new(StepKind::Skipped(*skip), skip.message())),
+            PodStatus::Skipped(skip) => Some(Self::new(DrainStep::Skipped, skip.as_ref(), skip.message())),
             PodStatus::Waiting(wait) => Some(wait.into()),
             PodStatus::Evicting => None,
         }
     }
 
+    /// `remaining` is how many pods have yet to go.
     pub fn into_step(self, pod: Option<&Pod>, remaining: usize, time: Timestamp) -> Step {
-        let pod = pod.map(|Pod { meta, .. }| PodName {
-            namespace: meta.namespace.clone(),
-            name: meta.name.clone(),
-            uid: meta.uid.clone(),
-        });
-        Step { kind: self.kind, pod, message: self.message, time, remaining }
+        Step {
+            step: self.step.into(),
+            namespace: pod.map(|pod| pod.meta.namespace.to_string()).unwrap_or_default(),
+            pod_name: pod.map(|pod| pod.meta.name.to_string()).unwrap_or_default(),
+            uid: pod.map(|pod| pod.meta.uid.to_string()).unwrap_or_default(),
+            reason: self.reason.into(),
+            message: self.message,
+            time: Some(api::timestamp(time)),
+            remaining: api::count(remaining),
+            until: self.until.map(api::timestamp),
+            drain_id: String::new(),
+        }
     }
 }
 
 impl From<&Wait> for Report {
     fn from(wait: &Wait) -> Self {
-        Self::new(StepKind::Waiting { reason: wait.reason.clone(), until: wait.until }, &wait.message)
+        Self { until: wait.until, ..Self::new(DrainStep::Waiting, wait.reason.as_ref(), &wait.message) }
     }
+}
+
+/// The step as a list of drains shows it, if it is a wait.
+pub fn hold(step: Step, node: &str) -> Option<DrainHold> {
+    let is_wait = step.step() == DrainStep::Waiting;
+    let Step { namespace, pod_name, uid, reason, message, until, .. } = step;
+    is_wait.then(|| DrainHold { namespace, pod_name, uid, reason, message, until, node: node.into() })
 }
 
 /// What the pod's eviction would cost, besides its running work. `all` are the decisions for its node.
@@ -120,7 +82,7 @@ pub fn warnings_about(decision: &PodDecision<'_>, all: &[PodDecision<'_>], optio
     }
     if pod.has_empty_dir && !options.switches.keep_local_data {
         let message = "the data in its emptyDir volumes would be lost; the option keep_local_data would hold the pod";
-        warnings.push(Report::new(StepKind::LosesEmptyDir, message));
+        warnings.push(Report::new(DrainStep::Warning, "EmptyDir", message));
     }
     if let Some(job) = &decision.subject.job
         && is_to_be_killed(decision)
@@ -131,7 +93,7 @@ pub fn warnings_about(decision: &PodDecision<'_>, all: &[PodDecision<'_>], optio
         if uses_last_try(job, pod, evictions) {
             let message =
                 format!("its eviction would use up the last try of the Job {}, which then fails", job.meta.name);
-            warnings.push(Report::new(StepKind::UsesLastTry, message));
+            warnings.push(Report::new(DrainStep::Warning, "LastTry", message));
         }
     }
     warnings
@@ -171,7 +133,7 @@ pub fn dry_run(view: &NodeView, config: &DrainConfig) -> Vec<Step> {
     let cordon = if view.node.unschedulable { "stay" } else { "be" };
     let message =
         format!("the node {node} would {cordon} cordoned, and drained with {}", view.record.options.describe());
-    let mut steps = vec![Report::new(StepKind::WouldCordon, message).into_step(None, remaining, view.now)];
+    let mut steps = vec![Report::new(DrainStep::Planned, "Cordon", message).into_step(None, remaining, view.now)];
 
     for decision in &plan.decisions {
         let pod = &decision.subject.pod;
@@ -185,22 +147,17 @@ pub fn dry_run(view: &NodeView, config: &DrainConfig) -> Vec<Step> {
 
 fn dry_run_report(decision: &PodDecision<'_>) -> Report {
     let work = &decision.subject.work;
+    let planned = |reason, message: &str| Report::new(DrainStep::Planned, reason, message);
     match (decision.action, Report::of(&decision.status)) {
-        (Some(PodAction::Force), _) => {
-            Report::new(StepKind::WouldForce, "it would be deleted past its disruption budget")
+        (Some(PodAction::Force), _) => planned("Force", "it would be deleted past its disruption budget"),
+        (Some(PodAction::StopSidecars), _) => {
+            planned("StopSidecars", &format!("{}, so its sidecars would be stopped", work.describe_end()))
         }
-        (Some(PodAction::StopSidecars), _) => Report::new(
-            StepKind::WouldStopSidecars,
-            format!("{}, so its sidecars would be stopped", work.describe_end()),
-        ),
         (_, Some(report)) => report,
-        (_, None) if *work == Work::NeverRan => Report::new(
-            StepKind::WouldEvict,
-            "it would be evicted: its task is stuck and never ran, so no work is lost",
-        ),
-        (_, None) if work.is_unfinished() => {
-            Report::new(StepKind::WouldEvict, "it would be evicted, which kills its task")
+        (_, None) if *work == Work::NeverRan => {
+            planned("Evict", "it would be evicted: its task is stuck and never ran, so no work is lost")
         }
-        (_, None) => Report::new(StepKind::WouldEvict, "it would be evicted"),
+        (_, None) if work.is_unfinished() => planned("Evict", "it would be evicted, which kills its task"),
+        (_, None) => planned("Evict", "it would be evicted"),
     }
 }

@@ -25,7 +25,7 @@ use jiff::Timestamp;
 
 pub use self::{
     attempts::{Attempts, Rejection, Request},
-    drain_steps::{PodName, Report, Step, StepKind},
+    drain_steps::{Report, Step},
     node_view::{BudgetSiblings, NodeView, PodOnNode, Work},
     options::{DrainOptions, OptionChanges, Thresholds, WorkPolicy},
     planner::plan,
@@ -35,9 +35,7 @@ pub use self::{
     reported::{Removal, ReportedDrain},
     roll::{
         Heartbeat, Member, NodeState, PoolLookups, PoolView, RollAction, RollPlan, RollWait, ending_of, has_begun,
-        membership::{
-            Group, MaxUnavailable, MemberStage, Membership, RollEnding, RollOutcome, SettingChanges, Settings, Turn,
-        },
+        membership::{Group, MemberStage, Membership, RollEnding, RollOutcome, SettingChanges, Settings, Turn},
         memory::{CLAIM_TIMEOUT, RollMemory},
         replacements::{PodsByOwner, Workload},
         roll_steps::{ReportedRoll, RollStep},

@@ -5,7 +5,10 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    api::switches::{SwitchChanges, Switches},
+    api::{
+        self, DrainNodeRequest, OverrideBudgets,
+        switches::{SwitchChanges, Switches},
+    },
     model::{DrainPolicy, Pod, Selector, Text, time::Period},
 };
 
@@ -72,6 +75,27 @@ impl DrainOptions {
     pub fn oldest_format(&self) -> u64 {
         let without_switches = if self.policies.is_empty() { 1 } else { 2 };
         self.switches.that_are_on().map(|(_, format)| format).fold(without_switches, u64::max)
+    }
+
+    /// The request that would begin a drain with these.
+    pub fn to_request(&self, cluster: &str, node: &str) -> DrainNodeRequest {
+        let duration = |period: Period| Some(api::duration(period.0));
+        let policy = |policy: &WorkPolicy| policy.policy.for_work(&policy.selector.to_string(), &policy.profile);
+        DrainNodeRequest {
+            cluster: cluster.into(),
+            node: node.into(),
+            wait_for_tasks: self.wait_for_tasks.and_then(duration),
+            timeout: self.timeout.and_then(duration),
+            override_budgets: self.override_budgets.map(|it| OverrideBudgets {
+                grace_period: duration(it.grace_period),
+                interval: duration(it.interval),
+                min_pod_age: duration(it.min_pod_age),
+                min_ready_sibling_age: duration(it.min_ready_sibling_age),
+                min_unready_sibling_age: duration(it.min_unready_sibling_age),
+            }),
+            policies: self.policies.iter().map(policy).collect(),
+            ..self.switches.as_changes().into_request()
+        }
     }
 
     /// Such as `wait_for_tasks=5m, evict_unmanaged`.

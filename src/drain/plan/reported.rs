@@ -10,12 +10,15 @@ use jiff::Timestamp;
 use super::{
     DrainPlan, PodDecision, PodStatus,
     attempts::Attempts,
-    drain_steps::{self, Report, Step, StepKind},
+    drain_steps::{self, Report, Step},
     node_view::NodeView,
     options::DrainOptions,
     wait_reason::{Wait, WaitReason, some_of},
 };
-use crate::model::{Pod, Uid};
+use crate::{
+    api::DrainStep,
+    model::{Pod, Uid},
+};
 
 /// What callers have been told of a drain, and the steps that they have yet to get.
 #[derive(Default)]
@@ -85,8 +88,8 @@ impl ReportedDrain {
         }
         reported.was_removed = true;
         let report = match removal {
-            Removal::Evicted => Report::new(StepKind::Evicted, "its eviction was accepted"),
-            Removal::Forced => Report::new(StepKind::Forced, "it was deleted past its budget"),
+            Removal::Evicted => Report::new(DrainStep::Evicted, "Evicted", "its eviction was accepted"),
+            Removal::Forced => Report::new(DrainStep::Forced, "OverrideBudgets", "it was deleted past its budget"),
         };
         self.push(report, Some(pod), now);
     }
@@ -95,7 +98,7 @@ impl ReportedDrain {
     pub fn note_drained(&mut self, node: &str, now: Timestamp) {
         self.remove_pods(|_| true, now);
         self.node_wait = None;
-        self.push(Report::new(StepKind::Drained, format!("the node {node} is drained")), None, now);
+        self.push(Report::new(DrainStep::Done, "Drained", format!("the node {node} is drained")), None, now);
     }
 
     /// Takes what callers have yet to get. `None` if nothing has changed.
@@ -115,7 +118,7 @@ impl ReportedDrain {
                 summary.push(report.into_step(Some(pod), self.remaining, now));
             }
         }
-        summary.extend(steps.last().filter(|step| step.kind == StepKind::Drained).cloned());
+        summary.extend(steps.last().filter(|step| step.step() == DrainStep::Done).cloned());
         Some(StepUpdate { steps, summary })
     }
 
@@ -156,7 +159,7 @@ impl ReportedDrain {
             None => self.is_summary_outdated = true,
             Some(earlier) if earlier != options => {
                 let message = format!("the drain goes on with {}", options.describe());
-                self.push(Report::new(StepKind::OptionsChanged, message), None, now);
+                self.push(Report::new(DrainStep::OptionsChanged, "OptionsChanged", message), None, now);
             }
             Some(_) => {}
         }
@@ -190,7 +193,7 @@ impl ReportedDrain {
 
         let report = match &decision.status {
             PodStatus::Skipped(skip) if !was_skipped && pod.phase.is_terminal() => {
-                Some(Report::new(StepKind::Finished(*skip), skip.message()))
+                Some(Report::new(DrainStep::Gone, skip.as_ref(), skip.message()))
             }
             // That an evicted pod is shutting down is no news.
             PodStatus::Waiting(wait) if reported.was_removed && wait.reason == WaitReason::Terminating => None,
@@ -207,7 +210,7 @@ impl ReportedDrain {
             self.is_summary_outdated = true;
             if !reported.is_skipped {
                 self.remaining -= 1;
-                self.push(Report::new(StepKind::Gone, "it has left the node"), Some(&reported.pod), now);
+                self.push(Report::new(DrainStep::Gone, "Gone", "it has left the node"), Some(&reported.pod), now);
             }
         }
     }

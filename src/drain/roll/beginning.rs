@@ -2,28 +2,27 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use futures::{
-    StreamExt, TryStreamExt,
-    stream::{self, BoxStream},
-};
+use futures::{StreamExt, TryStreamExt, stream};
 use tokio::sync::oneshot;
 
 use super::{
+    no_roll,
     pool_reader::{Rolls, cached_rolls, read_rolls},
     turns,
 };
 use crate::{
-    cluster::Freshness,
+    api::{DrainNodesResponse, DrainStep},
     drain::{
-        DrainError, Drains, Following, Forcing, NodeState, PARALLEL_REQUESTS, Result, RollOutcome, RollStep,
-        SettingChanges, Settings, Step, StepKind, node_reader,
-        node_requests::Edit,
+        Drains, Forcing, NodeState, PARALLEL_REQUESTS, Result, RollOutcome, RollStep, SettingChanges, Settings, Step,
+        node_reader,
+        node_requests::{Edit, left_alone},
         plan::{
             CLAIM_TIMEOUT, DrainRecord, Member, MemberStage, Membership, PoolLookups, Report, RollEnding, drain_steps,
             has_begun,
             roll::{self, membership, turn_order},
         },
     },
+    error::{Error, Steps},
     model::{Node, Selector, time},
 };
 
@@ -36,10 +35,10 @@ pub enum NodePool {
 }
 
 /// What a request means.
-enum RollTarget {
-    /// A roll that has yet to be stored, with each node's claim.
-    New(Vec<Member>),
-    Existing(Vec<Member>),
+struct RollTarget {
+    members: Vec<Member>,
+    /// The roll has yet to be stored, and its members are each node's claim.
+    is_new: bool,
 }
 
 /// Begins a roll, or joins the one that `pool` names. The roll goes on if the stream is dropped.
@@ -48,20 +47,17 @@ pub async fn start_roll(
     pool: &NodePool,
     changes: &SettingChanges,
     forcing: Forcing,
-) -> Result<Following<RollStep>> {
-    let (RollTarget::New(members) | RollTarget::Existing(members), kind) = match resolve(drains, pool, changes).await? {
-        target @ RollTarget::New(_) => (target, StepKind::RollStarted),
-        target @ RollTarget::Existing(_) => (target, StepKind::RollAttached),
-    };
-    let Some(first) = members.first() else { return Err(DrainError::EmptyPool) };
+) -> Result<Steps<DrainNodesResponse>> {
+    let RollTarget { members, is_new } = resolve(drains, pool, changes).await?;
+    let Some(first) = members.first() else { return Err(empty_pool()) };
     let Membership { id, size, started, settings, .. } = first.membership.clone();
     let settings = settings.updated(changes, size);
     forcing.check(&settings.options)?;
     let now = drains.view.now();
     let undrained = members.iter().filter(|member| member.state(now) < NodeState::Drained).count();
 
-    let (reader, message) = if kind == StepKind::RollStarted {
-        drains.leader.leases().check_access().await.map_err(DrainError::NoLease)?;
+    let (reader, message) = if is_new {
+        drains.check_lease_access().await?;
         // Subscribes before the write that sets the roll off.
         let reader = drains.roll_supervisor.follow(&id);
         store_in_background(drains, members).await?;
@@ -69,13 +65,8 @@ pub async fn start_roll(
     } else {
         if changes.require_resume == Some(true) {
             let is_out = |member: &&Member| matches!(member.state(now), NodeState::Draining | NodeState::Drained);
-            turns::note_unresumed(
-                drains,
-                &members,
-                &Vec::from_iter(members.iter().filter(is_out)),
-                &Default::default(),
-            )
-            .await?;
+            let out = Vec::from_iter(members.iter().filter(is_out));
+            turns::note_unresumed(drains, &members, &out, &Default::default()).await?;
         }
         change_settings(drains, members, changes).await?;
         let message =
@@ -84,10 +75,11 @@ pub async fn start_roll(
     };
     drains.roll_supervisor.start(drains, id.clone());
 
-    let step = Report::new(kind, message).into_step(None, 0, now);
+    let reason = if is_new { "Started" } else { "Attached" };
+    let step = Report::new(DrainStep::Rolling, reason, message).into_step(None, 0, now);
     let drained = size.saturating_sub(undrained);
     let opening = RollStep { node: Default::default(), step, is_of_drain: false, drained, total: size };
-    Ok(Following { id, steps: reader.into_stream_after(opening) })
+    Ok(reader.into_stream_after(opening).map_ok(move |step| step.into_message(&id)).boxed())
 }
 
 async fn resolve(drains: &Drains, pool: &NodePool, changes: &SettingChanges) -> Result<RollTarget> {
@@ -96,7 +88,7 @@ async fn resolve(drains: &Drains, pool: &NodePool, changes: &SettingChanges) -> 
     let (existing, selector) = match pool {
         NodePool::Roll(id) => {
             let members = rolls.remove(id.as_str()).or_else(|| cached_rolls(drains).remove(id.as_str()));
-            (Some(members.ok_or_else(|| DrainError::NoRoll(id.into()))?), String::new())
+            (Some(members.ok_or_else(|| no_roll(id))?), String::new())
         }
         NodePool::Nodes(names) => (with_nodes(&rolls, names), String::new()),
         NodePool::Selector(selector) => {
@@ -119,20 +111,23 @@ async fn resolve(drains: &Drains, pool: &NodePool, changes: &SettingChanges) -> 
     let size = nodes.len();
     let settings = Settings::default().updated(changes, size);
     let groups = turn_order::groups(&nodes, &settings.by_label)
-        .map_err(|node| DrainError::NoGroupLabel { node, label: settings.by_label.clone() })?;
+        .map_err(|node| Error::invalid("by_label", format!("the node {node} has no label {}", settings.by_label)))?;
     let id = format!("{:012x}", fastrand::u64(..1 << 48)).into();
     let shared = Membership { id, started: drains.view.now(), size, selector, settings, ..Membership::default() };
     let member = |(node, group): (Arc<Node>, _)| {
         let membership = Membership { node_uid: node.meta.uid.clone(), group, ..shared.clone() };
         Member::new(node, membership)
     };
-    Ok(RollTarget::New(nodes.into_iter().zip(groups).map(member).collect()))
+    Ok(RollTarget { members: nodes.into_iter().zip(groups).map(member).collect(), is_new: true })
 }
 
 /// The pool's nodes, by name.
 async fn read_pool(drains: &Drains, pool: &NodePool) -> Result<Vec<Arc<Node>>> {
     let limit = drains.config.max_roll_nodes.get();
-    let check_size = |count| if count > limit { Err(DrainError::PoolTooLarge { count, limit }) } else { Ok(()) };
+    let check_size = |count| {
+        let message = format!("{count} nodes are selected, and a roll takes at most {limit} (drain.max_roll_nodes)");
+        if count > limit { Err(Error::over_limit(message)) } else { Ok(()) }
+    };
     let mut nodes: Vec<Arc<Node>> = match pool {
         NodePool::Roll(_) => Vec::new(),
         NodePool::Nodes(names) => {
@@ -141,14 +136,11 @@ async fn read_pool(drains: &Drains, pool: &NodePool) -> Result<Vec<Arc<Node>>> {
                 stream::iter(names.clone()).map(|name| async move { drains.read_node(&name).await.map(Arc::new) });
             reads.buffered(PARALLEL_REQUESTS).try_collect().await?
         }
-        NodePool::Selector(selector) => {
-            let selector = selector.to_string();
-            drains.api.list(None, Some(("labelSelector", &selector)), Freshness::Current, |_| true).await?.objects
-        }
+        NodePool::Selector(selector) => drains.read_nodes(&selector.to_string()).await?,
     };
     check_size(nodes.len())?;
     if nodes.is_empty() {
-        return Err(DrainError::EmptyPool);
+        return Err(empty_pool());
     }
     nodes.sort_unstable_by(|a, b| a.meta.name.cmp(&b.meta.name));
     Ok(nodes)
@@ -162,14 +154,14 @@ async fn store_in_background(drains: &Arc<Drains>, members: Vec<Member>) -> Resu
         let drains = shared;
         let Some(id) = members.first().map(|member| member.membership.id.clone()) else { return };
         let stored = tokio::time::timeout(CLAIM_TIMEOUT, store_roll(&drains, members)).await;
-        let stored = stored.unwrap_or(Err(DrainError::RollNotStored));
+        let stored = stored.unwrap_or_else(|_| Err(not_stored()));
         if stored.is_err() {
             // Where this fails too, a supervisor removes the claims later.
             let _ = turns::end(&drains, &id, &RollEnding::new(RollOutcome::Cancelled, drains.view.now())).await;
         }
         let _ = sender.send(stored);
     });
-    let begun = receiver.await.unwrap_or(Err(DrainError::RollNotStored))?;
+    let begun = receiver.await.unwrap_or_else(|_| Err(not_stored()))?;
     // A late cache is no failure, since the roll is stored. The reconciler waits for it.
     let _ = drains.until_cached(&begun).await;
     Ok(())
@@ -178,7 +170,7 @@ async fn store_in_background(drains: &Arc<Drains>, members: Vec<Member>) -> Resu
 /// Claims every node, and then takes the first a stage further, which begins the roll. Returns that node.
 async fn store_roll(drains: &Drains, members: Vec<Member>) -> Result<Node> {
     let mut members = members.into_iter();
-    let Some(mut first) = members.next() else { return Err(DrainError::EmptyPool) };
+    let Some(mut first) = members.next() else { return Err(empty_pool()) };
     // Claims one node alone, so that of two equal calls one wins.
     first.node = claim(drains, first.clone()).await?.into();
     let claims = stream::iter(members).map(|member| claim(drains, member)).buffer_unordered(PARALLEL_REQUESTS);
@@ -190,7 +182,7 @@ async fn store_roll(drains: &Drains, members: Vec<Member>) -> Result<Node> {
     let Member { node, membership, .. } = first;
     let begin = |node: &Node| {
         let stored = Membership::of(node).filter(|stored| stored.id == membership.id);
-        let stored = stored.ok_or(DrainError::RollNotStored)?;
+        let stored = stored.ok_or_else(not_stored)?;
         Ok(Edit { patch: Some(Membership { stage: MemberStage::Waiting, ..stored }.patch(node, None)), outcome: () })
     };
     let (node, ()) = drains.edit_node(Arc::unwrap_or_clone(node), begin).await?;
@@ -202,7 +194,7 @@ async fn store_roll(drains: &Drains, members: Vec<Member>) -> Result<Node> {
 async fn claim(drains: &Drains, member: Member) -> Result<Node> {
     let edit = |node: &Node| {
         if let Some(other) = Membership::of(node).filter(|other| other.ending.is_none()) {
-            return Err(DrainError::NodeInRoll { node: node.meta.name.clone(), roll: other.id });
+            return Err(in_other_roll(node, &other.id));
         }
         let claim = Membership { node_uid: node.meta.uid.clone(), ..member.membership.clone() };
         Ok(Edit { patch: Some(claim.patch(node, None)), outcome: () })
@@ -229,7 +221,7 @@ async fn change_settings(drains: &Drains, members: Vec<Member>, changes: &Settin
         };
         match drains.edit_node((*member.node).clone(), edit).await {
             Ok((node, ())) if node.meta.version != member.node.meta.version => drains.until_cached(&node).await,
-            Err(error) if !error.is_node_missing() => Err(error),
+            Err(error) if !error.is_not_found() => Err(error),
             _ => Ok(()),
         }
     };
@@ -248,27 +240,41 @@ fn with_nodes(rolls: &Rolls, names: &BTreeSet<String>) -> Option<Vec<Member>> {
 }
 
 fn joinable(members: Vec<Member>, changes: &SettingChanges) -> Result<RollTarget> {
-    let Some(Member { node, membership, .. }) = members.first() else { return Err(DrainError::EmptyPool) };
+    let Some(Member { node, membership, .. }) = members.first() else { return Err(empty_pool()) };
     if !has_begun(&members) {
-        return Err(DrainError::NodeInRoll { node: node.meta.name.clone(), roll: membership.id.clone() });
+        return Err(in_other_roll(node, &membership.id));
     }
     if changes.by_label.as_ref().is_some_and(|label| *label != membership.settings.by_label) {
-        return Err(DrainError::GroupLabelChanged(membership.id.clone()));
+        let problem = format!("the roll {} goes by another label, which can't be changed while it runs", membership.id);
+        return Err(Error::invalid("by_label", problem));
     }
-    Ok(RollTarget::Existing(members))
+    Ok(RollTarget { members, is_new: false })
 }
 
 /// An ended roll's node is free only once all the others have the ending too, or they would go on without it.
 fn check_is_free(node: &Node, rolls: &Rolls) -> Result<()> {
-    let name = node.meta.name.clone();
     if let Some(version) = membership::newer_format(node) {
         let problem = format!("its annotation {} has format {version}, from a newer podherd", membership::KEY);
-        return Err(DrainError::NewerFormat { node: name, problem });
+        return Err(left_alone(node, problem));
     }
     match Membership::of(node) {
-        Some(other) if rolls.contains_key(&other.id) => Err(DrainError::NodeInRoll { node: name, roll: other.id }),
+        Some(other) if rolls.contains_key(&other.id) => Err(in_other_roll(node, &other.id)),
         _ => Ok(()),
     }
+}
+
+fn empty_pool() -> Error {
+    Error::not_found("NODE_NOT_FOUND", "no node matches the label selector")
+}
+
+fn not_stored() -> Error {
+    let message = "the roll could not be stored on its nodes in time, and has not begun; call again";
+    Error::unavailable("API_SERVER_UNAVAILABLE", message)
+}
+
+fn in_other_roll(node: &Node, roll: &str) -> Error {
+    let rule = "two rolls can't share a node; join that one or cancel it";
+    Error::precondition("NODE_IN_ROLL", format!("the node {} is part of the roll {roll}, and {rule}", node.meta.name))
 }
 
 fn count_of_nodes(count: usize) -> String {
@@ -280,11 +286,8 @@ pub async fn preview_roll(
     drains: &Arc<Drains>,
     pool: &NodePool,
     changes: &SettingChanges,
-) -> Result<BoxStream<'static, RollStep>> {
-    let (members, is_new) = match resolve(drains, pool, changes).await? {
-        RollTarget::New(members) => (members, true),
-        RollTarget::Existing(members) => (members, false),
-    };
+) -> Result<Steps<DrainNodesResponse>> {
+    let RollTarget { members, is_new } = resolve(drains, pool, changes).await?;
     let Some(first) = members.first() else { return Ok(futures::stream::empty().boxed()) };
     let (id, total) = (&first.membership.id, first.membership.size);
     let settings = first.membership.settings.updated(changes, total);
@@ -301,7 +304,7 @@ pub async fn preview_roll(
     let waiting = Vec::from_iter(waiting.into_iter().cloned());
     let drains = drains.clone();
     let steps = async_stream::stream! {
-        let step = Report::new(StepKind::WouldRoll, message).into_step(None, 0, now);
+        let step = Report::new(DrainStep::Planned, "Roll", message).into_step(None, 0, now);
         yield RollStep { node: Default::default(), step, is_of_drain: false, drained, total };
         for (index, member) in waiting.iter().enumerate() {
             for step in preview_node(&drains, member, index + 1, &settings) {
@@ -310,7 +313,7 @@ pub async fn preview_roll(
             tokio::task::yield_now().await;
         }
     };
-    Ok(steps.boxed())
+    Ok(steps.map(|step| Ok(step.into_message(""))).boxed())
 }
 
 fn preview_node(drains: &Drains, member: &Member, place: usize, settings: &Settings) -> Vec<Step> {

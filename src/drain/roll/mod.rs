@@ -49,44 +49,27 @@ pub(super) use self::{
     turns::{note_resumed, unresumed_among},
 };
 use super::{
-    DrainError, Drains, NodeState, Result, RollOutcome, RollStep, Settings, StepKind,
-    plan::{Member, Membership, RollEnding, ending_of, has_begun},
+    Drains, NodeState, Result, RollOutcome,
+    plan::{Member, Membership, RollEnding, drain_steps, ending_of, has_begun},
 };
-use crate::{model::Text, runner::CACHE_LAG};
-
-/// Where a roll stands.
-#[derive(Clone, Debug)]
-pub struct RollStatus {
-    pub id: Text,
-    /// `None` while it goes on.
-    pub outcome: Option<RollOutcome>,
-    pub started: Timestamp,
-    pub size: usize,
-    pub selector: String,
-    pub settings: Settings,
-    pub nodes: Vec<MemberStatus>,
-    /// The waits that apply now, without those of its nodes' drains.
-    pub waits: Vec<RollStep>,
-}
-
-#[derive(Clone, Debug)]
-pub struct MemberStatus {
-    pub name: Text,
-    pub state: NodeState,
-    pub group: Text,
-}
+use crate::{
+    api::{self, DrainHold, DrainNodesRequest, Roll, RollNode, RollNodeState, RollState},
+    error::Error,
+    model::Text,
+    runner::CACHE_LAG,
+};
 
 /// Every roll, oldest first.
-pub async fn roll_statuses(drains: &Drains) -> Result<Vec<RollStatus>> {
+pub async fn roll_statuses(drains: &Drains) -> Result<Vec<Roll>> {
     drains.require_watches()?;
     let rolls = cached_rolls(drains);
     let going_on = rolls.iter().filter(|(_, members)| has_begun(members) && ending_of(members).is_none());
     // Waits a moment for the first plans, since the supervisor may only be about to start the reconcilers.
     let first_plans = join_all(going_on.map(|(id, _)| drains.roll_supervisor.follow(id).summary()).collect::<Vec<_>>());
     let _ = tokio::time::timeout(CACHE_LAG / 10, first_plans).await;
-    let mut statuses = Vec::from_iter(rolls.values().filter_map(|members| describe_roll(drains, members)));
-    statuses.sort_by_key(|status| status.started);
-    Ok(statuses)
+    let mut rolls = Vec::from_iter(rolls.values());
+    rolls.sort_by_key(|members| members.first().map(|member| member.membership.started));
+    Ok(rolls.into_iter().filter_map(|members| describe_roll(drains, members)).collect())
 }
 
 /// The id of the roll that the node is part of, unless that has ended.
@@ -97,7 +80,7 @@ pub async fn roll_of(drains: &Drains, node: &str) -> Result<Option<Text>> {
 }
 
 /// Ends the roll and its drains. Cordoned nodes stay so. A roll that has ended stays as it is.
-pub async fn cancel_roll(drains: &Drains, id: &str) -> Result<RollStatus> {
+pub async fn cancel_roll(drains: &Drains, id: &str) -> Result<Roll> {
     drains.require_whole_cluster()?;
     let cached = cached_rolls(drains).remove(id).unwrap_or_default();
     let earlier = ending_of(&cached).cloned();
@@ -115,29 +98,57 @@ pub async fn cancel_roll(drains: &Drains, id: &str) -> Result<RollStatus> {
     // Another replica can have helped to end it, so the cache may have more of its members.
     let cached = cached_rolls(drains).remove(id).unwrap_or_default();
     let members = if ending_of(&cached).is_some() || ended.is_empty() { cached } else { ended };
-    describe_roll(drains, &members).ok_or_else(|| DrainError::NoRoll(id.into()))
+    describe_roll(drains, &members).ok_or_else(|| no_roll(id))
 }
 
 /// `None` without members.
-pub fn describe_roll(drains: &Drains, members: &[Member]) -> Option<RollStatus> {
+fn describe_roll(drains: &Drains, members: &[Member]) -> Option<Roll> {
     let Membership { id, started, size, selector, settings, .. } = members.first()?.membership.clone();
-    let now = drains.view.now();
-    let node = |member: &Member| MemberStatus {
-        name: member.node.meta.name.clone(),
-        state: member.state(now),
-        group: member.membership.group.value.clone(),
+    let state = match ending_of(members).map(|ending| ending.outcome) {
+        None => RollState::Rolling,
+        Some(RollOutcome::Done) => RollState::Done,
+        Some(RollOutcome::TimedOut) => RollState::TimedOut,
+        Some(RollOutcome::Cancelled) => RollState::Cancelled,
     };
-    let outcome = ending_of(members).map(|ending| ending.outcome);
-    let mut waits = if outcome.is_none() { drains.roll_supervisor.summary(&id) } else { Vec::new() };
-    waits.retain(|it| !it.is_of_drain && matches!(it.step.kind, StepKind::Waiting { .. }));
-    Some(RollStatus {
-        id,
-        outcome,
-        started,
-        size,
-        selector,
-        settings,
-        nodes: members.iter().map(node).collect(),
-        waits,
+    let request = DrainNodesRequest {
+        label_selector: selector,
+        max_unavailable: settings.max_unavailable.to_string(),
+        by_label: settings.by_label.into(),
+        wait_for_resume: settings.wait_for_resume.then_some(true),
+        require_resume: settings.require_resume.then_some(true),
+        ..DrainNodesRequest::with_drain_options(settings.options.to_request(drains.cluster(), ""))
+    };
+    let now = drains.view.now();
+    Some(Roll {
+        id: id.to_string(),
+        state: state.into(),
+        start_time: Some(api::timestamp(started)),
+        request: Some(request),
+        nodes: members.iter().map(|member| describe_member(member, now)).collect(),
+        total_nodes: api::count(size),
+        holds: if state == RollState::Rolling { holds_of(drains, &id) } else { Vec::new() },
     })
+}
+
+fn describe_member(member: &Member, now: Timestamp) -> RollNode {
+    let state = match member.state(now) {
+        NodeState::Waiting => RollNodeState::Waiting,
+        NodeState::Draining => RollNodeState::Draining,
+        NodeState::Drained => RollNodeState::Drained,
+        NodeState::Returning => RollNodeState::Returning,
+        NodeState::Done => RollNodeState::Done,
+    };
+    let group = member.membership.group.value.to_string();
+    RollNode { node: member.node.meta.name.to_string(), state: state.into(), group }
+}
+
+/// The roll's waits that apply now, without those of its nodes' drains.
+pub(super) fn holds_of(drains: &Drains, id: &Text) -> Vec<DrainHold> {
+    let own = drains.roll_supervisor.summary(id).into_iter().filter(|step| !step.is_of_drain);
+    own.filter_map(|it| drain_steps::hold(it.step, &it.node)).collect()
+}
+
+fn no_roll(id: &str) -> Error {
+    let why = "one that has ended is forgotten after drain.roll_retention, or with its last node";
+    Error::not_found("ROLL_NOT_FOUND", format!("there is no roll {id}; {why}"))
 }

@@ -10,7 +10,6 @@ use futures::{FutureExt, StreamExt, stream};
 use jiff::Timestamp;
 
 use crate::{
-    cluster::Freshness,
     drain::{
         Drains, NodeState, PARALLEL_REQUESTS, Result, Unfit, WaitReason,
         plan::{
@@ -50,8 +49,7 @@ pub fn nodes_with_traces(drains: &Drains) -> Vec<Arc<Node>> {
 
 /// The members that have no ending, as the API server has them now.
 pub async fn read_rolls(drains: &Drains) -> Result<Rolls> {
-    let filter = Some(("labelSelector", membership::KEY));
-    Ok(by_roll(drains.api.list::<Node>(None, filter, Freshness::Current, |_| true).await?.objects.iter()))
+    Ok(by_roll(drains.read_nodes(membership::KEY).await?.iter()))
 }
 
 pub struct PoolReader {

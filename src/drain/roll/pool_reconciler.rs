@@ -8,6 +8,7 @@ use std::{
 
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tonic::Code;
 
 use super::{
     pool_reader::{PoolReader, by_roll, cached_rolls, nodes_with_traces},
@@ -16,7 +17,7 @@ use super::{
 };
 use crate::{
     drain::{
-        DrainError, Drains, Result, RollOutcome, RollStep, WaitReason, finish_all,
+        Drains, Result, RollOutcome, RollStep, WaitReason, finish_all,
         plan::{
             PoolView, RollAction, RollEnding, RollPlan, RollWait, ending_of, has_begun, roll as roll_plan,
             roll::{membership, memory, turn_order},
@@ -48,7 +49,6 @@ impl Reconciler for PoolReconciler {
     /// The roll's id.
     type Key = Text;
     type Step = RollStep;
-    type Error = DrainError;
     type Input = PoolView;
     type Plan<'a> = RollPlan<'a>;
     type Ending = RollEnding;
@@ -59,7 +59,7 @@ impl Reconciler for PoolReconciler {
         format!("podherd-roll-{id}")
     }
 
-    fn new(drains: Arc<Drains>, id: Text, log: ProgressLog<RollStep, DrainError>) -> Self {
+    fn new(drains: Arc<Drains>, id: Text, log: ProgressLog<RollStep>) -> Self {
         Self {
             reader: PoolReader::new(drains.clone(), id.clone()),
             narrator: RollNarrator::new(drains.clone(), id.clone(), log),
@@ -194,7 +194,9 @@ impl PoolReconciler {
         match result {
             Ok(()) => {}
             // The node has changed or gone, which the cache is about to show.
-            Err(DrainError::Api(error)) if error.is_gone_or_changed() => self.delay_write(RETRY_AFTER_CONFLICT),
+            Err(error) if matches!(error.code, Code::NotFound | Code::Aborted) => {
+                self.delay_write(RETRY_AFTER_CONFLICT)
+            }
             Err(error) => {
                 let message = format!("a request failed, and is retried: {error}");
                 self.problem = Some(RollWait::on_roll(WaitReason::ApiServer, message));

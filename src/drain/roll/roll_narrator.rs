@@ -10,9 +10,12 @@ use futures::{
     stream::{self, BoxStream, SelectAll},
 };
 
+use super::no_roll;
 use crate::{
+    api::DrainStep,
     drain::{
-        DrainError, Drains, NodeState, Result, RollOutcome, RollStep, Step, StepKind,
+        Drains, NodeState, Result, RollOutcome, RollStep, Step,
+        narrator::{cancelled, timed_out},
         plan::{
             DrainKey, Member, PoolView, Report, ReportedRoll, RollEnding, RollWait,
             roll::{replacements, roll_steps::describe_left},
@@ -27,7 +30,7 @@ use crate::{
 pub struct RollNarrator {
     drains: Arc<Drains>,
     id: Text,
-    log: ProgressLog<RollStep, DrainError>,
+    log: ProgressLog<RollStep>,
     reported: ReportedRoll,
     unsent: Vec<RollStep>,
     /// The drains whose steps are passed on, by node. `None` once a drain's steps have ended.
@@ -37,7 +40,7 @@ pub struct RollNarrator {
 }
 
 impl RollNarrator {
-    pub fn new(drains: Arc<Drains>, id: Text, log: ProgressLog<RollStep, DrainError>) -> Self {
+    pub fn new(drains: Arc<Drains>, id: Text, log: ProgressLog<RollStep>) -> Self {
         Self {
             drains,
             id,
@@ -50,10 +53,10 @@ impl RollNarrator {
     }
 
     /// Passes the steps of a drain on from now.
-    pub fn follow(&mut self, key: DrainKey, reader: ProgressReader<Step, DrainError>) {
+    pub fn follow(&mut self, key: DrainKey, reader: ProgressReader<Step>) {
         let node = key.node.clone();
         // The roll has words of its own for how a drain has ended.
-        let steps = reader.into_stream().filter_map(async |step| step.ok().filter(|it| it.kind != StepKind::Drained));
+        let steps = reader.into_stream().filter_map(async |step| step.ok().filter(|it| it.step() != DrainStep::Done));
         let steps = steps.map(Some).chain(stream::iter([None]));
         self.followed.insert(node.clone(), Some(key.clone()));
         self.steps_of_drains.push(steps.map(move |step| (node.clone(), step)).boxed());
@@ -105,7 +108,7 @@ impl RollNarrator {
         let mut summary = self.reported.summary(view.now);
         for key in self.followed.values().flatten() {
             let steps =
-                self.drains.drain_supervisor.summary(key).into_iter().filter(|step| step.kind != StepKind::Drained);
+                self.drains.drain_supervisor.summary(key).into_iter().filter(|step| step.step() != DrainStep::Done);
             summary.extend(steps.map(|step| self.reported.step_of_drain(&key.node, step)));
         }
         self.log.publish(std::mem::take(&mut self.unsent), summary);
@@ -125,7 +128,7 @@ impl RollNarrator {
             if !unplaced.is_empty() {
                 message += &format!(", but these pods can't be scheduled: {}", some_of(unplaced));
             }
-            let last = self.reported.step("", Report::new(StepKind::RollComplete, message), view.now);
+            let last = self.reported.step("", Report::new(DrainStep::Done, "RollComplete", message), view.now);
             let summary = self.reported.summary(view.now).into_iter().chain([last.clone()]).collect();
             self.log.publish(vec![last], summary);
             return Ok(());
@@ -134,12 +137,12 @@ impl RollNarrator {
         self.log.publish(std::mem::take(&mut self.unsent), Vec::new());
         let (roll, left) = (self.id.clone(), describe_left(&view.members, view.now));
         if outcome == RollOutcome::TimedOut {
-            return Err(DrainError::RollTimedOut { roll, node, left });
+            return Err(timed_out(format!("the roll {roll} has stopped, since the drain of {node} timed out; {left}")));
         }
         if view.members.is_empty() {
-            return Err(DrainError::NoRoll(roll));
+            return Err(no_roll(&roll));
         }
         let cause = if node.is_empty() { String::new() } else { format!(", since the drain of {node} was") };
-        Err(DrainError::RollCancelled { roll, cause, left })
+        Err(cancelled(format!("the roll {roll} was cancelled{cause}; {left}")))
     }
 }

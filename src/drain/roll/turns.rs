@@ -11,7 +11,7 @@ use super::pool_reader::{cached_rolls, read_rolls};
 use crate::{
     cluster::Severity,
     drain::{
-        DrainError, Drains, PARALLEL_REQUESTS, Result, Step, finish_all,
+        Drains, PARALLEL_REQUESTS, Result, Step, finish_all,
         node_requests::{Edit, stored_record},
         plan::{
             DrainKey, DrainRecord, Group, Member, MemberStage, Membership, PoolLookups, PoolView, RecordState,
@@ -53,7 +53,7 @@ pub async fn is_current(drains: &Drains, id: &str, view: &PoolView) -> Result<bo
 }
 
 /// Cordons the node and begins its drain, in the write that notes its turn. Returns the drain's steps.
-pub async fn begin_turn(drains: &Arc<Drains>, member: &Member) -> Result<(DrainKey, ProgressReader<Step, DrainError>)> {
+pub async fn begin_turn(drains: &Arc<Drains>, member: &Member) -> Result<(DrainKey, ProgressReader<Step>)> {
     let (node, now) = (&*member.node, drains.view.now());
     let label = drains.config.label.as_ref();
     let (drain, is_adopted) = match stored_record(node, now)? {
@@ -127,7 +127,7 @@ async fn end_member(drains: &Drains, member: Member, ending: &RollEnding) -> Res
         Ok(Edit { patch: Some(patch), outcome: (Some(membership), drain.is_some()) })
     };
     let (node, (membership, was_draining)) = match drains.edit_node((*member.node).clone(), edit).await {
-        Err(error) if error.is_node_missing() => return Ok(None),
+        Err(error) if error.is_not_found() => return Ok(None),
         edited => edited?,
     };
     if was_draining {
@@ -172,12 +172,9 @@ pub fn unresumed_among(drains: &Drains, names: &BTreeSet<String>) -> BTreeSet<Te
 pub async fn note_resumed(drains: &Drains, names: &BTreeSet<Text>) -> Result<()> {
     let has_any = |member: &Member| member.membership.unresumed.keys().any(|name| names.contains(name));
     for holder in Vec::from_iter(cached_rolls(drains).into_values().flatten().filter(has_any)) {
-        match edit_membership(drains, &holder, |membership| {
-            membership.unresumed.retain(|name, _| !names.contains(name))
-        })
-        .await
-        {
-            Err(error) if !error.is_node_missing() => return Err(error),
+        let forget = |membership: &mut Membership| membership.unresumed.retain(|name, _| !names.contains(name));
+        match edit_membership(drains, &holder, forget).await {
+            Err(error) if !error.is_not_found() => return Err(error),
             _ => {}
         }
     }

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fmt::Debug};
 use crate::{api::*, cluster::Right, model::Feature};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Effect {
+pub enum CallEffect {
     Reads,
     /// The dry run of a call that changes the cluster.
     Rehearses,
@@ -18,7 +18,7 @@ pub trait Call: Debug {
     const NAME: &'static str;
 
     fn cluster(&self) -> &str;
-    fn effect(&self) -> Effect;
+    fn effect(&self) -> CallEffect;
     /// The features that must be switched on.
     const FEATURES: &'static [Feature];
     /// `watched` are the namespaces that podherd is confined to, if any.
@@ -47,8 +47,8 @@ fn to_patch_nodes(names: &[String]) -> Vec<Right> {
     if names.is_empty() { vec![right] } else { names.iter().map(|name| right.clone().named(name)).collect() }
 }
 
-fn unless(dry_run: bool) -> Effect {
-    if dry_run { Effect::Rehearses } else { Effect::Changes }
+fn unless(dry_run: bool) -> CallEffect {
+    if dry_run { CallEffect::Rehearses } else { CallEffect::Changes }
 }
 
 macro_rules! calls {
@@ -65,7 +65,7 @@ macro_rules! calls {
             fn cluster(&self) -> &str {
                 &self.cluster
             }
-            fn effect(&self) -> Effect {
+            fn effect(&self) -> CallEffect {
                 #[allow(unused_variables)]
                 let $request = self;
                 $effect
@@ -81,25 +81,25 @@ macro_rules! calls {
 
 // Each has its name, the features that it needs, its effect and its rights.
 calls! {
-    "WatchTaskStates": |it: WatchTaskStatesRequest, watched| Effect::Reads =>
+    "WatchTaskStates": |it: WatchTaskStatesRequest, watched| CallEffect::Reads =>
         across(Right::to("watch", "pods"), &it.namespaces, watched);
-    "ListTasks": |it: ListTasksRequest, watched| Effect::Reads =>
+    "ListTasks": |it: ListTasksRequest, watched| CallEffect::Reads =>
         across(Right::to("list", "pods"), &it.namespaces, watched);
-    "GetTask": |it: GetTaskRequest, watched| Effect::Reads =>
+    "GetTask": |it: GetTaskRequest, watched| CallEffect::Reads =>
         across(Right::to("get", "pods").named(&it.pod_name), std::slice::from_ref(&it.namespace), watched);
-    "KillTask" Kill: |it: KillTaskRequest, watched| Effect::Changes =>
+    "KillTask" Kill: |it: KillTaskRequest, watched| CallEffect::Changes =>
         across(Right::to("delete", "pods").named(&it.pod_name), std::slice::from_ref(&it.namespace), watched);
-    "SummarizeTasks": |it: SummarizeTasksRequest, watched| Effect::Reads =>
+    "SummarizeTasks": |it: SummarizeTasksRequest, watched| CallEffect::Reads =>
         across(Right::to("list", "pods"), &it.namespaces, watched);
-    "GetTaskLogs" Logs: |it: GetTaskLogsRequest, watched| Effect::Reads =>
+    "GetTaskLogs" Logs: |it: GetTaskLogsRequest, watched| CallEffect::Reads =>
         across(Right::to("get", "pods/log").named(&it.pod_name), std::slice::from_ref(&it.namespace), watched);
-    "WatchJobStates" Jobs: |it: WatchJobStatesRequest, watched| Effect::Reads =>
+    "WatchJobStates" Jobs: |it: WatchJobStatesRequest, watched| CallEffect::Reads =>
         to_read_jobs("watch", "", &it.namespaces, watched);
-    "ListJobs" Jobs: |it: ListJobsRequest, watched| Effect::Reads =>
+    "ListJobs" Jobs: |it: ListJobsRequest, watched| CallEffect::Reads =>
         to_read_jobs("list", "", &it.namespaces, watched);
-    "GetJob" Jobs: |it: GetJobRequest, watched| Effect::Reads =>
+    "GetJob" Jobs: |it: GetJobRequest, watched| CallEffect::Reads =>
         to_read_jobs("get", &it.name, std::slice::from_ref(&it.namespace), watched);
-    "KillJob" Jobs Kill: |it: KillJobRequest, watched| Effect::Changes =>
+    "KillJob" Jobs Kill: |it: KillJobRequest, watched| CallEffect::Changes =>
         across(Right::to("delete", "jobs.batch").named(&it.name), std::slice::from_ref(&it.namespace), watched);
     "ShutdownSidecar" Sidecars: |it: ShutdownSidecarRequest, _| unless(it.dry_run) =>
         [Right::to("get", "pods"), Right::to("create", "pods/portforward")]
@@ -116,9 +116,9 @@ calls! {
             .chain([Right::to("list", "nodes"), Right::to("list", "pods"), Right::to("create", "pods/eviction")])
             .chain(it.override_budgets.map(|_| Right::to("delete", "pods")))
             .collect();
-    "ListDrains" Drain: |it: ListDrainsRequest, _| Effect::Reads =>
+    "ListDrains" Drain: |it: ListDrainsRequest, _| CallEffect::Reads =>
         vec![Right::to("list", "nodes"), Right::to("list", "pods")];
-    "CancelDrain" Drain: |it: CancelDrainRequest, _| Effect::Cancels =>
+    "CancelDrain" Drain: |it: CancelDrainRequest, _| CallEffect::Cancels =>
         vec![Right::to("patch", "nodes").named(&it.node), Right::to("list", "pods")];
     "ResumeNodes" Drain: |it: ResumeNodesRequest, _| unless(it.dry_run) =>
         if it.label_selector.is_empty() {
@@ -126,9 +126,9 @@ calls! {
         } else {
             vec![Right::to("list", "nodes"), Right::to("patch", "nodes")]
         };
-    "GetServerInfo": |it: GetServerInfoRequest, _| Effect::Reads =>
+    "GetServerInfo": |it: GetServerInfoRequest, _| CallEffect::Reads =>
         Vec::new();
     // Each part of its answer is left out unless the caller has the right to it.
-    "Diagnose": |it: DiagnoseRequest, _| Effect::Reads =>
+    "Diagnose": |it: DiagnoseRequest, _| CallEffect::Reads =>
         Vec::new();
 }

@@ -1,4 +1,6 @@
-//! `Diagnose`: checks permissions, the store and sidecars, and tells a caller what they could find out themselves.
+//! What podherd says of itself: `GetServerInfo`, and `Diagnose`.
+//!
+//! A diagnosis checks permissions, the store and sidecars, and tells a caller what they could find out themselves.
 
 mod needs;
 
@@ -8,12 +10,18 @@ use self::needs::Need;
 pub use self::needs::Setup;
 use super::admission::Pass;
 use crate::{
-    api::{DiagnoseRequest, DiagnoseResponse, PermissionCheck, SidecarSurvey, UnstoppablePod},
+    api::{
+        self, ClusterInfo, DiagnoseRequest, DiagnoseResponse, GetServerInfoResponse, PermissionCheck, ProfileInfo,
+        SidecarSurvey, UnstoppablePod, count,
+    },
     cluster::{Api, Right},
     error::{Error, Result},
     model::{check_dns_label, shorten},
     runner::View,
+    server::ServerOptions,
     sidecar::Finding,
+    task::Profile,
+    work::Kind,
 };
 
 const STORE_PATIENCE: Duration = Duration::from_secs(5);
@@ -97,7 +105,6 @@ async fn survey(pass: &Pass<'_>, namespace: &str) -> Result<SidecarSurvey> {
         Ok(survey) => survey,
         Err(error) => return skipped(error.to_string()),
     };
-    let count = |count: usize| count.try_into().unwrap_or(i32::MAX);
     Ok(SidecarSurvey {
         skipped: String::new(),
         pods: count(survey.pods),
@@ -114,5 +121,41 @@ fn unstoppable(Finding { pod, failure, is_work_done }: Finding) -> UnstoppablePo
         reason: failure.reason.into_str().into(),
         message: shorten(&failure.message, 1024).into(),
         work_done: is_work_done,
+    }
+}
+
+/// Describes the server with `views`, each given with whether it is the default one.
+pub fn describe(views: &[(&View, bool)], config: &ServerOptions) -> GetServerInfoResponse {
+    let profiles = views.first().into_iter().flat_map(|(view, _)| &view.rules().profiles);
+    GetServerInfoResponse {
+        version: env!("CARGO_PKG_VERSION").into(),
+        clusters: views.iter().map(|(view, is_default)| describe_cluster(view, *is_default)).collect(),
+        profiles: profiles.map(describe_profile).collect(),
+        limits: serde_json::to_value(&config.limits).and_then(serde_json::from_value).unwrap_or_default(),
+        read_only: config.read_only,
+    }
+}
+
+fn describe_cluster(view: &View, is_default: bool) -> ClusterInfo {
+    let health = view.health().borrow().clone();
+    ClusterInfo {
+        name: view.name().into(),
+        is_default,
+        namespaces: view.namespaces().into(),
+        synced: health.is_synced(),
+        live: health.out_of_date_since().is_none(),
+        stale_since: health.out_of_date_since().map(api::timestamp),
+        problems: health.problems().collect(),
+        gaps: view.gaps(Kind::Task, &Default::default(), Some(i64::MIN..i64::MAX)).iter().map(Into::into).collect(),
+        kubernetes_version: view.kubernetes_version().into(),
+    }
+}
+
+fn describe_profile(profile: &Profile) -> ProfileInfo {
+    ProfileInfo {
+        name: profile.name.clone(),
+        selectors: profile.selectors.iter().map(ToString::to_string).collect(),
+        key_formats: profile.keys.iter().map(ToString::to_string).collect(),
+        main_containers: profile.main_containers.iter().map(|name| name.0.clone()).collect(),
     }
 }

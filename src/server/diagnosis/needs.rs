@@ -4,7 +4,7 @@ use crate::{
     api::*,
     cluster::Right,
     model::Features,
-    server::access::{Call, Effect},
+    server::access::{Call, CallEffect},
 };
 
 /// What is switched on for one cluster.
@@ -27,7 +27,7 @@ pub struct Need {
 }
 
 #[derive(Clone, Copy)]
-enum Scope {
+enum Reach {
     /// Each namespace that podherd watches.
     Watched,
     Cluster,
@@ -46,7 +46,7 @@ const LEASES: &str = "leases.coordination.k8s.io";
 
 impl Setup {
     pub fn of_podherd(&self) -> Vec<Need> {
-        use {Demand::*, Scope::*};
+        use {Demand::*, Reach::*};
 
         let on = &self.features;
         let (kill, sidecars) = (on.kill && !self.read_only, self.stops_sidecars());
@@ -81,8 +81,8 @@ impl Setup {
             (cleanup || auto_sidecars || drain, "leader election", Required, OwnLeases, "get create update delete", LEASES),
         ];
         let mut needs = Vec::new();
-        for (_, purpose, demand, scope, verbs, resource) in table.into_iter().filter(|row| row.0) {
-            for namespace in self.namespaces_of(scope) {
+        for (_, purpose, demand, reach, verbs, resource) in table.into_iter().filter(|row| row.0) {
+            for namespace in self.namespaces_of(reach) {
                 let rights = verbs.split(' ').map(|verb| Right::to(verb, resource).within(namespace));
                 needs.extend(rights.map(|right| Need { right, purpose, is_optional: matches!(demand, Optional) }));
             }
@@ -95,7 +95,7 @@ impl Setup {
     /// Taken from the calls' own rules, so that the two can't drift apart. Empty stands for all that are watched.
     pub fn of_caller(&self, namespace: &str) -> Vec<Need> {
         let mut needs = Vec::new();
-        let namespaces = if namespace.is_empty() { self.namespaces_of(Scope::Watched) } else { vec![namespace] };
+        let namespaces = if namespace.is_empty() { self.namespaces_of(Reach::Watched) } else { vec![namespace] };
         for namespace in namespaces {
             let (one, all) = (|| namespace.to_owned(), || vec![namespace.to_owned()]);
             needs.extend(self.of_call(ListTasksRequest { namespaces: all(), ..Default::default() }));
@@ -121,7 +121,7 @@ impl Setup {
     /// Nothing for a call that this podherd refuses to everyone.
     fn of_call<Q: Call>(&self, request: Q) -> Vec<Need> {
         let is_off = Q::FEATURES.iter().any(|feature| self.features.require(*feature).is_err());
-        if is_off || self.read_only && request.effect() == Effect::Changes {
+        if is_off || self.read_only && request.effect() == CallEffect::Changes {
             return Vec::new();
         }
         let need = |right| Need { right, purpose: Q::NAME, is_optional: true };
@@ -138,12 +138,12 @@ impl Setup {
     }
 
     /// Empty stands for all.
-    fn namespaces_of(&self, scope: Scope) -> Vec<&str> {
-        match scope {
-            Scope::Watched if !self.namespaces.is_empty() => self.namespaces.iter().map(String::as_str).collect(),
-            Scope::Watched | Scope::Cluster => vec![""],
-            Scope::OwnLeases => vec![&self.lease_namespace],
-            Scope::NodeLeases => vec!["kube-node-lease"],
+    fn namespaces_of(&self, reach: Reach) -> Vec<&str> {
+        match reach {
+            Reach::Watched if !self.namespaces.is_empty() => self.namespaces.iter().map(String::as_str).collect(),
+            Reach::Watched | Reach::Cluster => vec![""],
+            Reach::OwnLeases => vec![&self.lease_namespace],
+            Reach::NodeLeases => vec!["kube-node-lease"],
         }
     }
 }

@@ -2,15 +2,13 @@
 
 use std::fmt;
 
-use semver::{Prerelease, Version};
-
 use super::{
+    ShutdownFailure, ShutdownReason,
     endpoint::{Endpoint, QUIT_PORTS, QuitAddress, annotated_port},
-    failure::{ShutdownFailure, ShutdownReason},
 };
 use crate::{
-    model::{Container, Manifest, Pod, split_image},
-    sidecar::catalog::{CatalogEntry, PORT_PLACEHOLDER},
+    model::{Container, Manifest, Pod},
+    sidecar::config::{CatalogEntry, PORT_PLACEHOLDER},
 };
 
 /// One way to tell a sidecar to quit. Its `Display` shows nothing that was read from the manifest.
@@ -88,7 +86,7 @@ pub fn find(
             candidates.push(exec(pod, manifest, entry.command(), address));
         }
         if let Some(configured) = entry.signal {
-            candidates.push(signal(manifest, &configured.name()));
+            candidates.push(signal(manifest, configured.as_ref()));
         }
     }
 

@@ -2,13 +2,9 @@
 
 use std::time::Duration;
 
-use super::{
-    SidecarTarget,
-    failure::{ShutdownFailure, ShutdownReason},
-    methods::Method,
-};
+use super::{ShutdownFailure, ShutdownReason, SidecarTarget, methods::Method};
 use crate::{
-    model::{Container, Reply, State, time::friendly},
+    model::{ApiError, Container, Reply, State, time::friendly},
     sidecar::config::SidecarConfig,
 };
 
@@ -25,13 +21,6 @@ pub struct QuitAttempts<'a> {
     may_be_quitting: bool,
     /// The current try does not count, since it met a sidecar that is still starting.
     is_free_try: bool,
-}
-
-/// Why a request did not get into the pod, with the API server's words.
-#[derive(Clone, Debug, PartialEq)]
-pub enum RequestError {
-    Forbidden(String),
-    Other(String),
 }
 
 #[derive(Clone)]
@@ -54,7 +43,7 @@ impl<'a> QuitAttempts<'a> {
 
     /// Notes the reply to `next_method`. While a sidecar `is_starting`, a try that finds its port closed is free.
     /// Returns how long to wait for the exit, and what went wrong if there is none by then.
-    pub fn note(&mut self, reply: Result<Reply, RequestError>, is_starting: bool) -> (Duration, String) {
+    pub fn note(&mut self, reply: Result<Reply, ApiError>, is_starting: bool) -> (Duration, String) {
         let current = self.next.unwrap_or_default();
         // Exit code 137 counts as cut off, since a command is killed when its container ends.
         let was_cut_off = matches!(reply, Ok(Reply::Dropped | Reply::Exited(137)));
@@ -111,7 +100,7 @@ impl<'a> QuitAttempts<'a> {
         self.target.exit_timeout.unwrap_or(self.config.exit_timeout.0)
     }
 
-    fn outcome(&self, method: &Method, reply: Result<Reply, RequestError>) -> AttemptResult {
+    fn outcome(&self, method: &Method, reply: Result<Reply, ApiError>) -> AttemptResult {
         let failure = |reason, what: String| ShutdownFailure::new(reason, format!("{method}: {what}"));
         let retryable = |reason, what| AttemptResult { failure: failure(reason, what), is_final: false };
         let settled = |reason, what| AttemptResult { failure: failure(reason, what), is_final: true };
@@ -140,11 +129,12 @@ impl<'a> QuitAttempts<'a> {
                 let waited = friendly(self.config.request_timeout.0);
                 retryable(ShutdownReason::QuitTimedOut, format!("no answer in {waited} (sidecars.request_timeout)"))
             }
-            Err(RequestError::Forbidden(error)) => {
+            // Only a 403 is told apart. A kubelet's 404, for one, does not mean that the pod is gone.
+            Err(error) if error.is_forbidden() => {
                 let what = format!("podherd needs `get` and `create` on pods/{} ({error})", method.subresource());
                 settled(ShutdownReason::ApiServerForbade, what)
             }
-            Err(RequestError::Other(error)) => retryable(ShutdownReason::QuitFailed, error),
+            Err(error) => retryable(ShutdownReason::QuitFailed, error.to_string()),
         }
     }
 

@@ -3,31 +3,22 @@
 use jiff::Timestamp;
 
 use super::{ShutdownPlan, SidecarDecision};
-use crate::api::SidecarStep;
+use crate::api::{self, ShutdownSidecarResponse, SidecarStep};
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct ShutdownStep {
-    pub kind: SidecarStep,
-    /// Empty for a step about the whole pod.
-    pub container: String,
-    pub message: String,
-    pub time: Timestamp,
-    pub exit_code: Option<i32>,
-    pub may_hold_data: bool,
-}
+pub type ShutdownStep = ShutdownSidecarResponse;
 
-impl ShutdownStep {
-    pub fn new(kind: SidecarStep, container: &str, message: impl Into<String>, time: Timestamp) -> Self {
-        Self { kind, container: container.into(), message: message.into(), time, exit_code: None, may_hold_data: false }
-    }
+/// `container` is empty for a step about the whole pod.
+pub fn step(kind: SidecarStep, container: &str, message: impl Into<String>, time: Timestamp) -> ShutdownStep {
+    let time = Some(api::timestamp(time));
+    ShutdownStep { step: kind.into(), container: container.into(), message: message.into(), time, ..Default::default() }
 }
 
 pub fn of_decision(container: &str, decision: &SidecarDecision, now: Timestamp) -> ShutdownStep {
     match decision {
-        SidecarDecision::Skip(why) => ShutdownStep::new(SidecarStep::Skipped, container, *why, now),
+        SidecarDecision::Skip(why) => step(SidecarStep::Skipped, container, *why, now),
         SidecarDecision::Ended(code) => ShutdownStep {
             exit_code: Some(*code),
-            ..ShutdownStep::new(SidecarStep::Stopped, container, format!("it exited with code {code}"), now)
+            ..step(SidecarStep::Stopped, container, format!("it exited with code {code}"), now)
         },
         SidecarDecision::Stop(target) => {
             let methods: Vec<String> = target.methods.iter().map(ToString::to_string).collect();
@@ -35,7 +26,7 @@ pub fn of_decision(container: &str, decision: &SidecarDecision, now: Timestamp) 
             let message = format!("{}{when}", methods.join(", else "));
             ShutdownStep {
                 may_hold_data: !target.flush_time.is_zero(),
-                ..ShutdownStep::new(SidecarStep::Planned, container, message, now)
+                ..step(SidecarStep::Planned, container, message, now)
             }
         }
     }
@@ -59,5 +50,5 @@ fn last_step(plan: &ShutdownPlan, verb: &str, now: Timestamp) -> ShutdownStep {
     let names: Vec<&str> = stopped.map(|(name, _)| name.as_str()).collect();
     let message =
         if names.is_empty() { "there is no sidecar to stop".into() } else { format!("{verb} {}", names.join(", ")) };
-    ShutdownStep::new(SidecarStep::Done, "", message, now)
+    step(SidecarStep::Done, "", message, now)
 }

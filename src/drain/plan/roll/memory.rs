@@ -22,6 +22,7 @@ use crate::{
 pub const CLAIM_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// All that the cache forgets: the nodes that have gone, and what their annotations said.
+#[derive(Default)]
 pub struct RollMemory {
     id: Text,
     /// A roll that has just been stored has until then to reach the cache.
@@ -40,16 +41,7 @@ pub struct RollMemory {
 
 impl RollMemory {
     pub fn new(id: Text, expected_by: Timestamp) -> Self {
-        Self {
-            id,
-            expected_by,
-            members: HashMap::new(),
-            deleted: Vec::new(),
-            deleted_names: BTreeSet::new(),
-            unnoted: BTreeMap::new(),
-            were_last_deleted: None,
-            ending: None,
-        }
+        Self { id, expected_by, ..Self::default() }
     }
 
     pub fn has_member(&self, uid: &Uid) -> bool {

@@ -6,8 +6,9 @@ use jiff::Timestamp;
 
 use super::{Member, NodeState, RollWait, membership::Settings};
 use crate::{
+    api::{self, DrainNodesResponse, DrainStep},
     drain::plan::{
-        drain_steps::{Report, Step, StepKind},
+        drain_steps::{Report, Step},
         wait_reason::some_of,
     },
     model::Text,
@@ -23,6 +24,27 @@ pub struct RollStep {
     /// How many nodes have been drained or have left, and how many the roll began with.
     pub drained: usize,
     pub total: usize,
+}
+
+impl RollStep {
+    pub fn into_message(self, roll_id: &str) -> DrainNodesResponse {
+        let Step { step, namespace, pod_name, uid, reason, message, time, remaining, until, .. } = self.step;
+        DrainNodesResponse {
+            step,
+            node: self.node.into(),
+            namespace,
+            pod_name,
+            uid,
+            reason,
+            message,
+            time,
+            remaining,
+            until,
+            roll_id: roll_id.into(),
+            drained_nodes: api::count(self.drained),
+            total_nodes: api::count(self.total),
+        }
+    }
 }
 
 /// What callers have been told of a roll.
@@ -51,9 +73,9 @@ impl ReportedRoll {
         let mut steps = Vec::new();
         for name in self.nodes.keys().filter(|name| !nodes.contains_key(*name)) {
             let report = if is_deleted(name) {
-                Report::new(StepKind::NodeDeleted, "it has been deleted")
+                Report::new(DrainStep::Finished, "NodeDeleted", "it has been deleted")
             } else {
-                Report::new(StepKind::LeftRoll, "someone has taken it out of the roll")
+                Report::new(DrainStep::Finished, "LeftRoll", "someone has taken it out of the roll")
             };
             steps.push(self.step(name, report, now));
         }
@@ -79,7 +101,7 @@ impl ReportedRoll {
             let settings = &member.membership.settings;
             if self.settings.replace(settings.clone()).is_some_and(|earlier| earlier != *settings) {
                 let message = format!("the roll goes on with {}", settings.describe());
-                steps.push(self.step("", Report::new(StepKind::OptionsChanged, message), now));
+                steps.push(self.step("", Report::new(DrainStep::OptionsChanged, "OptionsChanged", message), now));
             }
         }
         let holds = Vec::from_iter(holds.iter().map(|hold| self.hold_step(hold, now)));
@@ -108,17 +130,20 @@ impl ReportedRoll {
     }
 }
 
+/// Whether two waits differ at most in when they were reported.
 fn says_same(a: &RollStep, b: &RollStep) -> bool {
-    a.node == b.node && a.step.kind == b.step.kind && a.step.pod == b.step.pod && a.step.message == b.step.message
+    a.node == b.node && a.step == Step { time: a.step.time, ..b.step.clone() }
 }
 
 fn report_of(state: NodeState) -> Report {
     match state {
-        NodeState::Waiting => Report::new(StepKind::AwaitsTurn, "it waits for its turn"),
-        NodeState::Draining => Report::new(StepKind::Started, "its turn has come: it is cordoned, and being drained"),
-        NodeState::Drained => Report::new(StepKind::Drained, "it is drained"),
-        NodeState::Returning => Report::new(StepKind::Resumed, "it was drained, and has been resumed"),
-        NodeState::Done => Report::new(StepKind::BackInService, "it is back in service"),
+        NodeState::Waiting => Report::new(DrainStep::Queued, "AwaitingTurn", "it waits for its turn"),
+        NodeState::Draining => {
+            Report::new(DrainStep::Cordoned, "Started", "its turn has come: it is cordoned, and being drained")
+        }
+        NodeState::Drained => Report::new(DrainStep::Done, "Drained", "it is drained"),
+        NodeState::Returning => Report::new(DrainStep::Resumed, "Resumed", "it was drained, and has been resumed"),
+        NodeState::Done => Report::new(DrainStep::Finished, "BackInService", "it is back in service"),
     }
 }
 

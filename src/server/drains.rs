@@ -1,21 +1,84 @@
-//! Checks the requests about drains, rolls and resumptions.
+//! `DrainNode`, `DrainNodes`, `ListDrains`, `CancelDrain` and `ResumeNodes`.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
+
+use futures::{StreamExt, stream};
 
 use crate::{
     api::{self, switches::SwitchChanges, *},
-    drain::{self, NodePool, NodesToResume, OptionChanges, SettingChanges, Thresholds},
-    error::{Error, Result},
+    drain::{
+        self, Drains, Forcing, NO_DRAIN, NodePool, NodesToResume, OptionChanges, SettingChanges, Thresholds,
+        resume_nodes, roll,
+    },
+    error::{Error, Result, Steps},
     model::{DrainPolicy, Feature, Selector, check_dns_label, check_dns_subdomain, check_label_key, time::Period},
     runner::View,
     server::requests::{check_profile, from_duration},
 };
 
+pub async fn drain(
+    drains: &Arc<Drains>,
+    request: DrainNodeRequest,
+    forcing: Forcing,
+) -> Result<Steps<DrainNodeResponse>> {
+    check_node("node", &request.node)?;
+    let changes = option_changes(&request, drains.view())?;
+    if request.dry_run {
+        return Ok(stream::iter(drains.preview(&request.node, &changes).await?).map(Ok).boxed());
+    }
+    if request.drain_id.is_empty() {
+        return drains.start_drain(&request.node, &changes, forcing).await;
+    }
+    check_id("drain_id", &request.drain_id)?;
+    drains.follow_drain(&request.node, &request.drain_id, forcing).await
+}
+
+pub async fn roll(
+    drains: &Arc<Drains>,
+    request: DrainNodesRequest,
+    forcing: Forcing,
+) -> Result<Steps<DrainNodesResponse>> {
+    let (pool, is_dry_run) = (pool(&request)?, request.dry_run);
+    let changes = setting_changes(request, drains.view())?;
+    if is_dry_run {
+        return roll::preview_roll(drains, &pool, &changes).await;
+    }
+    roll::start_roll(drains, &pool, &changes, forcing).await
+}
+
+pub async fn list(drains: &Drains) -> Result<ListDrainsResponse> {
+    let (drains, rolls) = tokio::try_join!(drains.statuses(), roll::roll_statuses(drains))?;
+    Ok(ListDrainsResponse { drains, rolls })
+}
+
+pub async fn cancel(drains: &Drains, request: CancelDrainRequest) -> Result<CancelDrainResponse> {
+    if !request.roll_id.is_empty() {
+        check_id("roll_id", &request.roll_id)?;
+        if !request.node.is_empty() {
+            return Err(Error::invalid("node", "give a node or roll_id, not both"));
+        }
+        let roll = roll::cancel_roll(drains, &request.roll_id).await?;
+        return Ok(CancelDrainResponse { drain: None, roll: Some(roll) });
+    }
+    check_node("node", &request.node)?;
+    let Some(id) = roll::roll_of(drains, &request.node).await? else {
+        let drain = drains.cancel_drain(&request.node).await?;
+        return Ok(CancelDrainResponse { drain: Some(drain), roll: None });
+    };
+    let roll = roll::cancel_roll(drains, &id).await?;
+    // The node may have a drain that is not the roll's, or none.
+    let drain = match drains.cancel_drain(&request.node).await {
+        Err(error) if error.reason == NO_DRAIN => None,
+        drain => Some(drain?),
+    };
+    Ok(CancelDrainResponse { drain, roll: Some(roll) })
+}
+
 /// Policies and a roll's selector are stored on nodes, and so sent to everything that watches those.
 const MAX_POLICIES: usize = 16;
 const MAX_STORED_SELECTOR_BYTES: usize = 1024;
 
-pub fn check_node(field: &'static str, name: &str) -> Result<()> {
+fn check_node(field: &'static str, name: &str) -> Result<()> {
     check_dns_subdomain(name).map_err(|problem| Error::invalid(field, problem))
 }
 
@@ -23,7 +86,7 @@ fn period(field: &'static str, duration: Option<prost_types::Duration>) -> Resul
     Ok(from_duration(field, duration)?.map(Period::from))
 }
 
-pub fn check_id(field: &'static str, id: &str) -> Result<()> {
+fn check_id(field: &'static str, id: &str) -> Result<()> {
     check_dns_label(id).map_err(|problem| Error::invalid(field, problem))
 }
 
@@ -34,7 +97,7 @@ fn stored_selector(field: &'static str, text: &str) -> Result<Selector> {
     text.parse().map_err(|problem| Error::invalid(field, problem))
 }
 
-pub fn option_changes(request: &DrainNodeRequest, view: &View) -> Result<OptionChanges> {
+fn option_changes(request: &DrainNodeRequest, view: &View) -> Result<OptionChanges> {
     if request.override_budgets.is_some() {
         view.features().require(Feature::DrainPastBudgets)?;
     }
@@ -61,7 +124,7 @@ fn policy(given: &api::WorkPolicy, view: &View) -> Result<drain::WorkPolicy> {
     Ok(drain::WorkPolicy { selector, profile: given.profile.as_str().into(), policy })
 }
 
-pub fn pool(request: &DrainNodesRequest) -> Result<NodePool> {
+fn pool(request: &DrainNodesRequest) -> Result<NodePool> {
     let selector = stored_selector("label_selector", &request.label_selector)?;
     for name in &request.nodes {
         check_node("nodes", name)?;
@@ -74,7 +137,7 @@ pub fn pool(request: &DrainNodesRequest) -> Result<NodePool> {
     }
 }
 
-pub fn setting_changes(request: DrainNodesRequest, view: &View) -> Result<SettingChanges> {
+fn setting_changes(request: DrainNodesRequest, view: &View) -> Result<SettingChanges> {
     let mut changes = SettingChanges {
         wait_for_resume: request.wait_for_resume,
         require_resume: request.require_resume,
@@ -105,9 +168,9 @@ fn thresholds(given: OverrideBudgets) -> Result<Thresholds> {
     })
 }
 
-pub fn checked_resume(request: ResumeNodesRequest) -> Result<NodesToResume> {
+pub async fn resume(drains: &Arc<Drains>, request: ResumeNodesRequest) -> Result<Steps<ResumeNodesResponse>> {
     let parsed: Selector = request.label_selector.parse().map_err(|it| Error::invalid("label_selector", it))?;
-    let selector = if parsed.0.is_empty() { None } else { Some((parsed, request.label_selector)) };
+    let selector = if parsed.0.is_empty() { None } else { Some(parsed) };
     if selector.is_none() && request.nodes.is_empty() {
         return Err(Error::invalid("nodes", "name the nodes, or give a label selector"));
     }
@@ -119,12 +182,7 @@ pub fn checked_resume(request: ResumeNodesRequest) -> Result<NodesToResume> {
         Ok(min_nodes) if selector.is_some() || min_nodes <= nodes.len() => min_nodes,
         _ => return Err(Error::invalid("min_nodes", "it must be between zero and the number of nodes selected")),
     };
-    Ok(NodesToResume {
-        nodes,
-        selector,
-        min_nodes,
-        timeout: period("timeout", request.timeout)?.filter(|timeout| !timeout.0.is_zero()),
-        lift_other_cordons: request.lift_other_cordons,
-        dry_run: request.dry_run,
-    })
+    let timeout = period("timeout", request.timeout)?.filter(|timeout| !timeout.0.is_zero());
+    let ResumeNodesRequest { lift_other_cordons, dry_run, .. } = request;
+    resume_nodes(drains, NodesToResume { nodes, selector, min_nodes, timeout, lift_other_cordons, dry_run }).await
 }

@@ -38,12 +38,12 @@ pub struct Tls {
     config: TlsConfig,
     acceptor: TlsAcceptor,
     /// The files as last read, whether or not they were usable.
-    files: Option<Files>,
+    files: Option<PemFiles>,
     read_at: Instant,
 }
 
 #[derive(PartialEq)]
-struct Files {
+struct PemFiles {
     certificates: String,
     key: String,
     client_authorities: Option<String>,
@@ -51,7 +51,7 @@ struct Files {
 
 impl Tls {
     pub fn load(config: &TlsConfig) -> anyhow::Result<Self> {
-        let files = Files::read(config)?;
+        let files = PemFiles::read(config)?;
         Ok(Self {
             acceptor: files.acceptor(config)?,
             config: config.clone(),
@@ -80,7 +80,7 @@ impl Tls {
             return;
         }
         self.read_at = Instant::now();
-        let read = Files::read(&self.config);
+        let read = PemFiles::read(&self.config);
         if read.as_ref().ok() == self.files.as_ref() {
             return;
         }
@@ -95,7 +95,7 @@ impl Tls {
     }
 }
 
-impl Files {
+impl PemFiles {
     fn read(config: &TlsConfig) -> anyhow::Result<Self> {
         let read = |path: &PathBuf| input::read_text(path, 1).with_context(|| format!("TLS file {}", path.display()));
         Ok(Self {

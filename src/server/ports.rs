@@ -1,17 +1,19 @@
-//! The gRPC services, and serving them on a socket.
+//! What the two ports serve: the gRPC services, and `/live`, `/ready` and `/metrics`. Both report the same readiness.
 
 use std::{io, sync::Arc, time::Duration};
 
+use axum::{Router, response::IntoResponse, routing::get};
 use futures::{FutureExt, StreamExt};
+use http::{StatusCode, header};
 use tokio::net::TcpListener;
 use tonic::{server::NamedService, service::Routes, transport::Server};
 use tonic_health::{ServingStatus, server::HealthReporter};
 
 use super::{
-    Cluster, Connections, Limits, PodLifecycleServiceServer, Port, Readiness, ServerOptions, Tls, admission, intake,
-    limits::Quotas, state::Service,
+    Cluster, Connections, Limits, PodLifecycleServiceServer, Port, RpcService, ServerOptions, Tls, admission, intake,
+    limits::Quotas,
 };
-use crate::{api::DESCRIPTORS, error, lifecycle::Lifecycle};
+use crate::{api::DESCRIPTORS, error, lifecycle::Lifecycle, metrics, runner::View};
 
 const KEEPALIVE: Duration = Duration::from_secs(30);
 /// Health and reflection need no credentials, and their requests hold only a name.
@@ -36,7 +38,7 @@ pub async fn routes(clusters: Vec<Cluster>, config: ServerOptions, readiness: Re
     };
     let request_bytes = config.limits.request_bytes.get();
     let turns = moka::future::Cache::builder().time_to_idle(FORGET_CALLERS_AFTER).build();
-    let service = Arc::new(Service { clusters, quotas: Quotas::new(&config.limits), turns, config, lifecycle });
+    let service = Arc::new(RpcService { clusters, quotas: Quotas::new(&config.limits), turns, config, lifecycle });
     let routes = Routes::new(health.max_decoding_message_size(PUBLIC_REQUEST_BYTES))
         .add_service(reflection().build_v1()?.max_decoding_message_size(PUBLIC_REQUEST_BYTES))
         .add_service(reflection().build_v1alpha()?.max_decoding_message_size(PUBLIC_REQUEST_BYTES))
@@ -76,7 +78,50 @@ async fn report_readiness(reporter: HealthReporter, readiness: Readiness) {
 }
 
 async fn report(reporter: &HealthReporter, status: ServingStatus) {
-    for service in ["", PodLifecycleServiceServer::<Service>::NAME] {
+    for service in ["", PodLifecycleServiceServer::<RpcService>::NAME] {
         reporter.set_service_status(service, status).await;
     }
+}
+
+#[derive(Clone)]
+pub struct Readiness {
+    pub views: Vec<View>,
+    pub lifecycle: Lifecycle,
+}
+
+impl Readiness {
+    /// Ready once a cluster has synced and every other one has synced or failed.
+    ///
+    /// A later outage does not make it unready: every replica would be, and subscribers are
+    /// better served by heartbeats that say so.
+    fn check(&self) -> Result<(), String> {
+        if self.lifecycle.is_stopping() {
+            return Err("shutting down".into());
+        }
+        let healths: Vec<_> = self.views.iter().map(|view| (view.name(), view.health().borrow().clone())).collect();
+        let any_synced = healths.iter().any(|(_, health)| health.is_synced());
+        let mut awaited = healths.iter().filter(|(_, health)| !(any_synced && health.is_failing_to_sync()));
+        awaited
+            .try_for_each(|(name, health)| health.require_synced().map_err(|error| format!("cluster {name}: {error}")))
+    }
+
+    pub async fn until_ready(&self) {
+        let mut healths: Vec<_> = self.views.iter().map(|view| view.health()).collect();
+        while self.check().is_err() {
+            let _ = futures::future::select_all(healths.iter_mut().map(|health| Box::pin(health.changed()))).await;
+        }
+    }
+}
+
+pub fn admin_router(readiness: Readiness) -> Router {
+    let ready = async move || match readiness.check() {
+        Ok(()) => (StatusCode::OK, "ready\n".into()),
+        Err(reason) => (StatusCode::SERVICE_UNAVAILABLE, format!("{reason}\n")),
+    };
+    let metrics = async || match metrics::render() {
+        Ok(text) => ([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
+            .into_response(),
+        Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+    };
+    Router::new().route("/live", get("live\n")).route("/ready", get(ready)).route("/metrics", get(metrics))
 }

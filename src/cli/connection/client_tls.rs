@@ -106,8 +106,15 @@ impl TlsOptions {
         own: Option<Arc<CertifiedKey>>,
     ) -> anyhow::Result<ClientTls> {
         let (certificate, only_if_accepted) = (self.certificate.clone().or(own), self.certificate.is_none());
-        let offer = Offer { certificate, only_if_accepted, was_presented: OnceLock::new() };
-        ClientTls::new(self.server_name.as_deref().unwrap_or(host), authority, offer)
+        let offer = Arc::new(Offer { certificate, only_if_accepted, was_presented: OnceLock::new() });
+        let name = self.server_name.as_deref().unwrap_or(host);
+        let name = ServerName::try_from(name.to_owned()).with_context(|| format!("{name:?} is not a server's name"))?;
+        let mut config = ClientConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(authority.roots)
+            .with_client_cert_resolver(offer.clone());
+        config.alpn_protocols = vec![b"h2".into()];
+        Ok(ClientTls { connector: Arc::new(config).into(), name, source: authority.source, offer })
     }
 }
 
@@ -127,17 +134,6 @@ impl Authority {
 }
 
 impl ClientTls {
-    fn new(name: &str, authority: Authority, offer: Offer) -> anyhow::Result<Self> {
-        let name = ServerName::try_from(name.to_owned()).with_context(|| format!("{name:?} is not a server's name"))?;
-        let offer = Arc::new(offer);
-        let mut config = ClientConfig::builder_with_provider(provider())
-            .with_safe_default_protocol_versions()?
-            .with_root_certificates(authority.roots)
-            .with_client_cert_resolver(offer.clone());
-        config.alpn_protocols = vec![b"h2".into()];
-        Ok(Self { connector: Arc::new(config).into(), name, source: authority.source, offer })
-    }
-
     pub async fn handshake<S: AsyncRead + AsyncWrite + Unpin>(&self, stream: S) -> io::Result<TlsStream<S>> {
         self.connector.connect(self.name.clone(), stream).await
     }
