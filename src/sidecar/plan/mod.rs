@@ -4,6 +4,7 @@
 //! and `shutdown_steps` words all that for callers.
 
 pub mod endpoint;
+mod istio;
 pub mod methods;
 pub mod quitting;
 pub mod shutdown_steps;
