@@ -36,6 +36,7 @@ async fn watch_pods(cluster: &Cluster, format: Format) -> tokio::sync::mpsc::Unb
     let (sender, mut updates) = tokio::sync::mpsc::unbounded_channel();
     let informer = Informer::<Pod>::new(api(cluster, format).await, None, Duration::from_secs(60));
     tokio::spawn(informer.run(None, move |batch| batch.into_iter().for_each(|update| drop(sender.send(update)))));
+    assert!(matches!(updates.recv().await, Some(Update::Missed)));
     assert!(matches!(updates.recv().await, Some(Update::Listed(_))));
     updates
 }
