@@ -129,7 +129,6 @@ impl NodeReader {
             Changed::Budget(budget) => self.namespaces.contains(&budget.meta.namespace),
             Changed::Task(task) if task.node == self.key.node => true,
             Changed::Task(task) => task.state.is_terminal() && self.namespaces.contains(&task.namespace),
-            Changed::Job(_) => false,
             Changed::Anything => true,
         }
     }

@@ -127,12 +127,7 @@ impl Engine {
         self.take_effects()
     }
 
-    /// The tasks whose verdict waits for the store.
-    pub fn unpublished_tasks(&self) -> impl Iterator<Item = &Arc<Snapshot>> {
-        self.unpublished(Kind::Task)
-    }
-
-    /// The same for either kind.
+    /// The tasks or Jobs whose verdict waits for the store.
     pub fn unpublished(&self, kind: Kind) -> impl Iterator<Item = &Arc<Snapshot>> {
         self.journal.iter().flat_map(Journal::unpublished).filter(move |snapshot| snapshot.kind == kind)
     }

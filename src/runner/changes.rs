@@ -21,7 +21,6 @@ pub enum Changed {
     Budget(Arc<Budget>),
     /// Published in the feed. A verdict follows its pod's change once it is on disk.
     Task(Arc<Snapshot>),
-    Job(Arc<Snapshot>),
     /// Hints were dropped, so anything may have changed.
     Anything,
 }

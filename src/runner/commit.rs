@@ -9,6 +9,7 @@ use super::{stats, step::Runner};
 use crate::{
     engine::{Batch, Engine, Sharing},
     lifecycle::Lifecycle,
+    search::Coverage,
     store::{Store, StoreError},
     work::Kind,
 };
@@ -21,6 +22,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// hardly delays the next, and a burst is written in few large commits, however fast the store is.
 const COMMIT_SPACING: Duration = Duration::from_millis(5);
 const MAX_COMMIT_SPACING: Duration = Duration::from_millis(40);
+/// How soon an answer from memory knows what other replicas have watched.
+const SPANS_INTERVAL: Duration = Duration::from_secs(10);
 const PRUNE_INTERVAL: Duration = Duration::from_secs(60);
 /// This is for their age. Tails are pruned for their size as they are written.
 const TAIL_PRUNE_INTERVAL: Duration = Duration::from_secs(600);
@@ -152,5 +155,25 @@ pub(super) async fn prune_tails(runner: Arc<Runner>) {
             tracing::warn!(cluster = runner.options.name, error = error.to_string(), "cannot prune the kept logs");
         }
         sleep(TAIL_PRUNE_INTERVAL.min(runner.options.tails.age).max(Duration::from_secs(1))).await;
+    }
+}
+
+impl Runner {
+    /// Takes in the store's spans, and returns them.
+    pub(super) async fn read_spans(&self, store: &dyn Store) -> Result<Coverage, StoreError> {
+        let stored = store.coverage().await?.not_after(self.options.clock.now());
+        self.spans.merge(&stored);
+        Ok(stored)
+    }
+
+    pub(super) async fn refresh_spans(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(SPANS_INTERVAL).await;
+            if let Some(store) = self.store.get() {
+                // The committer reports an outage. Until it is over, the gaps are only wider than they need to be.
+                let _ = self.read_spans(&**store).await;
+            }
+            self.spans.bound();
+        }
     }
 }

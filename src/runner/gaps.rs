@@ -1,20 +1,16 @@
 //! What this replica knows of the times that podherd has watched, and the gaps of an answer.
 
-use std::{collections::BTreeSet, ops::Range, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, ops::Range};
 
 use parking_lot::Mutex;
 
-use super::{View, step::Runner};
+use super::View;
 use crate::{
     error::Result,
     model::{Text, time},
     search::{Coverage, Extent, SpanKey, TimeGap},
-    store::{Store, StoreError},
     work::{Kind, Snapshot},
 };
-
-/// How soon an answer from memory knows what other replicas have watched.
-const REFRESH_INTERVAL: Duration = Duration::from_secs(10);
 
 /// The spans that have ended or were read from the store. Those that still grow are in the engine's health.
 #[derive(Default)]
@@ -47,30 +43,10 @@ impl KnownSpans {
         self.unstored.lock().merge(&known);
     }
 
-    fn bound(&self) {
+    pub fn bound(&self) {
         let mut all = self.all.lock();
         let excess = all.take_excess();
         all.merge(&excess.losses_for_all_namespaces());
-    }
-}
-
-impl Runner {
-    /// Takes in the store's spans, and returns them.
-    pub(super) async fn read_spans(&self, store: &dyn Store) -> Result<Coverage, StoreError> {
-        let stored = store.coverage().await?.not_after(self.options.clock.now());
-        self.spans.merge(&stored);
-        Ok(stored)
-    }
-
-    pub(super) async fn refresh_spans(self: Arc<Self>) {
-        loop {
-            tokio::time::sleep(REFRESH_INTERVAL).await;
-            if let Some(store) = self.store.get() {
-                // The committer reports an outage. Until it is over, the gaps are only wider than they need to be.
-                let _ = self.read_spans(&**store).await;
-            }
-            self.spans.bound();
-        }
     }
 }
 

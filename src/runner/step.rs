@@ -207,10 +207,9 @@ impl Runner {
                     audit::verdict(&self.options.name, &snapshot);
                 }
                 self.feed_of(snapshot.kind).publish(snapshot.clone());
-                self.hints.send(match snapshot.kind {
-                    Kind::Task => Changed::Task(snapshot),
-                    Kind::Job => Changed::Job(snapshot),
-                });
+                if snapshot.kind == Kind::Task {
+                    self.hints.send(Changed::Task(snapshot));
+                }
             }
             Change::Expired(uid) => {
                 if let Some(gone) = self.feed.forget(&uid).or_else(|| self.job_feed.forget(&uid)) {

@@ -226,7 +226,7 @@ fn an_outage_of_the_store_outlasts_the_retention_but_not_the_bound_on_memory() {
     for number in 0..40 {
         stage.delete(numbered(large.clone(), "batch", number)).advance_to(2 * number as i64 + 2);
     }
-    assert_eq!(stage.engine.unpublished_tasks().count(), 31, "32 MiB");
+    assert_eq!(stage.engine.unpublished(podherd::work::Kind::Task).count(), 31, "32 MiB");
 
     let effects = stage.engine.store_works(stage.now);
     assert!(matches!(effects[0], Effect::StoreRecovered { dropped_verdicts: 9 }), "{effects:?}");

@@ -141,7 +141,7 @@ impl PoolReader {
                 self.memory.has_member(&node.meta.uid) || membership::has_traces(node)
             }
             Changed::Pod(pod) => pod.controller.is_some() && self.namespaces.contains(&pod.meta.namespace),
-            Changed::Budget(_) | Changed::Task(_) | Changed::Job(_) => false,
+            Changed::Budget(_) | Changed::Task(_) => false,
             Changed::Anything => true,
         };
     }
