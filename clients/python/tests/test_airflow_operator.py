@@ -15,7 +15,13 @@ from airflow.providers.cncf.kubernetes.operators.job import KubernetesJobOperato
 from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator
 from airflow.providers.cncf.kubernetes.operators.spark_kubernetes import SparkKubernetesOperator
 from airflow.providers.cncf.kubernetes.utils.pod_manager import PodManager, PodNotFoundException
-from airflow.providers.common.compat.sdk import DAG, AirflowException, AirflowFailException, AirflowSkipException
+from airflow.providers.common.compat.sdk import (
+    DAG,
+    AirflowException,
+    AirflowFailException,
+    AirflowSkipException,
+    TaskGroup,
+)
 from kubernetes import client
 
 from podherd import v1
@@ -661,6 +667,22 @@ def test_a_dags_settings_reach_a_task_with_an_executor_config_of_its_own():
     assert (type(plain), isinstance(back_in, PodherdPodMixin)) == (KubernetesPodOperator, True)
     with pytest.raises(AirflowConfigException, match=r"\['podherd'\]\['retries'\] is unknown"):
         task_policy(misspelt)
+
+
+def test_a_groups_settings_come_before_the_dags():
+    def defaults(**settings):
+        return {"default_args": {"executor_config": {"podherd": settings}}}
+
+    with (
+        DAG("sales", schedule=None, **defaults(infrastructure_retries=2, mode="observe")),
+        TaskGroup("invoices", **defaults(infrastructure_retries=0, flush_timeout=1)),
+        TaskGroup("mail", **defaults(flush_timeout=5)),
+    ):
+        plain = KubernetesPodOperator(task_id="plain", executor_config={"a": 1})
+        mapped = KubernetesPodOperator.partial(task_id="mapped", executor_config={"a": 1}).expand(image=["a"])
+    for task in (plain, mapped):
+        task_policy(task)
+        assert task.executor_config["podherd"] == {"mode": "observe", "infrastructure_retries": 0, "flush_timeout": 5}
 
 
 def test_a_pods_text_cannot_forge_a_log_line():

@@ -110,9 +110,14 @@ def overrides(executor_config: Any) -> dict[str, Any]:
 
 
 def with_dag_defaults(task: Any) -> Any:
-    """The task's `executor_config`. Airflow drops the DAG's where a task has its own, as for a `pod_override`."""
-    dag = task.get_dag()
-    defaults = _section(dag.default_args.get("executor_config")) if dag else {}
+    """The task's `executor_config`. Airflow drops the DAG's and its groups' where a task has its own."""
+    defaults: dict[str, Any] = {}
+    group = task.task_group
+    while group is not None:
+        defaults = {**_section(group.default_args.get("executor_config")), **defaults}
+        group = group.parent_group
+    if dag := task.get_dag():
+        defaults = {**_section(dag.default_args.get("executor_config")), **defaults}
     if not defaults:
         return task.executor_config
     return {**(task.executor_config or {}), SECTION: {**defaults, **_section(task.executor_config)}}
