@@ -685,6 +685,11 @@ def test_a_groups_settings_come_before_the_dags():
         assert task.executor_config["podherd"] == {"mode": "observe", "infrastructure_retries": 0, "flush_timeout": 5}
 
 
+def test_a_mistake_in_a_tasks_settings_is_no_import_error_while_podherd_is_off(configure):
+    configure("mode", "off")
+    assert type(by_policy(task_id="load", executor_config={"podherd": {"retries": 1}})) is KubernetesPodOperator
+
+
 def test_a_pods_text_cannot_forge_a_log_line():
     task = v1.Task(namespace="etl", pod_name="a", state=v1.TASK_STATE_FAILED, reason="Error", message="é\n\x1b[2J")
     assert describe(task) == r"Pod etl/a ended FAILED, Error: é\n\x1b[2J"

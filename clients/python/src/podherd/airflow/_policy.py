@@ -16,6 +16,8 @@ def task_policy(task: Any) -> None:
 
     from podherd.airflow._settings import Mode, overrides, with_dag_defaults
 
+    if Mode.read(conf) is Mode.OFF:
+        return
     if (executor_config := with_dag_defaults(task)) != task.executor_config:
         if hasattr(task, "partial_kwargs"):
             task.partial_kwargs["executor_config"] = executor_config
