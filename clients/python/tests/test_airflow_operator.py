@@ -568,6 +568,21 @@ def test_a_job_that_succeeds_is_a_success(start, space, server, is_down):
     assert attempt.result() is None
 
 
+def test_a_job_that_its_time_to_live_removes_between_two_polls_has_its_verdict(space, server, configure):
+    class Late(KubernetesJobOperator):
+        def get_pods(self, *args, **others):
+            name = self.job.metadata.name
+            [pod] = eventually("the Job's pod", lambda: space.pods(f"job-name={name}"))
+            pods = super().get_pods(*args, **others)
+            space.finish(pod["metadata"]["name"])
+            eventually("the Job to go", lambda: not self.job_client.list_namespaced_job(space.name).items)
+            return pods
+
+    configure("address", server.address)
+    options = arguments(space, config_file=space.kubeconfig, wait_until_job_complete=True, ttl_seconds_after_finished=0)
+    assert Try(space, lambda: switched(Late)(**options)).result() is None
+
+
 def test_a_pod_that_podherd_does_not_watch_is_left_to_the_provider_at_once(start, space, server, configure):
     configure("fallback_after", 3600)
     server.kill()

@@ -27,6 +27,7 @@ class PodherdKubernetesJobOperator(KubernetesJobOperator):  # type: ignore[misc]
     podherd_leaves_alone = ""
 
     job: Any
+    _podherd_uid = ""
     _podherd_retries = 0
     _podherd_is_killed = False
 
@@ -40,7 +41,7 @@ class PodherdKubernetesJobOperator(KubernetesJobOperator):  # type: ignore[misc]
             return run()
         self.job = None
         start_over = partial(PodherdKubernetesJobOperator.execute, self, context)
-        return self._judged(context, run, lambda: self.job and self.job.metadata.to_dict(), start_over)
+        return self._judged(context, run, self._job_metadata, start_over)
 
     def execute_complete(self, context: Any, event: dict[str, Any], **kwargs: Any) -> Any:
         run = partial(super().execute_complete, context, event, **kwargs)
@@ -56,11 +57,22 @@ class PodherdKubernetesJobOperator(KubernetesJobOperator):  # type: ignore[misc]
         if self._podherd_retries:
             count = {_RETRIES_ANNOTATION: str(self._podherd_retries)}
             job_request_obj.metadata.annotations = (job_request_obj.metadata.annotations or {}) | count
-        return super().create_job(job_request_obj)
+        job = super().create_job(job_request_obj)
+        # The provider discards the Job that the API server gave back, and a time to live can remove it at its end.
+        self._podherd_uid = ""
+        if self.wait_until_job_complete and self._podherd_settings:
+            with _stock.contained(self.log, "read the Job's UID"):
+                self._podherd_uid = _read_uid(self, job.metadata.namespace, job.metadata.name)
+        return job
 
     def on_kill(self) -> None:
         self._podherd_is_killed = True
         super().on_kill()
+
+    def _job_metadata(self) -> dict[str, Any] | None:
+        if not self.job:
+            return None
+        return {**self.job.metadata.to_dict(), "uid": self.job.metadata.uid or self._podherd_uid}
 
     def _judged(
         self, context: Any, run: Callable[[], Any], job_metadata: Callable[[], Any], start_over: Callable[[], Any]
@@ -125,7 +137,7 @@ class JobJudge(Judge):
             if not is_not_found(error):
                 raise
         self.announce_retry(verdict, retry)
-        while self._read_uid(verdict.namespace, verdict.name) == verdict.uid:
+        while _read_uid(self.operator, verdict.namespace, verdict.name) == verdict.uid:
             time.sleep(1)
         return retry
 
@@ -141,7 +153,7 @@ class JobJudge(Judge):
     def _ask(self, metadata: dict[str, Any]) -> v1.Job | None:
         namespace, name = metadata["namespace"], metadata["name"]
         # Without its UID, a Job can't be told from an earlier one of its name.
-        if not (uid := metadata.get("uid") or self._read_uid(namespace, name)):
+        if not (uid := metadata.get("uid") or _read_uid(self.operator, namespace, name)):
             return None
         fallback_after = min(self.settings.fallback_after, self.time_left() / 2)
         inquiry = _inquiry.about_job(self.client, namespace, name, uid, fallback_after)
@@ -149,11 +161,12 @@ class JobJudge(Judge):
         self.note_fallback(inquiry)
         return job
 
-    def _read_uid(self, namespace: str, name: str) -> str:
-        """Empty if the Job is gone."""
-        try:
-            return str(self.operator.job_client.read_namespaced_job_status(name, namespace).metadata.uid)
-        except ApiException as error:
-            if is_not_found(error):
-                return ""
-            raise
+
+def _read_uid(operator: Any, namespace: str, name: str) -> str:
+    """Empty if the Job is gone."""
+    try:
+        return str(operator.job_client.read_namespaced_job_status(name, namespace).metadata.uid)
+    except ApiException as error:
+        if is_not_found(error):
+            return ""
+        raise
