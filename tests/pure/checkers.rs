@@ -286,10 +286,11 @@ fn a_job_may_lack_its_true_verdict_only_where_a_deciding_pod_does() {
         record
     };
     let (completed, failed) = ((Succeeded, "Completed"), (Failed, "Error"));
-    let cases: [(Checker, _, _, _); 3] = [
+    let cases: [(Checker, _, _, _); 4] = [
         (honest, completed, b_ends(Lost, "Unverified"), "b was unverified to sam"),
         (closed, completed, b_ends(Killed, "Deleted"), "saw b end KILLED"),
         (closed, failed, b_ends(Failed, "BackoffLimitExceeded"), "saw b end FAILED"),
+        (closed, failed, b_ends(Failed, "Deleted"), "saw b end FAILED"),
     ];
     for (checker, ending, shown, breach) in cases {
         assert_eq!(checker(&job(ending, shown.clone(), &["a", "b"])), Ok(()));

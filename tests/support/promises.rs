@@ -130,8 +130,9 @@ pub fn closed(record: &Record) -> Checked {
                 (_, Some((TaskState::Killed, "Deleted")))
                     if !ending.starts_with("KILLED") && (record.exited_in_blackout(life) || life.has_misjudged_pod) => {
                 }
-                // docs/jobs.md: a Job whose last try failed unseen has only its condition's reason.
-                (_, Some((TaskState::Failed, "BackoffLimitExceeded")))
+                // docs/jobs.md: a Job whose last try failed unseen has its condition's reason, or that of a pod
+                // whose exit and deletion first showed together.
+                (_, Some((TaskState::Failed, "BackoffLimitExceeded" | "Deleted")))
                     if ending.starts_with("FAILED") && life.has_misjudged_pod => {}
                 (_, Some((state, reason))) => {
                     let shown = ending_of(state, reason);
