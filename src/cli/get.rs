@@ -85,11 +85,13 @@ async fn show_task(client: &mut Client, request: GetTaskRequest, output: Output)
             Code::NotFound => tonic::Status::not_found(format!("{}{hint}", status.message())),
             _ => status,
         })?;
+    views::warn_of_namesakes(&found.gaps);
     output.print(&found, || found.task.iter().map(|task| views::task_details(task, &found.events)).collect())
 }
 
 async fn show_job(client: &mut Client, request: GetJobRequest, output: Output) -> anyhow::Result<()> {
     let found = client.get_job(request).await?.into_inner();
+    views::warn_of_namesakes(&found.gaps);
     let Some(job) = found.job.as_ref().filter(|_| !output.is_json()) else { return output.print(&found, String::new) };
     // They are an extra, so a caller who may not list them still gets the Job.
     let tasks = newest_tasks_of(client, job, TASKS_OF_A_JOB).await.unwrap_or_default();

@@ -16,7 +16,7 @@ pub struct TargetArgs {
     /// The scheduler's key
     #[arg(long)]
     pub key: Option<String>,
-    /// The namespace [default: the context's, or else all]
+    /// The namespace [default: the context's, or else all; kill needs one, or --uid]
     #[arg(short, long, value_name = "NAME")]
     pub namespace: Option<String>,
     /// All namespaces, whatever the context's is

@@ -231,6 +231,16 @@ pub fn job_details(job: &Job, tasks: &[Task]) -> String {
     details(&headline, &job.reason, notes, &facts, &sections)
 }
 
+/// Warns that a name's answer may be of an earlier run.
+pub fn warn_of_namesakes(gaps: &[Gap]) {
+    if let (Some(first), Some(last)) = (gaps.first(), gaps.last()) {
+        let (start, end) = (time(first.start), time(last.end));
+        eprintln!(
+            "podherd: this may be an earlier run: it was gone before podherd missed changes between {start} and {end}; --uid names one run"
+        );
+    }
+}
+
 /// A gap in words. `what` is "tasks" or "Jobs".
 pub fn gap_line(gap: &Gap, what: &str) -> String {
     let when = match (gap.cause.as_str(), gap.start) {
@@ -240,8 +250,8 @@ pub fn gap_line(gap: &Gap, what: &str) -> String {
     };
     let why = match gap.cause.as_str() {
         "BeforeStart" => "podherd's record had not begun",
-        "Missed" => "podherd was not watching, and could not catch up",
-        "Behind" => "podherd's watch is down",
+        "Missed" => "podherd could not catch up on that time",
+        "Behind" => "podherd's watch or its database is down",
         "Dropped" => "podherd has given up verdicts for a limit under `tasks`",
         other => other,
     };

@@ -8,7 +8,7 @@ use tonic::{Code, Status};
 use super::{
     ExitWith,
     connection::{Client, ConnectionArgs, cause_of_break},
-    output::{Output, printable},
+    output::{Output, printable, time},
     target::{Named, TargetArgs},
     views,
     watch::is_passing,
@@ -57,8 +57,10 @@ pub async fn run(mut args: WaitArgs) -> anyhow::Result<()> {
         ExitWith(WRONG_USAGE)
     })?;
     let (began, limit) = (Instant::now(), args.timeout.unwrap_or(Duration::MAX));
-    let Ok(found) = tokio::time::timeout(limit.max(MIN_LOOKUP_TIME), look_up(named, &args.connection)).await else {
-        eprintln!("podherd: the server has not answered after {}", friendly(limit));
+    let mut outage = Outage::default();
+    let finding = look_up(named, &args.connection, &mut outage);
+    let Ok(found) = tokio::time::timeout(limit.max(MIN_LOOKUP_TIME), finding).await else {
+        eprintln!("podherd: the server has not answered after {}{}", friendly(limit), outage.as_suffix());
         return Err(ExitWith(TIMED_OUT).into());
     };
     let (client, first) = found?;
@@ -70,7 +72,7 @@ pub async fn run(mut args: WaitArgs) -> anyhow::Result<()> {
         eprintln!("podherd: {}", printable(&hint));
     }
 
-    let mut waiter = Waiter { client, latest: first, said_stuck: false };
+    let mut waiter = Waiter { client, latest: first, said_stuck: false, outage: Outage::default() };
     let waited = tokio::time::timeout(limit.saturating_sub(began.elapsed()), waiter.until_verdict()).await;
     let has_timed_out = waited.is_err();
     waited.unwrap_or(Ok(()))?;
@@ -79,7 +81,11 @@ pub async fn run(mut args: WaitArgs) -> anyhow::Result<()> {
         Awaited::Job(job) => args.output.print(&**job, || views::job_details(job, &[])),
     };
     if has_timed_out {
-        eprintln!("podherd: there is no verdict after {}", friendly(args.timeout.unwrap_or_default()));
+        eprintln!(
+            "podherd: there is no verdict after {}{}",
+            friendly(args.timeout.unwrap_or_default()),
+            waiter.outage.as_suffix()
+        );
     }
     // A failed verdict has to win over an error in printing, since a closed pipe exits 0.
     match waiter.latest.state_and_fault() {
@@ -92,15 +98,46 @@ pub async fn run(mut args: WaitArgs) -> anyhow::Result<()> {
     }
 }
 
-/// What a name means is settled at once, so that a successor with the same name can't take its place.
-async fn look_up(named: Named, connection: &ConnectionArgs) -> anyhow::Result<(Client, Awaited)> {
+/// What keeps podherd from giving a verdict, if anything does. Each outage is said once.
+#[derive(Default)]
+struct Outage(Option<String>);
+
+impl Outage {
+    fn note(&mut self, problem: Option<String>) {
+        if let Some(problem) = problem.as_ref().filter(|_| self.0.is_none()) {
+            eprintln!("podherd: {}; still waiting", printable(problem));
+        }
+        self.0 = problem;
+    }
+
+    fn note_heartbeat(&mut self, beat: &Heartbeat) {
+        let of_store =
+            beat.store_down_since.map(|since| format!("podherd's database is down since {}", time(Some(since))));
+        let of_watch =
+            (!beat.live).then(|| format!("podherd's watch on the cluster is down since {}", time(beat.stale_since)));
+        self.note(of_store.or(of_watch));
+    }
+
+    fn as_suffix(&self) -> String {
+        self.0.as_ref().map(|problem| format!(": {}", printable(problem))).unwrap_or_default()
+    }
+}
+
+/// What a name means is settled as soon as podherd can tell, so that a successor with the same name can't take its place.
+async fn look_up(named: Named, connection: &ConnectionArgs, outage: &mut Outage) -> anyhow::Result<(Client, Awaited)> {
     let mut client = connection.open().await?;
-    let first = match named {
-        Named::Task(request) => Awaited::get_task(&mut client, request).await?,
-        Named::Job(request) => Awaited::get_job(&mut client, request).await?,
-        other => return Err(other.not_one()),
-    };
-    Ok((client, first))
+    loop {
+        let found = match &named {
+            Named::Task(request) => Awaited::get_task(&mut client, request.clone()).await,
+            Named::Job(request) => Awaited::get_job(&mut client, request.clone()).await,
+            other => return Err(other.not_one()),
+        };
+        match found {
+            Err(status) if status.code() == Code::Unavailable => outage.note(Some(cause_of_break(&status).into())),
+            found => return Ok((client, found?)),
+        }
+        tokio::time::sleep(RETRY_AFTER).await;
+    }
 }
 
 enum Awaited {
@@ -110,11 +147,15 @@ enum Awaited {
 
 impl Awaited {
     async fn get_task(client: &mut Client, request: GetTaskRequest) -> Result<Self, Status> {
-        Ok(Self::Task(client.get_task(request).await?.into_inner().task.unwrap_or_default().into()))
+        let found = client.get_task(request).await?.into_inner();
+        views::warn_of_namesakes(&found.gaps);
+        Ok(Self::Task(found.task.unwrap_or_default().into()))
     }
 
     async fn get_job(client: &mut Client, request: GetJobRequest) -> Result<Self, Status> {
-        Ok(Self::Job(client.get_job(request).await?.into_inner().job.unwrap_or_default().into()))
+        let found = client.get_job(request).await?.into_inner();
+        views::warn_of_namesakes(&found.gaps);
+        Ok(Self::Job(found.job.unwrap_or_default().into()))
     }
 
     fn state_and_fault(&self) -> (TaskState, Fault) {
@@ -136,6 +177,7 @@ struct Waiter {
     client: Client,
     latest: Awaited,
     said_stuck: bool,
+    outage: Outage,
 }
 
 impl Waiter {
@@ -153,6 +195,7 @@ impl Waiter {
                     if !std::mem::replace(&mut said_broken, true) {
                         eprintln!("podherd: {}; reconnecting", printable(cause_of_break(&status)));
                     }
+                    self.outage = Outage(Some(cause_of_break(&status).into()));
                 }
                 Err(status) => return Err(status),
             }
@@ -174,12 +217,14 @@ impl Waiter {
         };
         let lookup = GetTaskRequest { cluster, namespace, uid, ..GetTaskRequest::default() };
         let mut stream = self.client.watch_task_states(request).await?.into_inner();
+        self.outage.note(None);
         while !self.has_verdict()
             && let Some(message) = stream.message().await?
         {
             match message.event {
                 Some(TaskEvent::Task(task)) if task.uid == lookup.uid => self.latest = Awaited::Task(task.into()),
                 Some(TaskEvent::Synced(_)) => self.latest = Awaited::get_task(&mut self.client, lookup.clone()).await?,
+                Some(TaskEvent::Heartbeat(beat)) => self.outage.note_heartbeat(&beat),
                 _ => {}
             }
             self.say_if_stuck();
@@ -197,12 +242,14 @@ impl Waiter {
         };
         let lookup = GetJobRequest { cluster, namespace, name, uid };
         let mut stream = self.client.watch_job_states(request).await?.into_inner();
+        self.outage.note(None);
         while !self.has_verdict()
             && let Some(message) = stream.message().await?
         {
             match message.event {
                 Some(JobEvent::Job(job)) if job.uid == lookup.uid => self.latest = Awaited::Job(job.into()),
                 Some(JobEvent::Synced(_)) => self.latest = Awaited::get_job(&mut self.client, lookup.clone()).await?,
+                Some(JobEvent::Heartbeat(beat)) => self.outage.note_heartbeat(&beat),
                 _ => {}
             }
             self.say_if_stuck();

@@ -257,7 +257,9 @@ impl Health {
     pub fn coverage_from_now_on(&self) -> Coverage {
         let span = |(id, watch): (&WatchId, &WatchHealth)| {
             let (key, end) = id.span(watch.unbroken.as_ref()?)?;
-            Some((key, if watch.is_current() { i64::MAX } else { end }))
+            let end = if watch.is_current() { i64::MAX } else { end };
+            // While the store is down, verdicts wait and are in no answer.
+            Some((key, self.store_outage.as_ref().map_or(end, |outage| end.min(outage.since.as_millisecond()))))
         };
         self.watches.iter().filter_map(span).collect()
     }

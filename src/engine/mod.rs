@@ -136,13 +136,16 @@ impl Engine {
         &mut self,
         namespace: Option<&str>,
         updates: impl IntoIterator<Item = Update<K>>,
-        now: Timestamp,
+        mut now: Timestamp,
     ) -> Vec<Effect> {
         let source = WatchId { resource: K::RESOURCE, namespace: namespace.map(String::from) };
         for update in updates {
             match update {
-                Update::Applied(_) | Update::Deleted(_) | Update::Vanished(_) => {
+                Update::Applied(_) => self.change_objects(namespace, update, now),
+                Update::Deleted(_) | Update::Vanished(_) => {
                     self.change_objects(namespace, update, now);
+                    // Namesakes are ordered by when they went, so no two that arrive together go at the same time.
+                    now = now.checked_add(SignedDuration::from_nanos(1)).unwrap_or(now);
                 }
                 Update::Listed(listing) => {
                     self.replace_objects(namespace, listing, now);

@@ -113,7 +113,7 @@ pub fn explain(rules: Arc<Rules>, mut items: Vec<InputItem>) -> Explanation {
     let tasks = uids.iter().filter_map(|uid| {
         let task = tracker.get(uid)?;
         let events = cache.warnings_of(&task.namespace, uid).iter().map(|event| PodEvent::from(&**event)).collect();
-        Some(GetTaskResponse { task: Some(task.task()), events })
+        Some(GetTaskResponse { task: Some(task.task()), events, gaps: Vec::new() })
     });
     let mut other_pods: Vec<_> =
         cache.pods.iter().filter(|pod| tracker.get(&pod.meta.uid).is_none()).cloned().collect();

@@ -83,15 +83,7 @@ impl Latest {
             if query.uid.is_empty() { self.aliased(&alias).map(|uid| &**uid).collect() } else { vec![&query.uid] };
         let mut found: Vec<_> =
             uids.into_iter().filter_map(|uid| self.get(uid)).filter(|entry| query.matches(entry)).cloned().collect();
-        // Creation times have whole seconds. Within one, a successor is the one that is still there, or came later.
-        found.sort_by_key(|entry| {
-            (
-                entry.created,
-                !entry.is_deleted,
-                !entry.state.is_terminal(),
-                self.by_uid.get(&entry.uid).map(|it| it.first),
-            )
-        });
+        found.sort_by_key(|entry| (entry.recency(), self.by_uid.get(&entry.uid).map(|it| it.first)));
         found
     }
 

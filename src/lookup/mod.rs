@@ -20,12 +20,13 @@ pub use self::{
     searcher::Searcher,
 };
 use crate::{
+    api::Gap,
     cluster::Api,
     error::{Error, Result},
     feed::Query,
     model::{Job, Pod, Text, Uid},
     runner::{CACHE_LAG, View},
-    search::Criteria,
+    search::{Criteria, GapCause},
     work::{Kind, Snapshot},
 };
 
@@ -85,6 +86,14 @@ impl Lookup {
         }
         upstream?;
         self.among_the_gone(kind, query).await
+    }
+
+    /// The times in which a newer namesake of `found` may have come and gone unseen.
+    pub fn gaps_after(&self, found: &Snapshot, query: &Query) -> Vec<Gap> {
+        let Some(gone_at) = found.gone_at.filter(|_| query.uid.is_empty()) else { return Vec::new() };
+        let namespaces = BTreeSet::from([found.namespace.clone()]);
+        let gaps = self.view.gaps(found.kind, &namespaces, Some(gone_at.as_millisecond()..i64::MAX));
+        gaps.iter().filter(|gap| gap.cause == GapCause::Missed).map(Gap::from).collect()
     }
 
     /// Asks for the object by its name. For a key, that is the name of the newest task that has it.
@@ -229,7 +238,7 @@ fn with_history(
 ) -> Result<Vec<Arc<Snapshot>>> {
     found.retain(|stored| in_memory.iter().all(|it| it.uid != stored.uid));
     found.extend(in_memory);
-    found.sort_by_key(|it| it.created);
+    found.sort_by_key(|it| it.recency());
     unambiguous(found, kind, query)
 }
 

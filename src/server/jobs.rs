@@ -14,7 +14,7 @@ pub async fn get(cluster: &Cluster, request: GetJobRequest) -> Result<GetJobResp
     let GetJobRequest { namespace, name, uid, .. } = request;
     let query = requests::query(Kind::Job, Query { namespace, name, uid, ..Query::default() }, &cluster.view)?;
     let job = cluster.lookup.newest(Kind::Job, &query).await?;
-    Ok(GetJobResponse { job: Some(job.job()) })
+    Ok(GetJobResponse { job: Some(job.job()), gaps: cluster.lookup.gaps_after(&job, &query) })
 }
 
 pub async fn kill(cluster: &Cluster, request: KillJobRequest) -> Result<KillJobResponse> {

@@ -21,7 +21,11 @@ pub async fn get(cluster: &Cluster, request: GetTaskRequest) -> Result<GetTaskRe
     let task = cluster.lookup.newest(Kind::Task, &query).await?;
     let events = cluster.view.cache().warnings_of(&task.namespace, &task.uid);
     let events = events.iter().map(|event| event.as_ref().into());
-    Ok(GetTaskResponse { task: Some(task.task()), events: events.collect() })
+    Ok(GetTaskResponse {
+        task: Some(task.task()),
+        events: events.collect(),
+        gaps: cluster.lookup.gaps_after(&task, &query),
+    })
 }
 
 pub async fn kill(cluster: &Cluster, request: KillTaskRequest) -> Result<KillTaskResponse> {

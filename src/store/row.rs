@@ -1,5 +1,7 @@
 //! A stored task's bytes, which are the same in every store: the `Task` or `Job` in protobuf, and its `Evidence` in JSON.
 
+use std::sync::Arc;
+
 use jiff::Timestamp;
 use prost::Message;
 
@@ -22,7 +24,8 @@ pub fn decode(kind: Kind, message: &[u8], evidence: &[u8]) -> std::io::Result<St
         Kind::Task => Snapshot::from_task(Task::decode(message)?),
         Kind::Job => Snapshot::from_job(Job::decode(message)?),
     };
-    Ok((snapshot.into(), Evidence::from_json(kind, evidence)?))
+    let evidence = Evidence::from_json(kind, evidence)?;
+    Ok((Arc::new(snapshot).with_gone_at(evidence.gone_at()), evidence))
 }
 
 pub fn of((snapshot, evidence): StoredRow) -> Row {

@@ -111,12 +111,14 @@ impl<E: KeptEvidence> Entries<E> {
 
     /// Takes up a stored entry. That is no change.
     pub fn restore(&mut self, snapshot: Arc<Snapshot>, evidence: E) {
+        let snapshot = snapshot.with_gone_at(evidence.gone_at());
         self.insert(Tracked { snapshot, evidence: boxed_unless_empty(evidence), alarm: None });
     }
 
     /// Replaces an entry, notes what changed, and returns the version before. Its alarm is dropped.
     pub fn record(&mut self, snapshot: Arc<Snapshot>, evidence: E) -> Option<Arc<Snapshot>> {
         let old = self.remove(&snapshot.uid);
+        let snapshot = snapshot.with_gone_at(evidence.gone_at());
         let evidence = boxed_unless_empty(evidence);
         let snapshot = match &old {
             Some(old) if old.snapshot == snapshot => {

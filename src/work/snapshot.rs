@@ -19,7 +19,7 @@ pub enum Kind {
 }
 
 /// The encoded `Task` or `Job`, and beside it the fields that filters and look-ups read.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct Snapshot {
     pub kind: Kind,
     pub uid: Uid,
@@ -39,10 +39,19 @@ pub struct Snapshot {
     pub created: Timestamp,
     /// The task's pod or the Job is gone.
     pub is_deleted: bool,
+    /// When it was seen to go. That is from its evidence, and no part of the message.
+    pub gone_at: Option<Timestamp>,
     /// A Job that had ended before podherd first watched Jobs, and that metrics leave out.
     pub predates_podherd: bool,
     /// The labels are as large as all the rest, so they stay in `labels`, which the pod and other versions share.
     encoded_without_labels: Box<[u8]>,
+}
+
+/// Two snapshots are equal if their messages are.
+impl PartialEq for Snapshot {
+    fn eq(&self, other: &Self) -> bool {
+        self.kind == other.kind && self.encoded() == other.encoded()
+    }
 }
 
 impl Snapshot {
@@ -62,6 +71,7 @@ impl Snapshot {
             is_stuck: task.stuck,
             created: task.history.first().and_then(|first| api::from_timestamp(first.time?)).unwrap_or_default(),
             is_deleted: task.pod_deleted,
+            gone_at: None,
             predates_podherd: false,
             encoded_without_labels: task.encode_to_vec().into(),
         }
@@ -88,6 +98,7 @@ impl Snapshot {
             is_stuck: job.stuck,
             created: job.history.first().and_then(|first| api::from_timestamp(first.time?)).unwrap_or_default(),
             is_deleted: job.job_deleted,
+            gone_at: None,
             predates_podherd: job.predates_podherd,
             encoded_without_labels: job.encode_to_vec().into(),
         }
@@ -96,6 +107,19 @@ impl Snapshot {
     pub fn from_job(mut job: Job) -> Self {
         let labels = std::mem::take(&mut job.labels);
         Self::of_job(&job, labels.iter().map(|(key, value)| (&**key, &**value)).collect())
+    }
+
+    pub fn with_gone_at(mut self: Arc<Self>, gone_at: Option<Timestamp>) -> Arc<Self> {
+        if self.gone_at != gone_at {
+            Arc::make_mut(&mut self).gone_at = gone_at;
+        }
+        self
+    }
+
+    /// Orders namesakes from the oldest to the newest. Creation times have whole seconds, so within one second the
+    /// newer is the one that went later, or is still there.
+    pub fn recency(&self) -> (Timestamp, Timestamp, bool) {
+        (self.created, self.gone_at.unwrap_or(Timestamp::MAX), !self.state.is_terminal())
     }
 
     /// The whole message, in two pieces.
@@ -179,7 +203,7 @@ impl Snapshot {
 
     pub fn in_profile(&self, profile: &str) -> Self {
         let task = Task { profile: profile.into(), ..self.task_without_labels() };
-        Self::of_task(self.uid.clone(), &task, self.labels.clone())
+        Self { gone_at: self.gone_at, ..Self::of_task(self.uid.clone(), &task, self.labels.clone()) }
     }
 
     pub fn without_labels(&self) -> Self {
@@ -196,10 +220,10 @@ impl Snapshot {
         }
         if self.kind == Kind::Job {
             let job = Job { cluster: cluster.into(), ..self.job_without_labels() };
-            return Arc::new(Self::of_job(&job, self.labels.clone()));
+            return Arc::new(Self::of_job(&job, self.labels.clone())).with_gone_at(self.gone_at);
         }
         let task = Task { cluster: cluster.into(), ..self.task_without_labels() };
-        Arc::new(Self::of_task(self.uid.clone(), &task, self.labels.clone()))
+        Arc::new(Self::of_task(self.uid.clone(), &task, self.labels.clone())).with_gone_at(self.gone_at)
     }
 }
 

@@ -134,3 +134,40 @@ async fn look_ups_share_their_checks_of_the_watch() {
     assert!(answers.iter().all(Result::is_ok));
     assert!(replica.link.sent(Verb::List, Kind::Pod).len() - before <= 3);
 }
+
+#[tokio::test(start_paused = true)]
+async fn of_namesakes_from_one_second_the_later_wins_after_a_restart_and_in_the_history() {
+    for config in ["", "tasks: {retention: 5s}"] {
+        let server = ApiServer::new();
+        let data = Replica::start_in(&server, TempDir::new().unwrap(), config).await.crash().await;
+        // The UIDs sort the other way round, and all arrives in one step.
+        for (uid, code) in [("c", 0), ("b", 0), ("a", 3)] {
+            let phase =
+                json!({"metadata": {"uid": uid}, "status": {"phase": if code == 0 { "Succeeded" } else { "Failed" }}});
+            server.put(task_pod("export").with(exited(code, server.now())).with(phase));
+            server.remove(Kind::Pod, "export");
+        }
+        let replica = Replica::start_in(&server, data, config).await;
+        pass(30).await;
+        let replica = Replica::start_in(&server, replica.crash().await, config).await;
+        assert_eq!(replica.get_task("export").await.unwrap().task.unwrap().uid, "a", "{config}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_name_says_that_a_namesake_may_have_come_and_gone_in_a_gap() {
+    let (server, replica) = after_a_success().await;
+    assert_eq!(replica.get_task("export").await.unwrap().gaps, []);
+    replica.link.cut();
+    server.put(try_of_run("export"));
+    server.remove(Kind::Pod, "export");
+    server.compact();
+    pass(30).await;
+    replica.link.mend();
+    pass(30).await;
+
+    let found = replica.get_task("export").await.unwrap();
+    assert_eq!(found.gaps[0].cause, "Missed");
+    let by_uid = GetTaskRequest { uid: found.task.unwrap().uid, ..Default::default() };
+    assert_eq!(replica.client().get_task(by_uid).await.unwrap().into_inner().gaps, []);
+}

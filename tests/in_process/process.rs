@@ -17,6 +17,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 /// `podherd serve`, whose log is read only when the test reads it.
 struct Process {
     child: Child,
+    link: Link,
     log: Lines<BufReader<ChildStderr>>,
     grpc: String,
     admin: String,
@@ -29,7 +30,8 @@ impl Process {
     }
 
     async fn start_with(server: &ApiServer, config: &str) -> Self {
-        let address = server.link().listen().await;
+        let link = server.link();
+        let address = link.listen().await;
         let kubeconfig = json!({
             "current-context": "test",
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
@@ -54,7 +56,7 @@ impl Process {
         let mut log = BufReader::new(child.stderr.take().unwrap()).lines();
         let listening: serde_json::Value = serde_json::from_str(&log.next_line().await.unwrap().unwrap()).unwrap();
         let [grpc, admin] = ["grpc", "admin"].map(|port| listening[port].as_str().unwrap().into());
-        Self { child, log, grpc, admin, _files: files }
+        Self { child, link, log, grpc, admin, _files: files }
     }
 
     /// The whole response to a GET on the admin port.
@@ -200,4 +202,29 @@ async fn a_fatal_error_is_the_last_line_whatever_the_log_level() {
     let log = String::from_utf8(output.stderr).unwrap();
     assert_eq!(output.status.code(), Some(1));
     assert!(log.starts_with("podherd: cannot use the kubeconfig") && log.lines().count() == 1, "{log}");
+}
+
+#[tokio::test]
+async fn a_wait_goes_on_through_an_outage_and_names_it() {
+    let server = cluster_with_tasks(1);
+    let podherd = Process::start(&server).await;
+    podherd.until_metric("podherd_synced", |synced| synced == 1.0).await;
+    podherd.link.cut();
+    let uid = server.get(Kind::Pod, "p0").unwrap()["metadata"]["uid"].as_str().unwrap().to_owned();
+    let wait = async |target: &[&str]| {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_podherd"));
+        let output = command
+            .arg("wait")
+            .args(target)
+            .args(["--timeout", "2s", "--server", &podherd.grpc])
+            .output()
+            .await
+            .unwrap();
+        assert_eq!(output.status.code(), Some(124), "{output:?}");
+        String::from_utf8(output.stderr).unwrap().lines().last().unwrap().to_owned()
+    };
+    let by_uid = ["--uid", &uid];
+    let (by_name, by_uid) = tokio::join!(wait(&["p0", "-n", NAMESPACE]), wait(&by_uid));
+    assert!(by_name.contains("502") || by_name.contains("refused"), "{by_name}");
+    assert!(by_uid.contains("watch on the cluster is down since"), "{by_uid}");
 }

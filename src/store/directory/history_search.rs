@@ -1,6 +1,6 @@
 //! Searches and look-ups in the history file.
 
-use std::{ops::Bound, sync::Arc};
+use std::{collections::BTreeMap, ops::Bound, sync::Arc};
 
 use foldhash::HashSet;
 use redb::{ReadTransaction, ReadableTable};
@@ -10,7 +10,7 @@ use super::{
     redb_file::open_if_present,
 };
 use crate::{
-    model::{Pairs, Uid},
+    model::{Pairs, Text, Uid},
     search::{Criteria, Facts, Order, Page, Tally},
     store::{
         interface::{ROWS_BETWEEN_CHECKS, Search},
@@ -43,17 +43,23 @@ impl HistorySearch {
         for alias in aliases {
             let next_alias = format!("{alias}\0");
             let first_of = |alias| (alias, "", "", i64::MIN, i64::MIN, "");
-            let mut newest: Option<Arc<Snapshot>> = None;
+            let mut newest: BTreeMap<[Text; 2], Arc<Snapshot>> = BTreeMap::new();
             for entry in index.range(first_of(alias.as_str())..first_of(next_alias.as_str()))?.rev() {
                 let (key, _) = entry?;
-                let (_, namespace, profile, _, _, uid) = key.value();
-                let is_older = newest.as_ref().is_some_and(|it| it.namespace == namespace && it.profile == profile);
+                let (_, namespace, profile, created, _, uid) = key.value();
+                let rival = newest.get(&[namespace, profile].map(Text::new));
+                // The index does not order those that were created in the same second.
+                let is_older = rival.is_some_and(|it| created < it.created.as_millisecond());
                 if is_older || !criteria.namespaces.is_empty() && !criteria.namespaces.contains(namespace) {
                     continue;
                 }
-                newest = self.get(criteria.kind, uid)?.filter(|it| criteria.matches(&Facts::of(it)));
-                found.extend(newest.clone());
+                if let Some(candidate) = self.get(criteria.kind, uid)?.filter(|it| criteria.matches(&Facts::of(it)))
+                    && rival.is_none_or(|it| candidate.recency() > it.recency())
+                {
+                    newest.insert([namespace, profile].map(Text::new), candidate);
+                }
             }
+            found.extend(newest.into_values());
         }
         Ok(found)
     }

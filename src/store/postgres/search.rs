@@ -76,7 +76,7 @@ pub async fn newest(
         let (found, _) = decode(&row)?;
         let alias = if is_by_key { &found.key } else { &found.name };
         let kept = newest.entry([alias, &found.namespace, &found.profile].map(Text::clone)).or_insert(found.clone());
-        if found.created > kept.created {
+        if found.recency() > kept.recency() {
             *kept = found;
         }
     }

@@ -46,6 +46,12 @@ class Waiter(ABC, Generic[ItemT]):
     def found(self, response: Any) -> ItemT | None:
         """Takes the look-up's answer. Gives the verdict, unless that needs a watch."""
         self._item = self._item_of(response)
+        if response.gaps:
+            log.warning(
+                "%s may be an earlier run: it was gone before podherd missed changes, until %s; a uid names one run",
+                self._subject,
+                response.gaps[-1].end.ToJsonString(),
+            )
         return self._item if has_ended(self._item) else None
 
     def delay_after(self, error: Error) -> float | None:

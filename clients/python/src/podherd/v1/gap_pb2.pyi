@@ -22,7 +22,7 @@ class Gap(google.protobuf.message.Message):
     CAUSE_FIELD_NUMBER: builtins.int
     cause: builtins.str
     """"BeforeStart": podherd's record had not begun. "Missed": no replica watched, and none could catch up.
-    "Behind": the watch is down now, and may yet catch up. "Dropped": verdicts were given up for a limit.
+    "Behind": the watch or the database is down now, and may yet catch up. "Dropped": verdicts were given up for a limit.
     """
     @property
     def start(self) -> google.protobuf.timestamp_pb2.Timestamp:

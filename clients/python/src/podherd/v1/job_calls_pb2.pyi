@@ -168,17 +168,23 @@ class GetJobResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     JOB_FIELD_NUMBER: builtins.int
+    GAPS_FIELD_NUMBER: builtins.int
     @property
     def job(self) -> podherd.v1.job_pb2.Job:
         """The Job."""
+
+    @property
+    def gaps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[podherd.v1.gap_pb2.Gap]:
+        """For a name whose Job is gone: the later times that podherd missed. A newer one may have come and gone in them."""
 
     def __init__(
         self,
         *,
         job: podherd.v1.job_pb2.Job | None = ...,
+        gaps: collections.abc.Iterable[podherd.v1.gap_pb2.Gap] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["job", b"job"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["gaps", b"gaps", "job", b"job"]) -> None: ...
 
 global___GetJobResponse = GetJobResponse
 

@@ -62,6 +62,7 @@ class GetTaskResponse(google.protobuf.message.Message):
 
     TASK_FIELD_NUMBER: builtins.int
     EVENTS_FIELD_NUMBER: builtins.int
+    GAPS_FIELD_NUMBER: builtins.int
     @property
     def task(self) -> podherd.v1.task_pb2.Task:
         """The task."""
@@ -70,14 +71,19 @@ class GetTaskResponse(google.protobuf.message.Message):
     def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PodEvent]:
         """The pod's warning Events that the cluster still has, oldest first."""
 
+    @property
+    def gaps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[podherd.v1.gap_pb2.Gap]:
+        """For a name or a key whose pod is gone: the later times that podherd missed. A newer one may have come and gone in them."""
+
     def __init__(
         self,
         *,
         task: podherd.v1.task_pb2.Task | None = ...,
         events: collections.abc.Iterable[global___PodEvent] | None = ...,
+        gaps: collections.abc.Iterable[podherd.v1.gap_pb2.Gap] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["task", b"task"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["events", b"events", "task", b"task"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["events", b"events", "gaps", b"gaps", "task", b"task"]) -> None: ...
 
 global___GetTaskResponse = GetTaskResponse
 
