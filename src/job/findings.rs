@@ -80,7 +80,7 @@ impl Findings {
     }
 
     /// After a restart, the tally lacks the failures that are past their retention.
-    fn failures(&self, tally: &TaskTally) -> usize {
+    pub fn failures(&self, tally: &TaskTally) -> usize {
         let kept = self.failed_tries.iter().filter(|it| it.outcome.state != FinalState::Lost).count();
         kept.max(tally.failures())
     }

@@ -232,7 +232,21 @@ impl JobTracker {
         let unfinished = self.entries.iter().filter(|job| !job.state.is_terminal());
         for uid in Vec::from_iter(unfinished.map(|job| job.uid.clone())) {
             self.observe(&uid, Occasion::Other, around);
+            if self.note_unseen_pods(&uid, around).is_some() {
+                self.observe(&uid, Occasion::Other, around);
+            }
         }
+    }
+
+    /// Takes a Job to have run if Kubernetes has counted pods whose end is unknown here. The process before this one
+    /// may have shown them running, without having stored that, and a state must not go backward.
+    fn note_unseen_pods(&mut self, uid: &Uid, around: Surroundings<'_>) -> Option<()> {
+        let object = around.cache.jobs.get(uid)?;
+        let findings = self.entries.evidence(uid).and_then(|evidence| evidence.findings.as_deref());
+        let activity = self.activities.get_mut(uid)?;
+        let seen = findings.map_or(0, |it| it.successes.count() + it.failures(&activity.tally));
+        let counted = usize::try_from(object.succeeded.saturating_add(object.failed)).ok()?;
+        (counted > seen).then(|| activity.pods.note_unseen_run(object.start_time.unwrap_or(around.now)))
     }
 
     /// Gives the verdicts that waited for more recorded input.

@@ -60,3 +60,15 @@ async fn a_job_that_ended_before_podherd_first_ran_is_in_no_metric() {
     let (_, metrics) = replica.http("/metrics").await;
     assert!(metrics.contains("podherd_job_verdicts_total{cluster=\"young\",state=\"LOST\"} 1\n"), "{metrics}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_job_does_not_go_backward_where_its_pod_was_shown_and_then_vanished_unstored() {
+    let server = ApiServer::new();
+    let data = Replica::start_in(&server, TempDir::new().unwrap(), "").await.crash().await;
+    // The pod that the last process showed has failed since, and is gone with the API server's history.
+    server.put(complete_job("j", &server).with(json!({"status": {"succeeded": 0, "failed": 1, "conditions": []}})));
+    server.compact();
+    let replica = Replica::start_in(&server, data, "").await;
+    let job = replica.client().get_job(GetJobRequest { uid: "j".into(), ..Default::default() }).await;
+    assert_eq!(job.unwrap().into_inner().job.unwrap().state(), TaskState::Running);
+}
