@@ -9,7 +9,6 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
-from airflow.exceptions import AirflowConfigException
 from airflow.models.dagrun import DagRun
 from airflow.models.log import Log
 from airflow.utils.session import create_session
@@ -18,7 +17,7 @@ from sqlalchemy import select
 
 import podherd
 from compare_watchers import compare
-from podherd.airflow import _private, _watcher, _workers
+from podherd.airflow import PodherdKubernetesExecutor, _private, _watcher, _workers
 from support.airflow import AIRFLOW_V_3_0_PLUS, key_of, new_task, update, workers_job
 from support.cluster import Namespace, container, exited, running, statuses, waiting
 from support.stack import renamed_provider
@@ -391,10 +390,23 @@ def test_a_pod_that_podherd_does_not_know_is_left_to_the_provider(airflow, serve
     assert scheduler.result(ti) == failed(None)
 
 
-def test_bad_settings_are_named(airflow):
-    airflow.configure("podherd", token_file="/nonexistent")
-    with pytest.raises(AirflowConfigException, match=r"\[podherd\] token_file: can't read"):
-        airflow.start_scheduler()
+@pytest.mark.parametrize(
+    ("key", "value", "cause"),
+    [("token_file", "/nonexistent", "token_file: can't read"), ("mode", "on", "mode must be enforce")],
+)
+def test_bad_settings_are_named_and_the_scheduler_runs_as_stock(airflow, space, monkeypatch, key, value, cause):
+    monkeypatch.setattr("airflow.providers.common.compat.sdk.Stats.gauge", gauge := Mock())
+    errors = []
+    log = Mock(exception=lambda *_: errors.append(str(sys.exc_info()[1])))
+    monkeypatch.setattr(PodherdKubernetesExecutor, "log", log)
+    airflow.configure("podherd", **{key: value})
+    scheduler = airflow.start_scheduler()
+    [error] = errors
+    assert f"[podherd] {cause}" in error
+    ti, pod = scheduler.run()
+    space.finish(pod, 1)
+    assert scheduler.result(ti) == failed(None)
+    gauge.assert_any_call("podherd.executor.fallback", 1)
 
 
 def test_the_comparison_in_the_docs_is_current(kubeconfig):

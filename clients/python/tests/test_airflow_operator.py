@@ -1,5 +1,6 @@
 """The real operator and trigger, podherd and API server. The tests play the kubelet."""
 
+import pickle
 import signal
 from contextlib import contextmanager
 from datetime import datetime, timedelta, timezone
@@ -9,7 +10,7 @@ from unittest.mock import Mock
 
 import pytest
 import yaml
-from airflow.exceptions import AirflowConfigException
+from airflow.exceptions import AirflowConfigException, TaskDeferralError
 from airflow.providers.cncf.kubernetes.callbacks import KubernetesPodOperatorCallback
 from airflow.providers.cncf.kubernetes.operators.job import KubernetesJobOperator
 from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator
@@ -33,6 +34,7 @@ from podherd.airflow import (
     PodherdPodMixin,
     PodherdPodTrigger,
     _judge,
+    _settings,
     _sidecars,
     _stock,
     task_policy,
@@ -583,6 +585,56 @@ def test_a_job_that_its_time_to_live_removes_between_two_polls_has_its_verdict(s
     assert Try(space, lambda: switched(Late)(**options)).result() is None
 
 
+@pytest.fixture
+def start_short_lived_job(space, server, configure):
+    """Each Job's pod meets the next of `endings`, and its time to live removes the Job before the trigger's poll."""
+
+    def start(*endings, kind=KubernetesJobOperator):
+        remaining = list(endings)
+
+        class Late(kind):
+            def get_pods(self, *args, **others):
+                [pod] = eventually("the Job's pod", lambda: space.pods(f"job-name={self.job.metadata.name}"))
+                pods = super().get_pods(*args, **others)
+                space.report(pod["metadata"]["name"], "Running", {"base": running()})
+                remaining.pop(0)(pod["metadata"]["name"])
+                eventually("the Job to go", lambda: not self.job_client.list_namespaced_job(space.name).items)
+                return pods
+
+        options = arguments(space, config_file=space.kubeconfig, wait_until_job_complete=True, deferrable=True)
+        return Try(space, lambda: switched(Late)(ttl_seconds_after_finished=0, backoff_limit=0, **options))
+
+    configure("address", server.address)
+    return start
+
+
+def test_a_short_lived_deferred_job_has_its_verdict_and_its_retries(start_short_lived_job, space, configure):
+    def preempt(pod):
+        space.preempt(pod, 143)
+        space.delete(pod)
+
+    configure("infrastructure_retries", 1)
+    attempt = start_short_lived_job(preempt, space.finish)
+    assert attempt.result() is None
+    assert attempt.xcoms()["job"]["metadata"]["name"] == attempt.xcoms()["job_name"]
+    with pytest.raises(JobFailed, match="Preempted"):
+        start_short_lived_job(preempt, preempt).result()
+
+
+@pytest.mark.parametrize("case", ["down", "observing", "own execute_complete"])
+def test_a_short_lived_deferred_job_otherwise_fails_as_stock(start_short_lived_job, space, server, configure, case):
+    class Checking(KubernetesJobOperator):
+        def execute_complete(self, context, event):
+            raise AirflowFailException("The Job wrote no rows")
+
+    if case == "down":
+        server.kill()
+    configure("mode", "observe" if case == "observing" else "enforce")
+    kind = Checking if case == "own execute_complete" else KubernetesJobOperator
+    with pytest.raises(TaskDeferralError):
+        start_short_lived_job(space.finish, kind=kind).result()
+
+
 def test_a_pod_that_podherd_does_not_watch_is_left_to_the_provider_at_once(start, space, server, configure):
     configure("fallback_after", 3600)
     server.kill()
@@ -703,6 +755,51 @@ def test_a_groups_settings_come_before_the_dags():
 def test_a_mistake_in_a_tasks_settings_is_no_import_error_while_podherd_is_off(configure):
     configure("mode", "off")
     assert type(by_policy(task_id="load", executor_config={"podherd": {"retries": 1}})) is KubernetesPodOperator
+
+
+@pytest.mark.parametrize(
+    ("mode", "mistake"),
+    [
+        ("observe", {"retries": 1}),
+        ("observe", {"mode": "on"}),
+        ("observe", "off"),
+        ("enforce", {"mode": "observe", "flush_timeout": -1}),
+    ],
+)
+def test_a_mistake_in_an_observed_tasks_settings_is_only_a_warning(configure, caplog, mode, mistake):
+    configure("mode", mode)
+    with DAG("sales", schedule=None, default_args={"executor_config": {"podherd": mistake}}):
+        inheriting = by_policy(task_id="inheriting", executor_config={"a": 1})
+        explicit = PodherdKubernetesPodOperator(task_id="explicit")
+    assert type(inheriting) is KubernetesPodOperator
+    assert "podherd leaves the task inheriting to stock Airflow: executor_config['podherd']" in caplog.text
+    assert _judge.settings_of(explicit) is None
+
+
+def test_a_mode_may_have_any_letter_case(configure):
+    configure("address", "127.0.0.1:1")
+    configure("mode", "Observe")
+    assert _judge.settings_of(by_policy(task_id="load")).mode is _settings.Mode.OBSERVE
+    assert type(by_policy(task_id="load", executor_config={"podherd": {"mode": "OFF"}})) is KubernetesPodOperator
+
+
+def test_an_unknown_mode_is_said_once_and_is_stock_airflow(configure, caplog):
+    configure("mode", "watch")
+    assert {type(by_policy(task_id=name)) for name in ("load", "report")} == {KubernetesPodOperator}
+    assert _judge.settings_of(PodherdKubernetesPodOperator(task_id="load")) is None
+    assert caplog.text.count("mode must be enforce, observe or off, not 'watch'") == 1
+
+
+@pytest.mark.parametrize("kind", [KubernetesPodOperator, KubernetesJobOperator])
+def test_a_switched_task_can_be_pickled(kind):
+    with DAG("sales", schedule=None):
+        plain = kind(task_id="plain", image="a")
+        mapped = kind.partial(task_id="mapped").expand(image=["a"])
+    for task in (plain, mapped):
+        task_policy(task)
+    copy = pickle.loads(pickle.dumps(plain))
+    assert (type(copy), copy.image) == (type(plain), "a")
+    assert pickle.loads(pickle.dumps(mapped)).operator_class is type(plain) is not kind
 
 
 def test_a_pods_text_cannot_forge_a_log_line():

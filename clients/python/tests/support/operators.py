@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import threading
+import traceback
 import uuid
 from concurrent.futures import Future
 from importlib import import_module
@@ -43,13 +44,17 @@ class Try:
         self._make_operator = make_operator
         self.ti = Mock(dag_id="sales", task_id="load", run_id=self.run_id, map_index=-1, start_date=timezone.utcnow())
         self.ti.configure_mock(try_number=try_number, max_tries=max_tries, stats_tags={})
+        self.ti.xcom_pull.side_effect = lambda key, **_: self.xcoms().get(key)
         self._first_trigger = trigger
         self._outcome = Future()
         threading.Thread(target=self._run, daemon=True).start()
 
     def has_attached(self):
         """Whether the operator knows its pod."""
-        return any(call.kwargs["key"] == "pod_name" for call in self.ti.xcom_push.call_args_list)
+        return "pod_name" in self.xcoms()
+
+    def xcoms(self):
+        return {call.kwargs["key"]: call.kwargs["value"] for call in self.ti.xcom_push.call_args_list}
 
     def next_pod(self, *containers):
         """Waits for the operator's next pod, and reports these containers as running."""
@@ -83,19 +88,23 @@ class Try:
 
     def _run_through_deferrals(self):
         context = {"ti": self.ti, "task_instance": self.ti, "run_id": self.run_id, "dag": SimpleNamespace()}
-        event = method = None
+        method = resumption = None
         if self._first_trigger:
-            event, method = _run(self._first_trigger), "trigger_reentry"
+            method, resumption = "trigger_reentry", {"event": _run(self._first_trigger)}
         while True:
             self.operator = operator = self._make_operator()
             try:
-                return getattr(operator, method)(context, event) if event else operator.execute(context)
+                return operator.resume_execution(method, resumption, context) if method else operator.execute(context)
             except TaskDeferred as deferred:
                 path, arguments = deferred.trigger.serialize()
                 method = deferred.method_name
             module, _, name = path.rpartition(".")
             trigger = getattr(import_module(module), name)(**arguments)
-            event = _run(trigger)
+            try:
+                resumption = {"event": _run(trigger)}
+            except Exception as error:
+                method = "__fail__"
+                resumption = {"error": "Trigger failure", "traceback": traceback.format_exception(error)}
 
 
 def _run(trigger):

@@ -5,11 +5,12 @@ from typing import Any
 
 from airflow.providers.cncf.kubernetes.executors.kubernetes_executor import KubernetesExecutor
 from airflow.providers.cncf.kubernetes.pod_generator import PodGenerator
+from airflow.providers.common.compat.sdk import Stats
 
 from podherd.airflow import _private
 from podherd.airflow._plugin import MAY_RETRY_VARIABLE
-from podherd.airflow._settings import Mode
-from podherd.airflow._stock import contained, settings_in_force
+from podherd.airflow._settings import Mode, Settings
+from podherd.airflow._stock import contained
 
 
 class PodherdKubernetesExecutor(_private.ExecutorHooks, KubernetesExecutor):
@@ -17,23 +18,27 @@ class PodherdKubernetesExecutor(_private.ExecutorHooks, KubernetesExecutor):
 
     # None while it runs as stock.
     _workers: Any = None
-    _is_enforcing = _is_adopting = False
+    _is_enforcing = _is_adopting = _has_failed_to_start = False
 
     def start(self) -> None:
-        settings = settings_in_force(self.conf, None, self.log, _private.fits_executor)
         super().start()
-        if settings:
-            with contained(self.log, "start"):
+        self._has_failed_to_start = True
+        with contained(self.log, "start"):
+            if Mode.configured(self.conf) is not Mode.OFF and _private.fits_executor():
                 # It imports Airflow's models, which are only now known to fit.
                 from podherd.airflow._workers import Workers
 
+                settings = Settings.read(self.conf)
                 self._workers = Workers(self, settings)
                 self._is_enforcing = settings.mode is Mode.ENFORCE
+            self._has_failed_to_start = False
 
     def sync(self) -> None:
         if self._workers:
             with contained(self.log, "follow the workers"):
                 self._workers.sync()
+        elif self._has_failed_to_start:
+            Stats.gauge("podherd.executor.fallback", 1)
         super().sync()
 
     def end(self) -> None:

@@ -7,11 +7,12 @@ from functools import cached_property, partial
 from typing import Any
 
 from airflow.providers.cncf.kubernetes.operators.job import KubernetesJobOperator
+from airflow.providers.common.compat.sdk import TaskDeferred
 from kubernetes.client.rest import ApiException
 
 import podherd
 from podherd import has_ended, is_failure, v1
-from podherd.airflow import _inquiry, _judge, _outcomes, _stock
+from podherd.airflow import _inquiry, _judge, _outcomes, _private, _stock
 from podherd.airflow._cause import JobFailed, describe
 from podherd.airflow._judge import Judge, comes_of_missing_object, is_not_found, is_providers
 from podherd.airflow._settings import Settings
@@ -41,17 +42,34 @@ class PodherdKubernetesJobOperator(KubernetesJobOperator):  # type: ignore[misc]
             return run()
         self.job = None
         start_over = partial(PodherdKubernetesJobOperator.execute, self, context)
-        return self._judged(context, run, self._job_metadata, start_over)
+        try:
+            return self._judged(context, run, self._job_metadata, start_over)
+        except TaskDeferred:
+            if self._can_do_without_event():
+                # Only XComs outlast a trigger's failure. The provider overwrites this one with the finished Job.
+                with _stock.contained(self.log, "note the Job"):
+                    context["ti"].xcom_push(key="job", value=self.job.to_dict() | {"metadata": self._job_metadata()})
+            raise
 
     def execute_complete(self, context: Any, event: dict[str, Any], **kwargs: Any) -> Any:
         run = partial(super().execute_complete, context, event, **kwargs)
         metadata = (event.get("job") or {}).get("metadata")
         if not (metadata and self._podherd_settings):
             return run()
-        used = (metadata.get("annotations") or {}).get(_RETRIES_ANNOTATION, "")
-        self._podherd_retries = int(used) if used.isdecimal() else 0
-        # This is a new object, which no `execute` has prepared.
-        return self._judged(context, run, lambda: metadata, partial(self.execute, context))
+        return self._judged_after_deferral(context, run, metadata)
+
+    def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Any) -> Any:
+        """The trigger fails if a time to live removes the Job between two polls. Airflow then calls nothing else."""
+        run = partial(super().resume_execution, next_method, next_kwargs, context)
+        metadata = None
+        if _private.is_trigger_failure_by_404(next_method, next_kwargs) and self._can_do_without_event():
+            with _stock.contained(self.log, "recall the Job"):
+                ti = context["ti"]
+                job = ti.xcom_pull(task_ids=ti.task_id, key="job", map_indexes=ti.map_index)
+                metadata = job and job["metadata"]
+        if not metadata:
+            return run()
+        return self._judged_after_deferral(context, run, metadata, has_trigger_failed=True)
 
     def create_job(self, job_request_obj: Any) -> Any:
         if self._podherd_retries:
@@ -74,8 +92,26 @@ class PodherdKubernetesJobOperator(KubernetesJobOperator):  # type: ignore[misc]
             return None
         return {**self.job.metadata.to_dict(), "uid": self.job.metadata.uid or self._podherd_uid}
 
+    def _can_do_without_event(self) -> bool:
+        """A subclass's `execute_complete` may do part of the work, which a verdict does not replace."""
+        owners = {base for base in type(self).__mro__ if "execute_complete" in vars(base)}
+        return owners == {PodherdKubernetesJobOperator, KubernetesJobOperator} and bool(self._podherd_settings)
+
+    def _judged_after_deferral(
+        self, context: Any, run: Callable[[], Any], metadata: dict[str, Any], has_trigger_failed: bool = False
+    ) -> Any:
+        used = (metadata.get("annotations") or {}).get(_RETRIES_ANNOTATION, "")
+        self._podherd_retries = int(used) if used.isdecimal() else 0
+        # This is a new object, which no `execute` has prepared.
+        return self._judged(context, run, lambda: metadata, partial(self.execute, context), has_trigger_failed)
+
     def _judged(
-        self, context: Any, run: Callable[[], Any], job_metadata: Callable[[], Any], start_over: Callable[[], Any]
+        self,
+        context: Any,
+        run: Callable[[], Any],
+        job_metadata: Callable[[], Any],
+        start_over: Callable[[], Any],
+        has_trigger_failed: bool = False,
     ) -> Any:
         """Runs the provider's code, and then lets the verdict amend its outcome."""
         assert self._podherd_settings
@@ -88,7 +124,7 @@ class PodherdKubernetesJobOperator(KubernetesJobOperator):  # type: ignore[misc]
             # Whoever cleared the task or set its state has decided.
             if not self._podherd_is_killed and (metadata := job_metadata()):
                 with _stock.contained(self.log, "judge the Job"):
-                    verdict = judge.amending_verdict(metadata, error, self._podherd_retries)
+                    verdict = judge.amending_verdict(metadata, error, self._podherd_retries, has_trigger_failed)
             if verdict and is_failure(verdict):
                 with _stock.contained(self.log, "make way for another Job"):
                     retry = judge.make_way_for_retry(verdict, self._podherd_retries)
@@ -105,19 +141,21 @@ class PodherdKubernetesJobOperator(KubernetesJobOperator):  # type: ignore[misc]
 
 
 class JobJudge(Judge):
-    def amending_verdict(self, metadata: dict[str, Any], error: Exception | None, retries_used: int) -> v1.Job | None:
+    def amending_verdict(
+        self, metadata: dict[str, Any], error: Exception | None, retries_used: int, has_trigger_failed: bool
+    ) -> v1.Job | None:
         """The verdict, if it takes the place of the provider's outcome, which is `error`."""
-        if error and not is_providers(error):
+        if error and not (has_trigger_failed or is_providers(error)):
             return None
         verdict = self._ask(metadata)
         if not verdict or not _outcomes.is_verdict(verdict):
             return None
         # The provider follows the Job's first pods, and fails if one was lost, though another took its place.
-        is_rescued = error and comes_of_missing_object(error) and not self.operator.do_xcom_push
+        is_rescued = error and (has_trigger_failed or comes_of_missing_object(error)) and not self.operator.do_xcom_push
         if not is_failure(verdict) and not (is_rescued and verdict.state == v1.TASK_STATE_SUCCEEDED):
             return None
         if not self.is_observing:
-            if not is_failure(verdict):
+            if not is_failure(verdict) and self.operator.job:
                 self.context["ti"].xcom_push(key="job", value=self.operator.job.to_dict())
             return verdict
         if self._next_retry(verdict, retries_used):

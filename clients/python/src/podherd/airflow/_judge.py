@@ -16,11 +16,13 @@ from podherd import v1
 from podherd.airflow import _private, _stock
 from podherd.airflow._cause import describe, printable
 from podherd.airflow._inquiry import VERDICT_PATIENCE, Inquiry
-from podherd.airflow._settings import CALL_TIMEOUT, Mode, Settings, with_dag_defaults
+from podherd.airflow._settings import CALL_TIMEOUT, Mode, Settings, applies_to, with_dag_defaults
 
 
 def settings_of(operator: Any) -> Settings | None:
     """None means that the operator runs as stock."""
+    if not applies_to(operator, conf):
+        return None
     settings = _stock.settings_in_force(conf, with_dag_defaults(operator), operator.log, _private.fits_operators)
     if settings and operator.podherd_leaves_alone:
         operator.log.warning("podherd would leave this operator alone: %s", operator.podherd_leaves_alone)

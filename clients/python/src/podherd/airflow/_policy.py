@@ -1,5 +1,6 @@
 """A cluster policy that switches existing DAGs over."""
 
+import copyreg
 import logging
 from functools import cache
 from typing import Any
@@ -14,17 +15,16 @@ def task_policy(task: Any) -> None:
     # Airflow loads its policies before it can be imported.
     from airflow.configuration import conf
 
-    from podherd.airflow._settings import Mode, overrides, with_dag_defaults
+    from podherd.airflow._settings import Mode, applies_to, with_dag_defaults
 
-    if Mode.read(conf) is Mode.OFF:
+    # What this raises shows as the DAG's import error.
+    if not applies_to(task, conf):
         return
     if (executor_config := with_dag_defaults(task)) != task.executor_config:
         if hasattr(task, "partial_kwargs"):
             task.partial_kwargs["executor_config"] = executor_config
         else:
             task.executor_config = executor_config
-    # A mistake in them shows as the DAG's import error.
-    overrides(executor_config)
 
     # A mapped task holds its operator's class.
     attribute = "operator_class" if getattr(task, "operator_class", type(task)) is not type(task) else "__class__"
@@ -34,11 +34,11 @@ def task_policy(task: Any) -> None:
     if "KubernetesPodOperator" not in names or hasattr(stock, "podherd_leaves_alone"):
         return
     if (mode := Mode.read(conf, executor_config)) is not Mode.OFF:
-        object.__setattr__(task, attribute, _switched(stock, is_observing=mode is Mode.OBSERVE))
+        object.__setattr__(task, attribute, _switched(stock, mode is Mode.OBSERVE))
 
 
 @cache
-def _switched(stock: Any, is_observing: bool) -> Any:
+def _switched(stock: Any, is_observing: bool, /) -> Any:
     from podherd.airflow import _private
     from podherd.airflow._stock import contained
 
@@ -47,7 +47,10 @@ def _switched(stock: Any, is_observing: bool) -> Any:
         log.info("podherd leaves %s alone: %s", stock.__name__, reason)
     elif _private.fits_operators():
         with contained(log, f"extend {stock.__name__}"):
-            return _extended(stock, reason)
+            extended = _extended(stock, reason)
+            # By its name, pickle would find the stock class. So it is told to make this one again.
+            copyreg.pickle(type(extended), lambda _: (_switched, (stock, is_observing)))
+            return extended
     return stock
 
 
@@ -79,5 +82,7 @@ def _extended(stock: Any, reason_to_leave_alone: str) -> Any:
         # Nobody has checked that this DAG's other containers are only sidecars.
         "ignores_other_containers": False,
     }
+    # Only a metaclass can change how a class is pickled, and a mapped task holds just the class.
+    metaclass = type("SwitchedOperatorMeta", (type(stock),), {})
     # It keeps the name, so that Airflow shows and stores the task as before.
-    return type(stock)(stock.__name__, bases, members)
+    return metaclass(stock.__name__, bases, members)

@@ -156,6 +156,12 @@ class TriggerHooks:
         return await self.wait_for_end(provider._wait_for_container_completion)
 
 
+def is_trigger_failure_by_404(next_method: str, next_kwargs: dict[str, Any] | None) -> bool:
+    """Whether a task resumes since its trigger did not find an object. Airflow passes on only the traceback's text."""
+    traceback = (next_kwargs or {}).get("traceback") if next_method == "__fail__" else None
+    return any("(404)" in line for line in traceback or ())
+
+
 def archive_try(ti: Any, session: Any) -> Any:
     """Moves a try into the history. Returns the next try's row, which from Airflow 3.4 is a new one."""
     if hasattr(ti, "prepare_db_for_next_try"):

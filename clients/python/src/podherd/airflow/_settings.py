@@ -1,14 +1,18 @@
 """The `[podherd]` section of Airflow's configuration, and what a task or a DAG sets over it."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import cache
 from typing import Any
 
 from airflow.exceptions import AirflowConfigException
 
 from podherd import Client, ConfigurationError, aio
 from podherd._endpoint import Endpoint, Security
+
+log = logging.getLogger("airflow.podherd")
 
 # Also the key in a task's `executor_config`.
 SECTION = "podherd"
@@ -22,9 +26,17 @@ class Mode(Enum):
     OFF = "off"
 
     @classmethod
+    def configured(cls, conf: Any) -> "Mode":
+        return _mode(conf.get(SECTION, "mode", fallback="") or "enforce", f"[{SECTION}] mode")
+
+    @classmethod
     def read(cls, conf: Any, executor_config: Any = None) -> "Mode":
-        """A task's own mode counts, unless podherd is off for the whole installation."""
-        mode = _mode(conf.get(SECTION, "mode", fallback="") or "enforce", f"[{SECTION}] mode")
+        """A task's own mode counts, unless podherd is off for the whole installation, or its mode is unknown."""
+        try:
+            mode = cls.configured(conf)
+        except AirflowConfigException as error:
+            _warn_once(f"Airflow runs as stock, without podherd: {error}")
+            return cls.OFF
         return mode if mode is cls.OFF else overrides(executor_config).get("mode", mode)
 
 
@@ -91,6 +103,29 @@ class Settings:
         return aio.Client(self.address, one_connection=True, **options)
 
 
+def applies_to(task: Any, conf: Any) -> bool:
+    """Whether podherd is on and the task's settings are sound. A mistake raises only where podherd is to enforce."""
+    if (mode := Mode.read(conf)) is Mode.OFF:
+        return False
+    executor_config = task.executor_config
+    try:
+        executor_config = with_dag_defaults(task)
+        overrides(executor_config)
+    except AirflowConfigException as error:
+        if mode is Mode.ENFORCE and not _asks_to_observe(executor_config):
+            raise
+        log.warning("podherd leaves the task %s to stock Airflow: %s", task.task_id, error)
+        return False
+    return True
+
+
+def _asks_to_observe(executor_config: Any) -> bool:
+    try:
+        return _mode(_section(executor_config).get("mode"), "mode") is Mode.OBSERVE
+    except AirflowConfigException:
+        return False
+
+
 def overrides(executor_config: Any) -> dict[str, Any]:
     """The fields of `Settings` that a task's `executor_config` sets."""
     fields: dict[str, Any] = {}
@@ -132,6 +167,11 @@ def _section(executor_config: Any) -> Mapping[str, Any]:
 
 def _mode(value: Any, place: str) -> Mode:
     try:
-        return Mode(value)
+        return Mode(str(value).lower())
     except ValueError:
         raise AirflowConfigException(f"{place} must be enforce, observe or off, not {value!r}") from None
+
+
+@cache
+def _warn_once(line: str) -> None:
+    log.warning("%s", line)
