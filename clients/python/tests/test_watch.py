@@ -23,6 +23,7 @@ def test_every_ending_arrives_once_when_podherd_is_killed_and_restarted(client, 
         space.start(name, labels=MINE)
     space.finish("before")
     space.finish("gone-before", 1)
+    watch.until_task(Ended, "gone-before")
     space.delete("gone-before")
     watch.until_task(Amended, "gone-before", lambda task: task.pod_deleted)
 
