@@ -160,8 +160,10 @@ fn findings(filter: &Filter, keys: &[String], known: &[Arc<Snapshot>], stored: V
 
     let is_outdone = |stored: &Snapshot| {
         let mut namesakes = known.iter().filter(|it| it.key == stored.key && it.namespace == stored.namespace);
-        namesakes
-            .any(|it| it.profile == stored.profile && (it.recency() >= stored.recency() || !it.state.is_terminal()))
+        namesakes.any(|it| {
+            it.profile == stored.profile
+                && (it.uid == stored.uid || it.recency() >= stored.recency() || !it.state.is_terminal())
+        })
     };
     let news = stored.into_iter().filter(|task| filter.matches(task) && !is_outdone(task));
     news.map(KeyFinding::InHistory).chain(missing).collect()

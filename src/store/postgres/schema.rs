@@ -28,7 +28,10 @@ pub async fn is_up_to_date(connection: &mut PgConnection) -> Result<bool, Failur
 }
 
 async fn applied_migrations(connection: &mut PgConnection) -> Result<usize, Failure> {
-    let exists = query("SELECT to_regclass('podherd_schema') IS NOT NULL").fetch_one(&mut *connection).await?;
+    // Not `to_regclass`: its cache can still lack a table that another replica made while this one waited for the lock.
+    let select = "SELECT EXISTS (SELECT FROM pg_tables WHERE tablename = 'podherd_schema' \
+                  AND schemaname = ANY (current_schemas(false)))";
+    let exists = query(select).fetch_one(&mut *connection).await?;
     if !exists.try_get::<bool, _>(0)? {
         return Ok(0);
     }
