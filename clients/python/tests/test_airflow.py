@@ -346,6 +346,7 @@ def test_without_podherd_results_come_at_once_and_none_comes_twice(airflow, serv
     assert space.pod(pods[2]) is None
     scheduler.until("the gauge", lambda: stats.gauge.call_args.args == ("podherd.executor.fallback", 1))
     server.start()
+    server.ready()
     scheduler.until("podherd's return", lambda: log.info.called)
     space.preempt(pods[4])
     assert scheduler.result(after) == failed("Preempted")
