@@ -57,18 +57,24 @@ func (c *cluster) kubeconfigVia(address string) string {
 
 func (c *cluster) addNodes() {
 	for number := range nodeCount {
-		do(c.Post().Resource("nodes").Body(&corev1.Node{
-			ObjectMeta: metav1.ObjectMeta{Name: nodeName(number), Labels: map[string]string{
-				corev1.LabelTopologyRegion:     "us-east-1",
-				corev1.LabelTopologyZone:       "us-east-1a",
-				corev1.LabelInstanceTypeStable: "m7i.8xlarge",
-			}},
-			Spec: corev1.NodeSpec{ProviderID: fmt.Sprintf("aws:///us-east-1a/i-%017x", number)},
-			Status: corev1.NodeStatus{
-				Addresses:  []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: fmt.Sprint("10.0.0.", number+1)}},
-				Conditions: []corev1.NodeCondition{{Type: corev1.NodeReady, Status: corev1.ConditionTrue}},
-			},
-		}))
+		do(c.Post().Resource("nodes").Body(newNode(number)))
+	}
+}
+
+func newNode(number int) *corev1.Node {
+	name := newNodeName(number)
+	return &corev1.Node{
+		ObjectMeta: metav1.ObjectMeta{Name: name, UID: uid(name), Labels: map[string]string{
+			corev1.LabelHostname:           name,
+			corev1.LabelTopologyRegion:     "us-east-1",
+			corev1.LabelTopologyZone:       "us-east-1a",
+			corev1.LabelInstanceTypeStable: "m7i.8xlarge",
+		}},
+		Spec: corev1.NodeSpec{ProviderID: fmt.Sprintf("aws:///us-east-1a/i-%017x", number)},
+		Status: corev1.NodeStatus{
+			Addresses:  []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: fmt.Sprintf("10.0.%d.%d", number/250, number%250+1)}},
+			Conditions: []corev1.NodeCondition{{Type: corev1.NodeReady, Status: corev1.ConditionTrue}},
+		},
 	}
 }
 

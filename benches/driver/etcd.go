@@ -49,7 +49,7 @@ func put(key string, value []byte) operation {
 }
 
 func putPod(number int, pod []byte) operation {
-	return put("/registry/pods/"+namespace+"/"+podName(number), envelope("Pod", pod))
+	return put("/registry/pods/"+namespace+"/"+podName(number), envelope(runtime.TypeMeta{APIVersion: "v1", Kind: "Pod"}, pod))
 }
 
 func text[T ~string | ~[]byte](tag protowire.Number, value T) []byte {
@@ -66,10 +66,12 @@ func fieldsOf(message []byte, wanted protowire.Number) (bodies [][]byte) {
 	return bodies
 }
 
+const protobufPrefix = "k8s\x00"
+
 // envelope wraps an object as Kubernetes stores and sends it.
-func envelope(kind string, encoded []byte) []byte {
-	wrapped := runtime.Unknown{TypeMeta: runtime.TypeMeta{APIVersion: "v1", Kind: kind}, Raw: encoded}
-	return append([]byte("k8s\x00"), must(wrapped.Marshal())...)
+func envelope(kind runtime.TypeMeta, encoded []byte) []byte {
+	wrapped := runtime.Unknown{TypeMeta: kind, Raw: encoded}
+	return append([]byte(protobufPrefix), must(wrapped.Marshal())...)
 }
 
 // seed puts the first count pods at a stage, whether or not they exist.

@@ -34,7 +34,7 @@ func footprint(c *cluster) {
 	began, events := time.Now(), float64(lives*eventsPerLife)
 	paced(lives, time.Second/livesPerSecond, func(life int) { c.live(*podCount+life, 210*time.Millisecond) })
 	log.Printf("churn  %.0f events, %.0f a second", events, events/time.Since(began).Seconds())
-	churnCPU.add(curl, reader.finish(events*float64(len(c.trace[created])))/events)
+	churnCPU.add(curl, reader.finish(events*float64(len(c.trace.succeeding[created])))/events)
 	for _, name := range contenders {
 		f := followers[name]
 		f.mustSeeEndings(name, lives)

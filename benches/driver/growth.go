@@ -13,14 +13,14 @@ func growth(c *cluster) {
 	cpu, peak := map[int][]float64{}, map[int][]float64{}
 	for range *repeats {
 		for _, count := range []int{0, few, many} {
-			replayer, address := c.startReplayer(count, nil)
-			s := startPodherd(c.kubeconfigVia(address))
+			through, stopReplayer := c.startReplayer(c.replayRunningPods(count))
+			s := startPodherd(through.kubeconfig)
 			s.mustSubscribe(count, func(task) {})
 			took, used := time.Since(s.began), s.settledCPU()
 			log.Printf("%6d pods: synced in %5.2f s, %5.0f ms of CPU, %5.1f MiB", count, took.Seconds(), used/1e3, s.peakMiB())
 			cpu[count], peak[count] = append(cpu[count], used), append(peak[count], s.peakMiB()*1024)
 			s.stop()
-			check(replayer.Close())
+			stopReplayer()
 		}
 	}
 	perPod := func(samples map[int][]float64, count int) float64 {

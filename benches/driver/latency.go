@@ -4,8 +4,6 @@ import (
 	"context"
 	"fmt"
 	"log"
-	"strconv"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -136,7 +134,7 @@ func (w *stopwatch) handler(contender string) func(name string, at stage, code i
 	w.handlers++
 	seen := map[int]stage{}
 	return func(name string, at stage, code int32) {
-		now, number := time.Now(), must(strconv.Atoi(strings.TrimPrefix(name, namePrefix)))
+		now, number := time.Now(), podNumber(name)
 		if at == exited && code != exitCode(number) {
 			log.Fatalf("%s was seen to exit %d, not %d", name, code, exitCode(number))
 		}

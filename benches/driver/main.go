@@ -35,6 +35,7 @@ func main() {
 		"latency":         latency,
 		"load":            load,
 		"growth":          growth,
+		"busy":            busy,
 		"fanout":          fanout,
 		"replicas":        replicas,
 		"protect":         protect,
@@ -107,6 +108,14 @@ func quantile(samples []float64, q float64) float64 {
 	whole, fraction := math.Modf(q * float64(len(sorted)-1))
 	low, high := sorted[int(whole)], sorted[min(int(whole)+1, len(sorted)-1)]
 	return low + fraction*(high-low)
+}
+
+// grouped writes a count with commas.
+func grouped(count int) string {
+	if count < 1000 {
+		return fmt.Sprint(count)
+	}
+	return fmt.Sprintf("%s,%03d", grouped(count/1000), count%1000)
 }
 
 const noTarget = 0

@@ -3,11 +3,15 @@ package main
 import (
 	"context"
 	"fmt"
+	"io"
 	"log"
 	"net"
+	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strconv"
+	"strings"
 	"time"
 
 	"google.golang.org/grpc"
@@ -85,6 +89,18 @@ func (s *server) stop() {
 	s.cancel()
 	s.process.stop()
 	check(os.RemoveAll(s.directory))
+}
+
+// metric adds up a metric's values, over all its labels.
+func (s *server) metric(name string) (sum int) {
+	answer := must(http.Get("http://" + s.admin + "/metrics"))
+	defer answer.Body.Close()
+	for line := range strings.Lines(string(must(io.ReadAll(answer.Body)))) {
+		if series, value, _ := strings.Cut(line, "} "); strings.HasPrefix(series, name+"{") {
+			sum += int(must(strconv.ParseFloat(strings.TrimSpace(value), 64)))
+		}
+	}
+	return sum
 }
 
 // task is what the benchmark reads of a podherd.v1.Task.

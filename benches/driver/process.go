@@ -68,6 +68,12 @@ func (p process) peakMiB() float64 {
 	return mebibytes(fmt.Sprintf("/proc/%d/status", p.Process.Pid), "VmHWM:")
 }
 
+// settledMiB is its resident size once it is quiet.
+func (p process) settledMiB() float64 {
+	p.settledCPU()
+	return mebibytes(fmt.Sprintf("/proc/%d/status", p.Process.Pid), "VmRSS:")
+}
+
 func mebibytes(file, field string) float64 { return procField(file, field) / 1024 }
 
 func procField(file, field string) (number float64) {

@@ -2,6 +2,8 @@ package main
 
 import (
 	"bufio"
+	"encoding/binary"
+	"encoding/json"
 	"io"
 	"log"
 	"net"
@@ -9,60 +11,183 @@ import (
 	"net/http/httputil"
 	"net/url"
 	"strconv"
+	"strings"
+	"sync/atomic"
+	"time"
 
 	"google.golang.org/protobuf/encoding/protowire"
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/rest"
 )
 
-// startReplayer makes up the list of pods, and their watch if one is given. All else goes to the real API server.
-func (c *cluster) startReplayer(count int, watch http.HandlerFunc) (server *http.Server, address string) {
+// firstVersion is the resource version of all that a replaying server lists. Later ones have as many digits.
+const firstVersion = 10_000_000
+
+var changesMade atomic.Int64
+
+// nextVersion is for an object that has changed.
+func nextVersion() int { return firstVersion + int(changesMade.Add(1)) }
+
+// item is an object in protobuf, with the fields that a selector may ask about.
+type item struct {
+	encoded []byte
+	fields  fields.Set
+}
+
+type change struct {
+	kind watch.EventType
+	item
+}
+
+// replayed is a kind of object that a replaying server makes up, for one contender.
+type replayed struct {
+	runtime.TypeMeta
+	// listed gives each of the count objects that exist at the start.
+	count  int
+	listed func(number int) item
+	// changes go to the contender's watch.
+	changes chan change
+}
+
+func replay(apiVersion, kind string, count int, listed func(number int) item) *replayed {
+	return &replayed{runtime.TypeMeta{APIVersion: apiVersion, Kind: kind}, count, listed, make(chan change, 256)}
+}
+
+func (c *cluster) replayRunningPods(count int) *replayed {
+	return replay("v1", "Pod", count, func(number int) item { return item{encoded: c.trace.encoded(number, running)} })
+}
+
+func (r *replayed) path() string {
+	root := "/apis/"
+	if r.APIVersion == "v1" {
+		root = "/api/"
+	}
+	return root + r.APIVersion + "/" + strings.ToLower(r.Kind) + "s"
+}
+
+func (r *replayed) send(next change) {
+	select {
+	case r.changes <- next:
+	case <-time.After(*patience):
+		log.Fatalf("waited in vain for a contender to read its watch of %s", r.path())
+	}
+}
+
+// startReplayer serves the lists and watches of these kinds, and passes all else to the real API server.
+// It returns the cluster as seen through it.
+func (c *cluster) startReplayer(kinds ...*replayed) (through *cluster, stop func()) {
 	quiet := log.New(io.Discard, "", 0)
 	real := httputil.NewSingleHostReverseProxy(must(url.Parse(c.config.Host)))
 	real.Transport, real.FlushInterval, real.ErrorLog = must(rest.TransportFor(c.config)), -1, quiet
-	server = &http.Server{ErrorLog: quiet, Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		isForPods, isWatch := r.URL.Path == "/api/v1/pods", r.URL.Query().Has("watch")
-		switch {
-		case isForPods && !isWatch:
-			w.Header().Set("Content-Type", runtime.ContentTypeProtobuf)
-			c.writePodList(w, count, r.URL.Query())
-		case isForPods && watch != nil:
-			watch(w, r)
-		default:
-			real.ServeHTTP(w, r)
-		}
-	})}
+	routes := http.NewServeMux()
+	routes.Handle("/", real)
+	for _, kind := range kinds {
+		routes.Handle("GET "+kind.path(), kind)
+	}
+	server := &http.Server{ErrorLog: quiet, Handler: routes}
 	listener := must(net.Listen("tcp", "127.0.0.1:0"))
 	go server.ServeTLS(listener, clusterFile("apiserver.crt"), clusterFile("apiserver.key"))
-	return server, listener.Addr().String()
+
+	through = new(*c)
+	through.kubeconfig = c.kubeconfigVia(listener.Addr().String())
+	return through, func() { check(server.Close()) }
 }
 
-// writePodList streams the list, which at 150,000 pods has 2 GB.
-// As the real API server does, it pages unless version 0 is asked for.
-func (c *cluster) writePodList(to io.Writer, count int, query url.Values) {
-	var empty corev1.PodList
-	check(onPods(c.Get()).Do(ctx).Into(&empty))
-	first, _ := strconv.Atoi(query.Get("continue"))
-	if limit, _ := strconv.Atoi(query.Get("limit")); limit > 0 && query.Get("resourceVersion") != "0" && first+limit < count {
-		count = first + limit
-		empty.Continue = strconv.Itoa(count)
+func (r *replayed) ServeHTTP(w http.ResponseWriter, request *http.Request) {
+	selector := must(fields.ParseSelector(request.URL.Query().Get("fieldSelector")))
+	if request.URL.Query().Has("watch") {
+		r.serveWatch(w, request, selector)
+	} else {
+		r.serveList(w, request.URL.Query(), selector)
 	}
-	// The list is field 2 of the envelope, and each pod is field 2 of the list.
-	field := func(length int) []byte {
+}
+
+// serveList pages unless version 0 is asked for, as the real API server does.
+func (r *replayed) serveList(to http.ResponseWriter, query url.Values, selector fields.Selector) {
+	page := metav1.ListMeta{ResourceVersion: strconv.Itoa(firstVersion + int(changesMade.Load()))}
+	first, _ := strconv.Atoi(query.Get("continue"))
+	end := r.count
+	if limit, _ := strconv.Atoi(query.Get("limit")); limit > 0 && query.Get("resourceVersion") != "0" && first+limit < end {
+		end = first + limit
+		page.Continue = strconv.Itoa(end)
+	}
+	// The type is field 1 of the envelope, and the list field 2. The list's metadata is its field 1, and each item field 2.
+	fieldTwo := func(length int) []byte {
 		return protowire.AppendVarint(protowire.AppendTag(nil, 2, protowire.BytesType), uint64(length))
 	}
-	metadata, size := must(empty.Marshal()), len(c.trace[running])
-	item := field(size)
-
-	w := bufio.NewWriterSize(to, 1<<16)
-	kind := must((&runtime.TypeMeta{APIVersion: "v1", Kind: "PodList"}).Marshal())
-	w.Write(protowire.AppendBytes(protowire.AppendTag([]byte("k8s\x00"), 1, protowire.BytesType), kind))
-	w.Write(field(len(metadata) + (count-first)*(len(item)+size)))
-	w.Write(metadata)
-	for number := first; number < count; number++ {
-		w.Write(item)
-		w.Write(c.trace.encoded(number, running))
+	writeList := func(w io.Writer) {
+		w.Write(text(1, must(page.Marshal())))
+		for number := first; number < end; number++ {
+			if it := r.listed(number); selector.Matches(it.fields) {
+				w.Write(fieldTwo(len(it.encoded)))
+				w.Write(it.encoded)
+			}
+		}
 	}
-	check(w.Flush())
+	// 150,000 pods have 2 GB, so the list is made twice: once for its length, and once as it is sent.
+	var length counter
+	writeList(&length)
+
+	to.Header().Set("Content-Type", runtime.ContentTypeProtobuf)
+	w := bufio.NewWriterSize(to, 1<<16)
+	w.WriteString(protobufPrefix)
+	w.Write(text(1, must((&runtime.TypeMeta{APIVersion: r.APIVersion, Kind: r.Kind + "List"}).Marshal())))
+	w.Write(fieldTwo(int(length.Load())))
+	writeList(w)
+	w.Flush()
+}
+
+func (r *replayed) serveWatch(w http.ResponseWriter, request *http.Request, selector fields.Selector) {
+	query := request.URL.Query()
+	encode, contentType := jsonPodEvent, runtime.ContentTypeJSON
+	if strings.Contains(request.Header.Get("Accept"), runtime.ContentTypeProtobuf) {
+		encode, contentType = r.protobufEvent, runtime.ContentTypeProtobuf+";stream=watch"
+	}
+	w.Header().Set("Content-Type", contentType)
+	// Python does not list: it asks its watch for the pods that exist.
+	if query.Get("resourceVersion") == "0" {
+		for number := range r.count {
+			w.Write(encode(change{watch.Added, r.listed(number)}))
+		}
+	}
+	timeout := time.After(time.Duration(must(strconv.Atoi(query.Get("timeoutSeconds")))) * time.Second)
+	for {
+		if len(r.changes) == 0 {
+			w.(http.Flusher).Flush()
+		}
+		select {
+		case next := <-r.changes:
+			if selector.Matches(next.fields) {
+				w.Write(encode(next))
+			}
+		case <-timeout:
+			return
+		case <-request.Context().Done():
+			return
+		}
+	}
+}
+
+func (r *replayed) protobufEvent(of change) []byte {
+	event := metav1.WatchEvent{Type: string(of.kind), Object: runtime.RawExtension{Raw: envelope(r.TypeMeta, of.encoded)}}
+	frame := binary.BigEndian.AppendUint32(nil, uint32(event.Size()))
+	return append(frame, must(event.Marshal())...)
+}
+
+type object = map[string]any
+
+func jsonPodEvent(of change) []byte {
+	pod := decodePod(of.encoded)
+	pod.APIVersion, pod.Kind = "v1", "Pod"
+	return append(must(json.Marshal(object{"type": of.kind, "object": pod})), '\n')
+}
+
+func decodePod(encoded []byte) *corev1.Pod {
+	var pod corev1.Pod
+	check(pod.Unmarshal(encoded))
+	return &pod
 }
