@@ -1,4 +1,4 @@
-//! The configuration file. docs/configuration.md describes every key.
+//! The configuration file. docs/configuration.md and docs/reference.md describe every key.
 
 use std::{
     collections::HashSet,

@@ -1,4 +1,4 @@
-//! What is wrong with a CronJob: the table in docs/on-call.md.
+//! What is wrong with a CronJob: the table in docs/jobs.md.
 //!
 //! The messages go into Events, so they quote nothing that a container can have written.
 

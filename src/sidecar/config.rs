@@ -1,5 +1,5 @@
 //! The `sidecars` section of the configuration, with the catalog of the sidecars that podherd knows and how each is
-//! told to quit. docs/sidecars.md describes every key.
+//! told to quit. docs/sidecars.md and docs/reference.md describe every key.
 
 use std::{
     collections::HashSet,

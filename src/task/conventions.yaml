@@ -1,4 +1,4 @@
-# The conventions of schedulers, from their source. docs/profiles.md lists them.
+# The conventions of schedulers, from their source. docs/profiles.md says when they apply.
 # Each that matches gives its attributes, and the first that finds a main container decides.
 
 # Spark. Its own container is found by its environment first, since Spark moves it to the end of a pod template's list.

@@ -1,4 +1,4 @@
-//! What each scheduler's labels say about a task or a Job. docs/history.md lists them.
+//! What each scheduler's labels say about a task or a Job. docs/history.md says what that is used for.
 
 use std::{borrow::Cow, collections::BTreeMap};
 

@@ -40,6 +40,7 @@ mod kubelet_stops;
 #[path = "../support/maintenance.rs"]
 mod maintenance;
 mod maintenance_checkers;
+mod manual;
 mod mutations;
 mod node_faults;
 mod operators;

@@ -412,4 +412,4 @@ def test_bad_settings_are_named_and_the_scheduler_runs_as_stock(airflow, space, 
 
 def test_the_comparison_in_the_docs_is_current(kubeconfig):
     table = compare(os.environ["PODHERD_BIN"], REPOSITORY / "tests/traces")
-    assert table in (REPOSITORY / "docs/airflow.md").read_text()
+    assert table in (REPOSITORY / "tests/traces/README.md").read_text()

@@ -6,7 +6,7 @@ use strum::{AsRefStr, Display, EnumString};
 
 use crate::model::Text;
 
-/// docs/drain.md and docs/rolls.md explain each of these.
+/// docs/drain.md and docs/reference.md explain each of these.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, AsRefStr, Display, EnumString)]
 #[serde(from = "Text", into = "Text")]
 pub enum WaitReason {

@@ -252,7 +252,7 @@ impl ShutdownFailure {
     }
 }
 
-/// As text, this is the `ErrorInfo.reason`, which is part of the contract. docs/sidecars.md explains each.
+/// As text, this is the `ErrorInfo.reason`, which is part of the contract. docs/reference.md explains each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
 #[strum(serialize_all = "SCREAMING_SNAKE_CASE", const_into_str)]
 pub enum ShutdownReason {

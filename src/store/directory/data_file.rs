@@ -1,4 +1,4 @@
-//! The data file: one cluster's unfinished and retained tasks and Jobs. docs/store.md describes the format.
+//! The data file: one cluster's unfinished and retained tasks and Jobs.
 
 use std::{
     ops::Bound,

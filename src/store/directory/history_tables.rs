@@ -1,4 +1,4 @@
-//! The tables of the history file, and keeping them in step. docs/store.md describes them.
+//! The tables of the history file, and keeping them in step.
 
 use std::{ops::Bound, sync::Arc};
 

@@ -1,4 +1,4 @@
-//! The figures of docs/rolls.md: a roll, and `kubectl drain` in a loop, each on a new cluster and two nodes at a time.
+//! Compares a roll with `kubectl drain` in a loop, each on a new cluster and two nodes at a time.
 
 use futures::{StreamExt, stream};
 use tokio::{process::Command, time::Instant};
