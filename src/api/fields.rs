@@ -14,6 +14,9 @@ pub const LABEL_VALUE: u32 = 2;
 pub const RESUME_TOKEN: u32 = 1;
 /// The `Task` or `Job` in such a response.
 pub const SNAPSHOT: u32 = 2;
+/// The batch in such a response, and each `Task` or `Job` in that.
+pub const BATCH: u32 = 8;
+pub const BATCH_ITEM: u32 = 1;
 
 /// Reads the cluster of a `Task` or a `Job`, which is much faster than reading all its fields.
 #[derive(Message)]
@@ -78,6 +81,8 @@ mod tests {
             let response = format!("Watch{kind}StatesResponse");
             assert_eq!(number(&response, "resume_token"), RESUME_TOKEN);
             assert_eq!(number(&response, &kind.to_lowercase()), SNAPSHOT);
+            assert_eq!(number(&response, "batch"), BATCH);
+            assert_eq!(number(&format!("{kind}Batch"), &format!("{}s", kind.to_lowercase())), BATCH_ITEM);
 
             let decoded = DynamicMessage::decode(message(kind), &*encoded).unwrap();
             let names = Vec::from_iter(decoded.fields().map(|(field, _)| field.name().to_owned()));

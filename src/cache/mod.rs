@@ -1,23 +1,22 @@
 //! The current objects of one cluster. No I/O: updates go in, and what really changed comes out.
 
+mod events;
 mod table;
 
-use std::{cmp::Reverse, sync::Arc};
+use std::sync::Arc;
 
-use foldhash::HashMap;
-
-pub use self::table::{Delta, Grouped, Table};
+pub use self::{
+    events::{Events, MAX_EVENTS},
+    table::{Delta, Grouped, Table},
+};
 use crate::model::{Budget, CronJob, Event, Job, Node, Pod, ProtectedNamespace, SPARK_APP_LABEL, Service};
-
-/// How many Events are kept about one pod or one Job. A kubelet folds a pod's into a dozen or two.
-pub const MAX_EVENTS: usize = 200;
 
 #[derive(Default)]
 pub struct Cache {
     pub pods: Table<Pod>,
     pub nodes: Table<Node>,
     pub budgets: Table<Budget>,
-    pub events: Table<Event>,
+    pub events: Events,
     pub services: Table<Service>,
     pub jobs: Table<Job>,
     pub cron_jobs: Table<CronJob>,
@@ -38,13 +37,13 @@ impl Cache {
     }
 
     /// The Events about a pod. Those of other namespaces never count: anyone can put any UID in an Event.
-    pub fn events_of(&self, namespace: &str, pod_uid: &str) -> impl Iterator<Item = &Arc<Event>> + use<'_> {
-        self.events.group(namespace, pod_uid).filter(|event| !event.pod_uid.is_empty())
+    pub fn events_of(&self, namespace: &str, pod_uid: &str) -> impl Iterator<Item = Event> + use<'_> {
+        self.events.about(namespace, pod_uid).filter(|event| !event.pod_uid.is_empty())
     }
 
     /// The warning Events about a pod, oldest first.
-    pub fn warnings_of(&self, namespace: &str, pod_uid: &str) -> Vec<Arc<Event>> {
-        let mut warnings = Vec::from_iter(self.events_of(namespace, pod_uid).filter(|it| it.is_warning).cloned());
+    pub fn warnings_of(&self, namespace: &str, pod_uid: &str) -> Vec<Event> {
+        let mut warnings = Vec::from_iter(self.events_of(namespace, pod_uid).filter(|it| it.is_warning));
         warnings.sort_by(|a, b| (a.first_time, &a.meta.name).cmp(&(b.first_time, &b.meta.name)));
         warnings
     }
@@ -59,21 +58,21 @@ impl Cache {
         namespace: &str,
         owner_uid: &str,
         reason: &'a str,
-    ) -> impl Iterator<Item = &'a Arc<Event>> + use<'a> {
-        let events = self.events.group(namespace, owner_uid);
+    ) -> impl Iterator<Item = Event> + use<'a> {
+        let events = self.events.about(namespace, owner_uid);
         events.filter(move |event| !event.owner_uid.is_empty() && event.reason == reason)
     }
 
     /// The latest report that a CronJob could not start a run.
-    pub fn refusal_of(&self, cron_job: &CronJob) -> Option<&Arc<Event>> {
-        let events = self.events.group(&cron_job.meta.namespace, &cron_job.meta.uid);
-        events.max_by_key(|event| (event.last_time, &event.meta.name))
+    pub fn refusal_of(&self, cron_job: &CronJob) -> Option<Event> {
+        let events = self.events.about(&cron_job.meta.namespace, &cron_job.meta.uid);
+        events.max_by_key(|event| (event.last_time, event.meta.name.clone()))
     }
 
     /// The latest report that a Job could not create a pod.
-    pub fn create_failure_of(&self, namespace: &str, job_uid: &str) -> Option<&Arc<Event>> {
+    pub fn create_failure_of(&self, namespace: &str, job_uid: &str) -> Option<Event> {
         let failures = self.events_of_owner(namespace, job_uid, "FailedCreate");
-        failures.max_by_key(|event| (event.last_time, &event.meta.name))
+        failures.max_by_key(|event| (event.last_time, event.meta.name.clone()))
     }
 
     /// The Jobs that a CronJob of this name controls, or any other controller with this UID.
@@ -95,29 +94,6 @@ impl Grouped for Pod {
 
     fn group(&self) -> (&str, &str) {
         ("", &self.node)
-    }
-}
-
-impl Grouped for Event {
-    fn inherit(&mut self, earlier: &Self) {
-        self.keep_earlier_counts(earlier);
-    }
-
-    fn group(&self) -> (&str, &str) {
-        (&self.meta.namespace, if self.pod_uid.is_empty() { &self.owner_uid } else { &self.pod_uid })
-    }
-
-    /// The oldest of those with the commonest reason, so that a flood of one kind does not push out an eviction.
-    fn surplus<'a>(events: impl ExactSizeIterator<Item = &'a Self>) -> Option<&'a Self> {
-        if events.len() <= MAX_EVENTS {
-            return None;
-        }
-        let events = Vec::from_iter(events);
-        let mut counts = HashMap::<&str, usize>::default();
-        for event in &events {
-            *counts.entry(&event.reason).or_default() += 1;
-        }
-        events.into_iter().min_by_key(|event| (Reverse(counts[&*event.reason]), event.last_time, &event.meta.name))
     }
 }
 

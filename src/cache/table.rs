@@ -1,6 +1,11 @@
 //! The objects of one kind, with their indexes.
 
-use std::{mem, sync::Arc};
+use std::{
+    borrow::Borrow,
+    hash::{Hash, Hasher},
+    mem,
+    sync::Arc,
+};
 
 use foldhash::{HashMap, HashSet};
 
@@ -16,14 +21,6 @@ pub trait Grouped: Object {
 
     /// Takes over from the version before it what later versions no longer say.
     fn inherit(&mut self, _earlier: &Self) {}
-
-    /// The member to forget, where a group has grown past what is kept of one.
-    fn surplus<'a>(_members: impl ExactSizeIterator<Item = &'a Self>) -> Option<&'a Self>
-    where
-        Self: 'a,
-    {
-        None
-    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -51,9 +48,32 @@ impl<K> Delta<K> {
 #[derive(Default)]
 pub struct Table<K> {
     by_uid: HashMap<Uid, Arc<K>>,
-    by_name: HashMap<Text, HashMap<Text, Arc<K>>>,
+    by_name: HashMap<Text, HashSet<ByName<K>>>,
     by_group: HashMap<Text, HashMap<Text, HashSet<Uid>>>,
 }
+
+/// An object that a set finds by its name, which so needs no second copy.
+struct ByName<K>(Arc<K>);
+
+impl<K: Object> Borrow<str> for ByName<K> {
+    fn borrow(&self) -> &str {
+        &self.0.meta().name
+    }
+}
+
+impl<K: Object> Hash for ByName<K> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.meta().name.as_str().hash(state);
+    }
+}
+
+impl<K: Object> PartialEq for ByName<K> {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.meta().name == other.0.meta().name
+    }
+}
+
+impl<K: Object> Eq for ByName<K> {}
 
 impl<K: Grouped> Table<K> {
     pub fn get(&self, uid: &str) -> Option<&Arc<K>> {
@@ -61,7 +81,7 @@ impl<K: Grouped> Table<K> {
     }
 
     pub fn named(&self, namespace: &str, name: &str) -> Option<&Arc<K>> {
-        self.by_name.get(namespace)?.get(name)
+        self.by_name.get(namespace)?.get(name).map(|named| &named.0)
     }
 
     pub fn iter(&self) -> impl ExactSizeIterator<Item = &Arc<K>> {
@@ -69,7 +89,7 @@ impl<K: Grouped> Table<K> {
     }
 
     pub fn in_namespace(&self, namespace: &str) -> impl Iterator<Item = &Arc<K>> + use<'_, K> {
-        self.by_name.get(namespace).into_iter().flat_map(HashMap::values)
+        self.by_name.get(namespace).into_iter().flatten().map(|named| &named.0)
     }
 
     pub(super) fn group(&self, namespace: &str, name: &str) -> impl Iterator<Item = &Arc<K>> + use<'_, K> {
@@ -99,7 +119,7 @@ impl<K: Grouped> Table<K> {
     fn replace(&mut self, namespace: Option<&str>, listing: Listing<K>, deltas: &mut Vec<Delta<K>>) {
         let in_scope = |object: &&Arc<K>| namespace.is_none_or(|namespace| object.meta().namespace == namespace);
         let mut missing: HashSet<Uid> = self.iter().filter(in_scope).map(|object| object.meta().uid.clone()).collect();
-        for uid in listing.objects.iter().map(|object| &object.meta().uid).chain(&listing.unreadable) {
+        for uid in listing.uids() {
             missing.remove(uid);
         }
         deltas.extend(missing.iter().filter_map(|uid| self.remove(uid)).map(Delta::Vanished));
@@ -118,11 +138,12 @@ impl<K: Grouped> Table<K> {
         Arc::make_mut(&mut object).inherit(old);
         let has_changed = !same_but_for_version(&**old, Arc::make_mut(&mut object));
         let meta = object.meta();
-        let named = self.by_name.get_mut(&meta.namespace).and_then(|names| names.get_mut(&meta.name));
-        match named {
+        let stays =
+            old.meta().namespace == meta.namespace && old.meta().name == meta.name && old.group() == object.group();
+        match self.by_name.get_mut(&meta.namespace) {
             // Nearly every new version belongs where the old one is.
-            Some(named) if Arc::ptr_eq(named, old) && old.group() == object.group() => {
-                *named = object.clone();
+            Some(names) if stays => {
+                names.replace(ByName(object.clone()));
                 *old = object.clone();
             }
             _ => {
@@ -142,15 +163,11 @@ impl<K: Grouped> Table<K> {
             deltas.extend(self.remove(&predecessor).map(Delta::Vanished));
         }
         self.by_uid.insert(meta.uid.clone(), object.clone());
-        self.by_name.entry(meta.namespace.clone()).or_default().insert(meta.name.clone(), object.clone());
+        self.by_name.entry(meta.namespace.clone()).or_default().insert(ByName(object.clone()));
         let (namespace, group) = object.group();
         if !group.is_empty() {
             let groups = self.by_group.entry(namespace.into()).or_default();
-            let members = groups.entry(group.into()).or_default();
-            members.insert(meta.uid.clone());
-            if let Some(surplus) = K::surplus(members.iter().map(|uid| &*self.by_uid[uid])) {
-                self.remove(&surplus.meta().uid.clone());
-            }
+            groups.entry(group.into()).or_default().insert(meta.uid.clone());
         }
     }
 
@@ -158,7 +175,7 @@ impl<K: Grouped> Table<K> {
         let object = self.by_uid.remove(uid)?;
         let meta = object.meta();
         if let Some(names) = self.by_name.get_mut(&meta.namespace) {
-            names.remove(&meta.name);
+            names.remove(meta.name.as_str());
             if names.is_empty() {
                 self.by_name.remove(&meta.namespace);
             }
@@ -208,7 +225,7 @@ mod tests {
         Update::Listed(Listing {
             objects: pods.iter().map(|pod| Arc::new((*pod).clone())).collect(),
             unreadable: unreadable.iter().map(|uid| (*uid).into()).collect(),
-            version: Version::default(),
+            ..Listing::default()
         })
     }
 

@@ -57,7 +57,7 @@ pub struct ServeArgs {
     /// How to log [default: text]
     #[arg(long, value_name = "FORMAT")]
     log_format: Option<LogFormat>,
-    /// What to log, such as "debug" or "info,audit=off"
+    /// What to log, such as "debug", or "info,audit=debug" for a line on each change of a pod
     #[arg(long, value_name = "FILTER", env = "PODHERD_LOG", default_value = "info")]
     log_level: Targets,
 }

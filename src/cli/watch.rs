@@ -151,7 +151,8 @@ async fn open(
     let resume_token = args.resume_token.clone();
     if criteria.kind == Kind::Job {
         let names = criteria.pod_names.iter().map(ToString::to_string).collect();
-        let request = WatchJobStatesRequest { cluster, namespaces, label_selector, names, resume_token };
+        let request =
+            WatchJobStatesRequest { cluster, namespaces, label_selector, names, resume_token, allow_batches: false };
         let stream = client.watch_job_states(request).await?.into_inner();
         return Ok(stream.map_ok(|message| Message::OfJobs(message.into())).boxed());
     }
@@ -163,6 +164,7 @@ async fn open(
         keys: args.keys.clone(),
         expected_keys: args.expected_keys.clone(),
         resume_token,
+        allow_batches: false,
     };
     let stream = client.watch_task_states(request).await?.into_inner();
     Ok(stream.map_ok(|message| Message::OfTasks(message.into())).boxed())
@@ -240,6 +242,8 @@ impl Liveness {
                 format!("{:<12} {}/{}  it no longer matches", "removed", task.namespace, task.pod_name)
             }
             Event::Missing(missing) => format!("{:<12} {}", "missing", missing.key),
+            // This command does not ask for batches, so that each line has its own token.
+            Event::Batch(_) => return String::new(),
             Event::Synced(_) => "synced".into(),
             Event::Reset(reset) => format!("{:<12} {}", "reset", reset.reason),
             Event::Heartbeat(beat) => {
@@ -266,6 +270,7 @@ impl Liveness {
                 let pod_name = format!("job/{}", job.name);
                 Event::Removed(Removed { namespace: job.namespace.clone(), pod_name, ..Removed::default() })
             }
+            JobEvent::Batch(_) => return String::new(),
             JobEvent::Synced(synced) => Event::Synced(*synced),
             JobEvent::Reset(reset) => Event::Reset(reset.clone()),
             JobEvent::Heartbeat(beat) => Event::Heartbeat(*beat),

@@ -17,7 +17,7 @@ use super::{
     watching::{WatchEnd, WatchRequest},
     wire::WireObject,
 };
-use crate::model::{Update, Version};
+use crate::model::{Listing, Update, Version};
 
 /// A backlog has been read once a watch this long runs to its end and brings nothing.
 const QUIET_PERIOD: Duration = Duration::from_secs(1);
@@ -33,6 +33,8 @@ const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 /// A break of this many watch timeouts may have hidden a restore of etcd, after which the versions passed podherd's
 /// position again. Only a list shows that.
 const LONG_BREAK_TIMEOUTS: u32 = 3;
+/// How many objects are passed on together, of a kind that is listed in pieces.
+const PIECE: usize = 500;
 
 pub struct Informer<K> {
     api: Api,
@@ -180,6 +182,55 @@ impl<K: WireObject> Informer<K> {
         replay_from: &mut Option<Version>,
         sink: &mut impl FnMut(Vec<Update<K>>),
     ) -> Result<InformerState, ApiError> {
+        let listing = if K::IS_LISTED_IN_PIECES {
+            self.replay_then_list(freshness, replay_from, sink).await?
+        } else {
+            self.list_then_replay(freshness, replay_from, sink).await?
+        };
+        let position = listing.version.clone();
+        sink(vec![Update::Listed(listing), Update::Reached(position.clone())]);
+        Ok(InformerState::watch_from(&position))
+    }
+
+    /// Passes on the listed objects as they arrive. The replay comes first, so that it turns none of them back.
+    async fn replay_then_list(
+        &self,
+        freshness: Freshness,
+        replay_from: &mut Option<Version>,
+        sink: &mut impl FnMut(Vec<Update<K>>),
+    ) -> Result<Listing<K>, ApiError> {
+        let namespace = self.namespace.as_deref();
+        if let Some(position) = replay_from
+            && let present = self.api.current_version::<K>(namespace).await?
+            && !has_gone_backward::<K>(position, &present)
+        {
+            self.replay(position, &present, None, sink).await?;
+        } else {
+            sink(vec![Update::Missed]);
+        }
+
+        let mut passed_on = Vec::new();
+        let mut piece = Vec::new();
+        let pass_on = |object: K| {
+            if object.is_wanted() {
+                passed_on.push(object.meta().uid.clone());
+                piece.push(Update::Applied(object));
+            }
+            if piece.len() == PIECE {
+                sink(std::mem::take(&mut piece));
+            }
+        };
+        let listing = self.api.list_each(namespace, K::FILTER, freshness, pass_on).await?;
+        sink(piece);
+        Ok(Listing { passed_on, ..listing })
+    }
+
+    async fn list_then_replay(
+        &self,
+        freshness: Freshness,
+        replay_from: &mut Option<Version>,
+        sink: &mut impl FnMut(Vec<Update<K>>),
+    ) -> Result<Listing<K>, ApiError> {
         let listing = self.api.list::<K>(self.namespace.as_deref(), K::FILTER, freshness, K::is_wanted).await?;
         if let Some(position) = replay_from
             && !has_gone_backward::<K>(position, &listing.version)
@@ -190,9 +241,7 @@ impl<K: WireObject> Informer<K> {
         } else {
             sink(vec![Update::Missed]);
         }
-        let position = listing.version.clone();
-        sink(vec![Update::Listed(listing), Update::Reached(position.clone())]);
-        Ok(InformerState::watch_from(&position))
+        Ok(listing)
     }
 
     /// Passes on as much of what happened between `position` and a list as the API server still has.

@@ -42,14 +42,26 @@ impl Api {
         keep: impl Fn(&K) -> bool,
     ) -> Result<Listing<K>, ApiError> {
         let mut objects = Vec::new();
+        let collect = |object| objects.extend(keep(&object).then(|| Arc::new(object)));
+        let listing = self.list_each(namespace, filter, freshness, collect).await?;
+        Ok(Listing { objects, ..listing })
+    }
+
+    /// Passes each object to `each` as it arrives. Returns the rest of the listing.
+    pub(super) async fn list_each<K: WireObject>(
+        &self,
+        namespace: Option<&str>,
+        filter: Option<(&str, &str)>,
+        freshness: Freshness,
+        mut each: impl FnMut(K),
+    ) -> Result<Listing<K>, ApiError> {
         let mut unreadable = Vec::new();
         let item = |encoded: Encoded<'_>| match self.decoder().decode(&encoded) {
-            Ok(object) if keep(&object) => objects.push(Arc::new(object)),
-            Ok(_) => {}
+            Ok(object) => each(object),
             Err(error) => unreadable.extend(report_unreadable::<K>(&encoded, &error)),
         };
         let version = self.list_encoded::<K>(namespace, filter, freshness, item).await?;
-        Ok(Listing { objects, unreadable, version })
+        Ok(Listing { unreadable, version, ..Listing::default() })
     }
 
     /// Passes each object to `item` as its bytes arrive. Returns the list's version.

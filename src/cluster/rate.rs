@@ -26,6 +26,20 @@ pub struct Requester {
 }
 
 impl Requester {
+    pub fn named(caller: &str) -> Self {
+        Self { caller: caller.into(), is_urgent: false }
+    }
+
+    /// The caller for whom the present task works. `None` for podherd's own work.
+    pub fn current() -> Option<Arc<str>> {
+        REQUESTER.try_with(|requester| requester.caller.clone()).ok()
+    }
+
+    /// As `run`, for one poll of a stream.
+    pub fn during<T>(&self, poll: impl FnOnce() -> T) -> T {
+        REQUESTER.sync_scope(self.clone(), poll)
+    }
+
     /// Runs `work`, and counts its requests as this caller's. Those of tasks that it spawns are podherd's own.
     pub async fn run<T>(self, work: impl Future<Output = T>) -> T {
         REQUESTER.scope(self, work).await

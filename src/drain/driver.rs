@@ -17,13 +17,17 @@ use super::{
     stats,
 };
 use crate::{
-    cluster::{ApiError, Severity, Subject},
+    cluster::{ApiError, Requester, Severity, Subject},
     error::Result,
     model::{Node, Pod, time},
     reconciler::Alarm,
     sidecar::ShutdownReason,
     task::Mark,
 };
+
+/// Any replica can lead a drain, and does not know who began it. So all drains together get one caller's share of
+/// the requests, and leave the rest to calls.
+const REQUESTER: &str = "podherd's drains";
 
 /// Notes are few and seldom, since every watcher of nodes receives each one.
 const MAX_NOTES: usize = 32;
@@ -188,7 +192,7 @@ impl DrainDriver {
         let drains = self.drains.clone();
         let subject = subject.clone();
         self.removals.spawn(async move {
-            let answer = removal::remove(&drains, &subject, was_rejected, force).await;
+            let answer = Requester::named(REQUESTER).run(removal::remove(&drains, &subject, was_rejected, force)).await;
             (subject, answer)
         });
     }
@@ -197,7 +201,7 @@ impl DrainDriver {
         self.attempts.sidecar_stop_began(&pod, now);
         let drains = self.drains.clone();
         self.sidecar_stops.spawn(async move {
-            let answer = removal::stop_sidecars(&drains, &pod).await;
+            let answer = Requester::named(REQUESTER).run(removal::stop_sidecars(&drains, &pod)).await;
             (pod, answer)
         });
     }

@@ -33,7 +33,7 @@ fn ago(seconds: u64) -> Timestamp {
 /// Ready, managed, and old enough for anything.
 fn pod(name: &str) -> Pod {
     let meta = Meta { uid: name.into(), name: name.into(), created: Some(ago(1000 * HOUR)), ..Meta::default() };
-    let controller = Some(Box::new(Owner { kind: "ReplicaSet".into(), name: "web".into(), ..Owner::default() }));
+    let controller = Some(Arc::new(Owner { kind: "ReplicaSet".into(), name: "web".into(), ..Owner::default() }));
     Pod { meta, controller, phase: Phase::Running, ready: true, start_time: Some(ago(60)), ..Pod::default() }
 }
 
@@ -135,7 +135,7 @@ fn each_force_condition_holds_a_pod_back_alone_until_its_boundary() {
 #[test]
 fn finished_pods_jobs_and_the_pod_itself_are_not_siblings() {
     let job = Pod {
-        controller: Some(Box::new(Owner { kind: "Job".into(), name: "j".into(), ..Owner::default() })),
+        controller: Some(Arc::new(Owner { kind: "Job".into(), name: "j".into(), ..Owner::default() })),
         ..aged("job", 0)
     };
     let finished = Pod { phase: Phase::Failed, ready: false, ..aged("finished", 0) };
@@ -275,7 +275,7 @@ fn work_holds_until_wait_for_tasks_ends_and_sidecars_get_their_chance() {
 
 fn owned_by(kind: &str) -> Pod {
     Pod {
-        controller: Some(Box::new(Owner { kind: kind.into(), name: "owner".into(), ..Owner::default() })),
+        controller: Some(Arc::new(Owner { kind: kind.into(), name: "owner".into(), ..Owner::default() })),
         ..pod("a")
     }
 }

@@ -168,7 +168,7 @@ impl Journal {
     }
 
     fn note_expiry(&mut self, uid: &Uid) {
-        let unstored = self.changed.get(uid).map(|(snapshot, _)| snapshot.own_size() + snapshot.labels.encoded().len());
+        let unstored = self.changed.get(uid).map(|(snapshot, _)| snapshot.own_size() + snapshot.labels_len());
         if let Some(bytes) = unstored {
             self.expired_changes.push_back((uid.clone(), bytes));
             self.expired_bytes += bytes;

@@ -240,7 +240,7 @@ impl Engine {
     }
 
     fn change_objects<K: Watched>(&mut self, namespace: Option<&str>, update: Update<K>, now: Timestamp) {
-        for delta in K::table(&mut self.cache).apply(namespace, update) {
+        for delta in K::apply(&mut self.cache, namespace, update) {
             K::track(&mut self.tracker, &self.cache, &delta, now);
             K::track_jobs(&mut self.jobs, &delta, Surroundings { cache: &self.cache, tasks: &self.tracker, now });
             self.route_changes(now);
@@ -287,7 +287,7 @@ impl Engine {
                 && !snapshot.node.is_empty()
                 && (*ended || !snapshot.state.is_terminal())
             {
-                let suspect = self.detector.note(&snapshot.task_without_labels(), &snapshot.labels, &self.cache, now);
+                let suspect = self.detector.note(&snapshot.task_without_labels(), &snapshot.labels(), &self.cache, now);
                 self.effects.extend(suspect.map(Effect::NodeChanged));
             }
         }

@@ -241,8 +241,8 @@ impl Engine {
 
     fn evidence(&self, kind: Kind, uid: &str) -> Option<Box<Evidence>> {
         let evidence = match kind {
-            Kind::Task => Evidence::Task(self.tracker.evidence(uid)?.clone()),
-            Kind::Job => Evidence::Job(self.jobs.entries().evidence(uid)?.clone()),
+            Kind::Task => Evidence::Task(self.tracker.evidence(uid)?.into_owned()),
+            Kind::Job => Evidence::Job(self.jobs.entries().evidence(uid)?.into_owned()),
         };
         Some(Box::new(evidence))
     }

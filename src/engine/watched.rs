@@ -4,14 +4,15 @@ use jiff::Timestamp;
 
 use super::Effect;
 use crate::{
-    cache::{Cache, Delta, Grouped, Table},
+    cache::{Cache, Delta},
     job::{JobTracker, Surroundings},
-    model::{Budget, CronJob, Event, Job, Node, Pod, ProtectedNamespace, Service, Uid},
+    model::{Budget, CronJob, Event, Job, Node, Object, Pod, ProtectedNamespace, Service, Uid, Update},
     task::TaskTracker,
 };
 
-pub trait Watched: Grouped {
-    fn table(cache: &mut Cache) -> &mut Table<Self>;
+pub trait Watched: Object {
+    /// Applies an update from the informer of `namespace`, or of all namespaces.
+    fn apply(cache: &mut Cache, namespace: Option<&str>, update: Update<Self>) -> Vec<Delta<Self>>;
 
     /// Tells the tracker of a change, if tasks depend on this kind.
     fn track(_: &mut TaskTracker, _: &Cache, _: &Delta<Self>, _now: Timestamp) {}
@@ -32,8 +33,8 @@ pub trait Watched: Grouped {
 }
 
 impl Watched for Pod {
-    fn table(cache: &mut Cache) -> &mut Table<Self> {
-        &mut cache.pods
+    fn apply(cache: &mut Cache, namespace: Option<&str>, update: Update<Self>) -> Vec<Delta<Self>> {
+        cache.pods.apply(namespace, update)
     }
 
     fn track(tracker: &mut TaskTracker, cache: &Cache, delta: &Delta<Self>, now: Timestamp) {
@@ -62,8 +63,8 @@ impl Watched for Pod {
 }
 
 impl Watched for Node {
-    fn table(cache: &mut Cache) -> &mut Table<Self> {
-        &mut cache.nodes
+    fn apply(cache: &mut Cache, namespace: Option<&str>, update: Update<Self>) -> Vec<Delta<Self>> {
+        cache.nodes.apply(namespace, update)
     }
 
     fn track(tracker: &mut TaskTracker, cache: &Cache, delta: &Delta<Self>, now: Timestamp) {
@@ -76,8 +77,8 @@ impl Watched for Node {
 }
 
 impl Watched for Budget {
-    fn table(cache: &mut Cache) -> &mut Table<Self> {
-        &mut cache.budgets
+    fn apply(cache: &mut Cache, namespace: Option<&str>, update: Update<Self>) -> Vec<Delta<Self>> {
+        cache.budgets.apply(namespace, update)
     }
 
     fn effect(delta: Delta<Self>, _: &TaskTracker) -> Option<Effect> {
@@ -86,20 +87,20 @@ impl Watched for Budget {
 }
 
 impl Watched for ProtectedNamespace {
-    fn table(cache: &mut Cache) -> &mut Table<Self> {
-        &mut cache.protected_namespaces
+    fn apply(cache: &mut Cache, namespace: Option<&str>, update: Update<Self>) -> Vec<Delta<Self>> {
+        cache.protected_namespaces.apply(namespace, update)
     }
 }
 
 impl Watched for CronJob {
-    fn table(cache: &mut Cache) -> &mut Table<Self> {
-        &mut cache.cron_jobs
+    fn apply(cache: &mut Cache, namespace: Option<&str>, update: Update<Self>) -> Vec<Delta<Self>> {
+        cache.cron_jobs.apply(namespace, update)
     }
 }
 
 impl Watched for Event {
-    fn table(cache: &mut Cache) -> &mut Table<Self> {
-        &mut cache.events
+    fn apply(cache: &mut Cache, namespace: Option<&str>, update: Update<Self>) -> Vec<Delta<Self>> {
+        cache.events.apply(namespace, update)
     }
 
     fn track(tracker: &mut TaskTracker, cache: &Cache, delta: &Delta<Self>, now: Timestamp) {
@@ -112,8 +113,8 @@ impl Watched for Event {
 }
 
 impl Watched for Service {
-    fn table(cache: &mut Cache) -> &mut Table<Self> {
-        &mut cache.services
+    fn apply(cache: &mut Cache, namespace: Option<&str>, update: Update<Self>) -> Vec<Delta<Self>> {
+        cache.services.apply(namespace, update)
     }
 
     fn track(tracker: &mut TaskTracker, cache: &Cache, delta: &Delta<Self>, now: Timestamp) {
@@ -122,8 +123,8 @@ impl Watched for Service {
 }
 
 impl Watched for Job {
-    fn table(cache: &mut Cache) -> &mut Table<Self> {
-        &mut cache.jobs
+    fn apply(cache: &mut Cache, namespace: Option<&str>, update: Update<Self>) -> Vec<Delta<Self>> {
+        cache.jobs.apply(namespace, update)
     }
 
     fn track(tracker: &mut TaskTracker, cache: &Cache, delta: &Delta<Self>, now: Timestamp) {

@@ -27,7 +27,7 @@ pub struct Explanation {
     /// The pods that no profile matches.
     pub other_pods: Vec<Arc<Pod>>,
     /// The Events that are about none of the pods, the Jobs and their owners, or about one of another namespace.
-    pub other_events: Vec<Arc<Event>>,
+    pub other_events: Vec<Event>,
 }
 
 /// Plays recorded objects. Its clock is the latest timestamp that they have shown.
@@ -109,17 +109,14 @@ pub fn explain(rules: Arc<Rules>, mut items: Vec<InputItem>) -> Explanation {
     let jobs = uids.iter().filter_map(|uid| replay.engine.get(Kind::Job, uid)).map(|job| job.job()).collect();
     let tasks = uids.iter().filter_map(|uid| {
         let task = tracker.get(uid)?;
-        let events = cache.warnings_of(&task.namespace, uid).iter().map(|event| PodEvent::from(&**event)).collect();
+        let events = cache.warnings_of(&task.namespace, uid).iter().map(PodEvent::from).collect();
         Some(GetTaskResponse { task: Some(task.task()), events, gaps: Vec::new() })
     });
     let mut other_pods: Vec<_> =
         cache.pods.iter().filter(|pod| tracker.get(&pod.meta.uid).is_none()).cloned().collect();
     other_pods.sort_by_key(|pod| (pod.meta.namespace.clone(), pod.meta.name.clone()));
-    let is_unrelated = |event: &&Arc<Event>| {
-        let subject = if event.pod_uid.is_empty() { &event.owner_uid } else { &event.pod_uid };
-        !subjects.contains(&(event.meta.namespace.clone(), Text::new(subject)))
-    };
-    let mut other_events = Vec::from_iter(cache.events.iter().filter(is_unrelated).cloned());
+    let is_unrelated = |event: &Event| !subjects.contains(&(event.meta.namespace.clone(), Text::new(event.subject())));
+    let mut other_events = Vec::from_iter(cache.events.iter().filter(is_unrelated));
     other_events.sort_by_key(|event| (event.meta.namespace.clone(), event.meta.name.clone()));
     Explanation { tasks: tasks.collect(), jobs, other_pods, other_events }
 }

@@ -174,7 +174,7 @@ impl LoggedChange {
     /// An entry's versions share their labels, so those count where the log may become their last owner.
     fn size(&self) -> usize {
         let replaced = self.labels_before.as_ref().map_or(0, |labels| labels.encoded().len());
-        let deleted = if self.snapshot.is_deleted { self.snapshot.labels.encoded().len() } else { 0 };
+        let deleted = if self.snapshot.is_deleted { self.snapshot.labels_len() } else { 0 };
         self.snapshot.own_size() + replaced + deleted
     }
 }

@@ -20,7 +20,7 @@ pub struct Filter {
 
 impl Filter {
     pub fn matches(&self, entry: &Snapshot) -> bool {
-        self.matches_with(entry, &entry.labels)
+        self.matches_but_for_labels(entry) && (self.selector.is_empty() || self.selector.matches(&entry.labels()))
     }
 
     pub(super) fn matches_with(&self, entry: &Snapshot, labels: &Pairs) -> bool {
@@ -35,7 +35,7 @@ impl Filter {
 
     /// How much work a match takes, in units of an ordinary entry.
     pub(super) fn cost_of(&self, entry: &Snapshot) -> usize {
-        if self.selector.is_empty() { 1 } else { 1 + entry.labels.encoded().len() / 1024 }
+        if self.selector.is_empty() { 1 } else { 1 + entry.labels_len() / 1024 }
     }
 
     /// Whether keys of this namespace and profile are in the filter's scope.

@@ -14,6 +14,9 @@ use crate::{
     work::Snapshot,
 };
 
+/// Large enough that gRPC's cost for a message no longer counts, and small enough for any client's limit.
+const MAX_BATCH_BYTES: usize = 32 << 10;
+
 #[derive(Debug)]
 pub struct Frame {
     token: Token,
@@ -23,7 +26,21 @@ pub struct Frame {
 #[derive(Debug)]
 enum Body {
     Snapshot(Arc<Snapshot>),
+    Batch(Batch),
     Other(Box<Event>),
+}
+
+#[derive(Debug, Default)]
+struct Batch {
+    snapshots: Vec<Arc<Snapshot>>,
+    encoded_len: usize,
+}
+
+impl Batch {
+    fn push(&mut self, snapshot: Arc<Snapshot>) {
+        self.encoded_len += field_length(fields::BATCH_ITEM, snapshot.encoded_len());
+        self.snapshots.push(snapshot);
+    }
 }
 
 impl Frame {
@@ -34,18 +51,45 @@ impl Frame {
     pub fn event(token: Token, event: Event) -> Self {
         Self { token, body: Body::Other(event.into()) }
     }
+
+    /// Joins the snapshots that follow each other into batches.
+    pub fn join_into_batches(frames: &mut Vec<Self>) {
+        frames.dedup_by(|next, frame| frame.take_in(next));
+    }
+
+    /// Takes over the next frame's snapshot and token, if that fits.
+    fn take_in(&mut self, next: &Self) -> bool {
+        let Body::Snapshot(snapshot) = &next.body else { return false };
+        if self.encoded_len() + snapshot.encoded_len() > MAX_BATCH_BYTES {
+            return false;
+        }
+        if let Body::Snapshot(first) = &self.body {
+            let mut batch = Batch::default();
+            batch.push(first.clone());
+            self.body = Body::Batch(batch);
+        }
+        let Body::Batch(batch) = &mut self.body else { return false };
+        batch.push(snapshot.clone());
+        self.token = next.token;
+        true
+    }
 }
 
-fn put_field(tag: u32, pieces: &[&[u8]], buffer: &mut impl BufMut) {
-    start_field(tag, pieces.iter().map(|piece| piece.len()).sum(), buffer);
-    pieces.iter().for_each(|piece| buffer.put_slice(piece));
+fn put_snapshot(tag: u32, snapshot: &Snapshot, buffer: &mut impl BufMut) {
+    start_field(tag, snapshot.encoded_len(), buffer);
+    snapshot.encoded().iter().for_each(|piece| buffer.put_slice(piece));
 }
 
 impl Message for Frame {
     fn encode_raw(&self, buffer: &mut impl BufMut) {
-        put_field(fields::RESUME_TOKEN, &[&self.token.to_bytes()], buffer);
+        start_field(fields::RESUME_TOKEN, Token::LENGTH, buffer);
+        buffer.put_slice(&self.token.to_bytes());
         match &self.body {
-            Body::Snapshot(snapshot) => put_field(fields::SNAPSHOT, &snapshot.encoded(), buffer),
+            Body::Snapshot(snapshot) => put_snapshot(fields::SNAPSHOT, snapshot, buffer),
+            Body::Batch(batch) => {
+                start_field(fields::BATCH, batch.encoded_len, buffer);
+                batch.snapshots.iter().for_each(|snapshot| put_snapshot(fields::BATCH_ITEM, snapshot, buffer));
+            }
             Body::Other(event) => event.encode(buffer),
         }
     }
@@ -54,6 +98,7 @@ impl Message for Frame {
         field_length(fields::RESUME_TOKEN, Token::LENGTH)
             + match &self.body {
                 Body::Snapshot(snapshot) => field_length(fields::SNAPSHOT, snapshot.encoded_len()),
+                Body::Batch(batch) => field_length(fields::BATCH, batch.encoded_len),
                 Body::Other(event) => event.encoded_len(),
             }
     }

@@ -60,7 +60,7 @@ impl Feed {
         let FeedState { latest, log, subscribers, is_open } = &mut *self.state.lock();
         let previous = latest.put(log.head() + 1, snapshot.clone());
         if *is_open {
-            let labels_before = previous.map(|it| it.labels.clone()).filter(|labels| *labels != snapshot.labels);
+            let labels_before = previous.map(|it| it.labels().into_owned()).filter(|it| *it != *snapshot.labels());
             let record = LoggedChange { snapshot, labels_before };
             subscribers.notify(log.head() + 1, &record);
             log.push(record);

@@ -113,12 +113,8 @@ impl Subscribers {
     pub fn notify(&mut self, change: u64, record: &LoggedChange) {
         let entry = &record.snapshot;
         // Reading labels takes time, which is wasted where no subscriber is routed by one.
-        let label_sets = if self.routed_labels.is_empty() {
-            [None, None]
-        } else {
-            [Some(&entry.labels), record.labels_before.as_ref()]
-        };
-        let label_sets = label_sets.into_iter().flatten();
+        let present_labels = (!self.routed_labels.is_empty()).then(|| entry.labels());
+        let label_sets = present_labels.as_deref().into_iter().chain(&record.labels_before);
         let labels =
             label_sets.flat_map(|labels| labels.iter()).filter(|(key, _)| self.routed_labels.contains_key(*key));
         let routes = [Topic::Any, Topic::Namespace(&entry.namespace), Topic::Key(&entry.key)]

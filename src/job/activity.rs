@@ -63,7 +63,7 @@ impl Activity {
         if self.tally.note(&mut findings.successes, task, may_be_stored) {
             findings.in_doubt_since = None;
         }
-        findings::note(findings, &uid, findings::failed_try(&uid, task, around.tasks.evidence(&uid)));
+        findings::note(findings, &uid, findings::failed_try(&uid, task, around.tasks.evidence(&uid).as_deref()));
     }
 }
 
@@ -193,7 +193,7 @@ fn tasks<'a>(
 ) -> SeenTasks<'a> {
     let about_to_fail = activity.pods.unfinished.iter().filter_map(|uid| {
         let evidence = seen.tasks.evidence(uid)?;
-        findings::failed_try(uid, &seen.tasks.get(uid)?.task_without_labels(), Some(evidence))
+        findings::failed_try(uid, &seen.tasks.get(uid)?.task_without_labels(), Some(&evidence))
     });
     let about_to_fail = about_to_fail.filter(|it| !findings::is_released(it));
     let succeeded =

@@ -93,7 +93,7 @@ fn create_failure(ending: &JobEnding, tasks: &SeenTasks<'_>) -> Option<Waiting> 
     let event = tasks.seen.cache.create_failure_of(&tasks.job.namespace, &tasks.job.uid)?;
     let is_current = event.last_time > tasks.pods.last_creation && event.last_time >= ending.started;
     let has_seen_all_pods = tasks.findings.account_for(ending, tasks.tally);
-    (is_current && has_seen_all_pods).then(|| Waiting::new(Reason::FailedCreate, holdup::cannot_create(event)))
+    (is_current && has_seen_all_pods).then(|| Waiting::new(Reason::FailedCreate, holdup::cannot_create(&event)))
 }
 
 /// A task that had ended before the deadline, and the sidecars that ran until then.

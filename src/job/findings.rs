@@ -16,7 +16,7 @@ use crate::{
     api::{self, Fault, Task, TaskState},
     model::{Text, Uid, shorten, time},
     task::{CLOCK_MARGIN, FinalState, Outcome, Reason, TaskEvidence},
-    work::{KeptEvidence, transitions},
+    work::{EndTimes, KeptEvidence, transitions},
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -35,6 +35,14 @@ pub struct JobEvidence {
 }
 
 impl KeptEvidence for JobEvidence {
+    fn of_times(times: EndTimes) -> Self {
+        Self { decided_at: Some(times.decided_at), gone_at: Some(times.gone_at), ..Self::default() }
+    }
+
+    fn decided_at(&self) -> Option<Timestamp> {
+        self.decided_at
+    }
+
     fn gone_at(&self) -> Option<Timestamp> {
         self.gone_at
     }

@@ -258,7 +258,7 @@ fn of_ending(ending: &JobEnding) -> Holdup {
 fn create_failure(job: &Job, pods: &TaskProgress, seen: &JobObservation<'_>) -> Option<Holdup> {
     let event = seen.cache.create_failure_of(&job.meta.namespace, &job.meta.uid)?;
     let is_current = job.lacks_pods() && event.last_time >= pods.last_creation.max(job.start_time);
-    is_current.then(|| Holdup { reason: Reason::FailedCreate, message: cannot_create(event) })
+    is_current.then(|| Holdup { reason: Reason::FailedCreate, message: cannot_create(&event) })
 }
 
 pub fn cannot_create(event: &Event) -> String {

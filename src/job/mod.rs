@@ -161,13 +161,14 @@ impl JobTracker {
         let base = self.entries.get(uid).filter(|_| exists).map_or(theirs, Arc::as_ref);
         if !exists {
             let ours = self.entries.evidence(uid);
+            let ours = ours.as_deref();
             let seen_going = ours.and_then(|it| it.findings.as_ref()).filter(|it| it.is_gone).map(|_| around.now);
             evidence.gone_at = ours.and_then(|it| it.gone_at).or(seen_going).or(their_evidence.gone_at);
         }
         let mut job = base.job_with_verdict_of(theirs);
         job.cluster = around.tasks.cluster().into();
         job.job_deleted = evidence.gone_at.is_some();
-        self.entries.record(Snapshot::of_job(&job, base.labels.clone()).into(), evidence);
+        self.entries.record(Snapshot::of_job(&job, base.labels().into_owned()).into(), evidence);
         self.observe(uid, Occasion::Other, around);
     }
 
@@ -258,7 +259,8 @@ impl JobTracker {
     /// may have shown them running, without having stored that, and a state must not go backward.
     fn note_unseen_pods(&mut self, uid: &Uid, around: Surroundings<'_>) -> Option<()> {
         let object = around.cache.jobs.get(uid)?;
-        let findings = self.entries.evidence(uid).and_then(|evidence| evidence.findings.as_deref());
+        let evidence = self.entries.evidence(uid);
+        let findings = evidence.as_ref().and_then(|evidence| evidence.findings.as_deref());
         let activity = self.activities.get_mut(uid)?;
         let seen = findings.map_or(0, |it| it.successes.count() + it.failures(&activity.tally));
         let counted = usize::try_from(object.succeeded.saturating_add(object.failed)).ok()?;
@@ -353,7 +355,7 @@ impl JobTracker {
             Occasion::Task { .. } | Occasion::Other => (around.cache.jobs.get(uid).map(Arc::as_ref), false),
         };
         let Some((mut job, labels)) = self.latest_version(uid, object, around) else { return };
-        let mut evidence = self.entries.evidence(uid).cloned().unwrap_or_default();
+        let mut evidence = self.entries.evidence_or_default(uid);
         let was_gone = job.job_deleted || evidence.findings.as_ref().is_some_and(|known| known.is_gone);
         // A Job can come back, after a restore of etcd.
         let is_gone = is_gone || was_gone && object.is_none();
@@ -416,7 +418,9 @@ impl JobTracker {
     /// The Job as it was last recorded, with what `object` says about it, and its labels.
     fn latest_version(&self, uid: &Uid, object: Option<&Job>, around: Surroundings<'_>) -> Option<(api::Job, Pairs)> {
         let known = self.entries.get(uid);
-        let Some(object) = object else { return known.map(|job| (job.job_without_labels(), job.labels.clone())) };
+        let Some(object) = object else {
+            return known.map(|job| (job.job_without_labels(), job.labels().into_owned()));
+        };
         let mut job = match known {
             Some(job) => job.job_without_labels(),
             None => api::Job {

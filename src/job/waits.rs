@@ -13,7 +13,7 @@ use super::{
     tally::TaskTally,
 };
 use crate::{
-    model::time,
+    model::{Uid, time},
     task::FinalState,
     work::{Reads, Timers},
 };
@@ -51,8 +51,8 @@ pub fn for_tasks(
             return true;
         }
         // Such a task waits only for the watch on Events, and the Job is looked at again when it has its verdict.
-        let mut likely_outcomes = pods.unfinished.iter().filter_map(|uid| seen.tasks.evidence(uid)?.likely_outcome());
-        if likely_outcomes.any(|outcome| outcome.state == FinalState::Succeeded) {
+        let likely_state = |uid: &Uid| Some(seen.tasks.evidence(uid)?.likely_outcome()?.state);
+        if pods.unfinished.iter().filter_map(likely_state).any(|state| state == FinalState::Succeeded) {
             return false;
         }
     }

@@ -1,18 +1,13 @@
 //! Running searches, a few at a time, with a share for each caller.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Weak},
-};
+use std::sync::Arc;
 
-use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     error::{Error, Result},
     feed::Filter,
-    runner::View,
+    runner::{Turns, View},
     search::{Criteria, Dimension, Page, Sieve, Summary, Tally},
     store::{Search, Store},
     work::{Kind, Snapshot},
@@ -106,12 +101,7 @@ impl Searcher {
         let abandoned = CancellationToken::new();
         let _on_hang_up = abandoned.clone().drop_guard();
         let work = work(self.view.search(criteria, abandoned).await?, store);
-        // A search keeps its turn until it has really ended, so that hanging up starts no more of them at once.
-        let running = tokio::spawn(async {
-            let _turn = turn;
-            work.await
-        });
-        running.await.map_err(|_| Error::shutting_down())?
+        Turns::run_in(turn, work).await?
     }
 }
 
@@ -128,33 +118,4 @@ async fn sift(search: Search, store: Option<&dyn Store>, mut sieve: Sieve) -> Re
 
 async fn compute<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
     tokio::task::spawn_blocking(work).await.map_err(|_| Error::shutting_down())
-}
-
-/// A queue in which one caller can hold all turns but one. Its further searches wait outside the queue, so callers alternate.
-struct Turns {
-    of_all: Arc<Semaphore>,
-    for_each_caller: usize,
-    /// A caller's semaphore lives for as long as one of its searches waits or runs.
-    of_callers: Mutex<HashMap<String, Weak<Semaphore>>>,
-}
-
-impl Turns {
-    fn new(count: usize) -> Self {
-        Self { of_all: Arc::new(Semaphore::new(count)), for_each_caller: count - 1, of_callers: Mutex::default() }
-    }
-
-    async fn wait(&self, caller: &str) -> [OwnedSemaphorePermit; 2] {
-        let take = async |turns: Arc<Semaphore>| turns.acquire_owned().await.expect("it is never closed");
-        [take(self.of_caller(caller)).await, take(self.of_all.clone()).await]
-    }
-
-    fn of_caller(&self, caller: &str) -> Arc<Semaphore> {
-        let mut callers = self.of_callers.lock();
-        callers.retain(|_, turns| turns.upgrade().is_some());
-        callers.get(caller).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let turns = Arc::new(Semaphore::new(self.for_each_caller));
-            callers.insert(caller.into(), Arc::downgrade(&turns));
-            turns
-        })
-    }
 }

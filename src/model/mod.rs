@@ -10,6 +10,7 @@ mod names;
 mod objects;
 pub mod packing;
 mod pod;
+mod pool;
 mod selector;
 pub mod time;
 
@@ -28,6 +29,7 @@ pub use self::{
     objects::*,
     packing::Pairs,
     pod::*,
+    pool::Pool,
     selector::*,
     time::Interval,
 };
@@ -35,7 +37,8 @@ pub use self::{
 /// A string that needs no allocation up to 24 bytes, which most names and reasons are.
 pub type Text = compact_str::CompactString;
 
-pub type Uid = Arc<str>;
+/// Every index holds these, so it is one word wide.
+pub type Uid = arcstr::ArcStr;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Meta {
@@ -140,7 +143,16 @@ pub struct Listing<K> {
     pub objects: Vec<Arc<K>>,
     /// Objects that exist but could not be decoded.
     pub unreadable: Vec<Uid>,
+    /// Objects that were passed on one by one while the list was read.
+    pub passed_on: Vec<Uid>,
     pub version: Version,
+}
+
+impl<K: Object> Listing<K> {
+    /// Everything that exists.
+    pub fn uids(&self) -> impl Iterator<Item = &Uid> {
+        self.objects.iter().map(|object| &object.meta().uid).chain(&self.unreadable).chain(&self.passed_on)
+    }
 }
 
 /// Cuts `text` to about `max_bytes`, and marks the cut.

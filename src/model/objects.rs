@@ -142,6 +142,11 @@ impl Event {
         involvedObject.kind!=HorizontalPodAutoscaler,involvedObject.kind!=PersistentVolumeClaim,\
         involvedObject.kind!=Workflow,involvedObject.kind!=SparkApplication";
 
+    /// The UID of the pod or the owner that it is about.
+    pub fn subject(&self) -> &Uid {
+        if self.pod_uid.is_empty() { &self.owner_uid } else { &self.pod_uid }
+    }
+
     /// Keeps the times of a liveness probe's latest failures, of which Kubernetes keeps only the count.
     pub fn keep_earlier_counts(&mut self, earlier: &Self) {
         const KEPT: usize = 32;

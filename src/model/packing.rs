@@ -5,6 +5,7 @@ use std::{fmt, sync::Arc};
 use bytes::BufMut;
 use prost::encoding::{WireType, decode_varint, encode_key, encode_varint, encoded_len_varint, key_len};
 
+use super::Pool;
 use crate::api::fields::{LABEL_KEY, LABEL_VALUE, LABELS};
 
 /// Labels or annotations, sorted and packed into one shared allocation.
@@ -17,6 +18,10 @@ impl Pairs {
     /// Takes what `encoded` gave.
     pub fn from_encoded(encoded: &[u8]) -> Self {
         Self(encoded.into())
+    }
+
+    pub fn shared_in(self, pool: &Pool<[u8]>) -> Self {
+        Self(pool.share(self.0))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
@@ -58,6 +63,9 @@ impl Pairs {
 impl<'a> FromIterator<(&'a str, &'a str)> for Pairs {
     fn from_iter<I: IntoIterator<Item = (&'a str, &'a str)>>(pairs: I) -> Self {
         let mut pairs = Vec::from_iter(pairs);
+        if pairs.is_empty() {
+            return Self::default();
+        }
         pairs.sort_unstable();
         let entry_length =
             |(key, value): (&str, &str)| field_length(LABEL_KEY, key.len()) + field_length(LABEL_VALUE, value.len());

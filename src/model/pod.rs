@@ -1,6 +1,6 @@
 //! A pod and its containers, and recognising those by name and image.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use serde::Deserialize;
@@ -13,7 +13,7 @@ pub struct Pod {
     pub meta: Meta,
     pub deletion: Option<Deletion>,
     pub finalizers: Box<[Text]>,
-    pub controller: Option<Box<Owner>>,
+    pub controller: Option<Arc<Owner>>,
     /// Its name is from a `generateName`.
     pub has_generated_name: bool,
 
@@ -121,7 +121,7 @@ impl Requests {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Owner {
     pub kind: Text,
     pub name: Text,
@@ -165,7 +165,7 @@ pub struct Probe {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Container {
     pub name: Text,
-    pub image: Text,
+    pub image: Arc<str>,
     pub kind: ContainerKind,
     /// Its own policy, else the pod's.
     pub restart_policy: RestartPolicy,

@@ -59,7 +59,7 @@ impl Detector {
     /// Takes up the tasks that there are at the start, in any order.
     pub fn note_all<'a>(&mut self, tasks: impl Iterator<Item = &'a Arc<Snapshot>>, cache: &Cache, now: Timestamp) {
         for task in tasks.filter(|task| task.gone_at.is_none_or(|gone_at| time::between(gone_at, now) < MEMORY)) {
-            self.note(&task.task_without_labels(), &task.labels, cache, now);
+            self.note(&task.task_without_labels(), &task.labels(), cache, now);
         }
     }
 

@@ -1,4 +1,4 @@
-//! The audit log's lines for each pod event and each verdict.
+//! The audit log's lines for each verdict, and at the level `debug` for each pod event.
 
 use compact_str::ToCompactString;
 
@@ -18,7 +18,7 @@ pub fn pod_event(cluster: &str, delta: &Delta<Pod>, task: &Snapshot) {
         Delta::Changed(_) => "update",
         Delta::Deleted(_) | Delta::Vanished(_) => "delete",
     };
-    tracing::info!(
+    tracing::debug!(
         target: "audit",
         event,
         cluster,

@@ -15,6 +15,7 @@ mod startup;
 mod stats;
 mod step;
 mod tail_requests;
+mod turns;
 mod view;
 
 use std::{sync::Arc, time::Duration};
@@ -26,6 +27,7 @@ pub use self::{
     pod_writer::{EndError, Markable, PodWriter},
     stats::Stats,
     tail_requests::{TailReceipt, TailRequests},
+    turns::Turns,
     view::{TaskStatus, View},
 };
 pub use crate::engine::Health;

@@ -15,7 +15,7 @@ use tokio::{
     time::Instant,
 };
 
-use super::{Changed, Options, audit, changes::Hints, gaps::KnownSpans, stats};
+use super::{Changed, Options, Turns, audit, changes::Hints, gaps::KnownSpans, stats};
 use crate::{
     clock::{HoldableClock, StepDetector},
     engine::{Batch, Effect, Engine, Health, WatchId},
@@ -30,6 +30,9 @@ use crate::{
 /// The alarm loop reads the time of day at least this often, so that a corrected clock takes effect.
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 
+/// How many look-ups of single tasks and Jobs run in the store at once.
+const LOOKUPS_IN_STORE: usize = 4;
+
 pub(super) struct Runner {
     pub options: Options,
     pub rules: Arc<Rules>,
@@ -42,6 +45,7 @@ pub(super) struct Runner {
     pub store_now: Notify,
     /// Set once it is open.
     pub store: OnceLock<Arc<dyn Store>>,
+    pub lookups: Turns,
     /// Set before the first pod is seen.
     pub tails: OnceLock<Tails>,
     /// When the last round of writing and reading the store began that succeeded.
@@ -73,6 +77,7 @@ impl Runner {
             health: watch::Sender::new(engine.health().clone()),
             store_now: Notify::new(),
             store: OnceLock::new(),
+            lookups: Turns::new(LOOKUPS_IN_STORE),
             last_store_round: watch::Sender::new(None),
             kubernetes_version: OnceLock::new(),
             spans: KnownSpans::default(),

@@ -12,13 +12,14 @@ use crate::{
     api::{StoreKind, Task},
     cache::Cache,
     clock::ClockHold,
+    cluster::Requester,
     engine::{Engine, Health, WatchId},
     error::{Error, Result},
     feed::{Feed, Filter, Query, Subscription, Token},
     model::{Features, Pod, Uid, Version},
     node_health::NodeSurvey,
     search::Criteria,
-    store::{LogTail, Search, Store},
+    store::{LogTail, Search, Store, StoreError},
     task::{DueDeletion, Profile, Roles, Rules},
     work::{Kind, Snapshot},
 };
@@ -204,8 +205,12 @@ impl View {
 
     /// The tail that was kept of this task's log.
     pub async fn kept_tail(&self, uid: &Uid) -> Result<Option<LogTail>> {
-        let Some(tails) = self.0.tails.get() else { return Ok(None) };
-        Ok(tails.get(uid).await?)
+        let (runner, uid) = (self.0.clone(), uid.clone());
+        self.look_up(async move {
+            let Some(tails) = runner.tails.get() else { return Ok(None) };
+            tails.get(&uid).await
+        })
+        .await
     }
 
     /// A task or a Job that came from the store, under the names that its cluster and its profile have now.
@@ -244,7 +249,8 @@ impl View {
     /// The ended task or Job with this UID from the store, also if its retention is over.
     pub async fn in_history(&self, kind: Kind, uid: &str) -> Result<Option<Arc<Snapshot>>> {
         let Some(store) = self.store_with_all_that_left().await? else { return Ok(None) };
-        let found = store.find_in_history(kind, uid).await?;
+        let uid = uid.to_owned();
+        let found = self.look_up(async move { store.find_in_history(kind, &uid).await }).await?;
         let watched = found.filter(|it| self.0.options.watches(&it.namespace));
         Ok(watched.map(|it| self.as_configured(it)))
     }
@@ -256,17 +262,26 @@ impl View {
         if criteria.namespaces.is_empty() {
             criteria.namespaces = self.namespaces().iter().map(Into::into).collect();
         }
-        Ok(store.newest_in_history(criteria).await?.into_iter().map(|it| self.as_configured(it)).collect())
+        let found = self.look_up(async move { store.newest_in_history(criteria).await }).await?;
+        Ok(found.into_iter().map(|it| self.as_configured(it)).collect())
+    }
+
+    /// Runs a look-up in the store, within the present caller's share. podherd's own count as one more caller's.
+    async fn look_up<T: Send + 'static>(
+        &self,
+        lookup: impl Future<Output = Result<T, StoreError>> + Send + 'static,
+    ) -> Result<T> {
+        Ok(self.0.lookups.run(&Requester::current().unwrap_or_default(), lookup).await??)
     }
 
     /// The store, once it has all that has left the memory by now. A shared one has each verdict from the start.
-    async fn store_with_all_that_left(&self) -> Result<Option<&Arc<dyn Store>>> {
+    async fn store_with_all_that_left(&self) -> Result<Option<Arc<dyn Store>>> {
         if self.0.options.has_shared_store() {
             self.health().borrow().require_store()?;
         } else {
             self.check_store().await?;
         }
-        Ok(self.0.store.get())
+        Ok(self.0.store.get().cloned())
     }
 
     /// The nodes that look bad or have podherd's marks, and all that it takes to weigh them.

@@ -45,7 +45,7 @@ impl Criteria {
             && passes(&self.workloads, &task.workload)
             && passes(&self.cron_jobs, task.cron_job)
             && (passes(&self.reasons, &task.reason) || passes(&self.reasons, &task.condition_reason))
-            && self.selector.matches(task.labels)
+            && self.selector.matches(&task.labels)
     }
 
     pub fn allows_state(&self, state: TaskState) -> bool {

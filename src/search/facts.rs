@@ -21,7 +21,7 @@ pub struct Facts<'a> {
     /// Only a Job has these two.
     pub cron_job: &'a str,
     pub condition_reason: Cow<'a, str>,
-    pub labels: &'a Pairs,
+    pub labels: Cow<'a, Pairs>,
     pub state: TaskState,
     pub reason: Cow<'a, str>,
     pub fault: Fault,
@@ -37,8 +37,7 @@ pub struct Facts<'a> {
 
 impl<'a> Facts<'a> {
     pub fn of(task: &'a Snapshot) -> Self {
-        let [encoded, _] = task.encoded();
-        let details = SearchedFields::decode(encoded).unwrap_or_default();
+        let details = SearchedFields::decode(&*task.encoded_without_labels()).unwrap_or_default();
         let entered = |state| transitions::entered(&details.history, state).map(|time| time.as_millisecond());
         let ended = if task.state.is_terminal() { entered(task.state) } else { None };
         // Nothing says how long a lost task ran.
@@ -54,7 +53,7 @@ impl<'a> Facts<'a> {
             node: &task.node,
             cron_job: if task.kind == Kind::Job { &task.owner } else { "" },
             condition_reason: details.condition_reason.clone().into(),
-            labels: &task.labels,
+            labels: task.labels(),
             state: task.state,
             fault: details.fault(),
             is_stuck: task.is_stuck,

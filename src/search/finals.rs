@@ -4,7 +4,7 @@
 //! `Doubts` are then settled by what else the memory and the store have: a Job speaks for its pods, and a try that
 //! another has followed is not the last. Of what is left, each run counts once.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
 
@@ -120,7 +120,7 @@ impl Sieve {
 
     pub fn add(&mut self, kind: Kind, failure: &Facts<'_>, lineage: Lineage) {
         let no_labels = Pairs::default();
-        let labels = if self.reads_labels_or_names() { failure.labels } else { &no_labels };
+        let labels = if self.reads_labels_or_names() { &*failure.labels } else { &no_labels };
         let job = self.jobs.get(&lineage.related).and_then(|place| self.held.get_mut(*place));
         if let Some(job) = job.filter(|job| kind == Kind::Task && job.namespace == failure.namespace) {
             return job.add_task(failure, labels);
@@ -204,7 +204,7 @@ fn final_failure<'a>(run: &[(&'a HeldFailure, bool)]) -> Option<Facts<'a>> {
         workload: first.workload.as_str().into(),
         cron_job: "",
         condition_reason: first.condition_reason.as_str().into(),
-        labels: &first.labels,
+        labels: Cow::Borrowed(&first.labels),
         state: first.state,
         reason: first.reason.as_str().into(),
         fault: first.fault,

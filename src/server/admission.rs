@@ -102,7 +102,7 @@ impl Pass<'_> {
 
 impl Grant {
     async fn check_again(&self) -> Result<()> {
-        let checked = Requester { caller: self.user.name.as_str().into(), is_urgent: false }.run(async {
+        let checked = Requester::named(&self.user.name).run(async {
             self.guard.authorize(&self.guard.authenticate(&self.credentials, self.peer).await?, &self.rights).await
         });
         // The stream was fine, so its client should come back.

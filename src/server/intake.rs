@@ -19,6 +19,7 @@ use super::{
     access::{Call, Credentials, call_named},
     admission,
     limits::{Account, Caller},
+    response_body::ResponseBody,
 };
 use crate::{
     api::CancelDrainRequest,
@@ -67,19 +68,14 @@ pub async fn receive(State(service): State<Arc<RpcService>>, request: Request, n
 
     parts.extensions.insert(account.clone());
     let requester = Requester { caller: account.caller.clone(), is_urgent };
-    let answer = requester.run(next.run(Request::from_parts(parts, message.into_body())));
+    let answer = requester.clone().run(next.run(Request::from_parts(parts, message.into_body())));
     let response = if is_urgent {
         answer.await
     } else {
         let turn = service.turns.get_with_by_ref(&account.caller, async { Arc::default() }).await;
         in_turns(&turn, answer).await
     };
-    response.map(|body| {
-        Body::new(body.map_err(move |error| {
-            let _held_by_the_body = &account;
-            error
-        }))
-    })
+    response.map(|body| Body::new(ResponseBody::new(body, requester, account)))
 }
 
 impl RpcService {

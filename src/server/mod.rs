@@ -13,6 +13,7 @@ mod limits;
 mod paging;
 mod ports;
 mod requests;
+mod response_body;
 mod searches;
 mod service;
 mod state_stream;

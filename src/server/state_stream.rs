@@ -27,6 +27,7 @@ pub struct StateStream {
     filter: Arc<Filter>,
     expected_keys: BTreeSet<String>,
     resume: Option<Token>,
+    allows_batches: bool,
     heartbeat_interval: Duration,
     missing_after: Duration,
 }
@@ -40,14 +41,16 @@ impl StateStream {
             requests::filter(&FilterFields { namespaces, label_selector, profiles, keys }, &cluster.view, limits)?;
         let expected_keys =
             requests::set("expected_keys", expected_keys, limits)?.into_iter().map(Into::into).collect();
-        Ok(Self { expected_keys, ..Self::new(Kind::Task, cluster, filter, resume_token, config)? })
+        let stream = Self::new(Kind::Task, cluster, filter, resume_token, config)?;
+        Ok(Self { expected_keys, allows_batches: request.allow_batches, ..stream })
     }
 
     pub fn of_jobs(cluster: &Cluster, request: &WatchJobStatesRequest, config: &ServerOptions) -> Result<Self> {
         let WatchJobStatesRequest { namespaces, label_selector, names, resume_token, .. } = request;
         let filter = jobs::filter(namespaces, label_selector, names, &cluster.view, &config.limits)?;
         cluster.view.health().borrow().require_right_to_jobs()?;
-        Self::new(Kind::Job, cluster, filter, resume_token, config)
+        let stream = Self::new(Kind::Job, cluster, filter, resume_token, config)?;
+        Ok(Self { allows_batches: request.allow_batches, ..stream })
     }
 
     fn new(kind: Kind, cluster: &Cluster, filter: Filter, resume_token: &str, config: &ServerOptions) -> Result<Self> {
@@ -59,6 +62,7 @@ impl StateStream {
             filter: filter.into(),
             expected_keys: BTreeSet::new(),
             resume: resume.map_err(|problem| Error::invalid("resume_token", problem))?,
+            allows_batches: false,
             heartbeat_interval: config.heartbeat_interval,
             missing_after: config.missing_after,
         })
@@ -66,7 +70,17 @@ impl StateStream {
 
     /// Frames are made only as the connection takes them.
     pub fn into_stream(self) -> Steps<Frame> {
-        let Self { kind, view, missing_keys, filter, expected_keys, resume, heartbeat_interval, missing_after } = self;
+        let Self {
+            kind,
+            view,
+            missing_keys,
+            filter,
+            expected_keys,
+            resume,
+            allows_batches,
+            heartbeat_interval,
+            missing_after,
+        } = self;
         let is_ready = if kind == Kind::Job { Health::has_jobs } else { Health::is_synced };
         let heartbeat = move |health: &Health| heartbeat(kind, health, heartbeat_interval);
         let frames = async_stream::try_stream! {
@@ -97,6 +111,9 @@ impl StateStream {
             loop {
                 let has_more = subscription.read(&mut frames);
                 frames.extend(events.drain(..).map(|event| Frame::event(subscription.token(), event)));
+                if allows_batches {
+                    Frame::join_into_batches(&mut frames);
+                }
                 for frame in frames.drain(..) {
                     yield frame;
                 }

@@ -20,7 +20,7 @@ pub async fn get(cluster: &Cluster, request: GetTaskRequest) -> Result<GetTaskRe
     let query = requests::query(Kind::Task, Query { namespace, profile, uid, key, name: pod_name }, &cluster.view)?;
     let task = cluster.lookup.newest(Kind::Task, &query).await?;
     let events = cluster.view.cache().warnings_of(&task.namespace, &task.uid);
-    let events = events.iter().map(|event| event.as_ref().into());
+    let events = events.iter().map(Into::into);
     Ok(GetTaskResponse {
         task: Some(task.task()),
         events: events.collect(),

@@ -24,6 +24,7 @@ use super::{
 };
 use crate::{
     api::{ContainerState, SidecarStep},
+    cluster::Requester,
     error::{Error, Result},
     lifecycle::Lifecycle,
     model::{ApiError, Container, Feature, Pod, Reply, Uid, time::friendly},
@@ -276,7 +277,7 @@ impl Runs {
         runs.push(Run { key, log: log.clone() });
 
         let this = self.clone();
-        let work = work(log.clone());
+        let work = Requester::inherit(work(log.clone()));
         lifecycle.spawn(async move {
             if let Some(previous) = previous {
                 previous.ended().await;

@@ -38,9 +38,9 @@ pub fn ended_at((snapshot, evidence): &Row) -> Option<Timestamp> {
     if !snapshot.state.is_terminal() {
         return None;
     }
-    let [encoded, _] = snapshot.encoded();
+    let encoded = snapshot.encoded_without_labels();
     let reported =
-        SearchedFields::decode(encoded).ok()?.history.last().and_then(|last| api::from_timestamp(last.time?));
+        SearchedFields::decode(&*encoded).ok()?.history.last().and_then(|last| api::from_timestamp(last.time?));
     let decided = evidence.as_deref().and_then(Evidence::decided_at);
     Some(reported.into_iter().chain(decided).min().unwrap_or_default())
 }

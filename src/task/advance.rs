@@ -1,6 +1,6 @@
 //! Brings one task up to date with one look at its pod.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use jiff::Timestamp;
 
@@ -81,7 +81,7 @@ pub fn advance(
 }
 
 /// Ends a task whose pod was deleted unseen.
-pub fn vanish(task: &mut Task, evidence: &mut TaskEvidence, events: &[&Arc<Event>], now: Timestamp) {
+pub fn vanish(task: &mut Task, evidence: &mut TaskEvidence, events: &[Event], now: Timestamp) {
     if !task.state().is_terminal() {
         let mut verdict = evidence.provisional.take().map_or_else(Verdict::lost, |verdict| *verdict);
         if verdict.is_success() {

@@ -1,6 +1,6 @@
 //! Outside causes: everything that can end a whole pod other than its own containers.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -149,7 +149,7 @@ fn eviction_by_kubelet(message: &str) -> Outcome {
 }
 
 /// The kubelet announces an eviction before it begins. For a pod that then exits 0, nothing else may show it.
-fn from_events(events: &[&Arc<Event>]) -> Option<Cause> {
+fn from_events(events: &[Event]) -> Option<Cause> {
     let is_kubelets =
         |event: &Event| is_about_own_storage(&event.message) || event.message.contains("The node was low on resource");
     let evictions = events.iter().filter(|event| event.is_warning && event.reason == "Evicted" && is_kubelets(event));

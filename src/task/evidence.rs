@@ -1,7 +1,5 @@
 //! What a task's pod has shown so far, and in which order. Stored with the task, as JSON.
 
-use std::sync::Arc;
-
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -15,7 +13,7 @@ use super::{
 use crate::{
     api::ContainerRole,
     model::{Container, ContainerKind, Event, Exit, Pod, Text},
-    work::{KeptEvidence, Snapshot},
+    work::{EndTimes, KeptEvidence, Snapshot},
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -108,6 +106,14 @@ pub struct AskedTail {
 }
 
 impl KeptEvidence for TaskEvidence {
+    fn of_times(times: EndTimes) -> Self {
+        Self { decided_at: Some(times.decided_at), gone_at: Some(times.gone_at), ..Self::default() }
+    }
+
+    fn decided_at(&self) -> Option<Timestamp> {
+        self.decided_at
+    }
+
     fn gone_at(&self) -> Option<Timestamp> {
         self.gone_at
     }
@@ -149,7 +155,7 @@ impl TaskEvidence {
     }
 
     /// Notes what one version of the pod shows, together with its Events.
-    pub(super) fn note(&mut self, pod: &Pod, roles: &Roles<'_>, causes: Vec<Cause>, events: &[&Arc<Event>]) {
+    pub(super) fn note(&mut self, pod: &Pod, roles: &Roles<'_>, causes: Vec<Cause>, events: &[Event]) {
         let earlier_causes = self.causes.len();
         for cause in causes {
             self.note_cause(cause);
@@ -217,7 +223,7 @@ impl TaskEvidence {
     }
 
     /// Marks the exits that the kubelet brought about. A mark stays after its Events have expired.
-    pub(super) fn note_stops(&mut self, pod: Option<&Pod>, events: &[&Arc<Event>]) {
+    pub(super) fn note_stops(&mut self, pod: Option<&Pod>, events: &[Event]) {
         for seen in &mut self.exits {
             let is_this_run =
                 |run: &&RunWithoutSandbox| run.container == seen.container && run.restart_count == seen.restart_count;

@@ -2,7 +2,7 @@
 //!
 //! The table is consulted only for a task that did not succeed, and a rule has no way to name a success.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{collections::HashSet, time::Duration};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, de::Error};
@@ -23,7 +23,7 @@ const EVENT_WINDOW: Duration = Duration::from_secs(120);
 pub struct EndedPod<'a> {
     pub pod: &'a Pod,
     pub node: Option<&'a Node>,
-    pub events: &'a [&'a Arc<Event>],
+    pub events: &'a [Event],
     pub profile: &'a str,
 }
 

@@ -45,12 +45,12 @@ pub fn result_before(deleted: Timestamp, pod: &Pod, tasks: &TaskTracker) -> Opti
         let job = pod.meta.labels.get(JOB_NAME).unwrap_or_default();
         format!("its Kubeflow job {job} had its result, since pod {} had {how}", task.name)
     };
-    if let Some((leader, _)) = successes.iter().find(|(task, _)| is_leader(&task.labels)) {
+    if let Some((leader, _)) = successes.iter().find(|(task, _)| is_leader(&task.labels())) {
         return Some(told(leader, "succeeded"));
     }
     // Without a leader the first worker decides, unless the job asks for all. Only the time of the deletion tells.
-    let has_first_succeeded = successes.iter().any(|(task, _)| task.labels.get(JOB_ROLE) == Some("master"));
-    let is_work_left = others().any(|task| is_worker(&task.labels) && !task.state.is_terminal());
+    let has_first_succeeded = successes.iter().any(|(task, _)| task.labels().get(JOB_ROLE) == Some("master"));
+    let is_work_left = others().any(|task| is_worker(&task.labels()) && !task.state.is_terminal());
     if let Some((last, ended)) = successes.iter().max_by_key(|(_, ended)| *ended)
         && has_first_succeeded
         && (is_recent(*ended) || !is_work_left && !is_worker(&pod.meta.labels))

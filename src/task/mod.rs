@@ -11,6 +11,7 @@
 //! - `advance` turns all that into the next `Task`, and `tracker` does so for a whole cluster.
 
 mod advance;
+mod by_owner;
 mod cause;
 mod deadline;
 mod evidence;

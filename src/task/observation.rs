@@ -1,7 +1,5 @@
 //! One look at a task's pod, and the parts of the task that merely describe what it shows.
 
-use std::sync::Arc;
-
 use jiff::Timestamp;
 
 use super::{
@@ -22,7 +20,7 @@ use crate::{
 /// A pod and its surroundings at one moment, with the rules that apply to it.
 pub struct Observation<'a> {
     pub sources: Sources<'a>,
-    pub events: Vec<&'a Arc<Event>>,
+    pub events: Vec<Event>,
     /// When the pod's node last ran out of memory. Only for a pod with an OOM kill.
     pub node_oom_times: Vec<Timestamp>,
     pub owner: OwnerView<'a>,

@@ -150,7 +150,7 @@ impl Rules {
         if !task.is_deleted || self.profile_named(&task.profile).is_some() {
             return task;
         }
-        match self.profiles.iter().find(|profile| profile.selects(&task.labels)) {
+        match self.profiles.iter().find(|profile| profile.selects(&task.labels())) {
             Some(profile) => Arc::new(task.in_profile(&profile.name)),
             None => task,
         }

@@ -4,7 +4,7 @@
 //! A container that exits 0 on SIGTERM leaves the same status as one that finished. Only Events tell them apart,
 //! and for a dead sandbox also a condition that shows while the container still runs.
 
-use std::{cmp::Ordering, sync::Arc, time::Duration};
+use std::{cmp::Ordering, time::Duration};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -144,10 +144,9 @@ pub fn is_about_a_stop(event: &Event) -> bool {
 }
 
 /// The stop that the Events show for the run that ended in `seen`.
-pub fn stop_from_events(seen: &SeenExit, events: &[&Arc<Event>]) -> Option<Stop> {
-    let of_this_run = |reason: &'static str| {
-        events.iter().filter(move |event| event.reason == reason && is_about_run(event, seen)).map(|event| &***event)
-    };
+pub fn stop_from_events(seen: &SeenExit, events: &[Event]) -> Option<Stop> {
+    let of_this_run =
+        |reason: &'static str| events.iter().filter(move |event| event.reason == reason && is_about_run(event, seen));
     let stop = |kind, event: &Event| Stop { kind, time: event.last_time, detail: event.message.clone() };
 
     // The kubelet always stops a container whose hook has failed.
@@ -170,7 +169,7 @@ pub fn stop_from_events(seen: &SeenExit, events: &[&Arc<Event>]) -> Option<Stop>
     }
 
     // For a pod's only container the Event says just "Stopping container", so the reason has to come from another.
-    let mut sandbox_changes = events.iter().map(|event| &***event).filter(|event| event.reason == SANDBOX_CHANGED);
+    let mut sandbox_changes = events.iter().filter(|event| event.reason == SANDBOX_CHANGED);
     let found = match (sandbox_changes.find(led_to_it), failed_probe) {
         (Some(change), _) => stop(StopKind::SandboxLost, change),
         (None, Some(probe)) => stop(StopKind::Probe, probe),
@@ -181,7 +180,7 @@ pub fn stop_from_events(seen: &SeenExit, events: &[&Arc<Event>]) -> Option<Stop>
 
 /// The stop that a probe's own failures show, for where the `Killing` Event was dropped. The kubelet stops a container
 /// once its probe has failed `failureThreshold` times in a row.
-pub fn stop_from_probes(seen: &SeenExit, container: &Container, events: &[&Arc<Event>]) -> Option<Stop> {
+pub fn stop_from_probes(seen: &SeenExit, container: &Container, events: &[Event]) -> Option<Stop> {
     let stop_for = |name: &str, probe: Option<&Probe>| {
         let failures = Vec::from_iter(failed_probes(seen, events).filter(|event| event.message.contains(name)));
         let last = failures.iter().max_by_key(|event| event.last_time)?;
@@ -251,8 +250,8 @@ fn count_since(start: Timestamp, event: &Event) -> i64 {
 }
 
 /// The failures of a liveness or startup probe during the run that ended in `seen`.
-pub fn failed_probes<'a>(seen: &'a SeenExit, events: &'a [&Arc<Event>]) -> impl Iterator<Item = &'a Event> {
-    events.iter().map(|event| &***event).filter(|event| {
+pub fn failed_probes<'a>(seen: &'a SeenExit, events: &'a [Event]) -> impl Iterator<Item = &'a Event> {
+    events.iter().filter(|event| {
         let can_kill = [LIVENESS_FAILED, STARTUP_FAILED].iter().any(|it| event.message.contains(it));
         event.reason == UNHEALTHY && can_kill && is_about_run(event, seen)
     })

@@ -1,12 +1,13 @@
 //! All tasks of one cluster: follows the cache's deltas and the clock, and says what changed.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{borrow::Cow, sync::Arc};
 
 use foldhash::{HashMap, HashMapExt};
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
     advance::{self, DueDeletion},
+    by_owner::{ByOwner, application_of_executor},
     evidence::{TailTiming, TaskEvidence},
     kubeflow, memory,
     observation::{Observation, OwnerEnding, OwnerView},
@@ -18,7 +19,7 @@ use super::{
 use crate::{
     api::{Task, TaskState},
     cache::{Cache, Delta},
-    model::{Event, Job, Node, Pairs, Pod, SPARK_APP_LABEL, Service, Text, Uid},
+    model::{Event, Job, Node, Pairs, Pod, Service, Text, Uid},
     work::{Change, CurrentWatches, Entries, JobWatch, Snapshot, Timers, Vantage, transitions, workload},
 };
 
@@ -84,7 +85,7 @@ impl TaskTracker {
         self.entries.get(uid)
     }
 
-    pub fn evidence(&self, uid: &str) -> Option<&TaskEvidence> {
+    pub fn evidence(&self, uid: &str) -> Option<Cow<'_, TaskEvidence>> {
         self.entries.evidence(uid)
     }
 
@@ -143,7 +144,7 @@ impl TaskTracker {
         let mut task = base.task_with_verdict_of(theirs);
         task.cluster = self.cluster.clone();
         task.pod_deleted = evidence.gone_at.is_some();
-        self.record(uid, &task, base.labels.clone(), evidence);
+        self.record(uid, &task, base.labels().into_owned(), evidence);
         self.observe_again(cache, uid, now);
     }
 
@@ -267,10 +268,10 @@ impl TaskTracker {
     fn vanish(&mut self, cache: &Cache, uid: &Uid, now: Timestamp) {
         let Some(snapshot) = self.get(uid) else { return };
         let mut task = snapshot.task_without_labels();
-        let mut evidence = self.evidence(uid).cloned().unwrap_or_default();
+        let mut evidence = self.entries.evidence_or_default(uid);
         let events = Vec::from_iter(cache.events_of(&snapshot.namespace, uid));
         advance::vanish(&mut task, &mut evidence, &events, now);
-        self.record(uid, &task, snapshot.labels.clone(), evidence);
+        self.record(uid, &task, snapshot.labels().into_owned(), evidence);
     }
 
     /// Looks at the last known version of the task's pod, since something around it has changed.
@@ -300,7 +301,7 @@ impl TaskTracker {
                 (self.new_task(pod, profile), profile)
             }
         };
-        let mut evidence = self.evidence(uid).cloned().unwrap_or_default();
+        let mut evidence = self.entries.evidence_or_default(uid);
         let seen = self.observation(cache, pod, profile, is_gone, now);
         let mut timers = Timers::new(now, self.vantage);
         let deletion = advance::advance(&mut task, &mut evidence, &seen, &mut timers);
@@ -347,7 +348,7 @@ impl TaskTracker {
         let uid = &stored.meta.uid;
         let cached = cache.pods.get(uid).filter(|cached| stored.meta.version.is_at_least(&cached.meta.version))?;
         let mut task = self.get(uid)?.task_without_labels();
-        let mut evidence = self.evidence(uid).cloned().unwrap_or_default();
+        let mut evidence = self.entries.evidence_or_default(uid);
         let profile = self.rules.or_plain(self.rules.profile_of_task(&task.profile, cached));
         for (pod, input_has_ended) in [(stored, false), (proposed, true)] {
             let seen = self.observation(cache, pod, profile, false, now);
@@ -409,7 +410,7 @@ impl TaskTracker {
     /// Passes on the request in `evidence`, unless the task's evidence so far has it.
     fn pass_on_tail_request(&mut self, pod: &Pod, evidence: &TaskEvidence) {
         let Some(tail) = &evidence.tail else { return };
-        if self.evidence(&pod.meta.uid).and_then(|earlier| earlier.tail.as_ref()) != Some(tail) {
+        if self.evidence(&pod.meta.uid).is_none_or(|earlier| earlier.tail.as_ref() != Some(tail)) {
             self.tail_requests.push(TailRequest {
                 uid: pod.meta.uid.clone(),
                 namespace: pod.meta.namespace.clone(),
@@ -441,48 +442,4 @@ impl TaskTracker {
         self.due_deletions.remove(uid);
         self.gone_pods.remove(uid);
     }
-}
-
-/// The namespace comes first, since any pod can name any owner. Then the owner, the task's creation, and its UID.
-type OwnerKey = (Text, Text, Timestamp, Uid);
-
-/// Which tasks belong together: the pods of one Job or one Kubeflow job, and the executors of one Spark application.
-#[derive(Default)]
-struct ByOwner(BTreeSet<OwnerKey>);
-
-/// The ID of the Spark application, if these are an executor's labels.
-fn application_of_executor(labels: &Pairs) -> Option<&str> {
-    if labels.get("spark-role")? == "executor" { labels.get(SPARK_APP_LABEL) } else { None }
-}
-
-impl ByOwner {
-    /// Notes that `new` has taken the place of `old`.
-    fn replace(&mut self, old: Option<&Snapshot>, new: &Snapshot) {
-        if let Some(old) = old {
-            if old.owner == new.owner && old.created == new.created && old.labels == new.labels {
-                return;
-            }
-            self.remove(old);
-        }
-        self.0.extend(keys(new));
-    }
-
-    fn remove(&mut self, task: &Snapshot) {
-        for key in keys(task) {
-            self.0.remove(&key);
-        }
-    }
-
-    /// The creation times and UIDs of the tasks of a Job's UID or an application's ID, oldest first.
-    fn of(&self, namespace: &str, owner: &str) -> impl DoubleEndedIterator<Item = (Timestamp, &Uid)> + use<'_> {
-        let bound = |time| (namespace.into(), owner.into(), time, Uid::default());
-        self.0.range(bound(Timestamp::MIN)..bound(Timestamp::MAX)).map(|(_, _, created, uid)| (*created, uid))
-    }
-}
-
-/// An MPI launcher belongs both to its Job and to its Kubeflow job.
-fn keys(task: &Snapshot) -> impl Iterator<Item = OwnerKey> {
-    let owner = if task.owner.is_empty() { application_of_executor(&task.labels) } else { Some(&*task.owner) };
-    let owners = owner.map(Text::from).into_iter().chain(kubeflow::job_key(&task.labels));
-    owners.map(|owner| (task.namespace.clone(), owner, task.created, task.uid.clone()))
 }

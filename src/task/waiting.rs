@@ -1,6 +1,6 @@
 //! What keeps an unfinished task from getting on.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -94,7 +94,7 @@ pub fn for_pod(seen: &Observation<'_>, time: Timestamp) -> Option<Waiting> {
     for_setup(seen, time)
 }
 
-fn for_container(container: &Container, events: &[&Arc<Event>]) -> Option<Waiting> {
+fn for_container(container: &Container, events: &[Event]) -> Option<Waiting> {
     let State::Waiting { reason, message } = &container.state else { return None };
     if matches!(reason.as_str(), "" | "ContainerCreating" | "PodInitializing") {
         return None;
@@ -122,11 +122,11 @@ pub fn container_named_in<'a>(message: &str, pod: &'a Pod) -> Option<&'a str> {
 }
 
 /// Why a pull is backing off, for one container or for any. Before Kubernetes 1.32 only an Event says so.
-pub fn pull_failure<'a>(reason: &Reason, container: Option<&str>, events: &[&'a Arc<Event>]) -> Option<&'a str> {
+pub fn pull_failure<'a>(reason: &Reason, container: Option<&str>, events: &'a [Event]) -> Option<&'a str> {
     if *reason != Reason::ImagePullBackOff {
         return None;
     }
-    let failures = events.iter().copied().filter(|event| {
+    let failures = events.iter().filter(|event| {
         let is_its_own = event.container.is_empty() || container.is_none_or(|name| event.container == name);
         event.reason == "Failed" && event.message.starts_with("Failed to pull image") && is_its_own
     });
@@ -147,7 +147,7 @@ fn for_setup(seen: &Observation<'_>, time: Timestamp) -> Option<Waiting> {
 }
 
 /// What kept a container from starting at `time`, where its status no longer says.
-pub fn by_events(container: &Container, events: &[&Arc<Event>], time: Timestamp) -> Option<Waiting> {
+pub fn by_events(container: &Container, events: &[Event], time: Timestamp) -> Option<Waiting> {
     let failures = events.iter().filter(|event| event.reason == "Failed" && event.container == container.name);
     let last = failures.max_by_key(|event| (event.last_time, &event.meta.name))?;
     let is_pull = ["Failed to pull", "ErrImagePull", "ImagePullBackOff"].iter().any(|it| last.message.contains(it));

@@ -1,16 +1,17 @@
 //! The latest version of each task or of each Job, with its alarm and its retention, and what changed.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{borrow::Cow, collections::BTreeSet, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Snapshot, timers::WakeUp};
-use crate::model::{Text, Uid, time};
+use super::{
+    Snapshot,
+    body::Compressor,
+    retained::{Retained, Retention},
+    timers::WakeUp,
+};
+use crate::model::{Uid, time};
 
 #[derive(Clone, Debug)]
 pub enum Change {
@@ -32,7 +33,13 @@ impl Change {
 }
 
 /// What a tracker knows of a task or a Job besides its snapshot.
-pub trait KeptEvidence: Default + PartialEq {
+pub trait KeptEvidence: Clone + Default + PartialEq {
+    /// The evidence that has nothing but these.
+    fn of_times(times: EndTimes) -> Self;
+
+    /// When the verdict was given.
+    fn decided_at(&self) -> Option<Timestamp>;
+
     /// When podherd saw the pod or the Job go, from which the retention counts.
     fn gone_at(&self) -> Option<Timestamp>;
 
@@ -47,31 +54,60 @@ pub trait KeptEvidence: Default + PartialEq {
     }
 }
 
+/// All the evidence that is left of most tasks and Jobs once they are gone.
+#[derive(Clone, Copy, PartialEq)]
+pub struct EndTimes {
+    pub decided_at: Timestamp,
+    pub gone_at: Timestamp,
+}
+
 pub struct Entries<E> {
     retention: Retention,
     entries: HashMap<Uid, Tracked<E>>,
     alarms: BTreeSet<(Timestamp, Uid)>,
+    alarm_times: HashMap<Uid, Timestamp>,
     /// Those with a deadline that has passed, and that waits for a watch to be current again.
     awaiting_watches: HashSet<Uid>,
     retained: Retained,
+    compressor: Compressor,
     changes: Vec<Change>,
 }
 
 struct Tracked<E> {
     snapshot: Arc<Snapshot>,
-    /// Boxed, since work that runs undisturbed has none.
-    evidence: Option<Box<E>>,
-    alarm: Option<Timestamp>,
+    evidence: Kept<E>,
 }
 
-impl<E: KeptEvidence> Tracked<E> {
-    fn gone_at(&self) -> Option<Timestamp> {
-        self.evidence.as_ref()?.gone_at()
+/// Evidence, in as little room as it needs.
+#[derive(PartialEq)]
+enum Kept<E> {
+    /// Work that runs undisturbed has none.
+    Nothing,
+    Times(Box<EndTimes>),
+    Whole(Box<E>),
+}
+
+impl<E: KeptEvidence> Kept<E> {
+    fn new(evidence: E) -> Self {
+        let times = evidence.decided_at().zip(evidence.gone_at());
+        match times.map(|(decided_at, gone_at)| EndTimes { decided_at, gone_at }) {
+            Some(times) if evidence == E::of_times(times) => Self::Times(times.into()),
+            _ if evidence == E::default() => Self::Nothing,
+            _ => Self::Whole(evidence.into()),
+        }
     }
-}
 
-fn boxed_unless_empty<E: KeptEvidence>(evidence: E) -> Option<Box<E>> {
-    (evidence != E::default()).then(|| Box::new(evidence))
+    fn get(&self) -> Option<Cow<'_, E>> {
+        match self {
+            Self::Nothing => None,
+            Self::Times(times) => Some(Cow::Owned(E::of_times(**times))),
+            Self::Whole(evidence) => Some(Cow::Borrowed(evidence)),
+        }
+    }
+
+    fn gone_at(&self) -> Option<Timestamp> {
+        self.get()?.gone_at()
+    }
 }
 
 impl<E: KeptEvidence> Entries<E> {
@@ -80,8 +116,10 @@ impl<E: KeptEvidence> Entries<E> {
             retention,
             entries: HashMap::default(),
             alarms: BTreeSet::new(),
+            alarm_times: HashMap::default(),
             awaiting_watches: HashSet::default(),
             retained: Retained::default(),
+            compressor: Compressor::default(),
             changes: Vec::new(),
         }
     }
@@ -90,14 +128,25 @@ impl<E: KeptEvidence> Entries<E> {
         self.entries.get(uid).map(|entry| &entry.snapshot)
     }
 
-    pub fn evidence(&self, uid: &str) -> Option<&E> {
-        self.entries.get(uid)?.evidence.as_deref()
+    pub fn evidence(&self, uid: &str) -> Option<Cow<'_, E>> {
+        self.entries.get(uid)?.evidence.get()
+    }
+
+    /// A copy to work on. It is empty where there is none.
+    pub fn evidence_or_default(&self, uid: &str) -> E {
+        self.evidence(uid).unwrap_or_default().into_owned()
     }
 
     /// The evidence of an unfinished entry, for a note that the next look at it will read.
     pub fn evidence_to_amend(&mut self, uid: &str) -> Option<&mut E> {
         let entry = self.entries.get_mut(uid).filter(|entry| !entry.snapshot.state.is_terminal())?;
-        Some(entry.evidence.get_or_insert_default())
+        if let Kept::Nothing = entry.evidence {
+            entry.evidence = Kept::Whole(Box::default());
+        }
+        match &mut entry.evidence {
+            Kept::Whole(evidence) => Some(evidence),
+            Kept::Nothing | Kept::Times(_) => None,
+        }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Snapshot>> {
@@ -111,15 +160,15 @@ impl<E: KeptEvidence> Entries<E> {
 
     /// Takes up a stored entry. That is no change.
     pub fn restore(&mut self, snapshot: Arc<Snapshot>, evidence: E) {
-        let snapshot = snapshot.with_gone_at(evidence.gone_at());
-        self.insert(Tracked { snapshot, evidence: boxed_unless_empty(evidence), alarm: None });
+        let snapshot = self.as_kept(snapshot, &evidence);
+        self.insert(Tracked { snapshot, evidence: Kept::new(evidence) });
     }
 
     /// Replaces an entry, notes what changed, and returns the version before. Its alarm is dropped.
     pub fn record(&mut self, snapshot: Arc<Snapshot>, evidence: E) -> Option<Arc<Snapshot>> {
         let old = self.remove(&snapshot.uid);
-        let snapshot = snapshot.with_gone_at(evidence.gone_at());
-        let evidence = boxed_unless_empty(evidence);
+        let snapshot = self.as_kept(snapshot, &evidence);
+        let evidence = Kept::new(evidence);
         let snapshot = match &old {
             Some(old) if old.snapshot == snapshot => {
                 if old.evidence != evidence {
@@ -134,7 +183,7 @@ impl<E: KeptEvidence> Entries<E> {
                 snapshot
             }
         };
-        self.insert(Tracked { snapshot, evidence, alarm: None });
+        self.insert(Tracked { snapshot, evidence });
         old.map(|old| old.snapshot)
     }
 
@@ -166,13 +215,12 @@ impl<E: KeptEvidence> Entries<E> {
     /// Keeps every wait as long as it was, after the clock has jumped by `step`.
     pub fn follow_clock(&mut self, step: SignedDuration) {
         for uid in Vec::from_iter(self.entries.keys().cloned()) {
-            let Some(mut entry) = self.remove(&uid) else { continue };
-            if let Some(evidence) = &mut entry.evidence {
-                evidence.own_times().for_each(|time| *time = time::shifted(*time, step));
-            }
+            let mut evidence = self.evidence_or_default(&uid);
+            let Some(Tracked { snapshot, .. }) = self.remove(&uid) else { continue };
+            evidence.own_times().for_each(|time| *time = time::shifted(*time, step));
             // Some deadlines count from the cluster's timestamps and don't move, so all are worked out anew.
-            let alarm = entry.gone_at().is_none().then_some(Timestamp::MIN);
-            self.insert(Tracked { alarm: None, ..entry });
+            let alarm = evidence.gone_at().is_none().then_some(Timestamp::MIN);
+            self.insert(Tracked { snapshot, evidence: Kept::new(evidence) });
             self.set_alarm(&uid, alarm);
         }
     }
@@ -202,18 +250,24 @@ impl<E: KeptEvidence> Entries<E> {
         expired
     }
 
+    /// What is gone changes no more and is seldom read, so it is compressed.
+    fn as_kept(&mut self, snapshot: Arc<Snapshot>, evidence: &E) -> Arc<Snapshot> {
+        let snapshot = snapshot.with_gone_at(evidence.gone_at());
+        if snapshot.gone_at.is_some() { snapshot.compressed(&mut self.compressor) } else { snapshot }
+    }
+
     fn set_alarm(&mut self, uid: &Uid, alarm: Option<Timestamp>) {
-        let Some(entry) = self.entries.get_mut(uid) else { return };
-        if let Some(old) = std::mem::replace(&mut entry.alarm, alarm) {
+        if let Some(old) = self.alarm_times.remove(uid) {
             self.alarms.remove(&(old, uid.clone()));
         }
-        if let Some(alarm) = alarm {
+        if let Some(alarm) = alarm.filter(|_| self.entries.contains_key(uid)) {
+            self.alarm_times.insert(uid.clone(), alarm);
             self.alarms.insert((alarm, uid.clone()));
         }
     }
 
     fn insert(&mut self, entry: Tracked<E>) {
-        if let Some(gone_at) = entry.gone_at() {
+        if let Some(gone_at) = entry.evidence.gone_at() {
             self.retained.insert(&entry.snapshot, gone_at);
         }
         self.entries.insert(entry.snapshot.uid.clone(), entry);
@@ -222,89 +276,11 @@ impl<E: KeptEvidence> Entries<E> {
     /// Takes the entry out of every index.
     fn remove(&mut self, uid: &Uid) -> Option<Tracked<E>> {
         let entry = self.entries.remove(uid)?;
-        if let Some(alarm) = entry.alarm {
-            self.alarms.remove(&(alarm, uid.clone()));
-        }
-        if let Some(gone_at) = entry.gone_at() {
+        self.set_alarm(uid, None);
+        if let Some(gone_at) = entry.evidence.gone_at() {
             self.retained.remove(&entry.snapshot, gone_at);
         }
         self.awaiting_watches.remove(uid);
         Some(entry)
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Retention {
-    /// Counted from when the pod or the Job went.
-    pub age: Duration,
-    pub max_count: usize,
-    pub max_bytes: usize,
-}
-
-/// The entries whose pod or Job is gone, and which of them to forget next.
-#[derive(Default)]
-struct Retained {
-    by_age: BTreeSet<(Timestamp, Uid)>,
-    namespaces: BTreeMap<Text, RetainedShare>,
-    bytes: usize,
-}
-
-/// What one namespace has retained.
-#[derive(Default)]
-struct RetainedShare {
-    by_age: BTreeSet<(Timestamp, Uid)>,
-    bytes: usize,
-}
-
-impl Retained {
-    fn insert(&mut self, snapshot: &Snapshot, gone_at: Timestamp) {
-        let share = self.namespaces.entry(snapshot.namespace.clone()).or_default();
-        share.by_age.insert((gone_at, snapshot.uid.clone()));
-        share.bytes += snapshot.encoded_len();
-        self.by_age.insert((gone_at, snapshot.uid.clone()));
-        self.bytes += snapshot.encoded_len();
-    }
-
-    /// Takes the same arguments as `insert` did.
-    fn remove(&mut self, snapshot: &Snapshot, gone_at: Timestamp) {
-        let key = (gone_at, snapshot.uid.clone());
-        if !self.by_age.remove(&key) {
-            return;
-        }
-        self.bytes -= snapshot.encoded_len();
-        if let Some(share) = self.namespaces.get_mut(&snapshot.namespace) {
-            share.by_age.remove(&key);
-            share.bytes -= snapshot.encoded_len();
-            if share.by_age.is_empty() {
-                self.namespaces.remove(&snapshot.namespace);
-            }
-        }
-    }
-
-    /// When `next_expired` next gives a snapshot.
-    fn next_expiry(&self, limits: Retention) -> Option<Timestamp> {
-        let (gone_at, _) = self.by_age.first()?;
-        if self.bytes > limits.max_bytes || self.by_age.len() > limits.max_count {
-            return Some(Timestamp::MIN);
-        }
-        Some(time::after(*gone_at, limits.age))
-    }
-
-    /// An entry that is too old. Or else, past a limit, the oldest of the namespace that has most.
-    fn next_expired(&self, limits: Retention, now: Timestamp) -> Option<&Uid> {
-        let (gone_at, oldest) = self.by_age.first()?;
-        if time::after(*gone_at, limits.age) <= now {
-            return Some(oldest);
-        }
-        // Of namespaces that have equally much, the one with the oldest entry gives way.
-        let age = |share: &RetainedShare| std::cmp::Reverse(share.by_age.first().map(|(gone_at, _)| *gone_at));
-        let largest = if self.bytes > limits.max_bytes {
-            self.namespaces.values().max_by_key(|share| (share.bytes, age(share)))
-        } else if self.by_age.len() > limits.max_count {
-            self.namespaces.values().max_by_key(|share| (share.by_age.len(), age(share)))
-        } else {
-            None
-        };
-        largest?.by_age.first().map(|(_, uid)| uid)
     }
 }

@@ -53,8 +53,8 @@ impl Lineage {
             attributes = task.attributes;
         }
 
-        let markings =
-            Markings { labels: &work.labels, attributes: &attributes, name: &work.name, prefers_labels: true };
+        let labels = work.labels();
+        let markings = Markings { labels: &labels, attributes: &attributes, name: &work.name, prefers_labels: true };
         if let Some((run, name)) = RUNS.iter().find_map(|run| Some((run, markings.fill(run.name)?))) {
             let place = markings.fill(run.place).unwrap_or_default();
             let name = Vec::from_iter(name.iter().map(|part| &**part).chain([run.scheduler]));

@@ -6,8 +6,10 @@
 //!   what its scheduler has put on it.
 //! - `Timers` collects the deadlines that one look at a task or a Job comes across.
 
+mod body;
 mod entries;
 mod lineage;
+mod retained;
 mod schedulers;
 mod snapshot;
 mod timers;
@@ -15,8 +17,9 @@ pub mod transitions;
 pub mod workload;
 
 pub use self::{
-    entries::{Change, Entries, KeptEvidence, Retention},
+    entries::{Change, EndTimes, Entries, KeptEvidence},
     lineage::{Lineage, Standing},
+    retained::Retention,
     snapshot::{Kind, Snapshot},
     timers::{CurrentWatches, JobWatch, Reads, Timers, Vantage},
 };

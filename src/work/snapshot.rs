@@ -1,11 +1,14 @@
 //! One version of a task or of a Job, encoded once and shared by everything that sends or stores it.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
 use prost::Message;
 
-use super::{transitions, workload};
+use super::{
+    body::{Body, Compressor, Names},
+    transitions, workload,
+};
 use crate::{
     api::{self, Job, Task, TaskState, fields::ClusterField},
     model::{Pairs, Text, Uid},
@@ -34,7 +37,6 @@ pub struct Snapshot {
     pub node: Text,
     /// The UID of a task's Job, or the name of a Job's CronJob. Empty where there is none.
     pub owner: Text,
-    pub labels: Pairs,
     pub state: TaskState,
     pub is_stuck: bool,
     pub created: Timestamp,
@@ -44,14 +46,16 @@ pub struct Snapshot {
     pub gone_at: Option<Timestamp>,
     /// A Job that had ended before podherd first watched Jobs, and that metrics leave out.
     pub predates_podherd: bool,
-    /// The labels are as large as all the rest, so they stay in `labels`, which the pod and other versions share.
-    encoded_without_labels: Box<[u8]>,
+    body: Body,
 }
 
 /// Two snapshots are equal if their messages are.
 impl PartialEq for Snapshot {
     fn eq(&self, other: &Self) -> bool {
-        self.kind == other.kind && self.encoded() == other.encoded()
+        self.kind == other.kind
+            && self.encoded_len() == other.encoded_len()
+            && self.encoded_without_labels() == other.encoded_without_labels()
+            && self.labels() == other.labels()
     }
 }
 
@@ -67,14 +71,13 @@ impl Snapshot {
             profile: task.profile.as_str().into(),
             node: task.node.as_ref().map(|node| node.name.as_str().into()).unwrap_or_default(),
             owner: task.job_uid.as_str().into(),
-            labels,
             state: task.state(),
             is_stuck: task.stuck,
             created: task.history.first().and_then(|first| api::from_timestamp(first.time?)).unwrap_or_default(),
             is_deleted: task.pod_deleted,
             gone_at: None,
             predates_podherd: false,
-            encoded_without_labels: task.encode_to_vec().into(),
+            body: Body::Plain { without_labels: task.encode_to_vec().into(), labels },
         }
     }
 
@@ -105,14 +108,13 @@ impl Snapshot {
             profile: Text::default(),
             node: Text::default(),
             owner: job.cron_job.as_str().into(),
-            labels,
             state: job.state(),
             is_stuck: job.stuck,
             created: job.history.first().and_then(|first| api::from_timestamp(first.time?)).unwrap_or_default(),
             is_deleted: job.job_deleted,
             gone_at: None,
             predates_podherd: job.predates_podherd,
-            encoded_without_labels: job.encode_to_vec().into(),
+            body: Body::Plain { without_labels: job.encode_to_vec().into(), labels },
         }
     }
 
@@ -145,18 +147,44 @@ impl Snapshot {
         (self.created, self.gone_at.unwrap_or(Timestamp::MAX), !self.state.is_terminal())
     }
 
+    /// The same snapshot in a fraction of the memory. Each reading of its message or its labels then decompresses it.
+    pub(super) fn compressed(self: Arc<Self>, compressor: &mut Compressor) -> Arc<Self> {
+        if matches!(self.body, Body::Compressed { .. }) {
+            return self;
+        }
+        let body = compressor.compress(&self.body, self.names(), &self.namespace, &self.profile);
+        Arc::new(Self { body, ..Arc::unwrap_or_clone(self) })
+    }
+
+    fn names(&self) -> Names<'_> {
+        [&self.uid, &self.name, &self.key]
+    }
+
+    pub fn labels(&self) -> Cow<'_, Pairs> {
+        self.body.labels(self.names())
+    }
+
     /// The whole message, in two pieces.
-    pub fn encoded(&self) -> [&[u8]; 2] {
-        [&self.encoded_without_labels, self.labels.encoded()]
+    pub fn encoded(&self) -> [Cow<'_, [u8]>; 2] {
+        self.body.pieces(self.names())
+    }
+
+    pub fn encoded_without_labels(&self) -> Cow<'_, [u8]> {
+        self.body.without_labels(self.names())
     }
 
     pub fn encoded_len(&self) -> usize {
-        self.encoded().iter().map(|piece| piece.len()).sum()
+        self.body.len()
     }
 
-    /// The memory that this version takes, apart from its labels.
+    /// How much of that the labels are.
+    pub fn labels_len(&self) -> usize {
+        self.body.labels_len()
+    }
+
+    /// The most memory that this version takes, apart from its labels.
     pub fn own_size(&self) -> usize {
-        size_of::<Self>() + self.key.len() + self.encoded_without_labels.len()
+        size_of::<Self>() + self.key.len() + self.encoded_len() - self.labels_len()
     }
 
     pub fn task(&self) -> Task {
@@ -165,7 +193,7 @@ impl Snapshot {
     }
 
     pub fn task_without_labels(&self) -> Task {
-        Task::decode(&*self.encoded_without_labels).unwrap_or_default()
+        Task::decode(&*self.encoded_without_labels()).unwrap_or_default()
     }
 
     pub fn job(&self) -> Job {
@@ -173,7 +201,7 @@ impl Snapshot {
     }
 
     pub fn job_without_labels(&self) -> Job {
-        Job::decode(&*self.encoded_without_labels).unwrap_or_default()
+        Job::decode(&*self.encoded_without_labels()).unwrap_or_default()
     }
 
     /// The fields that never change once the task or the Job has ended, encoded.
@@ -223,12 +251,12 @@ impl Snapshot {
         let state = history.last().map(|last| last.state).unwrap_or_default();
         copy_task_verdict(Task { state, history, started: task.started, ..Task::default() }, &mut task);
         task.pod_deleted = false;
-        Self::of_task(self.uid.clone(), &task, self.labels.clone())
+        Self::of_task(self.uid.clone(), &task, self.labels().into_owned())
     }
 
     pub fn in_profile(&self, profile: &str) -> Self {
         let task = Task { profile: profile.into(), ..self.task_without_labels() };
-        Self { gone_at: self.gone_at, ..Self::of_task(self.uid.clone(), &task, self.labels.clone()) }
+        Self { gone_at: self.gone_at, ..Self::of_task(self.uid.clone(), &task, self.labels().into_owned()) }
     }
 
     pub fn without_labels(&self) -> Self {
@@ -240,15 +268,15 @@ impl Snapshot {
 
     /// This task or Job under the name that its cluster has now. A stored one can have an earlier name.
     pub fn in_cluster(self: Arc<Self>, cluster: &str) -> Arc<Self> {
-        if ClusterField::decode(&*self.encoded_without_labels).is_ok_and(|it| it.cluster == cluster) {
+        if ClusterField::decode(&*self.encoded_without_labels()).is_ok_and(|it| it.cluster == cluster) {
             return self;
         }
         if self.kind == Kind::Job {
             let job = Job { cluster: cluster.into(), ..self.job_without_labels() };
-            return Arc::new(Self::of_job(&job, self.labels.clone())).with_gone_at(self.gone_at);
+            return Arc::new(Self::of_job(&job, self.labels().into_owned())).with_gone_at(self.gone_at);
         }
         let task = Task { cluster: cluster.into(), ..self.task_without_labels() };
-        Arc::new(Self::of_task(self.uid.clone(), &task, self.labels.clone())).with_gone_at(self.gone_at)
+        Arc::new(Self::of_task(self.uid.clone(), &task, self.labels().into_owned())).with_gone_at(self.gone_at)
     }
 }
 

@@ -152,7 +152,7 @@ impl Workloads {
                 new
             });
             known.cron_job = cron_job.clone();
-            known.refusal = cache.refusal_of(cron_job).cloned().or(known.refusal.take());
+            known.refusal = cache.refusal_of(cron_job).map(Arc::new).or(known.refusal.take());
         }
         drop(cache);
         for job in self.view.changed_since(Kind::Job, &mut memory.position) {

@@ -30,6 +30,10 @@ impl Process {
     }
 
     async fn start_with(server: &ApiServer, config: &str) -> Self {
+        Self::start_with_env(server, config, &[("PODHERD_LOG", "info,audit=debug")]).await
+    }
+
+    async fn start_with_env(server: &ApiServer, config: &str, env: &[(&str, &str)]) -> Self {
         let link = server.link();
         let address = link.listen().await;
         let kubeconfig = json!({
@@ -49,6 +53,7 @@ impl Process {
             .current_dir(files.path())
             .env_clear()
             .env("XDG_STATE_HOME", files.path())
+            .envs(env.iter().copied())
             .stderr(Stdio::piped())
             .kill_on_drop(true)
             .spawn()
@@ -129,6 +134,25 @@ async fn a_log_that_is_read_has_every_line_up_to_the_last() {
     let mut rest = String::new();
     podherd.log.into_inner().read_to_string(&mut rest).await.unwrap();
     assert!(rest.contains("shutting down"), "{rest}");
+}
+
+#[tokio::test]
+async fn the_default_log_has_a_line_for_each_verdict_and_none_for_other_changes() {
+    let server = cluster_with_tasks(3);
+    server.put(task_pod("done").with(exited(0, server.now())));
+    let mut podherd = Process::start_with_env(&server, "{}", &[]).await;
+    let mut audited = Vec::new();
+    loop {
+        let line = timeout(PATIENCE, podherd.log.next_line()).await.unwrap().unwrap().unwrap();
+        let line: serde_json::Value = serde_json::from_str(&line).unwrap();
+        if line["target"] == "audit" {
+            audited.push(format!("{} {}", line["message"], line["pod"]));
+        }
+        if line["message"] == "verdict" {
+            break;
+        }
+    }
+    assert_eq!(audited, [r#""verdict" "done""#]);
 }
 
 /// A connection from 127.0.0.`host`, unless podherd closes it instead of sending its HTTP/2 settings.

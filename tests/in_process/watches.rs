@@ -296,3 +296,31 @@ async fn an_event_about_another_kind_never_counts_for_a_pod() {
     pass(30).await;
     assert_eq!(replica.status("p").await, "SUCCEEDED (Completed)");
 }
+
+#[tokio::test(start_paused = true)]
+async fn only_a_watch_that_asks_gets_batches_and_those_are_bounded() {
+    use podherd::api::{WatchTaskStatesRequest, watch_task_states_response::Event};
+
+    let server = one_task();
+    for number in 1..500 {
+        server.put(task_pod(&format!("p{number}")));
+    }
+    let replica = Replica::start(&server).await;
+    let messages = async |allow_batches| {
+        let request = WatchTaskStatesRequest { allow_batches, ..Default::default() };
+        let mut stream = replica.client().watch_task_states(request).await.unwrap().into_inner();
+        let mut messages = Vec::new();
+        loop {
+            let message = stream.message().await.unwrap().unwrap();
+            assert!(prost::Message::encoded_len(&message) < 33 << 10);
+            match message.event.unwrap() {
+                Event::Task(task) => messages.push(vec![task]),
+                Event::Batch(batch) => messages.push(batch.tasks),
+                _ => return messages,
+            }
+        }
+    };
+    let (single, batched) = (messages(false).await, messages(true).await);
+    assert!(single.len() == 500 && batched.len() < 10, "{} and {}", single.len(), batched.len());
+    assert_eq!(single.concat(), batched.concat());
+}

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use podherd::{
     api::{Task, WatchTaskStatesResponse, watch_task_states_response::Event},
-    feed::{Feed, Filter, Subscription},
+    feed::{Feed, Filter, Frame, Subscription},
     work::Snapshot,
 };
 use proptest::prelude::*;
@@ -44,29 +44,37 @@ struct Mirror {
     token: String,
     is_synced: bool,
     resets: usize,
+    allows_batches: bool,
 }
 
 impl Mirror {
     fn new(feed: &Arc<Feed>, filter: &Arc<Filter>) -> Self {
         let subscription = Subscription::new(feed.clone(), filter.clone(), None);
-        Self { subscription, tasks: BTreeMap::new(), token: String::new(), is_synced: false, resets: 0 }
+        Self {
+            subscription,
+            tasks: BTreeMap::new(),
+            token: String::new(),
+            is_synced: false,
+            resets: 0,
+            allows_batches: false,
+        }
     }
 
     /// Handles at most `limit` frames of one read. The rest is lost with the connection.
     fn read(&mut self, limit: usize) -> bool {
         let mut frames = Vec::new();
         let has_more = self.subscription.read(&mut frames);
+        if self.allows_batches {
+            Frame::join_into_batches(&mut frames);
+        }
         for frame in frames.iter().take(limit) {
             let bytes = frame.encode_to_vec();
             assert_eq!(bytes.len(), frame.encoded_len());
             let message = WatchTaskStatesResponse::decode(&*bytes).unwrap();
             self.token = message.resume_token;
             match message.event.unwrap() {
-                Event::Task(task) => {
-                    let step = self.tasks.get(&task.uid).map_or(1, |before| task.exit_code() - before.exit_code());
-                    assert!(step == 1, "version {} of {} is a repeat or follows a gap", task.exit_code(), task.uid);
-                    self.tasks.insert(task.uid.clone(), task);
-                }
+                Event::Task(task) => self.take(task),
+                Event::Batch(batch) => batch.tasks.into_iter().for_each(|task| self.take(task)),
                 Event::Removed(removed) => drop(self.tasks.remove(&removed.uid)),
                 Event::Synced(_) => self.is_synced = true,
                 Event::Reset(_) => {
@@ -76,6 +84,12 @@ impl Mirror {
             }
         }
         has_more
+    }
+
+    fn take(&mut self, task: Task) {
+        let step = self.tasks.get(&task.uid).map_or(1, |before| task.exit_code() - before.exit_code());
+        assert!(step == 1, "version {} of {} is a repeat or follows a gap", task.exit_code(), task.uid);
+        self.tasks.insert(task.uid.clone(), task);
     }
 }
 
@@ -98,13 +112,13 @@ proptest! {
     #![proptest_config(seeded(200))]
 
     #[test]
-    fn a_mirror_sees_every_version_in_order_and_ends_up_exact(filter in 0..5usize, log_bytes in prop_oneof![Just(1500usize), Just(1 << 20)], ops in ops()) {
+    fn a_mirror_sees_every_version_in_order_and_ends_up_exact(filter in 0..5usize, log_bytes in prop_oneof![Just(1500usize), Just(1 << 20)], ops in ops(), allows_batches: bool) {
         let (feed, filter) = (Arc::new(Feed::new(log_bytes)), Arc::new(filters()[filter].clone()));
         // More than one read's worth, so that changes fall inside the snapshot.
         let mut truth: Vec<Task> = (0..300).map(|id| version(id, 1, 0)).collect();
         truth.iter().for_each(|task| feed.publish(Snapshot::from_task(task.clone()).into()));
         feed.open();
-        let mut mirror = Mirror::new(&feed, &filter);
+        let mut mirror = Mirror { allows_batches, ..Mirror::new(&feed, &filter) };
         let matching = |truth: &[Task]| -> BTreeMap<String, Task> {
             truth.iter().filter(|task| filter.matches(&Snapshot::from_task((*task).clone()))).map(|task| (task.uid.clone(), task.clone())).collect()
         };

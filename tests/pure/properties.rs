@@ -58,6 +58,7 @@ fn relist(stage: &mut Stage, lines: &[InputItem]) {
         _ => None,
     });
     stage.update(Update::Listed(Listing {
+        passed_on: Vec::new(),
         objects: Vec::from_iter(current.flatten()),
         unreadable: Vec::new(),
         version: Version::default(),

@@ -65,6 +65,7 @@ impl Podherd {
             .arg(directory.path().join("config.yaml"))
             .args((!args.contains(&"--listen")).then_some("--listen=127.0.0.1:0"))
             .args(args)
+            .env("PODHERD_LOG", "info,audit=debug")
             .env("KUBECONFIG", kubeconfig)
             .env("XDG_STATE_HOME", home.unwrap_or(directory.path()))
             .stderr(File::create(directory.path().join("log")).unwrap())

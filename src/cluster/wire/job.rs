@@ -74,7 +74,7 @@ impl WireObject for model::Job {
             meta: decoder.bound_labels(metadata.reduce(|annotation| annotation.starts_with("podherd.dev/"))),
             has_generated_name: metadata.has_generated_name(),
             deleted_at: metadata.deletion_timestamp.get(),
-            controller: metadata.controller(),
+            controller: metadata.controller().map(Box::new),
 
             parallelism: spec.parallelism.unwrap_or(1),
             goal: model::Goal {

@@ -93,9 +93,9 @@ impl ObjectMeta<'_> {
         !prefix.is_empty() && (prefix == &*self.generate_name || was_cut)
     }
 
-    pub fn controller(&self) -> Option<Box<Owner>> {
+    pub fn controller(&self) -> Option<Owner> {
         let owner = self.owner_references.iter().find(|owner| owner.controller)?;
-        Some(Box::new(Owner { kind: text(&owner.kind), name: text(&owner.name), uid: text(&owner.uid) }))
+        Some(Owner { kind: text(&owner.kind), name: text(&owner.name), uid: text(&owner.uid) })
     }
 
     pub fn reduce(&self, keep_annotation: impl Fn(&str) -> bool) -> Meta {

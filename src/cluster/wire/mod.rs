@@ -11,7 +11,7 @@ mod requests;
 #[cfg(test)]
 mod tests;
 
-use std::borrow::Cow;
+use std::{borrow::Cow, sync::Arc};
 
 use foldhash::HashSet;
 
@@ -20,7 +20,7 @@ use self::{
     field::Lazy,
     meta::{Header, Labelled},
 };
-use crate::model::{Meta, Object, Uid, Version};
+use crate::model::{Meta, Object, Owner, Pool, Uid, Version};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -105,6 +105,8 @@ pub trait WireObject: Object {
     const NAMESPACED: bool = true;
     /// What the API server is asked to leave out.
     const FILTER: Option<(&'static str, &'static str)> = None;
+    /// The cache keeps this kind packed, so a whole list of it would take several times the cache's memory.
+    const IS_LISTED_IN_PIECES: bool = false;
 
     fn decode(encoded: &Encoded<'_>, decoder: &Decoder) -> Result<Self, DecodeError>;
 
@@ -130,6 +132,14 @@ pub const MAX_LABELS: usize = 500;
 pub struct Decoder {
     wanted_annotations: HashSet<String>,
     wanted_labels: HashSet<String>,
+    shared: Arc<SharedByPods>,
+}
+
+#[derive(Debug, Default)]
+struct SharedByPods {
+    labels: Pool<[u8]>,
+    owners: Pool<Owner>,
+    images: Pool<str>,
 }
 
 impl Decoder {

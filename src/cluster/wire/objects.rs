@@ -174,6 +174,7 @@ impl WireObject for model::Budget {
 impl WireObject for model::Event {
     const API: &'static str = "/api/v1";
     const FILTER: Option<(&'static str, &'static str)> = Some(("fieldSelector", Self::WATCHED));
+    const IS_LISTED_IN_PIECES: bool = true;
 
     fn decode(encoded: &Encoded<'_>, _: &Decoder) -> Result<Self, DecodeError> {
         let event: Event<'_> = encoded.0.read()?;

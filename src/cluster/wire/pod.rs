@@ -166,13 +166,13 @@ impl WireObject for model::Pod {
         let init = spec.init_containers.iter().map(|init| {
             let native = init.restart_policy.parse() == Ok(RestartPolicy::Always);
             let kind = if native { ContainerKind::NativeSidecar } else { ContainerKind::Init };
-            init.reduce(kind, policy, &status.init_container_statuses)
+            init.reduce(kind, policy, &status.init_container_statuses, decoder)
         });
         let has_renamed_spark = metadata.labels.get("spark-role").is_some()
             && !spec.containers.iter().any(|container| container.name.starts_with("spark-kubernetes-"));
         let regular = spec.containers.iter().map(|container| model::Container {
             is_renamed_spark: has_renamed_spark && container.runs_spark(),
-            ..container.reduce(ContainerKind::Regular, policy, &status.container_statuses)
+            ..container.reduce(ContainerKind::Regular, policy, &status.container_statuses, decoder)
         });
         let empty_dirs =
             || spec.volumes.iter().filter_map(|it| it.empty_dir.as_ref().or(it.volume_source.empty_dir.as_ref()));
@@ -180,16 +180,21 @@ impl WireObject for model::Pod {
         let devices = all_containers().flat_map(|it| it.devices(statuses().find(|status| *status.name == *it.name)));
         let resources = model::PodResources { memory_limit: spec.resources.memory_limit(), devices: devices.collect() };
         let uncorrected = status.uncorrected();
+        let mut meta = decoder.bound_labels(metadata.reduce(|annotation| decoder.wants(annotation)));
+        // A service's replicas have the same labels. Those of tasks differ.
+        if policy == RestartPolicy::Always {
+            meta.labels = meta.labels.shared_in(&decoder.shared.labels);
+        }
 
         Ok(Self {
-            meta: decoder.bound_labels(metadata.reduce(|annotation| decoder.wants(annotation))),
+            meta,
             deletion: metadata.deletion_timestamp.get().map(|deadline| model::Deletion {
                 deadline,
                 grace_period: seconds(metadata.deletion_grace_period_seconds),
             }),
             has_generated_name: metadata.has_generated_name(),
             finalizers: metadata.finalizers.iter().map(text).collect(),
-            controller: metadata.controller(),
+            controller: metadata.controller().map(|owner| decoder.shared.owners.share(owner.into())),
 
             node: text(&spec.node_name),
             restart_policy: policy,
@@ -253,6 +258,7 @@ impl Container<'_> {
         kind: ContainerKind,
         pod_policy: RestartPolicy,
         statuses: &[ContainerStatus<'_>],
+        decoder: &Decoder,
     ) -> model::Container {
         let status = statuses.iter().find(|status| *status.name == *self.name);
         let rule = |rule: &RestartRule<'_>| model::RestartRule {
@@ -274,7 +280,7 @@ impl Container<'_> {
             liveness_probe: self.liveness_probe.as_ref().map(probe),
             startup_probe: self.startup_probe.as_ref().map(probe),
             name: text(&self.name),
-            image: text(&self.image),
+            image: decoder.shared.images.share((*self.image).into()),
             kind,
             restart_policy: self.restart_policy.parse().unwrap_or(pod_policy),
             restart_rules: self.restart_policy_rules.iter().map(rule).collect(),

@@ -8,6 +8,7 @@ use tokio::sync::oneshot;
 use super::{LABELLING_TIMEOUT, announce, no_roll, node_writes, roll_store::Rolls};
 use crate::{
     api::{DrainNodesResponse, DrainStep},
+    cluster::Requester,
     drain::{
         Drains, Forcing, PARALLEL_REQUESTS, Result, RollStep, SettingChanges, Settings, Step, node_reader,
         node_requests::left_alone,
@@ -177,7 +178,7 @@ fn add_or_join(
 async fn begin_in_background(drains: &Arc<Drains>, record: Arc<RollRecord>) -> Result<()> {
     let (sender, receiver) = oneshot::channel();
     let shared = drains.clone();
-    drains.lifecycle.spawn_graceful(async move {
+    drains.lifecycle.spawn_graceful(Requester::inherit(async move {
         let drains = shared;
         let labelled = tokio::time::timeout(LABELLING_TIMEOUT, node_writes::label_members(&drains, &record)).await;
         let labelled = labelled.unwrap_or_else(|_| Err(not_stored()));
@@ -190,7 +191,7 @@ async fn begin_in_background(drains: &Arc<Drains>, record: Arc<RollRecord>) -> R
             }
         };
         let _ = sender.send(result);
-    });
+    }));
     receiver.await.unwrap_or_else(|_| Err(not_stored()))
 }
 

@@ -1,6 +1,6 @@
 //! The tables of the history file, and keeping them in step.
 
-use std::{ops::Bound, sync::Arc};
+use std::{borrow::Cow, ops::Bound, sync::Arc};
 
 use redb::{ReadableTable, Table, TableDefinition, WriteTransaction};
 
@@ -230,7 +230,7 @@ pub fn facts_from<'a>(kind: Kind, (_, time, uid): FactsKey<'a>, brief: Brief<'a>
         workload: workload.into(),
         cron_job: only_for(Kind::Job, profile),
         condition_reason: only_for(Kind::Job, node).into(),
-        labels,
+        labels: Cow::Borrowed(labels),
         state: TaskState::try_from(state).unwrap_or_default(),
         reason: reason.into(),
         fault: Fault::try_from(fault).unwrap_or_default(),

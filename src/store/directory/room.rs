@@ -79,7 +79,7 @@ pub fn half_of_retained(tasks: &[StoredRow]) -> Vec<Uid> {
 }
 
 pub fn has_large_labels(task: &Snapshot) -> bool {
-    task.labels.encoded().len() > LARGE_LABELS
+    task.labels_len() > LARGE_LABELS
 }
 
 pub fn strip_large_labels((task, _): &mut Row) {

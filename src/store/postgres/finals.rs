@@ -1,6 +1,6 @@
 //! What the count of final failures reads from the database.
 
-use std::collections::BTreeMap;
+use std::{borrow::Cow, collections::BTreeMap};
 
 use foldhash::HashSet;
 use futures::TryStreamExt;
@@ -54,7 +54,7 @@ fn add(row: &PgRow, criteria: &Criteria, sieve: &mut Sieve) -> Result<(), sqlx::
         json => serde_json::from_str(json).map_err(|error| sqlx::Error::Decode(error.into()))?,
     };
     let facts = Facts {
-        labels: &Pairs::from_iter(labels.iter().map(|(key, value)| (&**key, &**value))),
+        labels: Cow::Owned(Pairs::from_iter(labels.iter().map(|(key, value)| (&**key, &**value)))),
         key: text(1)?,
         uid: text(2)?,
         namespace: text(3)?,
