@@ -18,9 +18,7 @@ const (
 	requestMiB = 256
 	// maxRetained is the default of tasks.max_retained, which a million pods a day reach in 72 minutes.
 	maxRetained = 50_000
-	// livesInFlight is how far the replaying server may be ahead of podherd's subscriber.
-	livesInFlight = 500
-	podsPerNode   = 32
+	podsPerNode = 32
 )
 
 // happening is what an Event says about a pod.
@@ -74,11 +72,8 @@ func (c *cluster) measureBusy(eventsAre string, ofEachPod []happening) {
 	defer stopReplayer()
 	s := startPodherd(through.kubeconfig)
 	defer s.stop()
-	churn := c.startChurn(s, pods)
-	log.Printf("%d service pods and %d Events listed: %.0f MiB, peak %.0f MiB", servicePods, events.count, s.settledMiB(), s.peakMiB())
-
 	firstWithEvents := lives - (eventCount-events.count)/len(ofEachPod)
-	churn.runUpTo(lives, func(number int) {
+	churn := c.startShortPods(s, pods, func(number int) {
 		if number < firstWithEvents {
 			return
 		}
@@ -86,6 +81,9 @@ func (c *cluster) measureBusy(eventsAre string, ofEachPod []happening) {
 			events.send(change{watch.Added, newEvent(shortPodReference(number), it, nextVersion())})
 		}
 	})
+	log.Printf("%d service pods and %d Events listed: %.0f MiB, peak %.0f MiB", servicePods, events.count, s.settledMiB(), s.peakMiB())
+
+	churn.runUpTo(lives)
 	settled := s.settledMiB()
 	if cached := s.metric("podherd_cached_pods"); cached != servicePods {
 		log.Fatalf("podherd has %d pods, not %d", cached, servicePods)
@@ -107,9 +105,9 @@ func (c *cluster) measureRetained() {
 	defer stopReplayer()
 	s := startPodherd(through.kubeconfig)
 	defer s.stop()
-	churn := c.startChurn(s, pods)
+	churn := c.startShortPods(s, pods, func(int) {})
 	kibibytesAt := func(count int) float64 {
-		churn.runUpTo(count, func(int) {})
+		churn.runUpTo(count)
 		settled := s.settledMiB()
 		log.Printf("%d short pods, %d retained: %.1f MiB", count, s.metric("podherd_tasks"), settled)
 		return settled * 1024
@@ -119,42 +117,15 @@ func (c *cluster) measureRetained() {
 	report("memory for each retained verdict", "%.2f KiB", (after-before)/float64(many-few), 1, "the limit", 1)
 }
 
-// churn replays short pods from creation to deletion, as fast as podherd gives their verdicts.
-type churn struct {
-	trace trace
-	pods  *replayed
-	// gone has a value for each deleted pod that the subscriber has seen with the right verdict.
-	gone       chan struct{}
-	sent, seen int
-}
-
-func (c *cluster) startChurn(s *server, pods *replayed) *churn {
-	gone, isCounted := make(chan struct{}, livesInFlight), map[string]bool{}
-	s.mustSubscribe(0, func(t task) {
-		if code, ok := t.ending(); ok && t.gone && code == exitCode(podNumber(t.name)) && !isCounted[t.name] {
-			isCounted[t.name] = true
-			gone <- struct{}{}
-		}
-	})
-	return &churn{trace: c.trace, pods: pods, gone: gone}
-}
-
-// runUpTo returns once that many pods in all have come and gone. It calls whileRunning for each.
-func (c *churn) runUpTo(count int, whileRunning func(number int)) {
-	awaitSeen := func(count int) {
-		for ; c.seen < count; c.seen++ {
-			receive(c.gone, "the verdicts of short pods")
-		}
-	}
-	for ; c.sent < count; c.sent++ {
-		awaitSeen(c.sent - livesInFlight)
+// startShortPods replays pods from creation to deletion, and calls beforeDeletion for each.
+func (c *cluster) startShortPods(s *server, pods *replayed, beforeDeletion func(number int)) *churn {
+	return s.startChurn(func(number int) {
 		for _, at := range []stage{created, running, exited} {
-			c.pods.send(c.trace.change(c.sent, at))
+			pods.send(c.trace.change(number, at))
 		}
-		whileRunning(c.sent)
-		c.pods.send(c.trace.change(c.sent, deleted))
-	}
-	awaitSeen(count)
+		beforeDeletion(number)
+		pods.send(c.trace.change(number, deleted))
+	}, func(t task) bool { return t.gone })
 }
 
 func shortPodReference(number int) corev1.ObjectReference {

@@ -1,11 +1,9 @@
 package main
 
 import (
-	"bytes"
 	"fmt"
 	"log"
 	"os"
-	"os/exec"
 	"sync"
 	"time"
 
@@ -49,6 +47,9 @@ func (c *cluster) timeDrains(node, image string) figures {
 		for turn := range contenders {
 			// A node's first drain is unlike its later ones, so the order rotates.
 			name := contenders[(round+turn)%len(contenders)]
+			if name == kubectl && len(took[name]) > 0 {
+				continue // Its own rate limit sets its time.
+			}
 			c.fill(node, image)
 			drain, stop := c.drainer(name, node)
 			began := time.Now()
@@ -71,22 +72,11 @@ func (c *cluster) drainer(name, node string) (drain, stop func()) {
 	case podherd:
 		s := startPodherd(c.kubeconfig)
 		s.subscribe(func(task) {})
-		return func() { runCommand(*podherdBin, "drain", node, "--server", s.address) }, s.stop
+		return func() { runCommand(s.cli("drain", node)...) }, s.stop
 	case kubectl:
-		return func() { runCommand("kubectl", "--kubeconfig", c.kubeconfig, "drain", node) }, func() {}
+		return func() { runCommand(c.kubectl("drain", node)...) }, func() {}
 	default:
 		return func() { c.evictAll(node) }, func() {}
-	}
-}
-
-func runCommand(program string, arguments ...string) {
-	var output bytes.Buffer
-	command := exec.Command(program, arguments...)
-	command.Stdout, command.Stderr = &output, &output
-	p := start(command)
-	defer time.AfterFunc(*patience, func() { _ = p.Process.Kill() }).Stop()
-	if err := p.Wait(); err != nil {
-		log.Fatalf("%s: %v\n%s", program, err, &output)
 	}
 }
 

@@ -59,10 +59,10 @@ type follower struct {
 	endings func() map[string]int32
 }
 
-// mustSeeEndings waits out the lives of the pods that follow the first *podCount.
-func (f follower) mustSeeEndings(name string, lives int) {
+// mustSeeEndings waits out the lives of the pods with these numbers.
+func (f follower) mustSeeEndings(name string, first, lives int) {
 	written := map[string]int32{}
-	for number := *podCount; number < *podCount+lives; number++ {
+	for number := first; number < first+lives; number++ {
 		written[podName(number)] = exitCode(number)
 	}
 	if seen := f.endings(); !maps.Equal(seen, written) {
@@ -70,11 +70,11 @@ func (f follower) mustSeeEndings(name string, lives int) {
 	}
 }
 
-func follow(c *cluster, name string, deletions int) follower {
-	counts := []string{strconv.Itoa(*podCount), strconv.Itoa(deletions)}
+func follow(c *cluster, name string, standing, deletions int) follower {
+	counts := []string{strconv.Itoa(standing), strconv.Itoa(deletions)}
 	switch name {
 	case podherd:
-		return startPodherd(c.kubeconfig).follow(*podCount, deletions)
+		return startPodherd(c.kubeconfig).follow(standing, deletions)
 	case python:
 		return followPeer(c, name, "venv/bin/python", append([]string{"benches/watcher.py"}, counts...))
 	default:

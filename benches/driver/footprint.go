@@ -16,7 +16,7 @@ func footprint(c *cluster) {
 	syncTime, syncCPU, churnCPU, peak := figures{}, figures{}, figures{}, figures{}
 	followers := map[string]follower{}
 	for name, isLast := range turns() {
-		f := follow(c, name, lives)
+		f := follow(c, name, *podCount, lives)
 		took := time.Since(f.began)
 		perPod := (f.settledCPU() - f.startCPU) / float64(*podCount)
 		log.Printf("sync   %-20s %6.2f s %7.1f µs a pod %6.1f MiB", name, took.Seconds(), perPod, f.peakMiB())
@@ -37,7 +37,7 @@ func footprint(c *cluster) {
 	churnCPU.add(curl, reader.finish(events*float64(len(c.trace.succeeding[created])))/events)
 	for _, name := range contenders {
 		f := followers[name]
-		f.mustSeeEndings(name, lives)
+		f.mustSeeEndings(name, *podCount, lives)
 		churnCPU.add(name, (f.settledCPU()-before[name])/events)
 		peak.add(name, f.peakMiB())
 		log.Printf("churn  %-20s %d endings %7.1f µs an event %6.1f MiB", name, lives, churnCPU.median(name), f.peakMiB())
@@ -45,8 +45,8 @@ func footprint(c *cluster) {
 	}
 
 	syncCPU.compareCPU("CPU a pod at the first sync", 0.25)
-	churnCPU.compareCPU("CPU an event under churn", noTarget)
-	churnCPU.compare("CPU an event under churn", "%.0f µs", curl, 2)
+	churnCPU.compareCPU("CPU an event at 100 a second", 0.5)
+	churnCPU.compare("CPU an event at 100 a second", "%.0f µs", curl, noTarget)
 	peak.compare("peak memory", "%.0f MiB", stock, 0.1)
 	peak.compare("peak memory", "%.0f MiB", paged, 1.0/3)
 	peak.compare("peak memory", "%.0f MiB", python, noTarget)

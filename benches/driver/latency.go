@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"log"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -23,39 +24,38 @@ const (
 )
 
 // latency times a status write from just before its request to each handler. The informer and podherd take
-// turns, so that podherd's subscribers never take CPU from it. In a third turn both watch the same writes,
+// turns, so that podherd's subscribers never take CPU from it. In a last turn both watch the same writes,
 // and so share the API server's own delays. That turn has no target, since the subscribers slow the informer.
 func latency(c *cluster) {
 	c.addNodes()
 	p50, p99 := map[stage]figures{running: {}, exited: {}}, map[stage]figures{running: {}, exited: {}}
-	for range *repeats {
-		for _, turn := range [][]string{{direct}, {podherd}, {sameWrites, withInformer}} {
-			c.seed(latencyPods, initialized)
-			clock, stops := &stopwatch{pods: latencyPods, interval: writeInterval}, []func(){}
-			for _, name := range turn {
-				if name == direct || name == sameWrites {
-					stops = append(stops, clock.inform(c, name))
-				} else {
-					s := startPodherd(c.kubeconfig)
-					clock.subscribe(s, name, latencySubscribers)
-					stops = append(stops, s.stop)
-				}
+	turns := append(slices.Repeat([][]string{{direct}, {podherd}}, *repeats), []string{sameWrites, withInformer})
+	for _, turn := range turns {
+		c.seed(latencyPods, initialized)
+		clock, stops := &stopwatch{pods: latencyPods, interval: writeInterval}, []func(){}
+		for _, name := range turn {
+			if name == direct || name == sameWrites {
+				stops = append(stops, clock.inform(c, name))
+			} else {
+				s := startPodherd(c.kubeconfig)
+				clock.subscribe(s, name, latencySubscribers)
+				stops = append(stops, s.stop)
 			}
-			for _, at := range []stage{running, exited} {
-				for name, samples := range clock.time(c, at) {
-					p50[at].add(name, quantile(samples, 0.5))
-					p99[at].add(name, quantile(samples, 0.99))
-					log.Printf("%-32s %-6s p50 %5.1f p99 %5.1f ms", name, changeName[at], quantile(samples, 0.5), quantile(samples, 0.99))
-				}
+		}
+		for _, at := range []stage{running, exited} {
+			for name, samples := range clock.time(c, at) {
+				p50[at].add(name, quantile(samples, 0.5))
+				p99[at].add(name, quantile(samples, 0.99))
+				log.Printf("%-32s %-6s p50 %5.1f p99 %5.1f ms", name, changeName[at], quantile(samples, 0.5), quantile(samples, 0.99))
 			}
-			for _, stop := range stops {
-				stop()
-			}
+		}
+		for _, stop := range stops {
+			stop()
 		}
 	}
 	for _, at := range []stage{running, exited} {
 		measure := changeName[at] + ", write to each of 100 subscribers"
-		p99[at].compare(measure+", p99", "%.1f ms", direct, 2)
+		p99[at].compare(measure+", p99", "%.1f ms", direct, map[stage]float64{running: 1.5, exited: 2}[at])
 		report(measure+", p99, in one turn", "%.1f ms", p99[at].median(withInformer), p99[at].median(sameWrites), sameWrites, noTarget)
 		p50[at].compare(measure+", p50", "%.1f ms", direct, noTarget)
 	}

@@ -16,8 +16,8 @@ import (
 var (
 	work       = flag.String("work", "", "the directory with the peers' programs, also used for data and logs")
 	podherdBin = flag.String("podherd", "", "the podherd binary")
-	repeats    = flag.Int("repeats", 5, "runs of each contender")
-	podCount   = flag.Int("pods", 10_000, "pods in the footprint and burst rows, and the scale of some others")
+	repeats    = flag.Int("repeats", 3, "runs of each contender")
+	podCount   = flag.Int("pods", 10_000, "pods in the footprint row, and the scale of most others")
 	patience   = flag.Duration("patience", 5*time.Minute, "bounds every wait, so that a contender that misses something fails the run")
 
 	ctx = context.Background()
@@ -26,12 +26,19 @@ var (
 // scaled is a size at the default of -pods, in proportion to the given one.
 func scaled(size int) int { return max(1, size**podCount/10_000) }
 
+// sizes are a small count of pods, and one ten times as large.
+func sizes() []int { return []int{*podCount / 10, *podCount} }
+
 func main() {
 	log.SetFlags(0)
 	flag.Parse()
 	row := map[string]func(*cluster){
 		"footprint":       footprint,
-		"burst":           burst,
+		"events":          events,
+		"indexed":         indexed,
+		"interfaces":      interfaces,
+		"logs":            logs,
+		"roll":            roll,
 		"latency":         latency,
 		"load":            load,
 		"growth":          growth,
@@ -42,7 +49,7 @@ func main() {
 		"drain-simulated": drainSimulated,
 		"drain-kubelet":   drainKubelet,
 	}[flag.Arg(0)]
-	if row == nil || *repeats < 1 || *podCount < 10 {
+	if row == nil || *repeats < 1 || *podCount < 100 {
 		log.Fatal("bad arguments; see benches/run --help")
 	}
 	go guardMemory()

@@ -109,6 +109,7 @@ type task struct {
 	state    uint64
 	exitCode int32
 	gone     bool
+	job      string
 }
 
 // Values of podherd.v1.TaskState.
@@ -193,6 +194,8 @@ func readTask(message []byte) (t task) {
 			t.exitCode = int32(number)
 		case 22:
 			t.gone = number != 0
+		case 26:
+			t.job = string(body)
 		}
 	})
 	return t

@@ -200,7 +200,7 @@ func (c *cluster) register(address, peer string) {
 			}
 		}
 		check(os.WriteFile(clusterFile("webhooks.json"), must(json.Marshal(configuration)), 0o600))
-		runCommand("kubectl", "--kubeconfig", c.kubeconfig, "apply", "-f", clusterFile("webhooks.json"))
+		runCommand(c.kubectl("apply", "-f", clusterFile("webhooks.json"))...)
 	}
 }
 

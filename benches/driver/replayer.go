@@ -3,7 +3,6 @@ package main
 import (
 	"bufio"
 	"encoding/binary"
-	"encoding/json"
 	"io"
 	"log"
 	"net"
@@ -16,7 +15,6 @@ import (
 	"time"
 
 	"google.golang.org/protobuf/encoding/protowire"
-	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -77,16 +75,22 @@ func (r *replayed) send(next change) {
 	}
 }
 
-// startReplayer serves the lists and watches of these kinds, and passes all else to the real API server.
+// route answers the GET requests for a path.
+type route interface {
+	http.Handler
+	path() string
+}
+
+// startReplayer serves these routes, and passes all else to the real API server.
 // It returns the cluster as seen through it.
-func (c *cluster) startReplayer(kinds ...*replayed) (through *cluster, stop func()) {
+func (c *cluster) startReplayer(madeUp ...route) (through *cluster, stop func()) {
 	quiet := log.New(io.Discard, "", 0)
 	real := httputil.NewSingleHostReverseProxy(must(url.Parse(c.config.Host)))
 	real.Transport, real.FlushInterval, real.ErrorLog = must(rest.TransportFor(c.config)), -1, quiet
 	routes := http.NewServeMux()
 	routes.Handle("/", real)
-	for _, kind := range kinds {
-		routes.Handle("GET "+kind.path(), kind)
+	for _, it := range madeUp {
+		routes.Handle("GET "+it.path(), it)
 	}
 	server := &http.Server{ErrorLog: quiet, Handler: routes}
 	listener := must(net.Listen("tcp", "127.0.0.1:0"))
@@ -142,19 +146,8 @@ func (r *replayed) serveList(to http.ResponseWriter, query url.Values, selector 
 }
 
 func (r *replayed) serveWatch(w http.ResponseWriter, request *http.Request, selector fields.Selector) {
-	query := request.URL.Query()
-	encode, contentType := jsonPodEvent, runtime.ContentTypeJSON
-	if strings.Contains(request.Header.Get("Accept"), runtime.ContentTypeProtobuf) {
-		encode, contentType = r.protobufEvent, runtime.ContentTypeProtobuf+";stream=watch"
-	}
-	w.Header().Set("Content-Type", contentType)
-	// Python does not list: it asks its watch for the pods that exist.
-	if query.Get("resourceVersion") == "0" {
-		for number := range r.count {
-			w.Write(encode(change{watch.Added, r.listed(number)}))
-		}
-	}
-	timeout := time.After(time.Duration(must(strconv.Atoi(query.Get("timeoutSeconds")))) * time.Second)
+	w.Header().Set("Content-Type", runtime.ContentTypeProtobuf+";stream=watch")
+	timeout := time.After(time.Duration(must(strconv.Atoi(request.URL.Query().Get("timeoutSeconds")))) * time.Second)
 	for {
 		if len(r.changes) == 0 {
 			w.(http.Flusher).Flush()
@@ -162,7 +155,7 @@ func (r *replayed) serveWatch(w http.ResponseWriter, request *http.Request, sele
 		select {
 		case next := <-r.changes:
 			if selector.Matches(next.fields) {
-				w.Write(encode(next))
+				w.Write(r.protobufEvent(next))
 			}
 		case <-timeout:
 			return
@@ -176,18 +169,4 @@ func (r *replayed) protobufEvent(of change) []byte {
 	event := metav1.WatchEvent{Type: string(of.kind), Object: runtime.RawExtension{Raw: envelope(r.TypeMeta, of.encoded)}}
 	frame := binary.BigEndian.AppendUint32(nil, uint32(event.Size()))
 	return append(frame, must(event.Marshal())...)
-}
-
-type object = map[string]any
-
-func jsonPodEvent(of change) []byte {
-	pod := decodePod(of.encoded)
-	pod.APIVersion, pod.Kind = "v1", "Pod"
-	return append(must(json.Marshal(object{"type": of.kind, "object": pod})), '\n')
-}
-
-func decodePod(encoded []byte) *corev1.Pod {
-	var pod corev1.Pod
-	check(pod.Unmarshal(encoded))
-	return &pod
 }

@@ -134,6 +134,12 @@ func (t trace) change(number int, at stage) change {
 
 func (t trace) stored(number int, at stage) *corev1.Pod { return decodePod(t.encoded(number, at)) }
 
+func decodePod(encoded []byte) *corev1.Pod {
+	var pod corev1.Pod
+	check(pod.Unmarshal(encoded))
+	return &pod
+}
+
 // manifest is one pod at one stage, as a client would write it.
 func (t trace) manifest(number int, at stage) *corev1.Pod {
 	pod := t.stored(number, at)
