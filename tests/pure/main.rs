@@ -20,6 +20,7 @@ mod reviews;
 mod stage;
 
 mod bad_nodes;
+mod chart_schema;
 mod checkers;
 mod config;
 mod corrections;
