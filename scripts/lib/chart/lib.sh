@@ -11,7 +11,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/../common.sh"
 # shellcheck source=scripts/lib/process.sh
 source "$scripts/lib/process.sh"
 
-export KUBECONFIG=${PODHERD_TEST_KUBECONFIG:?run this through scripts/tiers/chart}
+export KUBECONFIG=${PODHERD_TEST_KUBECONFIG:?this needs the cluster of scripts/lib/chart/cluster.sh}
 here=$scripts/lib/chart
 chart=$scripts/../deploy/chart
 # The one that the docs use. Its images are imported, never pulled.
@@ -79,6 +79,23 @@ leave() {
   exit "$status"
 }
 trap leave EXIT
+
+# There is no provisioner, and a hostPath ignores fsGroup.
+create_volumes() {
+  local path
+  for path in "$PODHERD_TEST_CLUSTER_DIR"/volume-{1..8}; do
+    mkdir -m 770 "$path"
+    chown 65532:65532 "$path"
+    echo "{\"apiVersion\": \"v1\", \"kind\": \"PersistentVolume\", \"metadata\": {\"name\": \"${path##*/}\"}, \"spec\":
+      {\"capacity\": {\"storage\": \"2Gi\"}, \"accessModes\": [\"ReadWriteOnce\"], \"hostPath\": {\"path\": \"$path\"}}}"
+  done | kubectl create -f - >/dev/null
+}
+
+create_operator() {
+  kubectl create serviceaccount operator -n default >/dev/null
+  kubectl create clusterrolebinding operator --clusterrole cluster-admin --serviceaccount default:operator >/dev/null
+  kubectl create token operator -n default >"$operator_token"
+}
 
 # Later calls are about this namespace, which enforces the restricted Pod Security Standard.
 new_namespace() {
@@ -168,11 +185,11 @@ start_task() {
   kubectl -n "$1" run "$2" --image "$PODHERD_TEST_IMAGE" --restart Never "${@:4}" --command -- sh -c "$3" >/dev/null
 }
 
-# run_task NAMESPACE NAME EXIT_CODE: and deletes its pod once it has ended, so that only podherd knows of it.
+# run_task NAMESPACE NAME EXIT_CODE [KUBECTL_RUN_FLAG...]: and deletes its pod once it has ended, so that only podherd knows of it.
 run_task() {
   local phase=Failed
   (($3 != 0)) || phase=Succeeded
-  start_task "$1" "$2" "exit $3"
+  start_task "$1" "$2" "exit $3" "${@:4}"
   kubectl -n "$1" wait "pod/$2" --for "jsonpath={.status.phase}=$phase" --timeout 60s >/dev/null
   kubectl -n "$1" delete pod "$2" >/dev/null
 }
