@@ -1,5 +1,5 @@
 image:
-  # Build it from deploy/Dockerfile, and push it to a registry of yours.
+  # Where you have pushed the release's image, or one built from deploy/Dockerfile.
   repository: ""
   # By default, the chart's appVersion. Quote it: YAML reads 1.10 as the number 1.1.
   tag: ""

@@ -37,6 +37,10 @@ find_podherd() {
   export PODHERD_BIN
 }
 
+# The two versions that scripts/copy-versions copies to every other place.
+podherd_version() { sed -n 's/^version = "\(.*\)"$/\1/p' "$scripts/../Cargo.toml"; }
+rust_version() { sed -n 's/^channel = "\(.*\)"$/\1/p' "$scripts/../rust-toolchain.toml"; }
+
 # The latest release, which callers and installations have to be able to upgrade from.
 released=8493e2d81c7983d7eecfe2c57aa1450e673c2f52
 

@@ -70,7 +70,7 @@ import_image() (
   fi
   for file in "${files[@]}"; do add_program "$work/root" "$file"; done
   write_archive "$work" "$tag" "\"Cmd\": $command"
-  load_archive "$cluster" "$work/image.tar"
+  import_archive "$cluster" "$work/image.tar"
 )
 
 # import_dockerfile DIR DOCKERFILE NAME:TAG FILE: the host's libraries stand in for the base image.
@@ -93,10 +93,10 @@ import_dockerfile() (
   add_program "$work/root" "$file"
   mv "$work/root/bin/${file##*/}" "$work/root$path"
   write_archive "$work" "$tag" "${settings%, }"
-  load_archive "$cluster" "$work/image.tar"
+  import_archive "$cluster" "$work/image.tar"
 )
 
-load_archive() {
+import_archive() {
   local cluster=$1 archive=$2
   if [[ -e $cluster/kind ]]; then
     kind load image-archive "$archive" --name "$(<"$cluster/kind")" >&2

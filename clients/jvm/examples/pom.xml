@@ -6,7 +6,7 @@
   <parent>
     <groupId>dev.podherd</groupId>
     <artifactId>podherd-parent</artifactId>
-    <version>0.1.0</version>
+    <version>0.3.0</version>
     <relativePath/>
   </parent>
 
@@ -21,17 +21,17 @@
     <dependency>
       <groupId>dev.podherd</groupId>
       <artifactId>podherd-client</artifactId>
-      <version>0.1.0</version>
+      <version>0.3.0</version>
     </dependency>
     <dependency>
       <groupId>dev.podherd</groupId>
       <artifactId>podherd-scala_2.13</artifactId>
-      <version>0.1.0</version>
+      <version>0.3.0</version>
     </dependency>
     <dependency>
       <groupId>dev.podherd</groupId>
       <artifactId>podherd-client</artifactId>
-      <version>0.1.0</version>
+      <version>0.3.0</version>
       <type>test-jar</type>
       <scope>test</scope>
     </dependency>

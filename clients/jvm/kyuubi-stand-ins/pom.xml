@@ -5,7 +5,7 @@
   <parent>
     <groupId>dev.podherd</groupId>
     <artifactId>podherd-parent</artifactId>
-    <version>0.1.0</version>
+    <version>0.3.0</version>
   </parent>
 
   <artifactId>podherd-kyuubi-stand-ins</artifactId>
@@ -13,6 +13,7 @@
 
   <properties>
     <maven.install.skip>true</maven.install.skip>
+    <maven.deploy.skip>true</maven.deploy.skip>
   </properties>
 
   <dependencies>

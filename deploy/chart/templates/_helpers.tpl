@@ -35,7 +35,7 @@ annotations: {{- toYaml . | nindent 2 }}
 {{- end }}
 
 {{- define "podherd.image" -}}
-{{- $repository := required "set image.repository to an image built from deploy/Dockerfile" .Values.image.repository -}}
+{{- $repository := required "set image.repository to where you have pushed podherd's image" .Values.image.repository -}}
 {{- $tag := .Values.image.tag | default .Chart.AppVersion -}}
 {{- /* Helm keeps numbers as floats, which print with an exponent. */ -}}
 {{ $repository }}:{{ kindIs "string" $tag | ternary $tag (int64 $tag) }}{{ with .Values.image.digest }}@{{ . }}{{ end }}
