@@ -58,3 +58,10 @@ def test_a_job_that_the_snapshot_lacks_is_looked_up_by_uid_and_name():
 def test_an_unfinished_job_needs_its_names():
     with pytest.raises(ValueError, match="uid, namespace and name"):
         tracker(v1.Job(uid="a"))
+
+
+def test_a_batch_counts_as_its_jobs_one_by_one():
+    watch, jobs = tracker(), [job("a"), job("b", FAILED), job("a", SUCCEEDED)]
+    events = send(watch, batch={"jobs": jobs}, resume_token="after the last")
+    assert events == [JobUpdated(jobs[0]), JobEnded(jobs[1]), JobEnded(jobs[2])]
+    assert watch.connecting() == v1.WatchJobStatesRequest(resume_token="after the last", allow_batches=True)

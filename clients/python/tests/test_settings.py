@@ -98,7 +98,7 @@ def test_both_clients_offer_every_field_of_every_rpc(rpc):
     name = {"watch_task_states": "watch", "watch_job_states": "watch_jobs"}.get(name, name)
     blocking, aio = (inspect.signature(getattr(kind, name)).parameters for kind in (podherd.Client, podherd.aio.Client))
     assert blocking == aio
-    offered = {"cluster", "page_token", "resume_token", *blocking}
+    offered = {"cluster", "page_token", "resume_token", "allow_batches", *blocking}
     for parameter in blocking.values():
         if parameter.kind == parameter.VAR_KEYWORD:
             offered |= parameter.annotation.__args__[0].__optional_keys__

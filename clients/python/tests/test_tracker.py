@@ -114,7 +114,25 @@ def test_a_new_call_has_the_last_token_and_only_the_keys_still_expected():
     send(watch, task=task("a"))
     assert send(watch, missing={"key": "b"}) == [Missing("b")]
     assert send(watch, resume_token="of an unknown event") == []
-    assert watch.connecting() == v1.WatchTaskStatesRequest(expected_keys=["c"], resume_token="of an unknown event")
+    assert watch.connecting() == v1.WatchTaskStatesRequest(
+        expected_keys=["c"], resume_token="of an unknown event", allow_batches=True
+    )
+
+
+def test_a_batch_counts_as_its_tasks_one_by_one():
+    tasks = [task("a"), task("b"), task("a", SUCCEEDED), task("a", SUCCEEDED, pod_deleted=True), task("a")]
+    watch = tracker(task("b"), expected_keys=["a", "c"])
+    events = send(watch, batch={"tasks": tasks})
+    assert events == [Updated(tasks[0]), Updated(tasks[1]), Ended(tasks[2]), Amended(tasks[3])]
+    assert send(watch, synced={}) == [Synced()]
+    assert watch.connecting().expected_keys == ["c"]
+
+
+def test_a_task_does_not_hold_on_to_its_batch():
+    message = v1.WatchTaskStatesResponse(batch={"tasks": [task("a")]})
+    [event] = tracker().received(message)
+    message.batch.tasks[0].key = "changed"
+    assert event.task == task("a")
 
 
 def test_delays_grow_to_a_bound_until_a_heartbeat():

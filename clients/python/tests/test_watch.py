@@ -8,9 +8,11 @@ import subprocess
 import sys
 from contextlib import closing, contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import podherd
 from podherd import Amended, Ended, Health, Removed, Synced, Updated, v1
+from podherd._tracker import Tracker
 from support.clients import BlockingAio, Recorder, until_heartbeat
 from support.waiting import PATIENCE, eventually
 
@@ -76,6 +78,36 @@ def test_a_silent_server_is_noticed_and_the_watch_resumes_from_its_token(client,
 
     assert watch.endings() == [("ends", "Completed")]
     assert "untouched" not in [event.task.pod_name for event in watch.events[seen:] if isinstance(event, Updated)]
+
+
+def begin_batch(client, space, names):
+    """A watch that has yielded the first of these ended tasks, which came in one message."""
+    for name in names:
+        space.start(name)
+        space.finish(name)
+        client.wait_for(pod_name=name, namespace=space.name)
+    watch = client.watch(namespaces=[space.name])
+    with patch.object(Tracker, "received", autospec=True, side_effect=Tracker.received) as received:
+        assert next(watch).task.pod_name == names[0]
+    assert len(received.call_args.args[1].batch.tasks) == len(names)
+    return watch
+
+
+def test_the_rest_of_a_batch_is_not_lost_when_podherd_is_killed(client, server, space):
+    watch = begin_batch(client, space, "abc")
+    server.kill()
+    space.delete("b")
+    server.start()
+    rest = Recorder(watch)
+    rest.until(Health)
+    rest.until(Synced)
+    assert rest.endings() == [("b", "Completed"), ("c", "Completed")]
+
+
+def test_closing_the_client_ends_a_watch_within_a_batch(client, space):
+    watch = begin_batch(client, space, "abc")
+    client.close()
+    assert list(watch) == []
 
 
 def test_closing_the_client_ends_a_watch_even_in_an_outage(client, server, space):

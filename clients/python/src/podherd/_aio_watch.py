@@ -29,6 +29,8 @@ async def events(
                 while not channels.is_closed:
                     read = _read(messages, tracker)
                     for event in tracker.received(await (_apart(read) if is_shared else read)):
+                        if channels.is_closed:
+                            return
                         yield event
                     while item := tracker.next_lookup():
                         if channels.is_closed:

@@ -22,7 +22,7 @@ class JobTracker(Tracker[v1.Job, JobEvent]):
     def item_of(self, response: v1.WatchJobStatesResponse | v1.GetJobResponse) -> v1.Job:
         return response.job
 
-    def items_of(self, page: v1.ListJobsResponse) -> Iterable[v1.Job]:
+    def items_of(self, page: v1.ListJobsResponse | v1.JobBatch) -> Iterable[v1.Job]:
         return page.jobs
 
     def _listing(self, item: v1.Job) -> v1.ListJobsRequest:

@@ -38,7 +38,7 @@ class TaskTracker(Tracker[v1.Task, Event]):
     def item_of(self, response: v1.WatchTaskStatesResponse | v1.GetTaskResponse) -> v1.Task:
         return response.task
 
-    def items_of(self, page: v1.ListTasksResponse) -> Iterable[v1.Task]:
+    def items_of(self, page: v1.ListTasksResponse | v1.TaskBatch) -> Iterable[v1.Task]:
         return page.tasks
 
     def _listing(self, item: v1.Task) -> v1.ListTasksRequest:

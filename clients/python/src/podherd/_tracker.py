@@ -90,6 +90,7 @@ class Tracker(ABC, Generic[ItemT, EventT]):
         if remember < 1:
             raise ValueError("remember must be at least 1")
         self._request = request
+        self._request.allow_batches = True
         self._open: dict[str, ItemT] = {item.uid: item for item in unfinished}
         self._verdicts = Verdicts(remember)
         # What the current snapshot has yet to show. A dict keeps the order of the look-ups.
@@ -150,12 +151,15 @@ class Tracker(ABC, Generic[ItemT, EventT]):
         return self._backoff.next_delay()
 
     def received(self, message: WatchResponse) -> Sequence[EventT | Health]:
+        """All of the events have to be passed on before the next connection, which resumes after the last."""
         self._has_heard = self._was_accepted = True
         self._refused_since = None
         self._request.resume_token = message.resume_token
         match message.WhichOneof("event"):
             case "task" | "job":
                 return self._observe(self.item_of(message))
+            case "batch":
+                return [event for item in self.items_of(message.batch) for event in self._observe(_detached(item))]
             case "removed":
                 return self._remove(message.removed.uid)
             case "reset":
@@ -199,7 +203,7 @@ class Tracker(ABC, Generic[ItemT, EventT]):
 
     @abstractmethod
     def items_of(self, page: Any) -> Iterable[ItemT]:
-        """Of a response to `list_call`."""
+        """Of a response to `list_call`, or of a batch."""
 
     def found(self, item: ItemT, is_selected: bool) -> list[EventT]:
         return self._observe(item) if is_selected else self._remove(item.uid)
@@ -275,6 +279,13 @@ class Tracker(ABC, Generic[ItemT, EventT]):
             return [Health(live=True)]
         log.warning("the watch is not live, and keeps trying: %s", problem)
         return [Health(live=False, problem=problem)]
+
+
+def _detached(item: ItemT) -> ItemT:
+    """A copy. Whoever kept the item itself would keep its whole batch in memory."""
+    alone = type(item)()
+    alone.CopyFrom(item)
+    return alone
 
 
 def _problem_of(heartbeat: v1.Heartbeat) -> str:

@@ -19,7 +19,7 @@ from podherd.v1 import task_pb2 as podherd_dot_v1_dot_task__pb2
 from podherd.v1 import watch_pb2 as podherd_dot_v1_dot_watch__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1apodherd/v1/job_calls.proto\x12\npodherd.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14podherd/v1/gap.proto\x1a\x14podherd/v1/job.proto\x1a\x15podherd/v1/task.proto\x1a\x16podherd/v1/watch.proto\"y\n\x15WatchJobStatesRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x12\n\nnamespaces\x18\x02 \x03(\t\x12\x16\n\x0elabel_selector\x18\x03 \x01(\t\x12\r\n\x05names\x18\x04 \x03(\t\x12\x14\n\x0cresume_token\x18\x05 \x01(\t\"\xf8\x01\n\x16WatchJobStatesResponse\x12\x14\n\x0cresume_token\x18\x01 \x01(\t\x12\x1e\n\x03job\x18\x02 \x01(\x0b\x32\x0f.podherd.v1.JobH\x00\x12)\n\x07removed\x18\x03 \x01(\x0b\x32\x16.podherd.v1.RemovedJobH\x00\x12$\n\x06synced\x18\x05 \x01(\x0b\x32\x12.podherd.v1.SyncedH\x00\x12\"\n\x05reset\x18\x06 \x01(\x0b\x32\x11.podherd.v1.ResetH\x00\x12*\n\theartbeat\x18\x07 \x01(\x0b\x32\x15.podherd.v1.HeartbeatH\x00\x42\x07\n\x05\x65vent\":\n\nRemovedJob\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\"N\n\rGetJobRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0b\n\x03uid\x18\x04 \x01(\t\"M\n\x0eGetJobResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.podherd.v1.Job\x12\x1d\n\x04gaps\x18\x02 \x03(\x0b\x32\x0f.podherd.v1.Gap\"\x9b\x03\n\x0fListJobsRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x12\n\nnamespaces\x18\x02 \x03(\t\x12\x16\n\x0elabel_selector\x18\x03 \x01(\t\x12\r\n\x05names\x18\x04 \x03(\t\x12\x10\n\x08\x63ron_job\x18\x05 \x01(\t\x12\x11\n\tpage_size\x18\x06 \x01(\x05\x12\x12\n\npage_token\x18\x07 \x01(\t\x12%\n\x06states\x18\x08 \x03(\x0e\x32\x15.podherd.v1.TaskState\x12\x0f\n\x07reasons\x18\t \x03(\t\x12!\n\x06\x66\x61ults\x18\n \x03(\x0e\x32\x11.podherd.v1.Fault\x12\x12\n\x05stuck\x18\x0c \x01(\x08H\x00\x88\x01\x01\x12/\n\x0b\x65nded_after\x18\r \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x30\n\x0c\x65nded_before\x18\x0e \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x14\n\x0cnewest_first\x18\x0f \x01(\x08\x12\x11\n\tworkloads\x18\x11 \x03(\tB\x08\n\x06_stuck\"i\n\x10ListJobsResponse\x12\x1d\n\x04jobs\x18\x01 \x03(\x0b\x32\x0f.podherd.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x1d\n\x04gaps\x18\x03 \x03(\x0b\x32\x0f.podherd.v1.Gap\"_\n\x0eKillJobRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0b\n\x03uid\x18\x04 \x01(\t\x12\x0e\n\x06reason\x18\x05 \x01(\t\"/\n\x0fKillJobResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.podherd.v1.JobB\x12\n\x0e\x64\x65v.podherd.v1P\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1apodherd/v1/job_calls.proto\x12\npodherd.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14podherd/v1/gap.proto\x1a\x14podherd/v1/job.proto\x1a\x15podherd/v1/task.proto\x1a\x16podherd/v1/watch.proto\"\x90\x01\n\x15WatchJobStatesRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x12\n\nnamespaces\x18\x02 \x03(\t\x12\x16\n\x0elabel_selector\x18\x03 \x01(\t\x12\r\n\x05names\x18\x04 \x03(\t\x12\x14\n\x0cresume_token\x18\x05 \x01(\t\x12\x15\n\rallow_batches\x18\x06 \x01(\x08\"\x9f\x02\n\x16WatchJobStatesResponse\x12\x14\n\x0cresume_token\x18\x01 \x01(\t\x12\x1e\n\x03job\x18\x02 \x01(\x0b\x32\x0f.podherd.v1.JobH\x00\x12)\n\x07removed\x18\x03 \x01(\x0b\x32\x16.podherd.v1.RemovedJobH\x00\x12$\n\x06synced\x18\x05 \x01(\x0b\x32\x12.podherd.v1.SyncedH\x00\x12\"\n\x05reset\x18\x06 \x01(\x0b\x32\x11.podherd.v1.ResetH\x00\x12*\n\theartbeat\x18\x07 \x01(\x0b\x32\x15.podherd.v1.HeartbeatH\x00\x12%\n\x05\x62\x61tch\x18\x08 \x01(\x0b\x32\x14.podherd.v1.JobBatchH\x00\x42\x07\n\x05\x65vent\")\n\x08JobBatch\x12\x1d\n\x04jobs\x18\x01 \x03(\x0b\x32\x0f.podherd.v1.Job\":\n\nRemovedJob\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\"N\n\rGetJobRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0b\n\x03uid\x18\x04 \x01(\t\"M\n\x0eGetJobResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.podherd.v1.Job\x12\x1d\n\x04gaps\x18\x02 \x03(\x0b\x32\x0f.podherd.v1.Gap\"\x9b\x03\n\x0fListJobsRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x12\n\nnamespaces\x18\x02 \x03(\t\x12\x16\n\x0elabel_selector\x18\x03 \x01(\t\x12\r\n\x05names\x18\x04 \x03(\t\x12\x10\n\x08\x63ron_job\x18\x05 \x01(\t\x12\x11\n\tpage_size\x18\x06 \x01(\x05\x12\x12\n\npage_token\x18\x07 \x01(\t\x12%\n\x06states\x18\x08 \x03(\x0e\x32\x15.podherd.v1.TaskState\x12\x0f\n\x07reasons\x18\t \x03(\t\x12!\n\x06\x66\x61ults\x18\n \x03(\x0e\x32\x11.podherd.v1.Fault\x12\x12\n\x05stuck\x18\x0c \x01(\x08H\x00\x88\x01\x01\x12/\n\x0b\x65nded_after\x18\r \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x30\n\x0c\x65nded_before\x18\x0e \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x14\n\x0cnewest_first\x18\x0f \x01(\x08\x12\x11\n\tworkloads\x18\x11 \x03(\tB\x08\n\x06_stuck\"i\n\x10ListJobsResponse\x12\x1d\n\x04jobs\x18\x01 \x03(\x0b\x32\x0f.podherd.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x1d\n\x04gaps\x18\x03 \x03(\x0b\x32\x0f.podherd.v1.Gap\"_\n\x0eKillJobRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0b\n\x03uid\x18\x04 \x01(\t\x12\x0e\n\x06reason\x18\x05 \x01(\t\"/\n\x0fKillJobResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.podherd.v1.JobB\x12\n\x0e\x64\x65v.podherd.v1P\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -27,22 +27,24 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'podherd.v1.job_calls_pb2', 
 if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['DESCRIPTOR']._options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\016dev.podherd.v1P\001'
-  _globals['_WATCHJOBSTATESREQUEST']._serialized_start=166
-  _globals['_WATCHJOBSTATESREQUEST']._serialized_end=287
-  _globals['_WATCHJOBSTATESRESPONSE']._serialized_start=290
-  _globals['_WATCHJOBSTATESRESPONSE']._serialized_end=538
-  _globals['_REMOVEDJOB']._serialized_start=540
-  _globals['_REMOVEDJOB']._serialized_end=598
-  _globals['_GETJOBREQUEST']._serialized_start=600
-  _globals['_GETJOBREQUEST']._serialized_end=678
-  _globals['_GETJOBRESPONSE']._serialized_start=680
-  _globals['_GETJOBRESPONSE']._serialized_end=757
-  _globals['_LISTJOBSREQUEST']._serialized_start=760
-  _globals['_LISTJOBSREQUEST']._serialized_end=1171
-  _globals['_LISTJOBSRESPONSE']._serialized_start=1173
-  _globals['_LISTJOBSRESPONSE']._serialized_end=1278
-  _globals['_KILLJOBREQUEST']._serialized_start=1280
-  _globals['_KILLJOBREQUEST']._serialized_end=1375
-  _globals['_KILLJOBRESPONSE']._serialized_start=1377
-  _globals['_KILLJOBRESPONSE']._serialized_end=1424
+  _globals['_WATCHJOBSTATESREQUEST']._serialized_start=167
+  _globals['_WATCHJOBSTATESREQUEST']._serialized_end=311
+  _globals['_WATCHJOBSTATESRESPONSE']._serialized_start=314
+  _globals['_WATCHJOBSTATESRESPONSE']._serialized_end=601
+  _globals['_JOBBATCH']._serialized_start=603
+  _globals['_JOBBATCH']._serialized_end=644
+  _globals['_REMOVEDJOB']._serialized_start=646
+  _globals['_REMOVEDJOB']._serialized_end=704
+  _globals['_GETJOBREQUEST']._serialized_start=706
+  _globals['_GETJOBREQUEST']._serialized_end=784
+  _globals['_GETJOBRESPONSE']._serialized_start=786
+  _globals['_GETJOBRESPONSE']._serialized_end=863
+  _globals['_LISTJOBSREQUEST']._serialized_start=866
+  _globals['_LISTJOBSREQUEST']._serialized_end=1277
+  _globals['_LISTJOBSRESPONSE']._serialized_start=1279
+  _globals['_LISTJOBSRESPONSE']._serialized_end=1384
+  _globals['_KILLJOBREQUEST']._serialized_start=1386
+  _globals['_KILLJOBREQUEST']._serialized_end=1481
+  _globals['_KILLJOBRESPONSE']._serialized_start=1483
+  _globals['_KILLJOBRESPONSE']._serialized_end=1530
 # @@protoc_insertion_point(module_scope)

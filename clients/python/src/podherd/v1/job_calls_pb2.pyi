@@ -28,12 +28,15 @@ class WatchJobStatesRequest(google.protobuf.message.Message):
     LABEL_SELECTOR_FIELD_NUMBER: builtins.int
     NAMES_FIELD_NUMBER: builtins.int
     RESUME_TOKEN_FIELD_NUMBER: builtins.int
+    ALLOW_BATCHES_FIELD_NUMBER: builtins.int
     cluster: builtins.str
     """The cluster; empty means the default one."""
     label_selector: builtins.str
     """A Kubernetes label selector, for the Job's own labels."""
     resume_token: builtins.str
     """The token of the last message handled, to continue from there with the same filters."""
+    allow_batches: builtins.bool
+    """Whether Jobs that are ready together may come as one `batch`. None is held back to fill one."""
     @property
     def namespaces(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Only Jobs in these namespaces."""
@@ -50,8 +53,9 @@ class WatchJobStatesRequest(google.protobuf.message.Message):
         label_selector: builtins.str = ...,
         names: collections.abc.Iterable[builtins.str] | None = ...,
         resume_token: builtins.str = ...,
+        allow_batches: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "label_selector", b"label_selector", "names", b"names", "namespaces", b"namespaces", "resume_token", b"resume_token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allow_batches", b"allow_batches", "cluster", b"cluster", "label_selector", b"label_selector", "names", b"names", "namespaces", b"namespaces", "resume_token", b"resume_token"]) -> None: ...
 
 global___WatchJobStatesRequest = WatchJobStatesRequest
 
@@ -67,6 +71,7 @@ class WatchJobStatesResponse(google.protobuf.message.Message):
     SYNCED_FIELD_NUMBER: builtins.int
     RESET_FIELD_NUMBER: builtins.int
     HEARTBEAT_FIELD_NUMBER: builtins.int
+    BATCH_FIELD_NUMBER: builtins.int
     resume_token: builtins.str
     """Opaque. Pass the latest one when you reconnect."""
     @property
@@ -89,6 +94,10 @@ class WatchJobStatesResponse(google.protobuf.message.Message):
     def heartbeat(self) -> podherd.v1.watch_pb2.Heartbeat:
         """The stream is alive. `live` also needs podherd's watch on Jobs to be current."""
 
+    @property
+    def batch(self) -> global___JobBatch:
+        """Several `job` events in one. Sent only with `allow_batches`."""
+
     def __init__(
         self,
         *,
@@ -98,12 +107,33 @@ class WatchJobStatesResponse(google.protobuf.message.Message):
         synced: podherd.v1.watch_pb2.Synced | None = ...,
         reset: podherd.v1.watch_pb2.Reset | None = ...,
         heartbeat: podherd.v1.watch_pb2.Heartbeat | None = ...,
+        batch: global___JobBatch | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["event", b"event", "heartbeat", b"heartbeat", "job", b"job", "removed", b"removed", "reset", b"reset", "synced", b"synced"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["event", b"event", "heartbeat", b"heartbeat", "job", b"job", "removed", b"removed", "reset", b"reset", "resume_token", b"resume_token", "synced", b"synced"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["job", "removed", "synced", "reset", "heartbeat"] | None: ...
+    def HasField(self, field_name: typing.Literal["batch", b"batch", "event", b"event", "heartbeat", b"heartbeat", "job", b"job", "removed", b"removed", "reset", b"reset", "synced", b"synced"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["batch", b"batch", "event", b"event", "heartbeat", b"heartbeat", "job", b"job", "removed", b"removed", "reset", b"reset", "resume_token", b"resume_token", "synced", b"synced"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["job", "removed", "synced", "reset", "heartbeat", "batch"] | None: ...
 
 global___WatchJobStatesResponse = WatchJobStatesResponse
+
+@typing.final
+class JobBatch(google.protobuf.message.Message):
+    """Jobs in the order of their changes. The message's token resumes after the last."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOBS_FIELD_NUMBER: builtins.int
+    @property
+    def jobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[podherd.v1.job_pb2.Job]:
+        """Each is whole, and the same Job can be there more than once."""
+
+    def __init__(
+        self,
+        *,
+        jobs: collections.abc.Iterable[podherd.v1.job_pb2.Job] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["jobs", b"jobs"]) -> None: ...
+
+global___JobBatch = JobBatch
 
 @typing.final
 class RemovedJob(google.protobuf.message.Message):

@@ -17,7 +17,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from podherd.v1 import task_pb2 as podherd_dot_v1_dot_task__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16podherd/v1/watch.proto\x12\npodherd.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15podherd/v1/task.proto\"\xa2\x01\n\x16WatchTaskStatesRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x12\n\nnamespaces\x18\x02 \x03(\t\x12\x16\n\x0elabel_selector\x18\x03 \x01(\t\x12\x10\n\x08profiles\x18\x04 \x03(\t\x12\x0c\n\x04keys\x18\x05 \x03(\t\x12\x15\n\rexpected_keys\x18\x06 \x03(\t\x12\x14\n\x0cresume_token\x18\x07 \x01(\t\"\xa0\x02\n\x17WatchTaskStatesResponse\x12\x14\n\x0cresume_token\x18\x01 \x01(\t\x12 \n\x04task\x18\x02 \x01(\x0b\x32\x10.podherd.v1.TaskH\x00\x12&\n\x07removed\x18\x03 \x01(\x0b\x32\x13.podherd.v1.RemovedH\x00\x12&\n\x07missing\x18\x04 \x01(\x0b\x32\x13.podherd.v1.MissingH\x00\x12$\n\x06synced\x18\x05 \x01(\x0b\x32\x12.podherd.v1.SyncedH\x00\x12\"\n\x05reset\x18\x06 \x01(\x0b\x32\x11.podherd.v1.ResetH\x00\x12*\n\theartbeat\x18\x07 \x01(\x0b\x32\x15.podherd.v1.HeartbeatH\x00\x42\x07\n\x05\x65vent\"H\n\x07Removed\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x10\n\x08pod_name\x18\x03 \x01(\t\x12\x0b\n\x03key\x18\x04 \x01(\t\"\x16\n\x07Missing\x12\x0b\n\x03key\x18\x01 \x01(\t\"\x08\n\x06Synced\"\x17\n\x05Reset\x12\x0e\n\x06reason\x18\x01 \x01(\t\"\xad\x01\n\tHeartbeat\x12\x0c\n\x04live\x18\x01 \x01(\x08\x12/\n\x0bstale_since\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12+\n\x08interval\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x34\n\x10store_down_since\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x12\n\x0e\x64\x65v.podherd.v1P\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16podherd/v1/watch.proto\x12\npodherd.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15podherd/v1/task.proto\"\xb9\x01\n\x16WatchTaskStatesRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x12\n\nnamespaces\x18\x02 \x03(\t\x12\x16\n\x0elabel_selector\x18\x03 \x01(\t\x12\x10\n\x08profiles\x18\x04 \x03(\t\x12\x0c\n\x04keys\x18\x05 \x03(\t\x12\x15\n\rexpected_keys\x18\x06 \x03(\t\x12\x14\n\x0cresume_token\x18\x07 \x01(\t\x12\x15\n\rallow_batches\x18\x08 \x01(\x08\"\xc8\x02\n\x17WatchTaskStatesResponse\x12\x14\n\x0cresume_token\x18\x01 \x01(\t\x12 \n\x04task\x18\x02 \x01(\x0b\x32\x10.podherd.v1.TaskH\x00\x12&\n\x07removed\x18\x03 \x01(\x0b\x32\x13.podherd.v1.RemovedH\x00\x12&\n\x07missing\x18\x04 \x01(\x0b\x32\x13.podherd.v1.MissingH\x00\x12$\n\x06synced\x18\x05 \x01(\x0b\x32\x12.podherd.v1.SyncedH\x00\x12\"\n\x05reset\x18\x06 \x01(\x0b\x32\x11.podherd.v1.ResetH\x00\x12*\n\theartbeat\x18\x07 \x01(\x0b\x32\x15.podherd.v1.HeartbeatH\x00\x12&\n\x05\x62\x61tch\x18\x08 \x01(\x0b\x32\x15.podherd.v1.TaskBatchH\x00\x42\x07\n\x05\x65vent\",\n\tTaskBatch\x12\x1f\n\x05tasks\x18\x01 \x03(\x0b\x32\x10.podherd.v1.Task\"H\n\x07Removed\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x10\n\x08pod_name\x18\x03 \x01(\t\x12\x0b\n\x03key\x18\x04 \x01(\t\"\x16\n\x07Missing\x12\x0b\n\x03key\x18\x01 \x01(\t\"\x08\n\x06Synced\"\x17\n\x05Reset\x12\x0e\n\x06reason\x18\x01 \x01(\t\"\xad\x01\n\tHeartbeat\x12\x0c\n\x04live\x18\x01 \x01(\x08\x12/\n\x0bstale_since\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12+\n\x08interval\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x34\n\x10store_down_since\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x12\n\x0e\x64\x65v.podherd.v1P\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,17 +26,19 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['DESCRIPTOR']._options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\016dev.podherd.v1P\001'
   _globals['_WATCHTASKSTATESREQUEST']._serialized_start=127
-  _globals['_WATCHTASKSTATESREQUEST']._serialized_end=289
-  _globals['_WATCHTASKSTATESRESPONSE']._serialized_start=292
-  _globals['_WATCHTASKSTATESRESPONSE']._serialized_end=580
-  _globals['_REMOVED']._serialized_start=582
-  _globals['_REMOVED']._serialized_end=654
-  _globals['_MISSING']._serialized_start=656
-  _globals['_MISSING']._serialized_end=678
-  _globals['_SYNCED']._serialized_start=680
-  _globals['_SYNCED']._serialized_end=688
-  _globals['_RESET']._serialized_start=690
-  _globals['_RESET']._serialized_end=713
-  _globals['_HEARTBEAT']._serialized_start=716
-  _globals['_HEARTBEAT']._serialized_end=889
+  _globals['_WATCHTASKSTATESREQUEST']._serialized_end=312
+  _globals['_WATCHTASKSTATESRESPONSE']._serialized_start=315
+  _globals['_WATCHTASKSTATESRESPONSE']._serialized_end=643
+  _globals['_TASKBATCH']._serialized_start=645
+  _globals['_TASKBATCH']._serialized_end=689
+  _globals['_REMOVED']._serialized_start=691
+  _globals['_REMOVED']._serialized_end=763
+  _globals['_MISSING']._serialized_start=765
+  _globals['_MISSING']._serialized_end=787
+  _globals['_SYNCED']._serialized_start=789
+  _globals['_SYNCED']._serialized_end=797
+  _globals['_RESET']._serialized_start=799
+  _globals['_RESET']._serialized_end=822
+  _globals['_HEARTBEAT']._serialized_start=825
+  _globals['_HEARTBEAT']._serialized_end=998
 # @@protoc_insertion_point(module_scope)

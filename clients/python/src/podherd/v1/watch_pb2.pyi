@@ -28,12 +28,15 @@ class WatchTaskStatesRequest(google.protobuf.message.Message):
     KEYS_FIELD_NUMBER: builtins.int
     EXPECTED_KEYS_FIELD_NUMBER: builtins.int
     RESUME_TOKEN_FIELD_NUMBER: builtins.int
+    ALLOW_BATCHES_FIELD_NUMBER: builtins.int
     cluster: builtins.str
     """The cluster; empty means the default one."""
     label_selector: builtins.str
     """A Kubernetes label selector, such as "app=etl,tier in (batch,adhoc),!paused"."""
     resume_token: builtins.str
     """The token of the last message handled, to continue from there with the same filters."""
+    allow_batches: builtins.bool
+    """Whether tasks that are ready together may come as one `batch`. None is held back to fill one."""
     @property
     def namespaces(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Only tasks in these namespaces."""
@@ -62,8 +65,9 @@ class WatchTaskStatesRequest(google.protobuf.message.Message):
         keys: collections.abc.Iterable[builtins.str] | None = ...,
         expected_keys: collections.abc.Iterable[builtins.str] | None = ...,
         resume_token: builtins.str = ...,
+        allow_batches: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "expected_keys", b"expected_keys", "keys", b"keys", "label_selector", b"label_selector", "namespaces", b"namespaces", "profiles", b"profiles", "resume_token", b"resume_token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allow_batches", b"allow_batches", "cluster", b"cluster", "expected_keys", b"expected_keys", "keys", b"keys", "label_selector", b"label_selector", "namespaces", b"namespaces", "profiles", b"profiles", "resume_token", b"resume_token"]) -> None: ...
 
 global___WatchTaskStatesRequest = WatchTaskStatesRequest
 
@@ -80,6 +84,7 @@ class WatchTaskStatesResponse(google.protobuf.message.Message):
     SYNCED_FIELD_NUMBER: builtins.int
     RESET_FIELD_NUMBER: builtins.int
     HEARTBEAT_FIELD_NUMBER: builtins.int
+    BATCH_FIELD_NUMBER: builtins.int
     resume_token: builtins.str
     """Opaque. Pass the latest one when you reconnect."""
     @property
@@ -106,6 +111,10 @@ class WatchTaskStatesResponse(google.protobuf.message.Message):
     def heartbeat(self) -> global___Heartbeat:
         """The stream is alive."""
 
+    @property
+    def batch(self) -> global___TaskBatch:
+        """Several `task` events in one. Sent only with `allow_batches`."""
+
     def __init__(
         self,
         *,
@@ -116,12 +125,33 @@ class WatchTaskStatesResponse(google.protobuf.message.Message):
         synced: global___Synced | None = ...,
         reset: global___Reset | None = ...,
         heartbeat: global___Heartbeat | None = ...,
+        batch: global___TaskBatch | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["event", b"event", "heartbeat", b"heartbeat", "missing", b"missing", "removed", b"removed", "reset", b"reset", "synced", b"synced", "task", b"task"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["event", b"event", "heartbeat", b"heartbeat", "missing", b"missing", "removed", b"removed", "reset", b"reset", "resume_token", b"resume_token", "synced", b"synced", "task", b"task"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["task", "removed", "missing", "synced", "reset", "heartbeat"] | None: ...
+    def HasField(self, field_name: typing.Literal["batch", b"batch", "event", b"event", "heartbeat", b"heartbeat", "missing", b"missing", "removed", b"removed", "reset", b"reset", "synced", b"synced", "task", b"task"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["batch", b"batch", "event", b"event", "heartbeat", b"heartbeat", "missing", b"missing", "removed", b"removed", "reset", b"reset", "resume_token", b"resume_token", "synced", b"synced", "task", b"task"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["task", "removed", "missing", "synced", "reset", "heartbeat", "batch"] | None: ...
 
 global___WatchTaskStatesResponse = WatchTaskStatesResponse
+
+@typing.final
+class TaskBatch(google.protobuf.message.Message):
+    """Tasks in the order of their changes. The message's token resumes after the last."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TASKS_FIELD_NUMBER: builtins.int
+    @property
+    def tasks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[podherd.v1.task_pb2.Task]:
+        """Each is whole, and the same task can be there more than once."""
+
+    def __init__(
+        self,
+        *,
+        tasks: collections.abc.Iterable[podherd.v1.task_pb2.Task] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["tasks", b"tasks"]) -> None: ...
+
+global___TaskBatch = TaskBatch
 
 @typing.final
 class Removed(google.protobuf.message.Message):

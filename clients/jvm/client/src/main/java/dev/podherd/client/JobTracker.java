@@ -12,7 +12,7 @@ final class JobTracker extends Tracker<Job, WatchJobStatesResponse> {
 
   JobTracker(WatchJobStatesRequest request, Listener<Job> listener, int rememberedEndings) {
     super(request.getResumeToken(), listener, rememberedEndings);
-    this.request = request;
+    this.request = request.toBuilder().setAllowBatches(true).build();
   }
 
   /** The request that continues after the last message. */
@@ -23,6 +23,21 @@ final class JobTracker extends Tracker<Job, WatchJobStatesResponse> {
   @Override
   WatchStream<WatchJobStatesResponse> open(Connection connection) {
     return connection.watch(PodLifecycleServiceGrpc.getWatchJobStatesMethod(), nextRequest());
+  }
+
+  @Override
+  List<Job> batch(WatchJobStatesResponse message) {
+    return message.getBatch().getJobsList();
+  }
+
+  @Override
+  WatchJobStatesResponse single(Job job, String resumeToken) {
+    return WatchJobStatesResponse.newBuilder().setJob(job).setResumeToken(resumeToken).build();
+  }
+
+  @Override
+  String resumeToken(WatchJobStatesResponse message) {
+    return message.getResumeToken();
   }
 
   @Override

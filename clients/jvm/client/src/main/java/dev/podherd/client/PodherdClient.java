@@ -158,10 +158,11 @@ public final class PodherdClient implements AutoCloseable {
   /** As without a timeout, after which it fails with DEADLINE_EXCEEDED and says what held it up. */
   public CompletableFuture<Job> waitForJob(GetJobRequest request, Duration timeout) {
     JobTarget target = new JobTarget(this, request);
-    Waiter<Job> waiter = new Waiter<>(target);
+    Waiter<Job> waiter = newWaiter(target, timeout);
     JobTracker tracker = new JobTracker(target.watchRequest(), waiter, rememberedEndings);
     waiter.listenTo(tracker);
-    return start(waiter, new JobWatch(connection, tracker).loop, timeout);
+    start(new JobWatch(connection, tracker).loop, waiter.result);
+    return waiter.result;
   }
 
   /** Gives one Job, or fails with NOT_FOUND. Of several with one name, it gives the newest. */
@@ -263,10 +264,23 @@ public final class PodherdClient implements AutoCloseable {
   }
 
   private CompletableFuture<Task> waitFor(TaskTarget target, Duration timeout) {
-    Waiter<Task> waiter = new Waiter<>(target);
-    TaskTracker tracker = new TaskTracker(target.filters, waiter, rememberedEndings);
-    waiter.listenTo(tracker);
-    return start(waiter, new TaskWatch(connection, tracker).loop, timeout);
+    Waiter<Task> waiter = newWaiter(target, timeout);
+    target
+        .watchRequest()
+        .thenAccept(
+            request -> {
+              TaskTracker tracker = new TaskTracker(request, waiter, rememberedEndings);
+              waiter.listenTo(tracker);
+              start(new TaskWatch(connection, tracker).loop, waiter.result);
+            });
+    return waiter.result;
+  }
+
+  private static <T> Waiter<T> newWaiter(Target<T> target, Duration timeout) {
+    Waiter<T> waiter = new Waiter<>(target);
+    Timers.unlessDone(waiter.result, timeout, waiter::timeOut);
+    Timers.unlessDone(waiter.result, TIME_TO_WONDER, waiter::warnIfAbsent);
+    return waiter;
   }
 
   private void start(WatchLoop<?, ?> watch) {
@@ -276,11 +290,7 @@ public final class PodherdClient implements AutoCloseable {
   }
 
   /** Whichever of a wait and its watch ends first ends the other. */
-  private <T> CompletableFuture<T> start(
-      Waiter<T> waiter, WatchLoop<?, ?> watch, Duration timeout) {
-    CompletableFuture<T> result = waiter.result;
-    Timers.unlessDone(result, timeout, waiter::timeOut);
-    Timers.unlessDone(result, TIME_TO_WONDER, waiter::warnIfAbsent);
+  private void start(WatchLoop<?, ?> watch, CompletableFuture<?> result) {
     start(watch);
     watch
         .done()
@@ -289,6 +299,5 @@ public final class PodherdClient implements AutoCloseable {
                 result.completeExceptionally(
                     error == null ? Connection.closed() : error.getCause()));
     result.whenComplete((value, error) -> watch.stop());
-    return result;
   }
 }

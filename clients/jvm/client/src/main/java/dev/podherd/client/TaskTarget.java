@@ -11,6 +11,7 @@ import java.util.Collections;
 import java.util.Comparator;
 import java.util.List;
 import java.util.Optional;
+import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.ExecutionException;
 import java.util.logging.Logger;
 
@@ -23,7 +24,7 @@ final class TaskTarget implements Target<Task> {
       Comparator.comparing((Task task) -> !Tasks.hasEnded(task))
           .thenComparingLong(task -> States.creationSecond(task.getHistoryList()));
 
-  final WatchTaskStatesRequest filters;
+  private final WatchTaskStatesRequest filters;
   private final PodherdClient client;
   private final String uid;
   private final String podName;
@@ -50,6 +51,22 @@ final class TaskTarget implements Target<Task> {
             .addAllKeys(Target.filter(request.getKey()))
             .build();
     return new TaskTarget(client, filters, request.getUid(), request.getPodName());
+  }
+
+  /**
+   * A watch can't filter by UID or pod name, so it asks for the key that the task has. Only where
+   * that can't be looked up does it follow all the tasks that pass the filters.
+   */
+  CompletableFuture<WatchTaskStatesRequest> watchRequest() {
+    if (filters.getKeysCount() > 0 || name().isEmpty()) {
+      return CompletableFuture.completedFuture(filters);
+    }
+    String namespace = orAny(filters.getNamespacesList()).get(0);
+    String profile = orAny(filters.getProfilesList()).get(0);
+    return client
+        .getTask(request(namespace, profile, ""))
+        .thenApply(found -> filters.toBuilder().addKeys(found.getTask().getKey()).build())
+        .exceptionally(error -> filters);
   }
 
   @Override
@@ -141,16 +158,19 @@ final class TaskTarget implements Target<Task> {
 
   private Optional<Task> get(String namespace, String profile, String key)
       throws ExecutionException, InterruptedException {
-    GetTaskRequest request =
-        GetTaskRequest.newBuilder()
-            .setCluster(filters.getCluster())
-            .setNamespace(namespace)
-            .setProfile(profile)
-            .setKey(key)
-            .setUid(uid)
-            .setPodName(podName)
-            .build();
-    return Target.unlessNotFound(client.getTask(request)).map(GetTaskResponse::getTask);
+    return Target.unlessNotFound(client.getTask(request(namespace, profile, key)))
+        .map(GetTaskResponse::getTask);
+  }
+
+  private GetTaskRequest request(String namespace, String profile, String key) {
+    return GetTaskRequest.newBuilder()
+        .setCluster(filters.getCluster())
+        .setNamespace(namespace)
+        .setProfile(profile)
+        .setKey(key)
+        .setUid(uid)
+        .setPodName(podName)
+        .build();
   }
 
   private static List<String> orAny(List<String> filter) {

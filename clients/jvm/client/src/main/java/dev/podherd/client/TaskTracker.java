@@ -15,7 +15,7 @@ final class TaskTracker extends Tracker<Task, WatchTaskStatesResponse> {
 
   TaskTracker(WatchTaskStatesRequest request, Listener<Task> listener, int rememberedEndings) {
     super(request.getResumeToken(), listener, rememberedEndings);
-    this.request = request;
+    this.request = request.toBuilder().setAllowBatches(true).build();
     this.expectedKeys = new LinkedHashSet<>(request.getExpectedKeysList());
   }
 
@@ -31,6 +31,21 @@ final class TaskTracker extends Tracker<Task, WatchTaskStatesResponse> {
   @Override
   WatchStream<WatchTaskStatesResponse> open(Connection connection) {
     return connection.watch(PodLifecycleServiceGrpc.getWatchTaskStatesMethod(), nextRequest());
+  }
+
+  @Override
+  List<Task> batch(WatchTaskStatesResponse message) {
+    return message.getBatch().getTasksList();
+  }
+
+  @Override
+  WatchTaskStatesResponse single(Task task, String resumeToken) {
+    return WatchTaskStatesResponse.newBuilder().setTask(task).setResumeToken(resumeToken).build();
+  }
+
+  @Override
+  String resumeToken(WatchTaskStatesResponse message) {
+    return message.getResumeToken();
   }
 
   @Override

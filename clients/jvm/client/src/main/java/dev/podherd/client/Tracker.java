@@ -5,6 +5,8 @@ import dev.podherd.v1.Heartbeat;
 import dev.podherd.v1.TaskState;
 import dev.podherd.v1.Transition;
 import java.time.Instant;
+import java.util.ArrayList;
+import java.util.Collections;
 import java.util.HashMap;
 import java.util.HashSet;
 import java.util.LinkedHashSet;
@@ -44,6 +46,31 @@ abstract class Tracker<T, M> {
   /** Opens a stream that continues after the last message. */
   abstract WatchStream<M> open(Connection connection);
 
+  /**
+   * A batch as one message for each item, and any other message as it is. Only the last has the
+   * batch's token, which would skip the rest if the stream were resumed from an earlier one.
+   */
+  final List<M> unpack(M message) {
+    List<T> items = batch(message);
+    if (items.isEmpty()) {
+      return Collections.singletonList(message);
+    }
+    List<M> singles = new ArrayList<>(items.size());
+    for (T item : items) {
+      boolean isLast = singles.size() == items.size() - 1;
+      singles.add(single(item, isLast ? resumeToken(message) : ""));
+    }
+    return singles;
+  }
+
+  /** The items of a batch, or none if the message is of another kind. */
+  abstract List<T> batch(M message);
+
+  abstract M single(T item, String resumeToken);
+
+  abstract String resumeToken(M message);
+
+  /** Takes a message that is no batch. */
   abstract void accept(M message);
 
   abstract boolean isSynced(M message);

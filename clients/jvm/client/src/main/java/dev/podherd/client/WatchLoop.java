@@ -90,7 +90,11 @@ final class WatchLoop<T, M> {
   private void follow() throws InterruptedException {
     try (WatchStream<M> stream = tracker.open(connection)) {
       while (!isClosed) {
-        handle(next(stream));
+        for (M message : tracker.unpack(next(stream))) {
+          if (!isClosed) {
+            handle(message);
+          }
+        }
       }
     } catch (Broken broken) {
       if (connection.isShutdown() || !pacing.shouldRetry(broken.error)) {

@@ -42,6 +42,21 @@ class JobWatchTest {
   }
 
   @Test
+  void aBatchIsReportedInOrderAndResumedAfter() throws Exception {
+    server.client.watchJobs(ALL, seen);
+    Stream stream = jobs.streams.take();
+    assertTrue(stream.request().getAllowBatches());
+    List<Job> batch = List.of(job("a", TASK_STATE_RUNNING), job("a", TASK_STATE_FAILED));
+    stream.send(
+        message().setBatch(JobBatch.newBuilder().addAllJobs(batch)).setResumeToken("42").build());
+    stream.out().onError(Status.UNAVAILABLE.asException());
+
+    assertEquals("42", jobs.streams.take().request().getResumeToken());
+    seen.await("live");
+    assertEquals(List.of("changed a RUNNING", "ended a FAILED", "stale", "live"), seen.lines);
+  }
+
+  @Test
   void aReplicaThatIsBehindMovesNothingBackward() throws Exception {
     server.client.watchJobs(ALL, seen);
     Stream stream = jobs.streams.take();

@@ -2,6 +2,7 @@ package dev.podherd.client;
 
 import com.google.protobuf.Duration;
 import dev.podherd.v1.*;
+import java.util.List;
 
 /** Watch messages for tests. A task's UID, name and key are the same. */
 final class Messages {
@@ -21,6 +22,11 @@ final class Messages {
 
   static WatchTaskStatesResponse of(Task task) {
     return builder().setTask(task).build();
+  }
+
+  static WatchTaskStatesResponse batch(String resumeToken, Task... tasks) {
+    TaskBatch batch = TaskBatch.newBuilder().addAllTasks(List.of(tasks)).build();
+    return builder().setBatch(batch).setResumeToken(resumeToken).build();
   }
 
   static WatchTaskStatesResponse removed(String name) {

@@ -95,6 +95,37 @@ class TaskWatchTest {
   }
 
   @Test
+  void aBatchIsReportedInOrderAndResumedAfter() throws Exception {
+    client.watch(ALL, seen);
+    Call call = calls.take();
+    assertTrue(call.request.getAllowBatches());
+    Task running = task("a", TASK_STATE_RUNNING);
+    call.send(batch("42", running, task("b", TASK_STATE_FAILED), task("a", TASK_STATE_KILLED)));
+    call.fail(Status.UNAVAILABLE);
+
+    assertEquals("42", calls.take().request.getResumeToken());
+    seen.await("live");
+    assertEquals(
+        List.of("changed a RUNNING", "ended b FAILED", "ended a KILLED", "stale", "live"),
+        seen.lines);
+  }
+
+  @Test
+  void aListenerThatClosesItsWatchHearsNoMoreOfTheBatch() throws Exception {
+    CompletableFuture<TaskWatch> watch = new CompletableFuture<>();
+    WatchListener closing =
+        task -> {
+          seen.onEnded(task);
+          watch.join().close();
+        };
+    watch.complete(client.watch(ALL, closing));
+    calls.take().send(batch("42", task("a", TASK_STATE_FAILED), task("b", TASK_STATE_FAILED)));
+
+    watch.get().done().get();
+    assertEquals(List.of("ended a FAILED"), seen.lines);
+  }
+
+  @Test
   void onlyNotFoundMeansLost() throws Exception {
     client.watch(ALL, seen);
     Call call = calls.take();
@@ -228,6 +259,22 @@ class TaskWatchTest {
     answer(task("kept", TASK_STATE_FAILED));
 
     assertEquals(task("kept", TASK_STATE_FAILED), ending.get());
+  }
+
+  @Test
+  void aWaitByPodNameWatchesOnlyItsKeyOnceThePodExists() throws Exception {
+    var byName = GetTaskRequest.newBuilder().setNamespace("etl").setPodName("nightly").build();
+    CompletableFuture<Task> ending = client.waitFor(byName);
+    answer(task("nightly", TASK_STATE_RUNNING).toBuilder().setKey("its/key").build());
+    Call call = calls.take();
+    assertEquals(List.of("its/key"), call.request.getKeysList());
+    call.send(of("nightly", TASK_STATE_FAILED), SYNCED);
+    answer(task("nightly", TASK_STATE_FAILED));
+    assertEquals(TASK_STATE_FAILED, ending.get().getState());
+
+    client.waitFor(byName);
+    lookUps.take().onError(Status.NOT_FOUND.asException());
+    assertEquals(List.of(), calls.take().request.getKeysList());
   }
 
   @Test

@@ -74,6 +74,18 @@ class TrackerTest {
   }
 
   @Test
+  void theTokenOfABatchCountsOnlyAfterItsLastTask() {
+    feed(builder().setResumeToken("7").build());
+    var singles =
+        tracker.unpack(batch("9", task("a", TASK_STATE_FAILED), task("b", TASK_STATE_FAILED)));
+
+    feed(singles.get(0));
+    assertEquals("7", tracker.nextRequest().getResumeToken());
+    feed(singles.get(1));
+    assertEquals("9", tracker.nextRequest().getResumeToken());
+  }
+
+  @Test
   void theTokenOfAnUnknownEventIsKept() {
     feed(builder().setResumeToken("7").build(), SYNCED);
     assertEquals("7", tracker.nextRequest().getResumeToken());
