@@ -19,7 +19,7 @@ macro_rules! drain_switches {
             $(
                 #[doc = $help]
                 #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true)]
-                #[arg(default_missing_value = "true")]
+                #[arg(default_missing_value = "true", hide_possible_values = true)]
                 $name: Option<bool>,
             )*
         }

@@ -8,6 +8,9 @@ use crate::api::{ClusterInfo, GetServerInfoRequest, GetServerInfoResponse};
 
 #[derive(clap::Args)]
 pub struct InfoArgs {
+    /// Also list the server's limits, which JSON always has
+    #[arg(long)]
+    limits: bool,
     #[command(flatten)]
     connection: ConnectionArgs,
     #[command(flatten)]
@@ -17,7 +20,9 @@ pub struct InfoArgs {
 pub async fn run(args: InfoArgs) -> anyhow::Result<()> {
     let request = GetServerInfoRequest { cluster: args.connection.cluster.clone() };
     let info = args.connection.open().await?.get_server_info(request).await?.into_inner();
-    args.output.print(&info, || describe(&info))
+    args.output.print(&info, || {
+        if args.limits { format!("{}\n{}", describe(&info), limits_table(&info)) } else { describe(&info) }
+    })
 }
 
 fn describe(info: &GetServerInfoResponse) -> String {
@@ -28,15 +33,18 @@ fn describe(info: &GetServerInfoResponse) -> String {
         .iter()
         .flat_map(|cluster| cluster.problems.iter().map(|problem| format!("{}: {problem}", cluster.name)));
     let profiles = info.profiles.iter().map(|profile| [profile.name.clone(), profile.selectors.join(" or ")]);
-    let limits = info.limits.iter().map(|(name, value)| [name.clone(), value.to_string()]);
     format!(
-        "podherd {}{}\n\n{clusters}{}\n{}\n{}",
+        "podherd {}{}\n\n{clusters}{}\n{}",
         printable(&info.version),
         if info.read_only { ", read-only" } else { "" },
         table("  ", problems.map(|problem| [problem])),
         table("", [["PROFILE", "SELECTOR"].map(String::from)].into_iter().chain(profiles)),
-        table("", [["LIMIT", "VALUE"].map(String::from)].into_iter().chain(limits)),
     )
+}
+
+fn limits_table(info: &GetServerInfoResponse) -> String {
+    let limits = info.limits.iter().map(|(name, value)| [name.clone(), value.to_string()]);
+    table("", [["LIMIT", "VALUE"].map(String::from)].into_iter().chain(limits))
 }
 
 fn cluster_row(cluster: &ClusterInfo) -> [String; 4] {

@@ -313,6 +313,8 @@ async fn the_client_commands_print_for_people_and_for_scripts() {
         "TASK_STATE_RUNNING"
     );
     assert!(stdout(&["info"]).await.contains("default (default)"));
+    assert!(!stdout(&["info"]).await.contains("LIMIT") && stdout(&["info", "--limits"]).await.contains("LIMIT"));
+    assert!(stdout(&["info", "-o", "json"]).await.contains(r#""limits":{""#));
     for unsure in [&["kill", "job"][..], &["kill", "job/j"], &["kill", "--key", "job"], &["kill", "job", "-A"]] {
         assert_eq!(server.cli(unsure).await.status.code(), Some(2), "{unsure:?} names no namespace");
     }

@@ -8,9 +8,10 @@ use crate::{
 };
 
 #[derive(clap::Args)]
+#[command(next_help_heading = "Waiting")]
 pub struct DrainFlags {
     /// Give the plan, pod by pod, and change nothing
-    #[arg(long)]
+    #[arg(long, help_heading = None)]
     dry_run: bool,
     /// Evict tasks that still run this long after the drain's start [default: wait for them]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]

@@ -29,6 +29,10 @@ use crate::{
 
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("selection").args(["nodes", "selector", "roll"]).required(true)))]
+#[command(after_help = "Examples:
+  podherd drain node-7 --dry-run
+  podherd drain node-7 --wait-for-tasks 2h
+  podherd drain -l pool=batch --max-unavailable 2 --exec './upgrade-node \"$PODHERD_NODE\"'")]
 pub struct DrainArgs {
     /// The nodes' names. Several are drained in turn, as a roll
     #[arg(value_name = "NODE", value_parser = node_name)]
@@ -42,12 +46,9 @@ pub struct DrainArgs {
     /// Stop the drain or the roll instead, and leave cordoned nodes so
     #[arg(long, conflicts_with_all = ["DrainFlags", "SwitchChanges", "ForceFlags", "RollFlags"])]
     cancel: bool,
-    /// Give up when podherd has been out of reach for this long
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "5m")]
-    reconnect_timeout: Duration,
     #[command(flatten)]
     options: DrainFlags,
-    #[command(flatten)]
+    #[command(flatten, next_help_heading = "Pods (=false turns one off in a drain under way)")]
     switches: SwitchChanges,
     #[command(flatten)]
     output: Output,
@@ -57,6 +58,10 @@ pub struct DrainArgs {
     thresholds: ForceFlags,
     #[command(flatten)]
     connection: ConnectionArgs,
+    /// Give up when podherd has been out of reach for this long
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "5m")]
+    #[arg(help_heading = "Connection")]
+    reconnect_timeout: Duration,
 }
 
 #[derive(clap::Args)]
@@ -71,14 +76,15 @@ struct RollFlags {
     /// Run this here, with sh, for each drained node, and resume the node if it succeeds
     ///
     /// The node's name is in $PODHERD_NODE. The command must return only once its work is done.
-    /// Example: --exec './upgrade-node "$PODHERD_NODE"'
     #[arg(long, value_name = "COMMAND", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     exec: Option<String>,
     /// Go on without a replacement for a node that is deleted
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(hide_possible_values = true)]
     allow_shrink: Option<bool>,
     /// Also drain the nodes that someone else has cordoned, and lift their cordons when they are resumed
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(hide_possible_values = true)]
     lift_other_cordons: Option<bool>,
     /// For long tasks: cordon this many more nodes, and give each turn to the first whose work has ended [default: 0]
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(i32).range(0..))]
