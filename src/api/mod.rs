@@ -1,4 +1,6 @@
 //! The `podherd.v1` contract: generated messages and stubs, and conversions for them.
+//!
+//! Each message implements `serde::Serialize`, as proto3 JSON.
 
 pub(crate) mod switches;
 
@@ -14,18 +16,22 @@ mod generated {
 }
 
 pub(crate) mod fields;
+mod json;
 
-/// The contract with its comments, for reflection and proto3 JSON.
+/// The contract with its comments, for reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
 impl TaskState {
+    /// The states in which work ends that did not succeed.
+    pub(crate) const UNSUCCESSFUL: [Self; 3] = [Self::Failed, Self::Killed, Self::Lost];
+
     pub fn is_terminal(self) -> bool {
         self == Self::Succeeded || self.is_unsuccessful()
     }
 
     /// Terminal, and not a success.
     pub fn is_unsuccessful(self) -> bool {
-        matches!(self, Self::Failed | Self::Killed | Self::Lost)
+        Self::UNSUCCESSFUL.contains(&self)
     }
 
     /// Whether a task that ended so counts as a failure. One that was no longer needed does not.
@@ -58,6 +64,9 @@ impl TaskState {
 }
 
 impl Fault {
+    /// The faults with which an unsuccessful ending counts as a failure.
+    pub(crate) const OF_FAILURES: [Self; 3] = [Self::User, Self::Infrastructure, Self::Unknown];
+
     /// The name without its prefix, such as `USER`.
     pub fn label(self) -> &'static str {
         self.as_str_name().trim_start_matches("FAULT_")

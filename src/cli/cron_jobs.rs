@@ -9,7 +9,7 @@ use super::{
     output::{printable, short_duration, table, time},
     views,
 };
-use crate::api::*;
+use crate::{api::*, work::transitions};
 
 pub const COLUMNS: [&str; 10] = [
     "NAMESPACE",
@@ -65,7 +65,7 @@ fn schedule(cron_job: &CronJob) -> String {
 }
 
 fn end_of(run: &Job) -> String {
-    time(run.history.last().and_then(|last| last.time))
+    time(transitions::end_time(&run.history))
 }
 
 fn usual_run_time(cron_job: &CronJob) -> String {

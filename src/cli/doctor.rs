@@ -14,7 +14,7 @@ use super::{
     output::{self, Output, printable, time},
     views::{failing_node_line, gap_line},
 };
-use crate::api::*;
+use crate::{api::*, model::counted};
 
 #[derive(clap::Args)]
 #[command(after_help = "Exit status:
@@ -46,7 +46,7 @@ pub async fn run(args: DoctorArgs) -> anyhow::Result<()> {
     let is_bad = |check: &Check| check.status == Grade::Fail || args.strict && check.status == Grade::Warn;
     let is_ok = !checks.iter().any(is_bad);
     let printed = if args.output.is_json() {
-        let diagnosis = diagnosis.as_ref().ok().map(output::to_json).transpose()?;
+        let diagnosis = diagnosis.as_ref().ok();
         output::print_json(&json!({"ok": is_ok, "checks": checks, "diagnosis": diagnosis}))
     } else {
         output::print(&checks.iter().map(lines).collect::<String>())
@@ -252,8 +252,7 @@ fn sidecars(survey: &SidecarSurvey) -> Check {
     if survey.partly_checked > 0 {
         details.push(format!("{} were judged without their args and env; -n narrows the check", survey.partly_checked));
     }
-    let checked =
-        format!("checked {} running task{} with sidecars", survey.pods, if survey.pods == 1 { "" } else { "s" });
+    let checked = format!("checked {} with sidecars", counted(survey.pods, "running task"));
     let (status, message) = match (survey.pods, unstoppable) {
         (0, _) => (Grade::Ok, "no running task has any to stop".into()),
         (_, 0) => (Grade::Ok, format!("{checked}; podherd has a way to stop them all")),

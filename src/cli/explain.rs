@@ -5,7 +5,7 @@ use std::{path::PathBuf, sync::Arc};
 use anyhow::{Context, ensure};
 
 use super::{
-    output::{Output, printable},
+    output::{self, Output, printable},
     views,
 };
 use crate::{
@@ -60,19 +60,15 @@ pub fn run(args: &ExplainArgs) -> anyhow::Result<()> {
     ensure!(has_pod || prints_jobs, "the input has no pod that can be read; for its Jobs, add --jobs");
 
     let explanation = explain::explain(rules, items);
-    let mut gaps = [""].into_iter().chain(std::iter::repeat(
-        "
-",
-    ));
-    for explained in explanation.tasks.iter().filter(|_| !args.jobs) {
-        if let Some(task) = &explained.task {
-            let gap = gaps.next().unwrap_or_default();
-            args.output.print(task, || format!("{gap}{}", views::task_details(task, &explained.events)))?;
-        }
-    }
-    for (job, gap) in explanation.jobs.iter().filter(|_| prints_jobs).zip(gaps) {
-        args.output.print(job, || format!("{gap}{}", views::job_details(job, &[])))?;
-    }
+    let tasks = explanation.tasks.iter().filter(|_| !args.jobs).filter_map(|explained| {
+        let task = explained.task.as_ref()?;
+        Some(args.output.render(task, || views::task_details(task, &explained.events)))
+    });
+    let jobs = explanation.jobs.iter().filter(|_| prints_jobs);
+    let jobs = jobs.map(|job| args.output.render(job, || views::job_details(job, &[])));
+    let gap = if args.output.is_json() { "" } else { "\n" };
+    let gaps = std::iter::once("").chain(std::iter::repeat(gap));
+    output::print_all(gaps.zip(tasks.chain(jobs)).map(|(gap, text)| Ok(format!("{gap}{}", text?))))?;
     for pod in &explanation.other_pods {
         let name = format!("{}/{}", pod.meta.namespace, pod.meta.name);
         eprintln!("{} is not a task: its restartPolicy is Always, and no profile matches it", printable(&name));

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use jiff::Timestamp;
+use serde::Serialize;
 use tonic::Code;
 
 use super::{
@@ -17,6 +18,7 @@ use super::{
 use crate::{
     api::{self, *},
     model::time,
+    work::transitions,
 };
 
 /// How many of a Job's tasks are shown with it.
@@ -135,15 +137,11 @@ async fn list_tasks(client: &mut Client, args: &GetArgs) -> anyhow::Result<usize
     let mut listed = 0;
     let mut failing_nodes = Vec::new();
     let mut gaps;
+    let now = Timestamp::now();
     loop {
         request.page_size = left.try_into().unwrap_or(i32::MAX);
         let page = client.list_tasks(request.clone()).await?.into_inner();
-        for task in page.tasks.iter().take(left) {
-            output.plain().print(task, String::new)?;
-            if !output.plain().is_json() {
-                rows.push(views::task_row(task, Timestamp::now()));
-            }
-        }
+        rows.extend(rows_or_json(page.tasks.iter().take(left), |task| views::task_row(task, now), *output)?);
         if let Some(node) = page.unknown_nodes.first() {
             bail!("the cluster has no node {node:?}, and podherd knows of no such task on it");
         }
@@ -199,10 +197,7 @@ async fn list_jobs(client: &mut Client, cron_job: String, args: &GetArgs) -> any
         }
     };
     jobs.sort_by_key(|job| std::cmp::Reverse((created(job), job.name.clone())));
-    for job in &jobs {
-        output.plain().print(job, String::new)?;
-    }
-    let rows = jobs.iter().map(|job| views::job_row(job, Timestamp::now())).collect();
+    let rows = rows_or_json(&jobs, |job| views::job_row(job, Timestamp::now()), *output)?;
     print_table(views::JOB_COLUMNS, views::JOB_NARROW_COLUMNS, rows, *output)?;
     say_gaps(&gaps, "Jobs", filters);
     Ok(jobs.len())
@@ -239,10 +234,8 @@ async fn list_cron_jobs(client: &mut Client, args: &GetArgs) -> anyhow::Result<u
     let request = ListCronJobsRequest { cluster, namespaces, label_selector, ..Default::default() };
     let ListCronJobsResponse { cron_jobs: mut found, gaps, .. } = cron_jobs::list(client, request).await?;
     found.retain(|cron_job| reasons.is_empty() || reasons.contains(&cron_job.reason));
-    for cron_job in &found {
-        output.plain().print(cron_job, String::new)?;
-    }
-    print_table(cron_jobs::COLUMNS, cron_jobs::NARROW_COLUMNS, found.iter().map(cron_jobs::row).collect(), *output)?;
+    let rows = rows_or_json(&found, cron_jobs::row, *output)?;
+    print_table(cron_jobs::COLUMNS, cron_jobs::NARROW_COLUMNS, rows, *output)?;
     say_gaps(&gaps, "runs", filters);
     Ok(found.len())
 }
@@ -279,7 +272,7 @@ async fn require_a_run(client: &mut Client, all_runs: ListJobsRequest, is_absent
             ensure!(!is_absent, "there is no {cron_job}, and podherd knows of no run of one");
             bail!("podherd knows of no run of a {cron_job}");
         };
-        let ended = output::time(last.history.last().and_then(|last| last.time));
+        let ended = output::time(transitions::end_time(&last.history));
         eprintln!("podherd: its last run ended at {ended}; --since reaches into the history");
     }
     if is_absent {
@@ -290,6 +283,19 @@ async fn require_a_run(client: &mut Client, all_runs: ListJobsRequest, is_absent
 
 fn created(job: &Job) -> Option<Timestamp> {
     api::from_timestamp(job.history.first()?.time?)
+}
+
+/// The messages' rows for a table. With `-o json` it prints them instead, and gives none.
+fn rows_or_json<'a, M: Serialize + 'a, const N: usize>(
+    messages: impl IntoIterator<Item = &'a M>,
+    row: impl Fn(&M) -> [String; N],
+    output: WideOutput,
+) -> anyhow::Result<Vec<[String; N]>> {
+    if output.plain().is_json() {
+        output::print_all(messages.into_iter().map(output::json_line))?;
+        return Ok(Vec::new());
+    }
+    Ok(messages.into_iter().map(row).collect())
 }
 
 /// Without `-o wide`, only the first `narrow` columns are shown.

@@ -2,14 +2,11 @@
 
 use std::{
     borrow::Cow,
-    io::{self, Write},
-    sync::LazyLock,
+    io::{self, BufWriter, Write},
     time::Duration,
 };
 
-use anyhow::Context;
-use prost::{Message, Name};
-use prost_reflect::{DescriptorPool, DynamicMessage};
+use serde::Serialize;
 use tabwriter::TabWriter;
 
 use crate::api;
@@ -34,8 +31,13 @@ impl Output {
     }
 
     /// Prints `message` as a line of JSON, or else what `text` gives.
-    pub fn print<M: Message + Name>(self, message: &M, text: impl FnOnce() -> String) -> anyhow::Result<()> {
-        if self.is_json() { print_json(&to_json(message)?) } else { print(&text()) }
+    pub fn print(self, message: &impl Serialize, text: impl FnOnce() -> String) -> anyhow::Result<()> {
+        print(&self.render(message, text)?)
+    }
+
+    /// What `print` would print.
+    pub fn render(self, message: &impl Serialize, text: impl FnOnce() -> String) -> serde_json::Result<String> {
+        if self.is_json() { json_line(message) } else { Ok(text()) }
     }
 }
 
@@ -71,29 +73,36 @@ pub fn print(text: &str) -> anyhow::Result<()> {
     Ok(io::stdout().write_all(text.as_bytes())?)
 }
 
-/// Prints one line of JSON, which a terminal does not act on either.
-pub fn print_json(value: &serde_json::Value) -> anyhow::Result<()> {
-    print(&json_line(value))
+/// Prints many pieces in few writes.
+pub fn print_all(pieces: impl IntoIterator<Item = serde_json::Result<String>>) -> anyhow::Result<()> {
+    let mut stdout = BufWriter::with_capacity(64 << 10, io::stdout());
+    for piece in pieces {
+        stdout.write_all(piece?.as_bytes())?;
+    }
+    Ok(stdout.flush()?)
 }
 
-/// serde_json escapes only C0 controls. The others can only be inside strings, where `\uXXXX` means the same.
-fn json_line(value: &serde_json::Value) -> String {
+pub fn print_json(value: &impl Serialize) -> anyhow::Result<()> {
+    print(&json_line(value)?)
+}
+
+/// One line of JSON, which a terminal does not act on either.
+pub fn json_line(value: &impl Serialize) -> serde_json::Result<String> {
+    let json = serde_json::to_string(value)?;
+    if is_plain(&json) {
+        return Ok(json + "\n");
+    }
+    // serde_json escapes only C0 controls. The others can only be inside strings, where `\uXXXX` means the same.
     let mut line = String::new();
-    for c in value.to_string().chars() {
+    for c in json.chars() {
         if is_active(c) { line += &format!("\\u{:04x}", u32::from(c)) } else { line.push(c) }
     }
-    line + "\n"
+    Ok(line + "\n")
 }
 
-pub fn to_json<M: Message + Name>(message: &M) -> anyhow::Result<serde_json::Value> {
-    static POOL: LazyLock<Option<DescriptorPool>> = LazyLock::new(|| DescriptorPool::decode(api::DESCRIPTORS).ok());
-    let descriptor = POOL
-        .as_ref()
-        .and_then(|pool| pool.get_message_by_name(&M::full_name()))
-        .context("the message has no descriptor")?;
-    let message = DynamicMessage::decode(descriptor, &*message.encode_to_vec())?;
-    // A `Value` sorts the keys of maps.
-    Ok(serde_json::to_value(&message)?)
+/// Whether it is all printable ASCII, as nearly every text is. With no early exit, many bytes are checked at once.
+fn is_plain(text: &str) -> bool {
+    text.bytes().fold(true, |is_plain, byte| is_plain & matches!(byte, b' '..=b'~'))
 }
 
 /// Whether a terminal would act on it: a control, a line separator or a bidirectional override.
@@ -103,7 +112,7 @@ fn is_active(c: char) -> bool {
 
 /// Text from pods and callers, with whatever a terminal would act on spelled out.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    if !text.contains(is_active) {
+    if is_plain(text) {
         return text.into();
     }
     text.chars().map(|c| if is_active(c) { c.escape_default().to_string() } else { c.into() }).collect()
@@ -156,7 +165,7 @@ mod tests {
     #[test]
     fn json_spells_out_what_a_terminal_would_act_on_and_reads_back_the_same() {
         let value = serde_json::json!({"k\u{202e}": "caf\u{e9} \u{1b}\u{7f}\u{9b}2J\\\u{2066}\u{2028}"});
-        let line = super::json_line(&value);
+        let line = super::json_line(&value).unwrap();
         assert_eq!(line.trim_end(), r#"{"k\u202e":"café \u001b\u007f\u009b2J\\\u2066\u2028"}"#);
         assert_eq!(serde_json::from_str::<serde_json::Value>(&line).unwrap(), value);
     }

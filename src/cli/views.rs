@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use super::output::{printable, short_duration, table, time};
 use crate::{
     api::{
-        Container, FailingNode, FailingNodeState, Fault, Gap, Job, Notice, PodEvent, Resources, Task, TaskState,
+        self, Container, FailingNode, FailingNodeState, Fault, Gap, Job, Notice, PodEvent, Resources, Task, TaskState,
         Transition,
     },
     model::{shorten, time::between},
@@ -90,8 +90,7 @@ pub fn age(history: &[Transition], now: Timestamp) -> String {
 
 /// How long it ran, or has run so far.
 pub fn run_time(history: &[Transition], now: Timestamp) -> String {
-    let last = history.last().map(Transition::state).filter(|state| state.is_terminal());
-    let ended = last.and_then(|state| transitions::entered(history, state)).unwrap_or(now);
+    let ended = transitions::end_time(history).and_then(api::from_timestamp).unwrap_or(now);
     transitions::entered(history, TaskState::Running)
         .map(|started| short_duration(between(started, ended)))
         .unwrap_or_default()

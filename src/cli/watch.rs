@@ -179,7 +179,7 @@ struct Selection {
 impl Selection {
     fn of_tasks(&mut self, event: Event) -> Option<Event> {
         match event {
-            Event::Task(task) if self.shows(&Snapshot::from_task(task.clone())) => Some(Event::Task(task)),
+            Event::Task(task) if self.shows(|| Snapshot::from_task(task.clone())) => Some(Event::Task(task)),
             Event::Task(Task { uid, namespace, pod_name, key, .. }) => {
                 self.shown.remove(&*uid).then_some(Event::Removed(Removed { uid, namespace, pod_name, key }))
             }
@@ -193,7 +193,7 @@ impl Selection {
 
     fn of_jobs(&mut self, event: JobEvent) -> Option<JobEvent> {
         match event {
-            JobEvent::Job(job) if self.shows(&Snapshot::from_job(job.clone())) => Some(JobEvent::Job(job)),
+            JobEvent::Job(job) if self.shows(|| Snapshot::from_job(job.clone())) => Some(JobEvent::Job(job)),
             JobEvent::Job(Job { uid, namespace, name, .. }) => {
                 self.shown.remove(&*uid).then_some(JobEvent::Removed(RemovedJob { uid, namespace, name }))
             }
@@ -205,8 +205,12 @@ impl Selection {
         }
     }
 
-    fn shows(&mut self, work: &Snapshot) -> bool {
-        let matches = self.criteria.matches(&Facts::of(work));
+    fn shows(&mut self, snapshot: impl FnOnce() -> Snapshot) -> bool {
+        if self.criteria.passes_all() {
+            return true;
+        }
+        let work = snapshot();
+        let matches = self.criteria.matches(&Facts::of(&work));
         if matches && work.state.is_terminal() {
             self.shown.remove(&work.uid);
         } else if matches {

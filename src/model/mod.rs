@@ -14,7 +14,7 @@ mod pool;
 mod selector;
 pub mod time;
 
-use std::{borrow::Cow, sync::Arc};
+use std::{borrow::Cow, fmt::Display, sync::Arc};
 
 use jiff::Timestamp;
 
@@ -161,4 +161,9 @@ pub fn shorten(text: &str, max_bytes: usize) -> Cow<'_, str> {
         return text.into();
     }
     format!("{}…", &text[..text.floor_char_boundary(max_bytes)]).into()
+}
+
+/// Such as `1 pod` or `3 pods`.
+pub fn counted<N: Display + PartialEq + From<u8>>(count: N, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == N::from(1) { "" } else { "s" })
 }

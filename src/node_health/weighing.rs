@@ -17,7 +17,7 @@ use super::{
     peers::{Baseline, Peer, Peers},
     sign::Symptom,
 };
-use crate::model::time;
+use crate::model::{counted, time};
 
 /// The share of its tasks that a bad node is taken to fail.
 const BAD_RATE: f64 = 0.8;
@@ -295,10 +295,6 @@ fn describe_span(span: &[Weighed<'_>], pattern: Pattern, troubles: &[&Trouble]) 
     let reason = heaviest(reasons.map(|reason| (reason, 1.0))).map(|(reason, _)| format!(" ({reason})"));
     let how = format!("{}{}", pattern.describe(), reason.unwrap_or_default());
     format!("{} of its last {} tasks {how}, from {owners} in {tenants}", failed.len(), span.len())
-}
-
-fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 fn sums<K: Eq + Hash>(weights: impl Iterator<Item = (K, f64)>) -> HashMap<K, f64> {

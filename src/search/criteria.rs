@@ -48,6 +48,17 @@ impl Criteria {
             && self.selector.matches(&task.labels)
     }
 
+    /// Whether every part is empty.
+    pub fn passes_all(&self) -> bool {
+        let Self { namespaces, profiles, nodes, workloads, cron_jobs, reasons, .. } = self;
+        [namespaces, profiles, nodes, workloads, cron_jobs, reasons].iter().all(|allowed| allowed.is_empty())
+            && !self.reads_labels_or_names()
+            && self.states.is_empty()
+            && self.faults.is_empty()
+            && self.is_stuck.is_none()
+            && self.ended.is_none()
+    }
+
     pub fn allows_state(&self, state: TaskState) -> bool {
         self.states.is_empty() || self.states.contains(&state)
     }

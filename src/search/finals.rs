@@ -108,8 +108,8 @@ impl Sieve {
             kind,
             namespaces: criteria.namespaces.clone(),
             ended: criteria.ended.clone(),
-            states: [TaskState::Failed, TaskState::Killed, TaskState::Lost].into(),
-            faults: [Fault::User, Fault::Infrastructure, Fault::Unknown].into(),
+            states: TaskState::UNSUCCESSFUL.into(),
+            faults: Fault::OF_FAILURES.into(),
             ..Criteria::default()
         }
     }

@@ -28,8 +28,7 @@ impl Workloads {
         }
         self.view.health().borrow().require_store()?;
         let uids = BTreeSet::from_iter(new.iter().map(|cron_job| &*cron_job.meta.uid));
-        let failures = [TaskState::Failed, TaskState::Killed, TaskState::Lost];
-        self.read_backward(&uids, &failures, Runs::lacks_failure_from).await?;
+        self.read_backward(&uids, &TaskState::UNSUCCESSFUL, Runs::lacks_failure_from).await?;
         self.read_backward(&uids, &[TaskState::Succeeded], Runs::lacks_success_from).await?;
         for known in self.memory.lock().cron_jobs.values_mut() {
             known.is_recalled |= uids.contains(&*known.cron_job.meta.uid);

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use jiff::Timestamp;
-use serde_json::Value;
+use serde_json::{Value, json, to_value};
 
 use self::attention::Attention;
 use super::{
@@ -117,7 +117,7 @@ async fn ask(client: &mut Client, args: &ReportArgs) -> anyhow::Result<Report> {
         workloads: filters.workloads.clone(),
         ended_after: filters.ended_after,
         ended_before: filters.ended_before,
-        states: [TaskState::Succeeded, TaskState::Failed, TaskState::Killed, TaskState::Lost].map(Into::into).into(),
+        states: TaskState::UNSUCCESSFUL.into_iter().chain([TaskState::Succeeded]).map(Into::into).collect(),
         group_by: vec!["namespace".into(), "fault".into()],
         ..SummarizeTasksRequest::default()
     };
@@ -126,8 +126,8 @@ async fn ask(client: &mut Client, args: &ReportArgs) -> anyhow::Result<Report> {
     let mut selected =
         SummarizeTasksRequest { states, reasons, faults, stuck, group_by, r#final: args.is_final, ..all_ended.clone() };
     if counts_failures {
-        selected.states = [TaskState::Failed, TaskState::Killed, TaskState::Lost].map(Into::into).into();
-        selected.faults = [Fault::User, Fault::Infrastructure, Fault::Unknown].map(Into::into).into();
+        selected.states = TaskState::UNSUCCESSFUL.map(Into::into).into();
+        selected.faults = Fault::OF_FAILURES.map(Into::into).into();
     }
     let is_about_workloads = args.is_final || args.by.iter().any(|item| item == "workload");
     let week_before = args.filters.since.filter(|_| is_about_workloads).map(|since| SummarizeTasksRequest {
@@ -164,13 +164,10 @@ async fn summarize_if_asked(
 }
 
 fn to_json(Report { summary, ended, week_before, attention }: &Report, args: &ReportArgs) -> anyhow::Result<Value> {
-    fn list<M: prost::Message + prost::Name>(messages: &[M]) -> anyhow::Result<Value> {
-        messages.iter().map(output::to_json).collect()
-    }
-    let mut report = output::to_json(summary)?;
+    let mut report = to_value(summary)?;
     report["groupBy"] = args.by.clone().into();
     if let Some(week) = week_before {
-        report["weekBeforeGaps"] = list(&week.0.gaps)?;
+        report["weekBeforeGaps"] = to_value(&week.0.gaps)?;
         for (index, group) in summary.groups.iter().enumerate() {
             let count = week.count_of(group);
             report["groups"][index]["weekBefore"] = count.into();
@@ -178,12 +175,11 @@ fn to_json(Report { summary, ended, week_before, attention }: &Report, args: &Re
         }
     }
     if let Some(ended) = ended {
-        let total = output::to_json(&ended.total.clone().unwrap_or_default())?;
-        report["allEnded"] = serde_json::json!({"total": total, "groups": list(&ended.groups)?});
+        report["allEnded"] = json!({"total": ended.total.clone().unwrap_or_default(), "groups": ended.groups});
     }
-    report["cronJobs"] = list(&attention.cron_jobs)?;
-    report["stuckJobs"] = list(&attention.stuck_jobs)?;
-    report["stuckTasks"] = list(&attention.stuck_tasks)?;
+    report["cronJobs"] = to_value(&attention.cron_jobs)?;
+    report["stuckJobs"] = to_value(&attention.stuck_jobs)?;
+    report["stuckTasks"] = to_value(&attention.stuck_tasks)?;
     report["incomplete"] = attention.incomplete.clone().into();
     Ok(report)
 }

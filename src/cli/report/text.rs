@@ -11,6 +11,7 @@ use crate::{
         output::{printable, short_duration, table},
         views::{self, gap_line},
     },
+    model::counted,
 };
 
 const BAR_WIDTH: i64 = 24;
@@ -38,12 +39,12 @@ fn headline(Report { summary, ended, .. }: &Report, args: &ReportArgs) -> String
     let ended = ended.as_ref().map(|ended| ended.total.clone().unwrap_or_default());
     if args.is_final {
         let tries =
-            ended.map(|all| format!("; {} of the {} that ended failed", all.failures, plural(all.count, "task")));
-        return format!("{} {period}{}\n", plural(total.count, "final failure"), tries.unwrap_or_default());
+            ended.map(|all| format!("; {} of the {} that ended failed", all.failures, counted(all.count, "task")));
+        return format!("{} {period}{}\n", counted(total.count, "final failure"), tries.unwrap_or_default());
     }
     let what = match ended {
-        Some(all) => format!("{} among {} that ended", plural(total.count, "failure"), plural(all.count, "task")),
-        None => plural(total.count, "task"),
+        Some(all) => format!("{} among {} that ended", counted(total.count, "failure"), counted(all.count, "task")),
+        None => counted(total.count, "task"),
     };
     let lost = length(total.lost_run_time);
     let lost = if lost.is_zero() { String::new() } else { format!("; {} of run time lost", short_duration(lost)) };
@@ -167,7 +168,7 @@ fn lost_work(ended: &SummarizeTasksResponse, top: usize) -> String {
     if total.without_requests > 0 {
         text += &format!(
             "  The core-hours leave out {} with no CPU request on record.\n",
-            plural(total.without_requests, "task")
+            counted(total.without_requests, "task")
         );
     }
     text
@@ -206,8 +207,4 @@ fn hours(hours: f64) -> String {
 
 fn length(duration: Option<prost_types::Duration>) -> Duration {
     duration.and_then(|duration| duration.try_into().ok()).unwrap_or_default()
-}
-
-fn plural(count: i64, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -24,7 +24,7 @@ use crate::{
         },
     },
     error::{Error, Steps},
-    model::{Node, Selector, time},
+    model::{Node, Selector, counted, time},
 };
 
 /// The nodes that a call is about. Names and ids must have been validated.
@@ -70,7 +70,7 @@ pub async fn start_roll(
 
     let (reason, when) =
         if is_new { ("Started", "begins".into()) } else { ("Attached", format!("began at {started:.0}")) };
-    let message = format!("the roll {id} of {} {when}, with {}", count_of_nodes(*size), record.settings.describe());
+    let message = format!("the roll {id} of {} {when}, with {}", counted(*size, "node"), record.settings.describe());
     let step = Report::new(DrainStep::Rolling, reason, message).into_step(None, 0, drains.view.now());
     let drained = record.count_drained();
     let opening = RollStep { node: Default::default(), step, is_of_drain: false, drained, total: *size };
@@ -197,7 +197,7 @@ async fn begin_in_background(drains: &Arc<Drains>, record: Arc<RollRecord>) -> R
 
 async fn begin(drains: &Drains, record: &RollRecord) -> Result<()> {
     drains.edit_roll(&record.id, |record| record.has_begun = true).await?;
-    let detail = format!("{}, with {}", count_of_nodes(record.size), record.settings.describe());
+    let detail = format!("{}, with {}", counted(record.size, "node"), record.settings.describe());
     announce(drains, &record.id, "RollStarted", &detail);
     Ok(())
 }
@@ -286,10 +286,6 @@ fn in_other_roll(node: &str, roll: &str) -> Error {
     Error::precondition("NODE_IN_ROLL", format!("the node {node} is part of the roll {roll}, and {rule}"))
 }
 
-fn count_of_nodes(count: usize) -> String {
-    if count == 1 { "1 node".into() } else { format!("{count} nodes") }
-}
-
 /// A dry run: the order of the nodes, and each one's first plan. The plans are made as the caller reads them, each as if that node went first.
 pub async fn preview_roll(
     drains: &Arc<Drains>,
@@ -300,7 +296,7 @@ pub async fn preview_roll(
     let (total, drained) = (record.size, record.count_drained());
     let settings = record.settings.updated(changes, total);
     let message = if is_new {
-        format!("{} would be drained in this order, with {}", count_of_nodes(total), settings.describe())
+        format!("{} would be drained in this order, with {}", counted(total, "node"), settings.describe())
     } else {
         format!("the roll {} would go on with its waiting nodes in this order, with {}", record.id, settings.describe())
     };
