@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use super::{
     Surroundings,
-    decide::{self, DecidingTask, JobVerdict, SeenTasks},
+    decide::{self, JobVerdict, SeenTasks},
     ending::{self, EndingKind, JobEnding},
     findings::{self, Findings, JobEvidence},
     gang,
@@ -48,6 +48,9 @@ impl Activity {
     pub fn gather(&mut self, namespace: &str, job_uid: &str, findings: &mut Findings, around: Surroundings<'_>) {
         for task in around.tasks.tasks_of_job(namespace, job_uid) {
             self.note_task(&task.task_without_labels(), true, findings, around);
+            if let Some(pod) = around.cache.pods.get(&task.uid) {
+                self.pods.held.note(pod, false);
+            }
         }
     }
 
@@ -196,17 +199,8 @@ fn tasks<'a>(
         findings::failed_try(uid, &seen.tasks.get(uid)?.task_without_labels(), Some(&evidence))
     });
     let about_to_fail = about_to_fail.filter(|it| !findings::is_released(it));
-    let succeeded =
-        || seen.tasks.tasks_of_job(&job.namespace, &job.uid).filter(|task| task.state == TaskState::Succeeded);
-    let last_success = succeeded().last().map(|task| task.task_without_labels());
     SeenTasks {
         tries: findings.failed_tries.iter().cloned().chain(about_to_fail).collect(),
-        has_guessed_success: succeeded().any(|task| seen.tasks.evidence(&task.uid).is_some_and(|it| it.is_guess)),
-        last_success: last_success.map(|it| DecidingTask {
-            uid: it.uid,
-            pod_name: it.pod_name,
-            exit_code: it.exit_code,
-        }),
         findings,
         tally: &activity.tally,
         pods: &activity.pods,

@@ -11,7 +11,8 @@ use super::{
     tally::TaskTally,
 };
 use crate::{
-    api::{self, Fault},
+    api::{self, Fault, TaskState},
+    model::counted,
     task::{FinalState, Outcome, Reason},
     work::Snapshot,
 };
@@ -33,9 +34,6 @@ pub struct DecidingTask {
 pub struct SeenTasks<'a> {
     /// Those that failed, and those that are about to.
     pub tries: Vec<FailedTry>,
-    pub last_success: Option<DecidingTask>,
-    /// One of the successes is a guess.
-    pub has_guessed_success: bool,
     pub findings: &'a Findings,
     pub tally: &'a TaskTally,
     pub pods: &'a TaskProgress,
@@ -45,14 +43,27 @@ pub struct SeenTasks<'a> {
 
 impl SeenTasks<'_> {
     /// Those that podherd still has, oldest first.
-    pub fn all(&self) -> impl Iterator<Item = &Arc<Snapshot>> {
+    pub fn all(&self) -> impl DoubleEndedIterator<Item = &Arc<Snapshot>> {
         self.seen.tasks.tasks_of_job(&self.job.namespace, &self.job.uid)
     }
 
     /// Whether Kubernetes has counted pods of which podherd saw nothing.
     pub fn lacks_any(&self, ending: &JobEnding) -> bool {
         let counted = usize::try_from(ending.failed_pods.saturating_add(ending.succeeded_pods)).unwrap_or_default();
-        self.all().count() < counted && !self.findings.account_for(ending, self.tally)
+        !self.findings.account_for(ending, self.tally) && self.all().count() < counted
+    }
+
+    fn successes(&self) -> impl DoubleEndedIterator<Item = &Arc<Snapshot>> {
+        self.all().filter(|task| task.state == TaskState::Succeeded)
+    }
+
+    fn last_success(&self) -> Option<DecidingTask> {
+        let task = self.successes().next_back()?.task_without_labels();
+        Some(DecidingTask { uid: task.uid, pod_name: task.pod_name, exit_code: task.exit_code })
+    }
+
+    fn has_guessed_success(&self) -> bool {
+        self.successes().any(|task| self.seen.tasks.evidence(&task.uid).is_some_and(|it| it.is_guess))
     }
 
     fn deciding(&self, ending: &JobEnding) -> Option<&FailedTry> {
@@ -124,7 +135,7 @@ fn false_completion(failed: &FailedTry) -> JobVerdict {
 fn unverified(ending: &JobEnding, tasks: &SeenTasks<'_>) -> JobVerdict {
     let what = format!(
         "Kubernetes calls the Job complete and counts {} as succeeded, but podherd saw {} succeed",
-        pods(ending.succeeded_pods),
+        counted(ending.succeeded_pods, "pod"),
         tasks.findings.successes.count(),
     );
     let why = "Kubernetes also counts a pod that was interrupted and exited 0, so the Job's outcome is unknown";
@@ -132,22 +143,18 @@ fn unverified(ending: &JobEnding, tasks: &SeenTasks<'_>) -> JobVerdict {
     JobVerdict { outcome, decided_by: None, is_guess: true }
 }
 
-fn pods(count: i32) -> String {
-    if count == 1 { "1 pod".into() } else { format!("{count} pods") }
-}
-
 fn success(ending: &JobEnding, tasks: SeenTasks<'_>) -> JobVerdict {
     let mut what = match ending.reason.as_str() {
         "SuccessPolicy" => "the Job met its success policy".into(),
-        _ => format!("{} succeeded", pods(ending.succeeded_pods)),
+        _ => format!("{} succeeded", counted(ending.succeeded_pods, "pod")),
     };
     if ending.failed_pods > 0 {
-        what += &format!(", and {} had failed", pods(ending.failed_pods));
+        what += &format!(", and {} had failed", counted(ending.failed_pods, "pod"));
     }
     JobVerdict {
         outcome: Outcome::succeeded(&what, ""),
-        decided_by: tasks.last_success,
-        is_guess: tasks.has_guessed_success,
+        decided_by: tasks.last_success(),
+        is_guess: tasks.has_guessed_success(),
     }
 }
 
@@ -170,7 +177,9 @@ fn of_failure(ending: &JobEnding, tasks: &SeenTasks<'_>) -> JobVerdict {
             0 => "podherd saw none of its tasks fail",
             _ => "podherd did not see its last try fail",
         });
-        if let Some(task) = tasks.last_success.as_ref().filter(|_| tasks.tries.is_empty()) {
+        if tasks.tries.is_empty()
+            && let Some(task) = tasks.last_success()
+        {
             detail += &format!("; if pod {} is the one that failed, one of its sidecars did", task.pod_name);
         }
         let outcome = Outcome::failed(reason, Fault::Unknown, &what, &detail);

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use rangemap::RangeInclusiveSet;
 use serde::{Deserialize, Serialize};
 
 use super::{
     ending::{EndingKind, JobEnding},
     gang,
+    indexes::Indexes,
     queue::Queued,
     tally::{self, Successes, TaskTally},
 };
@@ -239,8 +239,8 @@ pub fn is_released(failed: &FailedTry) -> bool {
 }
 
 /// Whether no later try is known to have made up for it.
-pub fn is_open(failed: &FailedTry, succeeded_indexes: &RangeInclusiveSet<i32>) -> bool {
-    failed.index.is_none_or(|index| !succeeded_indexes.contains(&index))
+pub fn is_open(failed: &FailedTry, succeeded_indexes: &Indexes) -> bool {
+    failed.index.is_none_or(|index| !succeeded_indexes.contains(index))
 }
 
 /// Whether the try ended because the Job did, or after that.
@@ -267,11 +267,7 @@ pub fn is_named(failed: &FailedTry, ending: &JobEnding) -> bool {
 }
 
 /// The try that made the Job fail: the one that its condition names, or else the last before it.
-pub fn deciding<'a>(
-    tries: &'a [FailedTry],
-    ending: &JobEnding,
-    succeeded_indexes: &RangeInclusiveSet<i32>,
-) -> Option<&'a FailedTry> {
+pub fn deciding<'a>(tries: &'a [FailedTry], ending: &JobEnding, succeeded_indexes: &Indexes) -> Option<&'a FailedTry> {
     let named = tries.iter().find(|it| is_named(it, ending));
     // Each failed index is enough to fail the Job, so a retry is in vain unless the infrastructure took them all.
     let failed_by_itself = |failed: &FailedTry| {

@@ -9,6 +9,7 @@ use jiff::Timestamp;
 
 use super::{
     ending::{self, EndingKind, JobEnding},
+    finalizers::HeldPods,
     findings::Findings,
     idle,
 };
@@ -58,6 +59,7 @@ pub struct TaskProgress {
     pub held_up: BTreeMap<Uid, Holdup>,
     /// The finished tasks whose pod a sidecar keeps alive.
     pub kept_open: BTreeMap<Uid, Holdup>,
+    pub held: HeldPods,
     /// When a task first entered each of the shared states.
     pub first_entered: BTreeMap<TaskState, Timestamp>,
     pub last_creation: Option<Timestamp>,
@@ -199,7 +201,7 @@ fn of_unfinished(
     }
 
     if has_settled(idle_since, seen, timers) {
-        if let Some(waiting) = idle::uncounted_pod(job, seen) {
+        if let Some(waiting) = idle::uncounted_pod(job, pods, seen) {
             return Some((waiting, idle_since));
         }
         if let Some(waiting) = idle::unseen_pods(job, pods) {
@@ -238,7 +240,7 @@ fn obstacle_to_end(
         return None;
     }
     let job = seen.job?;
-    idle::uncounted_pod(job, seen).map(|waiting| waiting.message).or_else(|| idle::undeletable_pod(job, seen))
+    idle::uncounted_pod(job, pods, seen).map(|waiting| waiting.message).or_else(|| idle::undeletable_pod(pods, seen))
 }
 
 fn of_ending(ending: &JobEnding) -> Holdup {

@@ -1,25 +1,14 @@
 //! A Job that neither ends nor has a task at work, and for which no pod and no Event gives a reason.
 
-use std::sync::Arc;
-
-use super::holdup::{Holdup, JobObservation, TaskProgress};
-use crate::{
-    model::{Job, Pod},
-    task::Reason,
+use super::{
+    finalizers::TRACKING_FINALIZER,
+    holdup::{Holdup, JobObservation, TaskProgress},
 };
-
-const TRACKING_FINALIZER: &str = "batch.kubernetes.io/job-tracking";
-
-fn ended_pods<'a>(job: &Job, seen: &JobObservation<'a>) -> impl Iterator<Item = &'a Arc<Pod>> + use<'a> {
-    let cache = seen.cache;
-    let tasks = seen.tasks.tasks_of_job(&job.meta.namespace, &job.meta.uid).filter(|task| task.state.is_terminal());
-    tasks.filter_map(move |task| cache.pods.get(&task.uid))
-}
+use crate::{model::Job, task::Reason};
 
 /// The controller counts a pod, and ends the Job, only once it has removed its finalizer from the pod.
-pub fn uncounted_pod(job: &Job, seen: &JobObservation<'_>) -> Option<Holdup> {
-    let is_tracked = |pod: &&Arc<Pod>| pod.finalizers.iter().any(|it| it == TRACKING_FINALIZER);
-    let tracked = ended_pods(job, seen).filter(is_tracked).find(|pod| pod.phase.is_terminal());
+pub fn uncounted_pod(job: &Job, pods: &TaskProgress, seen: &JobObservation<'_>) -> Option<Holdup> {
+    let tracked = pods.held.oldest_uncounted(seen.cache);
     // With a limit for each index, a failed pod keeps the finalizer until its replacement is due.
     let is_overdue = job.uncounted > 0 || tracked.is_some() && job.backoff_limit_per_index.is_none();
     is_overdue.then(|| {
@@ -33,8 +22,8 @@ pub fn uncounted_pod(job: &Job, seen: &JobObservation<'_>) -> Option<Holdup> {
 }
 
 /// A deletion in the foreground waits until every pod is gone.
-pub fn undeletable_pod(job: &Job, seen: &JobObservation<'_>) -> Option<String> {
-    let pod = ended_pods(job, seen).find(|pod| pod.deletion.is_some() && !pod.finalizers.is_empty())?;
+pub fn undeletable_pod(pods: &TaskProgress, seen: &JobObservation<'_>) -> Option<String> {
+    let pod = pods.held.oldest_undeletable(seen.cache)?;
     Some(format!("pod {} has ended, but is held by the finalizer {}", pod.meta.name, pod.finalizers.join(", ")))
 }
 

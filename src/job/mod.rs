@@ -1,20 +1,23 @@
 //! Jobs: a state and a verdict for each batch Job, from its conditions and its tasks. No I/O, and time is an argument.
 //!
 //! - `ending` notes what ends the Job, and says what that means for the pods that it deletes.
-//! - `tally` counts its tasks that ended, and `findings` keeps those that did not succeed.
+//! - `tally` counts its tasks that ended, with their `indexes`, and `findings` keeps those that did not succeed.
 //! - `waits` says when the verdict is due, `decide` gives it, and `holdup` says what holds up a Job that has none yet.
 //! - `gang` finds the first of the pods that failed together, and `deadline` what held up a Job that ran out of time.
-//! - `queue` reads Kueue's part, `job_set` a JobSet's, and `idle` what is wrong with a Job that does nothing.
+//! - `queue` reads Kueue's part, `job_set` a JobSet's, and `idle` what is wrong with a Job that does nothing,
+//!   such as a pod that `finalizers` hold.
 //! - `activity` turns all that into the next `Job`, and `JobTracker` does so for a whole cluster.
 
 mod activity;
 mod deadline;
 mod decide;
 mod ending;
+mod finalizers;
 mod findings;
 mod gang;
 mod holdup;
 mod idle;
+mod indexes;
 mod job_set;
 mod queue;
 mod tally;
@@ -199,10 +202,17 @@ impl JobTracker {
         }
     }
 
-    /// Takes the change of a pod. It matters only for a Job's pod that matches no profile, and so is no task.
+    /// Takes the change of a pod, for what no task shows: its finalizers, or all of it if it matches no profile.
     pub fn on_pod(&mut self, delta: &Delta<Pod>, around: Surroundings<'_>) {
         let pod = delta.object();
-        let Some(job) = pod.job().filter(|_| around.tasks.get(&pod.meta.uid).is_none()) else { return };
+        let Some(job) = pod.job() else { return };
+        if around.tasks.get(&pod.meta.uid).is_some() {
+            let is_its_job = self.entries.get(&job.uid).is_some_and(|job| job.namespace == pod.meta.namespace);
+            if let Some(activity) = self.activities.get_mut(job.uid.as_str()).filter(|_| is_its_job) {
+                activity.pods.held.note(pod, delta.is_gone());
+            }
+            return;
+        }
         let task = around.tasks.judge_once(around.cache, delta, around.now);
         let activity = self.activities.get(job.uid.as_str());
         let is_overtaken = match activity.and_then(|activity| activity.tally.result_of(&task.uid)) {

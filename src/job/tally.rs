@@ -11,10 +11,10 @@
 use std::collections::BTreeSet;
 
 use foldhash::{HashMap, HashSet};
-use rangemap::RangeInclusiveSet;
 use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
+use super::indexes::Indexes;
 use crate::{
     api::{Fault, Task, TaskState},
     model::{Goal, SuccessRule},
@@ -43,8 +43,8 @@ fn digest_of(uid: &str) -> Digest {
 pub struct Successes {
     #[serde(rename = "successes")]
     count: usize,
-    #[serde(rename = "succeeded_indexes")]
-    pub indexes: RangeInclusiveSet<i32>,
+    #[serde(flatten)]
+    pub indexes: Indexes,
     /// Every counted success that comes after `unnamed_through`.
     #[serde(rename = "named_successes")]
     named: BTreeSet<Stamp>,
@@ -62,7 +62,7 @@ impl Successes {
         if !goal.is_indexed {
             return self.count >= usize::try_from(needed).unwrap_or_default();
         }
-        self.indexes_within(0, needed.saturating_sub(1)) >= needed.into()
+        self.indexes.count_within(0, needed.saturating_sub(1)) >= needed.into()
             || goal.rules.iter().any(|rule| self.meet_rule(rule))
     }
 
@@ -70,13 +70,8 @@ impl Successes {
         let listed = rule.ranges.iter().map(|(first, last)| i64::from(*last) - i64::from(*first) + 1).sum();
         let needed = rule.count.map_or(listed, i64::from);
         let ranges = if rule.ranges.is_empty() { &[(0, i32::MAX)][..] } else { &rule.ranges };
-        let succeeded: i64 = ranges.iter().map(|(first, last)| self.indexes_within(*first, *last)).sum();
+        let succeeded: i64 = ranges.iter().map(|(first, last)| self.indexes.count_within(*first, *last)).sum();
         needed > 0 && succeeded >= needed
-    }
-
-    fn indexes_within(&self, first: i32, last: i32) -> i64 {
-        let overlaps = self.indexes.iter().map(|range| (first.max(*range.start()), last.min(*range.end())));
-        overlaps.map(|(first, last)| (i64::from(last) - i64::from(first) + 1).max(0)).sum()
     }
 
     fn name(&mut self, stamp: Stamp) {
@@ -151,14 +146,13 @@ impl TaskTally {
     pub fn note(&mut self, stored: &mut Successes, task: &Task, may_be_stored: bool) -> bool {
         let digest = digest_of(&task.uid);
         let result = TaskResult::of(task);
-        let index = task.job_index.map(|index| index..=index);
         match self.results.insert(digest, result) {
             Some(earlier) if earlier == result => return false,
             Some(TaskResult::Success) => {
                 self.successes = self.successes.saturating_sub(1);
                 stored.count = stored.count.saturating_sub(1);
                 stored.named.retain(|(_, other)| *other != digest);
-                if let Some(index) = index.clone() {
+                if let Some(index) = task.job_index {
                     stored.indexes.remove(index);
                 }
             }
@@ -174,7 +168,9 @@ impl TaskTally {
                 let is_counted = may_be_stored && Some(stamp) <= self.restored_through;
                 self.successes += 1;
                 stored.count = self.successes.max(stored.count + usize::from(!is_counted));
-                stored.indexes.extend(index);
+                if let Some(index) = task.job_index {
+                    stored.indexes.insert(index);
+                }
                 stored.name(stamp);
             }
             TaskResult::Failure => self.failures += 1,

@@ -94,11 +94,19 @@ impl TaskTracker {
     }
 
     /// The tasks of a Job, oldest first.
-    pub fn tasks_of_job(&self, namespace: &str, job_uid: &str) -> impl Iterator<Item = &Arc<Snapshot>> + use<'_> {
+    pub fn tasks_of_job(
+        &self,
+        namespace: &str,
+        job_uid: &str,
+    ) -> impl DoubleEndedIterator<Item = &Arc<Snapshot>> + use<'_> {
         self.tasks_of(namespace, job_uid).filter(|task| !task.owner.is_empty())
     }
 
-    pub(super) fn tasks_of(&self, namespace: &str, owner: &str) -> impl Iterator<Item = &Arc<Snapshot>> + use<'_> {
+    pub(super) fn tasks_of(
+        &self,
+        namespace: &str,
+        owner: &str,
+    ) -> impl DoubleEndedIterator<Item = &Arc<Snapshot>> + use<'_> {
         self.by_owner.of(namespace, owner).filter_map(|(_, uid)| self.get(uid))
     }
 

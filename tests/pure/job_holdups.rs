@@ -110,6 +110,12 @@ fn a_job_that_cannot_remove_its_finalizer_from_a_pod_is_stuck() {
         assert!(stage.job_says("finalizer").job().stuck);
     }
 
+    // A pod's finalizers are no part of its task, and its Job can show after it.
+    let pod = try_of(1, "Succeeded", exited(0));
+    let mut stage = watching_jobs();
+    stage.show(held_by(pod.clone(), "batch.kubernetes.io/job-tracking")).show(job.clone()).advance_to(140);
+    stage.job_says("pod etl-1").show(pod).advance_to(500).job_is(Running, "NoProgress", Unspecified);
+
     let mut stage = started(&job);
     stage.show(job.with(json!({"metadata": {"deletionTimestamp": at(100)}})));
     stage.show(held_by(try_of(1, "Failed", exited(143)).deleted(99, 30), "example.com/audit")).advance_to(500);

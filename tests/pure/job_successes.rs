@@ -357,3 +357,45 @@ fn explain_calls_a_job_a_success_only_with_its_pods() {
         assert_eq!(explain::explain(rules(""), items).jobs[0].state(), expected);
     }
 }
+
+#[test]
+fn scattered_indexes_are_stored_small_and_still_count_after_a_restart() {
+    const COMPLETIONS: i32 = 6000;
+    let job = job(json!({"completions": COMPLETIONS, "completionMode": "Indexed"}));
+    let succeed = |stage: &mut Stage, indexes: &mut dyn Iterator<Item = i32>| {
+        let mut pod: Pod = stage.decode(&success(0));
+        for index in indexes {
+            pod.meta.uid = format!("uid-{index}").into();
+            pod.meta.annotations =
+                [("batch.kubernetes.io/job-completion-index", &*index.to_string())].into_iter().collect();
+            stage.update(Update::Deleted(pod.clone())).advance_to(200);
+        }
+    };
+    let mut stage = replica("", Sharing::Private, &job);
+    succeed(&mut stage, &mut (0..COMPLETIONS).step_by(2));
+    let mut rows = Rows::default();
+    rows.commit(&mut stage);
+    let stored = serde_json::to_vec(&rows.0["job-1"].1).unwrap().len();
+    assert!(stored < 20_000, "{stored}");
+
+    for (first_odd, expected) in [(1, Succeeded), (3, Lost)] {
+        let mut restarted = rows.restart("", Sharing::Private, 200, |uid| uid == "job-1");
+        succeed(restarted.list(std::slice::from_ref(&job), &[]), &mut (first_odd..COMPLETIONS).step_by(2));
+        assert_eq!(restarted.show(complete(&job, COMPLETIONS, 0)).advance_to(900).job().state(), expected);
+    }
+}
+
+#[test]
+fn the_indexes_that_version_0_2_stored_still_count() {
+    for (ranges, expected) in [("[[0,1],[3,3]]", Succeeded), ("[[0,1],[4,4]]", Lost)] {
+        let job = job(json!({"completions": 4, "completionMode": "Indexed"}));
+        let mut rows = Rows::default();
+        rows.commit(&mut replica("", Sharing::Private, &job));
+        let released = format!(r#"{{"job":{{"successes":3,"succeeded_indexes":{ranges}}}}}"#);
+        rows.0.get_mut("job-1").unwrap().1 = Evidence::from_json(Kind::Job, released.as_bytes()).unwrap();
+
+        let mut upgraded = rows.restart("", Sharing::Private, 200, |_| true);
+        upgraded.list(&[complete(&job, 4, 0)], &[with_index(success(2), 2)]);
+        assert_eq!(upgraded.job().state(), expected);
+    }
+}
