@@ -1,6 +1,7 @@
 //! Verdicts for recorded pods, by the same engine that a server runs.
 
 mod documents;
+mod respelling;
 
 use std::{
     collections::{HashMap, HashSet},

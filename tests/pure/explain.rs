@@ -161,6 +161,16 @@ fn the_python_clients_spelling_reads_as_kubernetes_own_and_leaves_labels_alone()
 }
 
 #[test]
+fn of_two_spellings_the_one_with_a_value_counts_and_two_values_are_refused() {
+    let spelled = |exit: Value| worker("Failed", json!({"terminated": exit})).to_string();
+    for exit in [json!({"exitCode": 3, "exit_code": null}), json!({"exitCode": null, "exit_code": 3})] {
+        assert!(explain(spelled(exit), &[]).unwrap().contains("exit 3"));
+    }
+    let error = explain(spelled(json!({"exitCode": 0, "exit_code": 3})), &[]).unwrap_err();
+    assert!(error.contains("duplicate field `exitCode`"), "{error}");
+}
+
+#[test]
 fn whatever_is_skipped_is_named() {
     let pod = |name: &str| worker("Failed", exited(1)).with(json!({"metadata": {"name": name, "uid": name}}));
     let forged = event("Evicted", "The node was low on resource", 50)
