@@ -16,7 +16,8 @@ use crate::{report::measure_endings, start::Start, stores::*, support::*};
 const STORED: usize = 1_000_000;
 const REPEATS: usize = 5;
 const START_TARGET: f64 = 1.2;
-const REPORT_TARGET_SECONDS: f64 = 1.0;
+const REPORT_TARGET_SECONDS: f64 = 0.5;
+const FIRST_REPORT_TARGET: f64 = 3.0;
 
 #[tokio::main]
 async fn main() {
@@ -52,16 +53,35 @@ async fn compare_starts(cluster: &Cluster, [small, large]: [&Stores; 2], back_en
 
 async fn compare_reports(cluster: &Cluster, [small, large]: [&Stores; 2], back_end: &str, flag: &str) {
     let start = async |stores: &Stores| {
+        stores.evict_files(flag);
         Podherd::spawn(&cluster.kubeconfig, CONFIG, &[flag, &stores.address(flag)]).await.ready().await
     };
     let of_small = quantile(small.measure_reports(&start(small).await, REPEATS).await, 0.5);
-    let server = start(large).await;
-    let of_large = quantile(large.measure_reports(&server, REPEATS).await, 0.5);
+    let mut firsts = Vec::new();
+    let mut others = Vec::new();
+    let server = loop {
+        let mut server = start(large).await;
+        let mut times = large.measure_reports(&server, 1 + REPEATS).await;
+        firsts.push(times.remove(0));
+        others.extend(times);
+        if firsts.len() == REPEATS {
+            break server;
+        }
+        server.kill().await;
+    };
+    let first = quantile(firsts, 0.5);
+    let of_large = quantile(others, 0.5);
     println!(
         "| a report over a million verdicts in {back_end} | {of_large:.2} s | {of_small:.2} s, 50,000 verdicts \
-         | {:.1} | under {REPORT_TARGET_SECONDS} s | {} |",
+         | {:.1} | ≤ {REPORT_TARGET_SECONDS} s | {} |",
         of_large / of_small,
-        result(of_large < REPORT_TARGET_SECONDS)
+        result(of_large <= REPORT_TARGET_SECONDS)
+    );
+    println!(
+        "| the first such report after a start, {back_end} | {first:.2} s | {of_large:.2} s, the later ones \
+         | {:.1} | ≤ {FIRST_REPORT_TARGET} | {} |",
+        first / of_large,
+        result(first / of_large <= FIRST_REPORT_TARGET)
     );
 
     let alone = measure_endings(cluster, &server, false).await;

@@ -52,9 +52,22 @@ impl Stores {
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
         eprintln!("imported them in {:.0?}, with a peak of {:.0} MiB", began.elapsed(), peak_mebibytes(&server));
+        // The first pruning folds the counts that the import has left.
+        while this.database.sql("SELECT count(*) FROM podherd_counts WHERE NOT is_folded").await != "0" {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
         // As autovacuum would have done by the time that a database has this many rows.
         this.database.sql("VACUUM ANALYZE").await;
         this
+    }
+
+    /// Has the kernel forget a data directory's files, as on a new node. A database outlives podherd, and so does its cache.
+    pub fn evict_files(&self, flag: &str) {
+        for entry in fs::read_dir(self.directory.path()).unwrap().filter(|_| flag == "--data-dir") {
+            let file = fs::File::open(entry.unwrap().path()).unwrap();
+            file.sync_all().unwrap();
+            rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed).unwrap();
+        }
     }
 
     pub fn address(&self, flag: &str) -> String {
@@ -91,6 +104,8 @@ fn write_files(data_file: &Path, template: &Task, verdicts: usize) {
     for first in (RETAINED..verdicts).step_by(ROWS_PER_WRITE) {
         history.add(&Vec::from_iter((first..first + ROWS_PER_WRITE).map(row))).unwrap();
     }
+    // As a podherd does each minute while the history grows.
+    while history.pack_some().unwrap() {}
 }
 
 fn vary(mut task: Task, number: usize, ended: Timestamp) -> Task {

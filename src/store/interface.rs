@@ -51,7 +51,7 @@ pub trait Store: Send + Sync {
     /// Removes the doubts that its ended tasks and Jobs settle.
     async fn settle(&self, doubts: Doubts) -> Result<Doubts, StoreError>;
 
-    /// Removes the history that is past its limits.
+    /// Removes the history that is past its limits, and compacts what counts read of the rest.
     async fn prune(&self, now: Timestamp) -> Result<(), StoreError>;
 
     fn tails(self: Arc<Self>) -> Arc<dyn TailStore>;

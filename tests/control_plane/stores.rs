@@ -1,13 +1,13 @@
 //! What every `Store` has to do, and then what one that replicas share has to. searches.rs compares their searches at length.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use podherd::{
     api::{self, Job, Task, TaskState, Transition},
     engine::{Batch, Evidence, Row},
     model::Version,
-    search::{Claim, Coverage, Criteria, Dimension, Facts, Order, Page, SpanKey},
+    search::{Claim, Coverage, Criteria, Dimension, Facts, Order, Page, SpanKey, Tally},
     store::{self, *},
     work::{Kind, Retention, Snapshot},
 };
@@ -46,6 +46,7 @@ for_each_store!(
     pruning_takes_what_is_too_old_and_then_what_is_over_a_share,
     other_namespaces_stay_stored_and_unserved,
     a_search_covers_the_retained_tasks_and_the_history_once,
+    counts_follow_the_history_before_and_after_each_pruning,
     tails_keep_to_their_limits,
     spans_only_grow_and_never_reach_into_the_future,
     every_verdict_that_is_given_up_leaves_a_gap,
@@ -471,4 +472,51 @@ async fn lost_commits_are_noticed_after_another_replica_has_taken_their_revision
     assert!(news.has_lost_commits);
     assert_eq!(Vec::from_iter(news.tasks.iter().map(|(task, _)| &*task.uid)), ["b-1", "b-2"]);
     assert!(!ours.read_news().await.unwrap().has_lost_commits);
+}
+
+/// Both stores count from a compacted copy of the history, which pruning brings up to date.
+async fn counts_follow_the_history_before_and_after_each_pruning(mut install: Install) {
+    install.settings.history.max_bytes = 1 << 30;
+    let store = install.open().await;
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut rows = BTreeMap::new();
+    // The first round fills several sections of a history file. Later ones add, replace and outlive some of it.
+    for (count, oldest) in [(2500, 2 * DAY), (100, 12 * DAY), (20, DAY)] {
+        let mut written = BTreeMap::new();
+        for _ in 0..count {
+            let uid = format!("{}-{}", random.choice(["a", "b"]).unwrap(), random.u32(..10_000));
+            let ago = 2 * HOUR + oldest.mul_f64(random.f64());
+            let row = rows.get(&uid).cloned().unwrap_or_else(|| ended(&uid, ago));
+            // This is no part of the verdict, so a later version can change it.
+            let row = changed(row, |task| {
+                task.profile = random.choice(["spark", "job"]).unwrap().into();
+                task.labels = [("team".into(), task.profile.clone())].into();
+            });
+            written.insert(uid, row);
+        }
+        write(&store, expired(written.values().cloned())).await;
+        rows.extend(written);
+        check_counts(&store, rows.values(), &mut random).await;
+
+        let now = Timestamp::now();
+        store.prune(now).await.unwrap();
+        rows.retain(|_, (task, _)| Facts::of(task).time >= (now - 10 * DAY).as_millisecond());
+        check_counts(&store, rows.values(), &mut random).await;
+    }
+}
+
+async fn check_counts(store: &Arc<dyn Store>, rows: impl Iterator<Item = &Row>, random: &mut fastrand::Rng) {
+    let tasks = Vec::from_iter(rows.map(|(task, _)| Facts::of(task)));
+    let mut time = || random.choice(&tasks).unwrap().time;
+    let [first, second, third] = [time(), time(), time()];
+    for ended in [i64::MIN..i64::MAX, first.min(second)..first.max(second), third..third + 1] {
+        for dimensions in [vec![Dimension::Namespace, Dimension::Profile], vec![Dimension::Label("team".into())]] {
+            let mut expected = Tally::new(dimensions.clone());
+            tasks.iter().filter(|task| ended.contains(&task.time)).for_each(|task| expected.add(task));
+            let mut search = search_of_all(&[]);
+            search.criteria.ended = Some(ended.clone());
+            let counted = store.summarize(search, dimensions).await.unwrap().unwrap();
+            assert_eq!(counted, expected.finish().unwrap(), "{ended:?}");
+        }
+    }
 }

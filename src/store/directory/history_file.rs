@@ -59,8 +59,7 @@ impl HistoryFile {
     /// Brings the newer tables up to date, if an older podherd has written the file without them.
     pub(super) fn index(&self) -> Result<(), FileError> {
         for kind in [Kind::Task, Kind::Job] {
-            let shelf = Shelf::of(kind);
-            if self.read(|transaction| Ok(outline(transaction, shelf.facts)? != outline(transaction, shelf.briefs)?))? {
+            if !self.read(|transaction| is_indexed(transaction, &Shelf::of(kind)))? {
                 tracing::info!(file = ?self.path, "indexing the history");
                 self.change(|change| change.shelf(kind).index_anew())?;
             }
@@ -108,6 +107,11 @@ impl HistoryFile {
                 _ => Ok(too_old),
             }
         })
+    }
+
+    /// Packs a section that has changed, for faster counts. Returns whether there was one.
+    pub fn pack_some(&self) -> Result<bool, FileError> {
+        self.change(|change| Ok(change.tasks.pack_one()? || change.jobs.pack_one()?))
     }
 
     /// Gives the file's free pages back to the file system.
@@ -181,6 +185,12 @@ impl<'t> HistoryChange<'t> {
         }
         Ok(count)
     }
+}
+
+fn is_indexed(transaction: &ReadTransaction, shelf: &Shelf) -> Result<bool, redb::Error> {
+    let (briefs, ends) = outline(transaction, shelf.briefs)?;
+    let (sections, _) = outline(transaction, shelf.sections)?;
+    Ok((briefs == 0 || sections > 0) && (briefs, ends) == outline(transaction, shelf.facts)?)
 }
 
 /// A table's length, and the ends of its oldest and newest failure and success. Adding and pruning changes those.

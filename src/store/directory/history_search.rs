@@ -6,7 +6,8 @@ use foldhash::HashSet;
 use redb::{ReadTransaction, ReadableTable};
 
 use super::{
-    history_tables::{Brief, Shelf, facts_from, lineage_from},
+    history_packs::{KeyBounds, PackReader},
+    history_tables::{Brief, Details, FactsKey, Shelf, check_same_row, details_from, facts_from, lineage_from},
     redb_file::open_if_present,
 };
 use crate::{
@@ -69,11 +70,10 @@ impl HistorySearch {
         let criteria = &search.criteria;
         let reads_labels = criteria.reads_labels_or_names() || tally.reads_labels();
         for succeeded in outcomes(criteria) {
-            self.scan(succeeded, search, None, reads_labels, |task, _| {
+            self.scan_all(succeeded, search, reads_labels, |task, _| {
                 if !counted.contains(task.uid) {
                     tally.add(task);
                 }
-                true
             })?;
         }
         Ok(())
@@ -81,11 +81,10 @@ impl HistorySearch {
 
     /// Gives the sieve the matching failures, except those in `sifted`.
     pub fn sift(&self, search: &Search, sifted: &HashSet<Uid>, sieve: &mut Sieve) -> Result<(), redb::Error> {
-        self.scan(false, search, None, sieve.reads_labels_or_names(), |failure, brief| {
+        self.scan_all(false, search, sieve.reads_labels_or_names(), |failure, brief| {
             if !sifted.contains(failure.uid) {
                 sieve.add(search.criteria.kind, failure, lineage_from(brief));
             }
-            true
         })
     }
 
@@ -117,7 +116,7 @@ impl HistorySearch {
         let mut found = Vec::new();
         for succeeded in outcomes(criteria) {
             let mut keys = Vec::new();
-            self.scan(succeeded, search, Some(page), criteria.reads_labels_or_names(), |task, _| {
+            self.scan_for_page(succeeded, search, page, |task| {
                 if page.may_hold(task) {
                     keys.push((task.time, task.uid.to_owned()));
                 }
@@ -137,20 +136,54 @@ impl HistorySearch {
         Ok(found)
     }
 
-    /// Passes the matching tasks to `visit`, in the page's order, for as long as it returns true.
-    fn scan(
+    /// Passes all matching tasks to `visit`.
+    fn scan_all(
         &self,
         succeeded: bool,
-        Search { criteria, abandoned, .. }: &Search,
-        page: Option<&Page>,
-        reads_labels_or_names: bool,
-        mut visit: impl FnMut(&Facts<'_>, &Brief<'_>) -> bool,
+        search: &Search,
+        reads_details: bool,
+        mut visit: impl FnMut(&Facts<'_>, &Brief<'_>),
     ) -> Result<(), redb::Error> {
-        let shelf = Shelf::of(criteria.kind);
-        let Some(briefs) = open_if_present(&self.0, shelf.briefs)? else { return Ok(()) };
-        let is_reversed = page.is_some_and(|page| page.order == Order::NewestFirst);
+        let shelf = Shelf::of(search.criteria.kind);
+        let ended = search.criteria.ended.clone().unwrap_or(i64::MIN..i64::MAX);
+        if ended.is_empty() || open_if_present(&self.0, shelf.sections)?.is_none() {
+            return Ok(());
+        }
+        let first = (succeeded, ended.start, "");
+        let end = (succeeded, ended.end, "");
+        let mut matcher = RowMatcher::new(&search.criteria);
+        let mut visit_row = |key: FactsKey<'_>, brief: Brief<'_>, details: Option<Details<'_>>| {
+            if let Some(task) = matcher.facts_if_matching(key, brief, details) {
+                visit(&task, &brief);
+            }
+        };
+
+        let packs = PackReader::open(&self.0, &shelf)?;
+        for section in packs.sections(first, end)?.iter().take_while(|_| !search.abandoned.is_cancelled()) {
+            if section.is_packed {
+                packs.read(section, reads_details, &mut visit_row)?;
+                continue;
+            }
+            self.scan_rows(search, section.bounds_within(first, end), false, reads_details, |key, brief, details| {
+                visit_row(key, brief, details);
+                true
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Passes the matching tasks to `visit`, in the page's order, for as long as it returns true.
+    fn scan_for_page(
+        &self,
+        succeeded: bool,
+        search: &Search,
+        page: &Page,
+        mut visit: impl FnMut(&Facts<'_>) -> bool,
+    ) -> Result<(), redb::Error> {
+        let criteria = &search.criteria;
+        let is_reversed = page.order == Order::NewestFirst;
         let mut ended = criteria.ended.clone().unwrap_or(i64::MIN..i64::MAX);
-        match page.and_then(|page| page.after.as_ref()) {
+        match &page.after {
             Some(last) if is_reversed => ended.end = ended.end.min(last.time.saturating_add(1)),
             Some(last) => ended.start = ended.start.max(last.time),
             None => {}
@@ -158,38 +191,74 @@ impl HistorySearch {
         if ended.is_empty() {
             return Ok(());
         }
-
         let bounds = (Bound::Included((succeeded, ended.start, "")), Bound::Excluded((succeeded, ended.end, "")));
-        let mut entries = briefs.range(bounds)?;
-        let details = reads_labels_or_names.then(|| self.0.open_table(shelf.facts)).transpose()?;
-        let mut details = details.as_ref().map(|table| table.range(bounds)).transpose()?;
-        let mut labels = Pairs::default();
+        let mut matcher = RowMatcher::new(criteria);
+        self.scan_rows(search, bounds, is_reversed, criteria.reads_labels_or_names(), |key, brief, details| {
+            matcher.facts_if_matching(key, brief, details).is_none_or(|task| visit(&task))
+        })
+    }
+
+    /// Reads rows one by one, for as long as `visit` returns true.
+    fn scan_rows(
+        &self,
+        search: &Search,
+        bounds: KeyBounds<'_>,
+        is_reversed: bool,
+        reads_details: bool,
+        mut visit: impl FnMut(FactsKey<'_>, Brief<'_>, Option<Details<'_>>) -> bool,
+    ) -> Result<(), redb::Error> {
+        let shelf = Shelf::of(search.criteria.kind);
+        let Some(briefs) = open_if_present(&self.0, shelf.briefs)? else { return Ok(()) };
+        let mut briefs = briefs.range(bounds)?;
+        let facts = reads_details.then(|| self.0.open_table(shelf.facts)).transpose()?;
+        let mut facts = facts.as_ref().map(|table| table.range(bounds)).transpose()?;
         let mut rows = 0;
-        while let Some(entry) = if is_reversed { entries.next_back() } else { entries.next() } {
+        while let Some(entry) = if is_reversed { briefs.next_back() } else { briefs.next() } {
             rows += 1;
-            if rows % ROWS_BETWEEN_CHECKS == 0 && abandoned.is_cancelled() {
+            if rows % ROWS_BETWEEN_CHECKS == 0 && search.abandoned.is_cancelled() {
                 break;
             }
-            let (stored_key, stored_value) = entry?;
-            let detail = details.as_mut().and_then(|it| if is_reversed { it.next_back() } else { it.next() });
-            let detail = detail.transpose()?;
-            let mut names = ("", "");
-            if let Some((detail_key, detail)) = &detail {
-                if detail_key.value() != stored_key.value() {
-                    return Err(std::io::Error::other("its tables `facts` and `briefs` disagree").into());
-                }
-                let (_, _, _, _, pod_name, _, key, _, _, encoded_labels) = detail.value();
-                names = (pod_name, key);
-                labels = Pairs::from_encoded(encoded_labels);
+            let (key, brief) = entry?;
+            let fact =
+                facts.as_mut().and_then(|it| if is_reversed { it.next_back() } else { it.next() }).transpose()?;
+            if let Some((fact_key, _)) = &fact {
+                check_same_row(key.value(), fact_key.value())?;
             }
-            let brief = stored_value.value();
-            let task = facts_from(criteria.kind, stored_key.value(), brief, &labels);
-            let task = Facts { pod_name: names.0, key: names.1, ..task };
-            if criteria.matches(&task) && !visit(&task, &brief) {
+            if !visit(key.value(), brief.value(), fact.as_ref().map(|(_, fact)| details_from(fact.value()))) {
                 break;
             }
         }
         Ok(())
+    }
+}
+
+/// Holds stored rows against a search's criteria.
+struct RowMatcher<'c> {
+    criteria: &'c Criteria,
+    /// Those of the last row, which its facts borrow.
+    labels: Pairs,
+}
+
+impl<'c> RowMatcher<'c> {
+    fn new(criteria: &'c Criteria) -> Self {
+        Self { criteria, labels: Pairs::default() }
+    }
+
+    fn facts_if_matching<'a>(
+        &'a mut self,
+        key: FactsKey<'a>,
+        brief: Brief<'a>,
+        details: Option<Details<'a>>,
+    ) -> Option<Facts<'a>> {
+        if let Some((.., labels)) = details {
+            self.labels = Pairs::from_encoded(labels);
+        }
+        let mut task = facts_from(self.criteria.kind, key, brief, &self.labels);
+        if let Some((name, key, _)) = details {
+            task.pod_name = name;
+            task.key = key;
+        }
+        self.criteria.matches(&task).then_some(task)
     }
 }
 

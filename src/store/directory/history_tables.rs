@@ -4,6 +4,7 @@ use std::{borrow::Cow, ops::Bound, sync::Arc};
 
 use redb::{ReadableTable, Table, TableDefinition, WriteTransaction};
 
+use super::history_packs::PackWriter;
 use crate::{
     api::{Fault, TaskState},
     engine::Row,
@@ -24,13 +25,15 @@ type AliasKey<'a> = (&'a str, &'a str, &'a str, i64, i64, &'a str);
 pub type FactsKey<'a> = (bool, i64, &'a str);
 /// The state, fault and run time; the namespace, name, profile, key, node and reason; and the labels.
 /// A Job has its CronJob in place of a profile, and its condition's reason in place of a node.
-type FactsValue<'a> = (i32, i32, i64, &'a str, &'a str, &'a str, &'a str, &'a str, &'a str, &'a [u8]);
+pub type FactsValue<'a> = (i32, i32, i64, &'a str, &'a str, &'a str, &'a str, &'a str, &'a str, &'a [u8]);
 /// All that a search reads but the labels, the name and the key. Those are large, and most searches do without.
 /// It has the state, fault, run time, CPU time and GPU time; the namespace, profile, node, reason, workload and zone,
 /// with a Job's as in `FactsValue`; and the lineage.
 pub type Brief<'a> =
     ((i32, i32, i64, i64, i64), &'a str, &'a str, &'a str, &'a str, &'a str, &'a str, StoredLineage<'a>);
 type StoredLineage<'a> = (Option<i64>, Option<i64>, u8, i64, &'a str);
+/// What a `Brief` lacks: the name, the key and the labels.
+pub type Details<'a> = (&'a str, &'a str, &'a [u8]);
 
 /// The tables of one kind.
 pub struct Shelf {
@@ -43,6 +46,10 @@ pub struct Shelf {
     pub facts: TableDefinition<'static, FactsKey<'static>, FactsValue<'static>>,
     /// It has the same keys as `facts`.
     pub briefs: TableDefinition<'static, FactsKey<'static>, Brief<'static>>,
+    /// The key at which each section of those two starts, and whether it is packed.
+    pub sections: TableDefinition<'static, FactsKey<'static>, bool>,
+    pub packed_briefs: TableDefinition<'static, FactsKey<'static>, &'static [u8]>,
+    pub packed_details: TableDefinition<'static, FactsKey<'static>, &'static [u8]>,
     /// A slot, and the rank of a try in it.
     pub tries: TableDefinition<'static, (i64, Rank), ()>,
     pub by_name: TableDefinition<'static, AliasKey<'static>, ()>,
@@ -59,6 +66,9 @@ impl Shelf {
             usage: TableDefinition::new(name("usage", "job_usage")),
             facts: TableDefinition::new(name("facts", "job_facts")),
             briefs: TableDefinition::new(name("briefs", "job_briefs")),
+            sections: TableDefinition::new(name("sections", "job_sections")),
+            packed_briefs: TableDefinition::new(name("packed_briefs", "job_packed_briefs")),
+            packed_details: TableDefinition::new(name("packed_details", "job_packed_details")),
             tries: TableDefinition::new(name("tries", "job_tries")),
             by_name: TableDefinition::new(name("by_name", "job_by_name")),
             by_key: TableDefinition::new(name("by_key", "job_by_key")),
@@ -75,6 +85,7 @@ pub struct OpenShelf<'t> {
     usage: Table<'t, &'static str, u64>,
     facts: Table<'t, FactsKey<'static>, FactsValue<'static>>,
     briefs: Table<'t, FactsKey<'static>, Brief<'static>>,
+    packs: PackWriter<'t>,
     tries: Table<'t, (i64, Rank), ()>,
     by_name: Table<'t, AliasKey<'static>, ()>,
     by_key: Table<'t, AliasKey<'static>, ()>,
@@ -91,6 +102,7 @@ impl<'t> OpenShelf<'t> {
             usage: transaction.open_table(shelf.usage)?,
             facts: transaction.open_table(shelf.facts)?,
             briefs: transaction.open_table(shelf.briefs)?,
+            packs: PackWriter::open(transaction, &shelf)?,
             tries: transaction.open_table(shelf.tries)?,
             by_name: transaction.open_table(shelf.by_name)?,
             by_key: transaction.open_table(shelf.by_key)?,
@@ -131,11 +143,17 @@ impl<'t> OpenShelf<'t> {
         Ok(oldest)
     }
 
+    /// Packs a stale section, and returns whether there was one.
+    pub fn pack_one(&mut self) -> Result<bool, redb::Error> {
+        self.packs.pack_one(&self.briefs, &self.facts)
+    }
+
     /// Makes the tables anew that podherd 0.2.0 does not keep.
     pub fn index_anew(&mut self) -> Result<(), redb::Error> {
         self.by_name.retain(|_, ()| false)?;
         self.by_key.retain(|_, ()| false)?;
         self.briefs.retain(|_, _| false)?;
+        self.packs.clear()?;
         self.tries.retain(|_, ()| false)?;
         let mut last_uid = String::new();
         loop {
@@ -158,6 +176,7 @@ impl<'t> OpenShelf<'t> {
         self.by_key.insert(alias_key(&snapshot.key, snapshot, ended), ())?;
         let lineage = Lineage::of(snapshot);
         self.briefs.insert(key_of(facts), brief_of(self.kind, facts, &lineage))?;
+        self.packs.mark_stale(key_of(facts))?;
         if let Some(slot) = lineage.slot {
             self.tries.insert((slot, rank(facts, &lineage)), ())?;
         }
@@ -170,6 +189,7 @@ impl<'t> OpenShelf<'t> {
         let (snapshot, _) = row::decode(self.kind, message, evidence)?;
         let facts = Facts::of(&snapshot);
         self.facts.remove(key_of(&facts))?;
+        self.packs.mark_stale(key_of(&facts))?;
         let lineage = self.briefs.remove(key_of(&facts))?.map(|brief| lineage_from(&brief.value())).unwrap_or_default();
         if let Some(slot) = lineage.slot {
             self.tries.remove((slot, rank(&facts, &lineage)))?;
@@ -209,6 +229,15 @@ fn brief_of<'a>(kind: Kind, facts: &'a Facts<'_>, lineage: &'a Lineage) -> Brief
     let related = if facts.is_failure() { &*lineage.related } else { "" };
     let lineage = (lineage.run, lineage.slot, lineage.standing as u8, lineage.created, related);
     (numbers, namespace, profile, node, reason, &facts.workload, &facts.zone, lineage)
+}
+
+pub fn details_from((.., name, _, key, _, _, labels): FactsValue<'_>) -> Details<'_> {
+    (name, key, labels)
+}
+
+/// Takes the keys at which a reader of both `briefs` and `facts` stands.
+pub fn check_same_row(in_briefs: FactsKey<'_>, in_facts: FactsKey<'_>) -> std::io::Result<()> {
+    if in_briefs == in_facts { Ok(()) } else { Err(std::io::Error::other("its tables `facts` and `briefs` disagree")) }
 }
 
 pub fn lineage_from(&(.., (run, slot, standing, created, related)): &Brief<'_>) -> Lineage {

@@ -3,6 +3,7 @@
 mod data_file;
 mod full_disk;
 mod history_file;
+mod history_packs;
 mod history_search;
 mod history_tables;
 mod redb_file;
@@ -146,6 +147,7 @@ impl Store for DataDirectory {
     async fn prune(&self, now: Timestamp) -> Result<(), StoreError> {
         // In steps, so that a verdict never waits long for the files.
         while self.run(move |this| this.prune_some(now)).await? > 0 {}
+        while self.run(|this| this.change_history(&mut this.files.lock(), HistoryFile::pack_some)).await? {}
         Ok(())
     }
 

@@ -1,5 +1,6 @@
 //! The store that replicas share. The database decides whose verdict counts: the first that is committed.
 
+mod counts;
 mod finals;
 mod import;
 mod pool;
@@ -176,7 +177,7 @@ impl Store for Postgres {
         self.index_for(&search.criteria, reads_newer_columns).await?;
         let summary = self.run(&self.others, Access::Read(SEARCH_TIMEOUT), async |mut transaction| {
             let process = server_process(&mut transaction).await?;
-            let counting = search::summarize(&mut transaction, self.cluster(), &search.criteria, &dimensions);
+            let counting = counts::summarize(&mut transaction, self.cluster(), &search.criteria, &dimensions);
             let Some(summary) = self.unless_abandoned(&search, process, counting).await? else {
                 return Ok(Summary::default());
             };

@@ -88,6 +88,7 @@ pub async fn prune(
         let delete = query(DELETE_OLDEST).bind(cluster).bind(namespace).bind(excess).bind(retained_since);
         delete.execute(&mut *connection).await?;
     }
+    super::counts::fold(connection, cluster).await?;
     super::spans::prune(connection, cluster).await
 }
 

@@ -9,8 +9,12 @@ use crate::store::interface::Scope;
 const VERSION: i32 = 1;
 /// Each brings the schema to the next minor version, from 1.0 on. One that is released never changes.
 /// They only add, so a podherd accepts minor versions that it doesn't know.
-const MIGRATIONS: [&str; 3] =
-    [include_str!("migrations/1.sql"), include_str!("migrations/1.1.sql"), include_str!("migrations/1.2.sql")];
+const MIGRATIONS: [&str; 4] = [
+    include_str!("migrations/1.sql"),
+    include_str!("migrations/1.1.sql"),
+    include_str!("migrations/1.2.sql"),
+    include_str!("migrations/1.3.sql"),
+];
 /// The advisory lock under which replicas that start together take turns. It spells "podherd".
 const SCHEMA_LOCK: i64 = 0x0070_6f64_6865_7264;
 

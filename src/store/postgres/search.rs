@@ -7,30 +7,26 @@ use std::{
     sync::Arc,
 };
 
-use sqlx::{PgConnection, Postgres, QueryBuilder, Row, postgres::PgRow};
+use sqlx::{PgConnection, Postgres, QueryBuilder, postgres::PgRow};
 
 use super::{
     pool::{Failure, storable},
     read::decode,
 };
 use crate::{
-    api::{Fault, TaskState},
+    api::TaskState,
     engine::StoredRow,
     model::{Requirement, Test, Text},
-    search::{Counts, Criteria, Dimension, MAX_GROUPS, Order, Page, Summary, TimeSpent},
+    search::{Criteria, Order, Page},
     work::{Kind, Snapshot},
 };
 
 pub const SUCCEEDED: i32 = TaskState::Succeeded as i32;
-const NO_FAULT: i32 = Fault::None as i32;
 
 /// Rows have no time of creation, so the newest of many namesakes is looked for among this many that ended last.
 const NAMESAKES_TO_COMPARE: i64 = 16;
 
-/// How many numbers `Counts` has.
-const COUNTS: usize = 9;
-
-type SqlBuilder = QueryBuilder<Postgres>;
+pub type SqlBuilder = QueryBuilder<Postgres>;
 
 pub async fn page(
     connection: &mut PgConnection,
@@ -94,93 +90,19 @@ pub fn end_column(kind: Kind) -> &'static str {
     }
 }
 
-pub async fn summarize(
-    connection: &mut PgConnection,
-    cluster: i32,
-    criteria: &Criteria,
-    dimensions: &[Dimension],
-) -> Result<Summary, Failure> {
-    let failures = format!("FILTER (WHERE state <> {SUCCEEDED} AND fault <> {NO_FAULT})");
-    let counts: [(&str, String); COUNTS] = [
-        ("tasks", "count(*)".into()),
-        ("failures", format!("count(*) {failures}")),
-        ("without_requests", "count(*) FILTER (WHERE run_ms > 0 AND coalesce(cpu_ms, 0) = 0)".into()),
-        ("run", "sum(run_ms)".into()),
-        ("cpu", "sum(cpu_ms)".into()),
-        ("gpu", "sum(gpu_ms) FILTER (WHERE gpu_ms > 0)".into()),
-        ("lost_run", format!("sum(run_ms) {failures}")),
-        ("lost_cpu", format!("sum(cpu_ms) {failures}")),
-        ("lost_gpu", format!("sum(gpu_ms) {failures}")),
-    ];
-    let saturated = |sum: &str| format!("least(coalesce({sum}, 0), {})::int8", i64::MAX);
-    let totals = counts.each_ref().map(|(name, _)| saturated(&format!("sum({name}) OVER ()"))).join(", ");
-    let of_groups = counts.each_ref().map(|(name, sum)| format!("{} AS {name}", saturated(sum))).join(", ");
-    let mut sql = SqlBuilder::new(format!("SELECT count(*) OVER (), {totals}, * FROM (SELECT {of_groups}"));
-    for (index, dimension) in dimensions.iter().enumerate() {
-        match dimension {
-            Dimension::State => sql.push(", state"),
-            Dimension::Reason => sql.push(", reason"),
-            Dimension::Fault => sql.push(", fault"),
-            Dimension::Node => sql.push(", node"),
-            Dimension::Zone => sql.push(", coalesce(zone, '')"),
-            Dimension::Workload => sql.push(", coalesce(workload, '')"),
-            Dimension::Namespace => sql.push(", namespace"),
-            Dimension::Profile => sql.push(", profile"),
-            Dimension::Label(key) => {
-                sql.push(", coalesce(labels ->> ").push_bind(key.as_str()).push(", '') COLLATE \"C\"")
-            }
-        };
-        sql.push(format_args!(" AS value_{index}"));
-    }
-    push_matching_tasks(&mut sql, cluster, criteria);
-    let values = Vec::from_iter((0..dimensions.len()).map(|index| format!("value_{index}")));
-    if !values.is_empty() {
-        sql.push(" GROUP BY ").push(values.join(", "));
-    }
-    let order = ["tasks DESC".to_owned()].into_iter().chain(values).collect::<Vec<_>>().join(", ");
-    sql.push(format_args!(") AS groups WHERE tasks > 0 ORDER BY {order} LIMIT {MAX_GROUPS}"));
-
-    let rows = fetch(connection, sql).await?;
-    let Some(first) = rows.first() else { return Ok(Summary::default()) };
-    let groups: Result<_, Failure> = rows
-        .iter()
-        .map(|row| Ok((read_values(row, 1 + 2 * COUNTS, dimensions)?, read_counts(row, 1 + COUNTS)?)))
-        .collect();
-    Ok(Summary::new(groups?, read_counts(first, 1)?, first.try_get::<i64, _>(0)? as usize))
-}
-
-async fn fetch(connection: &mut PgConnection, mut sql: SqlBuilder) -> Result<Vec<PgRow>, Failure> {
+pub async fn fetch(connection: &mut PgConnection, mut sql: SqlBuilder) -> Result<Vec<PgRow>, Failure> {
     Ok(sql.build().persistent(false).fetch_all(connection).await?)
-}
-
-fn read_counts(row: &PgRow, first: usize) -> Result<Counts, Failure> {
-    let number = |offset: usize| row.try_get::<i64, _>(first + offset);
-    Ok(Counts {
-        tasks: number(0)?,
-        failures: number(1)?,
-        without_requests: number(2)?,
-        spent: TimeSpent { run: number(3)?, cpu: number(4)?, gpu: number(5)? },
-        lost: TimeSpent { run: number(6)?, cpu: number(7)?, gpu: number(8)? },
-    })
-}
-
-fn read_values(row: &PgRow, first: usize, dimensions: &[Dimension]) -> Result<Vec<String>, Failure> {
-    let read = |(column, dimension): (usize, &Dimension)| {
-        Ok(match dimension {
-            Dimension::State => TaskState::try_from(row.try_get::<i32, _>(column)?).unwrap_or_default().label().into(),
-            Dimension::Fault => {
-                Dimension::name_of_fault(Fault::try_from(row.try_get::<i32, _>(column)?).unwrap_or_default()).into()
-            }
-            _ => row.try_get(column)?,
-        })
-    };
-    (first..).zip(dimensions).map(read).collect()
 }
 
 /// Appends `FROM` and `WHERE`.
 pub fn push_matching_tasks(sql: &mut SqlBuilder, cluster: i32, criteria: &Criteria) {
+    push_matching_rows(sql, "podherd_tasks", cluster, criteria);
+}
+
+/// The same for any table that has the columns which `criteria` read.
+pub fn push_matching_rows(sql: &mut SqlBuilder, table: &'static str, cluster: i32, criteria: &Criteria) {
     let ended = criteria.ended.clone().unwrap_or(i64::MIN..i64::MAX);
-    sql.push(" FROM podherd_tasks WHERE cluster = ").push_bind(cluster);
+    sql.push(format_args!(" FROM {table} WHERE cluster = ")).push_bind(cluster);
     let end = end_column(criteria.kind);
     sql.push(format_args!(" AND {end} >= ")).push_bind(ended.start);
     sql.push(format_args!(" AND {end} < ")).push_bind(ended.end);
@@ -217,7 +139,10 @@ pub fn push_matching_tasks(sql: &mut SqlBuilder, cluster: i32, criteria: &Criter
     }
     if !criteria.reasons.is_empty() {
         sql.push(" AND (reason = ANY(").push_bind(all_storable(&criteria.reasons));
-        sql.push(") OR condition_reason = ANY(").push_bind(all_storable(&criteria.reasons)).push("))");
+        if criteria.kind == Kind::Job {
+            sql.push(") OR condition_reason = ANY(").push_bind(all_storable(&criteria.reasons));
+        }
+        sql.push("))");
     }
     for requirement in &criteria.selector.to_selector().0 {
         push_requirement(sql.push(" AND "), requirement);
