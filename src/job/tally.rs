@@ -8,8 +8,6 @@
 //! So the stored count names the successes that ended last. After a restart, a task that is not among those and ended
 //! no earlier is new. While podherd runs, it tells them apart in memory.
 
-use std::collections::BTreeSet;
-
 use foldhash::{HashMap, HashSet};
 use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
@@ -45,9 +43,9 @@ pub struct Successes {
     count: usize,
     #[serde(flatten)]
     pub indexes: Indexes,
-    /// Every counted success that comes after `unnamed_through`.
+    /// Every counted success that comes after `unnamed_through`, in order. It is copied at each change of the Job.
     #[serde(rename = "named_successes")]
-    named: BTreeSet<Stamp>,
+    named: Vec<Stamp>,
     unnamed_through: Option<Stamp>,
 }
 
@@ -75,11 +73,13 @@ impl Successes {
     }
 
     fn name(&mut self, stamp: Stamp) {
-        if Some(stamp) > self.unnamed_through {
-            self.named.insert(stamp);
+        if Some(stamp) > self.unnamed_through
+            && let Err(place) = self.named.binary_search(&stamp)
+        {
+            self.named.insert(place, stamp);
         }
         if self.named.len() > MAX_NAMED {
-            self.unnamed_through = self.named.pop_first();
+            self.unnamed_through = Some(self.named.remove(0));
         }
     }
 }
