@@ -1,6 +1,10 @@
 //! What every `Store` has to do, and then what one that replicas share has to. searches.rs compares their searches at length.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use jiff::Timestamp;
 use podherd::{
@@ -513,10 +517,17 @@ async fn check_counts(store: &Arc<dyn Store>, rows: impl Iterator<Item = &Row>, 
         for dimensions in [vec![Dimension::Namespace, Dimension::Profile], vec![Dimension::Label("team".into())]] {
             let mut expected = Tally::new(dimensions.clone());
             tasks.iter().filter(|task| ended.contains(&task.time)).for_each(|task| expected.add(task));
-            let mut search = search_of_all(&[]);
-            search.criteria.ended = Some(ended.clone());
-            let counted = store.summarize(search, dimensions).await.unwrap().unwrap();
-            assert_eq!(counted, expected.finish().unwrap(), "{ended:?}");
+            let expected = expected.finish().unwrap();
+            // All of them failed, but a store keeps failures apart.
+            for states in [BTreeSet::new(), [TaskState::Failed].into()] {
+                let criteria = Criteria { states, ended: Some(ended.clone()), ..Criteria::default() };
+                let search = Search { criteria: criteria.clone(), ..search_of_all(&[]) };
+                assert_eq!(
+                    store.summarize(search, dimensions.clone()).await.unwrap().unwrap(),
+                    expected,
+                    "{criteria:?}"
+                );
+            }
         }
     }
 }

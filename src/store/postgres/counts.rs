@@ -1,7 +1,7 @@
 //! Counting tasks, as SQL. It must give what `Tally` gives for the same tasks.
 //!
 //! Where it can, a count reads `podherd_counts`, which has a few rows for each ten minutes, and single tasks only
-//! for the rest of its period. migrations/1.3.sql describes that table.
+//! for the rest of its period. A count of failures reads those from `podherd_failures`. migrations/1.3.sql has both.
 
 use std::ops::Range;
 
@@ -35,6 +35,7 @@ const FOLD: &str = "
     FROM parts GROUP BY 1, 2, 3, 4, 5, 6, 7 HAVING sum(tasks) <> 0";
 
 /// A table that can be counted, and what one of its rows stands for.
+#[derive(Clone, Copy)]
 struct Source {
     table: &'static str,
     counts: &'static str,
@@ -44,6 +45,7 @@ const SINGLE_TASKS: Source = Source {
     table: "podherd_tasks",
     counts: "1 AS tasks, (run_ms > 0 AND coalesce(cpu_ms, 0) = 0)::int4 AS without_requests",
 };
+const SINGLE_FAILURES: Source = Source { table: "podherd_failures", ..SINGLE_TASKS };
 const INTERVALS: Source = Source { table: "podherd_counts", counts: "tasks, without_requests" };
 
 /// Joins the rows of `podherd_counts` that are alike. Only one transaction at a time may call it for a cluster.
@@ -107,10 +109,19 @@ fn parts(criteria: &Criteria, dimensions: &[Dimension]) -> Vec<(Source, Range<i6
     let ended = criteria.ended.clone().unwrap_or(i64::MIN..i64::MAX);
     let round_down = |time: i64| time.saturating_sub(time.rem_euclid(INTERVAL_MS));
     let whole = round_down(ended.start.saturating_add(INTERVAL_MS - 1))..round_down(ended.end);
+    let single = if failures_can_answer(criteria) { SINGLE_FAILURES } else { SINGLE_TASKS };
     if whole.is_empty() || !intervals_can_answer(criteria, dimensions) {
-        return vec![(SINGLE_TASKS, ended)];
+        return vec![(single, ended)];
     }
-    vec![(SINGLE_TASKS, ended.start..whole.start), (SINGLE_TASKS, whole.end..ended.end), (INTERVALS, whole)]
+    vec![(single, ended.start..whole.start), (single, whole.end..ended.end), (INTERVALS, whole)]
+}
+
+/// Whether `podherd_failures` has all the rows and columns that a count reads.
+fn failures_can_answer(criteria: &Criteria) -> bool {
+    let Criteria { pod_names, keys, cron_jobs, .. } = criteria;
+    criteria.kind == Kind::Task
+        && !criteria.allows_successes()
+        && [pod_names, keys, cron_jobs].iter().all(|allowed| allowed.is_empty())
 }
 
 /// Whether `podherd_counts` has all the columns that a count reads.
