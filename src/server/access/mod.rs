@@ -89,7 +89,7 @@ impl Guard {
 
     async fn review(&self, token: &str, digest: Vec<u8>, peer: Option<SocketAddr>) -> Result<Option<Arc<User>>> {
         let ask = async |api: &Api, caller: &str| {
-            let requester = Requester::named(&caller);
+            let requester = Requester::named(caller);
             requester.run(api.review_token(token, &self.audiences)).await.map_err(unchecked)
         };
         let user = match (self.known_tokens.get(&digest).await, peer) {
