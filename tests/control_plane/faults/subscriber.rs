@@ -163,6 +163,7 @@ impl<'a> Subscriber<'a> {
             Event::Reset(_) => self.lacking = self.unfinished.clone(),
             Event::Missing(missing) => self.has_seen_ghost |= missing.key == GHOST,
             Event::Synced(_) | Event::Heartbeat(_) => {}
+            Event::Batch(_) => panic!("this subscriber does not ask for batches"),
         }
     }
 
