@@ -28,11 +28,8 @@ func runCommand(words ...string) { runTo(io.Discard, words...) }
 
 func milliseconds(time time.Duration) float64 { return time.Seconds() * 1e3 }
 
-// timing is the median cost of a command in milliseconds, and what it printed.
-type timing struct {
-	took, cpu float64
-	output    []byte
-}
+// timing is the median cost of a command in milliseconds.
+type timing struct{ took, cpu float64 }
 
 // timeCommand requires that the output has a text at least that many times.
 func timeCommand(words []string, text string, times int) timing {
@@ -47,7 +44,7 @@ func timeCommand(words []string, text string, times int) timing {
 		log.Fatalf("%s printed %q %d times, not %d", words, text, found, times)
 	}
 	log.Printf("%s: %.0f ms, %.0f ms of CPU, %d KiB", words, took, cpu, output.Len()/1024)
-	return timing{quantile(took, 0.5), quantile(cpu, 0.5), output.Bytes()}
+	return timing{quantile(took, 0.5), quantile(cpu, 0.5)}
 }
 
 func (s *server) cli(arguments ...string) []string {

@@ -42,8 +42,12 @@ func (c *cluster) measureEvents(standing int) {
 
 	next, used := standing, settledCPUs(watchers)
 	// measure has feed give each watcher the events of that many new lives.
-	measure := func(into figures, lives int, feed func(recording []change)) {
-		recording := c.record(next, lives)
+	measure := func(into figures, lives int, feed func(recording []frame)) {
+		// The frames are made beforehand, or the replaying server would be slower than podherd.
+		var recording []frame
+		for _, it := range c.record(next, lives) {
+			recording = append(recording, watchers[0].pods.frameOf(it))
+		}
 		next += lives
 		feed(recording)
 		before := used
@@ -55,10 +59,10 @@ func (c *cluster) measureEvents(standing int) {
 		}
 	}
 	slow, fast, burst := figures{}, figures{}, figures{}
-	measure(slow, slowLives, func(recording []change) { feedAtRate(watchers, recording, 100) })
-	measure(fast, fastLives, func(recording []change) { feedAtRate(watchers, recording, 1000) })
+	measure(slow, slowLives, func(recording []frame) { feedAtRate(watchers, recording, 100) })
+	measure(fast, fastLives, func(recording []frame) { feedAtRate(watchers, recording, 1000) })
 	for range *repeats {
-		measure(burst, burstLives, func(recording []change) { feedInTurn(watchers, recording) })
+		measure(burst, burstLives, func(recording []frame) { feedInTurn(watchers, recording) })
 	}
 	for _, w := range watchers {
 		w.mustSeeEndings(w.name, standing, lives)
@@ -80,22 +84,22 @@ func settledCPUs(watchers []watcher) []float64 {
 }
 
 // feedAtRate gives each event to all the watchers, by the clock.
-func feedAtRate(watchers []watcher, recording []change, perSecond int) {
+func feedAtRate(watchers []watcher, recording []frame, perSecond int) {
 	began := time.Now()
 	for number, next := range recording {
 		time.Sleep(time.Until(began.Add(time.Duration(number) * time.Second / time.Duration(perSecond))))
 		// Who is woken first rotates.
 		for place := range watchers {
-			watchers[(number+place)%len(watchers)].pods.send(next)
+			watchers[(number+place)%len(watchers)].pods.sendFrame(next)
 		}
 	}
 }
 
 // feedInTurn gives all the events to one watcher at a time, as fast as it reads.
-func feedInTurn(watchers []watcher, recording []change) {
+func feedInTurn(watchers []watcher, recording []frame) {
 	for _, w := range watchers {
 		for _, next := range recording {
-			w.pods.send(next)
+			w.pods.sendFrame(next)
 		}
 		w.calm()
 	}

@@ -9,6 +9,8 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+
+	corev1 "k8s.io/api/core/v1"
 )
 
 // interfaces times the commands and the clients, which share the pods and the podherd of each size.
@@ -36,8 +38,9 @@ func (c *cluster) measureCommands(s *server, count int) {
 	report("CPU of `podherd get -o json`"+of(count, "pods"), "%.0f ms", asJSON.cpu, table.cpu, "the table", 2)
 	report("CPU of `podherd get -o json`"+of(count, "pods"), "%.0f ms", asJSON.cpu, manifests.cpu, "`kubectl get pods -o json`", 0.5)
 
-	compareExplain(s, "kubectl's list", manifests.output, count)
-	lives := max(1, count/50)
+	// All the pods would be more than explain reads.
+	listed, lives := count/5, max(1, count/50)
+	compareExplain(s, "a list", c.listAsJSON(listed), listed)
 	compareExplain(s, "a recorded watch", c.watchAsJSON(lives), lives)
 
 	list := func(kind, what string, count int) {
@@ -58,6 +61,17 @@ func compareExplain(s *server, form string, input []byte, pods int) {
 	explain := timeCommand([]string{*podherdBin, "explain", file}, namePrefix, pods)
 	jq := timeCommand([]string{"jq", ".", file}, `"kind": "Pod"`, pods)
 	report(fmt.Sprintf("`podherd explain`, %s of %d MiB", form, len(input)>>20), "%.0f ms", explain.took, jq.took, "`jq .`", 1)
+}
+
+// listAsJSON is what kubectl would print for that many pods.
+func (c *cluster) listAsJSON(count int) []byte {
+	var items []*corev1.Pod
+	for number := range count {
+		pod := c.trace.stored(number, running)
+		pod.APIVersion, pod.Kind, pod.ManagedFields = "v1", "Pod", nil
+		items = append(items, pod)
+	}
+	return must(json.MarshalIndent(map[string]any{"apiVersion": "v1", "kind": "List", "items": items}, "", "    "))
 }
 
 // watchAsJSON has each event of that many lives on a line.

@@ -64,6 +64,13 @@ func (c *cluster) seedCronJobs(jobs int) {
 	for batch := range slices.Chunk(puts, 50) {
 		transact(batch...)
 	}
+	// A batch shares one revision, so a watch that resumed within it would miss the rest. podherd has to list them all.
+	for resource, last := range map[string]string{"jobs": jobName(jobs - 1), "cronjobs": cronJobName((jobs - 1) / runsPerCronJob)} {
+		poll("the API server's cache", 100*time.Millisecond, func() bool {
+			cached := c.Get().AbsPath("/apis/batch/v1/namespaces", namespace, resource, last).Param("resourceVersion", "0")
+			return cached.Do(ctx).Error() == nil
+		})
+	}
 }
 
 // indexed replays an indexed Job in which every second index fails, and compares the cost of its last tenth with that

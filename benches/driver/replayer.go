@@ -41,6 +41,9 @@ type change struct {
 	item
 }
 
+// frame is a change as a watch sends it.
+type frame item
+
 // replayed is a kind of object that a replaying server makes up, for one contender.
 type replayed struct {
 	runtime.TypeMeta
@@ -48,11 +51,11 @@ type replayed struct {
 	count  int
 	listed func(number int) item
 	// changes go to the contender's watch.
-	changes chan change
+	changes chan frame
 }
 
 func replay(apiVersion, kind string, count int, listed func(number int) item) *replayed {
-	return &replayed{runtime.TypeMeta{APIVersion: apiVersion, Kind: kind}, count, listed, make(chan change, 256)}
+	return &replayed{runtime.TypeMeta{APIVersion: apiVersion, Kind: kind}, count, listed, make(chan frame, 256)}
 }
 
 func (c *cluster) replayRunningPods(count int) *replayed {
@@ -67,7 +70,9 @@ func (r *replayed) path() string {
 	return root + r.APIVersion + "/" + strings.ToLower(r.Kind) + "s"
 }
 
-func (r *replayed) send(next change) {
+func (r *replayed) send(next change) { r.sendFrame(r.frameOf(next)) }
+
+func (r *replayed) sendFrame(next frame) {
 	select {
 	case r.changes <- next:
 	case <-time.After(*patience):
@@ -155,7 +160,7 @@ func (r *replayed) serveWatch(w http.ResponseWriter, request *http.Request, sele
 		select {
 		case next := <-r.changes:
 			if selector.Matches(next.fields) {
-				w.Write(r.protobufEvent(next))
+				w.Write(next.encoded)
 			}
 		case <-timeout:
 			return
@@ -165,8 +170,8 @@ func (r *replayed) serveWatch(w http.ResponseWriter, request *http.Request, sele
 	}
 }
 
-func (r *replayed) protobufEvent(of change) []byte {
+func (r *replayed) frameOf(of change) frame {
 	event := metav1.WatchEvent{Type: string(of.kind), Object: runtime.RawExtension{Raw: envelope(r.TypeMeta, of.encoded)}}
-	frame := binary.BigEndian.AppendUint32(nil, uint32(event.Size()))
-	return append(frame, must(event.Marshal())...)
+	length := binary.BigEndian.AppendUint32(nil, uint32(event.Size()))
+	return frame{append(length, must(event.Marshal())...), of.fields}
 }
