@@ -1,6 +1,7 @@
 //! The cluster's Events, by what they are about.
 //!
-//! A busy cluster has hundreds of thousands, and few are ever read. So each is kept packed, and is unpacked for a reader.
+//! A busy cluster has hundreds of thousands, and few are ever read. So each is kept packed and compressed,
+//! and is unpacked for a reader.
 
 use std::{
     cmp::Reverse,
@@ -15,7 +16,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::Delta;
-use crate::model::{Event, Listing, Meta, Uid, Update};
+use crate::model::{Compressed, Compressor, Event, Listing, Meta, Uid, Update};
 
 /// How many Events are kept about one pod or one Job. A kubelet folds a pod's into a dozen or two.
 pub const MAX_EVENTS: usize = 200;
@@ -32,19 +33,20 @@ struct Place {
 
 #[derive(Default)]
 pub struct Events {
-    packed: BTreeMap<Place, Box<[u8]>>,
+    packed: BTreeMap<Place, Compressed>,
+    compressor: Compressor,
     subjects: HashMap<Digest, Digest>,
     digests: RandomState,
 }
 
 impl Events {
     pub fn iter(&self) -> impl Iterator<Item = Event> {
-        self.packed.values().map(|packed| Packed::read(packed).to_event())
+        self.packed.values().map(unpack)
     }
 
     pub(super) fn about(&self, namespace: &str, uid: &str) -> impl Iterator<Item = Event> + use<'_> {
         let places = places_of(self.digests.hash_one((namespace, uid)));
-        self.packed.range(places).map(|(_, packed)| Packed::read(packed).to_event())
+        self.packed.range(places).map(|(_, packed)| unpack(packed))
     }
 
     /// Applies an update from the informer of `namespace`, or of all namespaces.
@@ -70,7 +72,7 @@ impl Events {
     fn replace(&mut self, namespace: Option<&str>, listing: Listing<Event>) -> Vec<Delta<Event>> {
         let listed = HashSet::from_iter(listing.uids().map(|uid| self.digest_of(uid)));
         let unlisted = self.packed.iter().filter(|(place, _)| !listed.contains(&place.event));
-        let in_scope = unlisted.filter(|(_, packed)| namespace.is_none_or(|it| Packed::read(packed).namespace == it));
+        let in_scope = unlisted.filter(|(_, packed)| namespace.is_none_or(|it| unpack(packed).meta.namespace == it));
         let missing = Vec::from_iter(in_scope.map(|(place, _)| place.event));
 
         let mut deltas = Vec::from_iter(missing.into_iter().filter_map(|event| self.vanish(event)));
@@ -82,14 +84,16 @@ impl Events {
     fn insert(&mut self, mut event: Event) -> Option<Delta<Event>> {
         let subject = self.digests.hash_one((&*event.meta.namespace, &**event.subject()));
         let place = Place { subject, event: self.digest_of(&event.meta.uid) };
-        let earlier = self.remove(place.event);
+        let earlier = self.remove(place.event).as_ref().map(unpack);
         if let Some(earlier) = &earlier {
-            event.keep_earlier_counts(&Packed::read(earlier).to_event());
+            event.keep_earlier_counts(earlier);
         }
-        let packed = Packed::of(&event).write();
+        // Writing strings and numbers to memory can't fail.
+        let bytes = postcard::to_allocvec(&Packed::of(&event)).unwrap_or_default();
+        let packed = self.compressor.compress([&event.meta.namespace, &event.reason], &bytes, &[]);
         let delta = match earlier {
             None => Some(Delta::Added(Arc::new(event))),
-            Some(earlier) => (earlier != packed).then(|| Delta::Changed(Arc::new(event))),
+            Some(earlier) => (Packed::of(&earlier) != Packed::of(&event)).then(|| Delta::Changed(Arc::new(event))),
         };
         self.subjects.insert(place.event, subject);
         self.packed.insert(place, packed);
@@ -104,21 +108,21 @@ impl Events {
     fn surplus(&self, subject: Digest) -> Option<Digest> {
         let members = self.packed.range(places_of(subject));
         members.clone().nth(MAX_EVENTS)?;
-        let members = Vec::from_iter(members.map(|(place, packed)| (place.event, Packed::read(packed))));
+        let members = Vec::from_iter(members.map(|(place, packed)| (place.event, unpack(packed))));
         let mut counts = HashMap::<&str, usize>::default();
         for (_, event) in &members {
-            *counts.entry(event.reason).or_default() += 1;
+            *counts.entry(&event.reason).or_default() += 1;
         }
-        let oldest = members.iter().min_by_key(|(_, it)| (Reverse(counts[it.reason]), it.last_time, it.name));
+        let oldest = members.iter().min_by_key(|(_, it)| (Reverse(counts[&*it.reason]), it.last_time, &it.meta.name));
         oldest.map(|(digest, _)| *digest)
     }
 
     fn vanish(&mut self, event: Digest) -> Option<Delta<Event>> {
         let packed = self.remove(event)?;
-        Some(Delta::Vanished(Arc::new(Packed::read(&packed).to_event())))
+        Some(Delta::Vanished(Arc::new(unpack(&packed))))
     }
 
-    fn remove(&mut self, event: Digest) -> Option<Box<[u8]>> {
+    fn remove(&mut self, event: Digest) -> Option<Compressed> {
         let subject = self.subjects.remove(&event)?;
         self.packed.remove(&Place { subject, event })
     }
@@ -128,8 +132,13 @@ fn places_of(subject: Digest) -> RangeInclusive<Place> {
     Place { subject, event: Digest::MIN }..=Place { subject, event: Digest::MAX }
 }
 
+/// These bytes were written here, so they can be read.
+fn unpack(packed: &Compressed) -> Event {
+    postcard::from_bytes::<Packed<'_>>(&packed.decompress(&[])).unwrap_or_default().to_event()
+}
+
 /// What is kept of an `Event`. Of its metadata, that is only the namespace and the name.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, PartialEq, Serialize, Deserialize)]
 struct Packed<'a> {
     namespace: &'a str,
     name: &'a str,
@@ -168,7 +177,7 @@ impl<'a> Packed<'a> {
     }
 
     fn to_event(&self) -> Event {
-        let unpack = |(second, nanosecond): PackedTime| Timestamp::new(second, nanosecond).unwrap_or_default();
+        let time_of = |(second, nanosecond): PackedTime| Timestamp::new(second, nanosecond).unwrap_or_default();
         Event {
             meta: Meta { namespace: self.namespace.into(), name: self.name.into(), ..Meta::default() },
             pod_uid: Uid::from(self.pod_uid),
@@ -178,20 +187,10 @@ impl<'a> Packed<'a> {
             reason: self.reason.into(),
             message: self.message.into(),
             count: self.count,
-            first_time: self.first_time.map(unpack),
-            last_time: self.last_time.map(unpack),
-            earlier_counts: self.earlier_counts.iter().map(|(count, time)| (*count, unpack(*time))).collect(),
+            first_time: self.first_time.map(time_of),
+            last_time: self.last_time.map(time_of),
+            earlier_counts: self.earlier_counts.iter().map(|(count, time)| (*count, time_of(*time))).collect(),
         }
-    }
-
-    /// Writing strings and numbers to memory can't fail. The bytes are copied, since a `Vec` has spare room.
-    fn write(&self) -> Box<[u8]> {
-        postcard::to_allocvec(self).unwrap_or_default().as_slice().into()
-    }
-
-    /// These bytes were written here, so they can be read.
-    fn read(bytes: &'a [u8]) -> Self {
-        postcard::from_bytes(bytes).unwrap_or_default()
     }
 }
 

@@ -1,6 +1,7 @@
 //! Kubernetes objects, reduced to the fields that a decision reads.
 
 mod answers;
+mod compression;
 mod cron_job;
 mod drain_policy;
 mod features;
@@ -20,6 +21,7 @@ use jiff::Timestamp;
 
 pub use self::{
     answers::{ApiError, Obstacle, Refusal, Reply},
+    compression::{Compressed, Compressor},
     cron_job::CronJob,
     drain_policy::DrainPolicy,
     features::{Feature, Features, SwitchedOff},

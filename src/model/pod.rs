@@ -1,6 +1,6 @@
 //! A pod and its containers, and recognising those by name and image.
 
-use std::{sync::Arc, time::Duration};
+use std::{ops::Deref, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use serde::Deserialize;
@@ -147,7 +147,7 @@ pub enum Phase {
     Unknown,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize, strum::EnumString)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Deserialize, strum::EnumString)]
 pub enum RestartPolicy {
     #[default]
     Always,
@@ -155,7 +155,7 @@ pub enum RestartPolicy {
     Never,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Probe {
     pub period_seconds: i32,
     pub timeout_seconds: i32,
@@ -164,8 +164,26 @@ pub struct Probe {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Container {
+    /// Shared with the same container of other pods. Its fields read as the container's own.
+    pub spec: Arc<ContainerSpec>,
+    pub state: State,
+    /// How the run before this one ended.
+    pub last_exit: Option<Box<Exit>>,
+    pub restart_count: i32,
+}
+
+impl Deref for Container {
+    type Target = ContainerSpec;
+
+    fn deref(&self) -> &ContainerSpec {
+        &self.spec
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct ContainerSpec {
     pub name: Text,
-    pub image: Arc<str>,
+    pub image: Text,
     pub kind: ContainerKind,
     /// Its own policy, else the pod's.
     pub restart_policy: RestartPolicy,
@@ -180,13 +198,9 @@ pub struct Container {
     pub startup_probe: Option<Box<Probe>>,
     /// Spark made it a driver or an executor, under a name from a pod template.
     pub is_renamed_spark: bool,
-    pub state: State,
-    /// How the run before this one ended.
-    pub last_exit: Option<Box<Exit>>,
-    pub restart_count: i32,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum ContainerKind {
     #[default]
     Regular,
@@ -194,7 +208,7 @@ pub enum ContainerKind {
     NativeSidecar,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct RestartRule {
     pub restarts_all: bool,
     /// Whether the rule applies to `exit_codes` or to all others.

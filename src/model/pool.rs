@@ -1,4 +1,4 @@
-//! One copy of what many objects have in common, such as the image of a Deployment's pods.
+//! One copy of what many objects have in common, such as the containers of a Deployment's pods.
 
 use std::{fmt, hash::Hash, sync::Arc};
 

@@ -38,7 +38,7 @@ pub fn limit_met(container: &str, killed: Option<Timestamp>, seen: &Observation<
         return "while its node was short of memory, so it may not have reached its limit".into();
     }
     let resize = match container {
-        Some(Container { is_resize_pending: true, .. }) => ", which a resize had not yet changed",
+        Some(container) if container.is_resize_pending => ", which a resize had not yet changed",
         _ => "",
     };
     match (own, shared) {

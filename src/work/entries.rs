@@ -7,11 +7,10 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{
     Snapshot,
-    body::Compressor,
     retained::{Retained, Retention},
     timers::WakeUp,
 };
-use crate::model::{Uid, time};
+use crate::model::{Compressor, Uid, time};
 
 #[derive(Clone, Debug)]
 pub enum Change {

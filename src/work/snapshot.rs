@@ -6,12 +6,12 @@ use jiff::Timestamp;
 use prost::Message;
 
 use super::{
-    body::{Body, Compressor, Names},
+    body::{Body, Names},
     transitions, workload,
 };
 use crate::{
     api::{self, Job, Task, TaskState, fields::ClusterField},
-    model::{Pairs, Text, Uid},
+    model::{Compressor, Pairs, Text, Uid},
 };
 
 /// What a snapshot is of. Both kinds go through the same journal, stores and feeds.
@@ -152,7 +152,8 @@ impl Snapshot {
         if matches!(self.body, Body::Compressed { .. }) {
             return self;
         }
-        let body = compressor.compress(&self.body, self.names(), &self.namespace, &self.profile);
+        let message = compressor.compress([&self.namespace, &self.profile], &self.encoded().concat(), &self.names());
+        let body = Body::Compressed { message, labels_len: self.labels_len() };
         Arc::new(Self { body, ..Arc::unwrap_or_clone(self) })
     }
 

@@ -20,7 +20,7 @@ use self::{
     field::Lazy,
     meta::{Header, Labelled},
 };
-use crate::model::{Meta, Object, Owner, Pool, Uid, Version};
+use crate::model::{ContainerSpec, Meta, Object, Owner, Pool, Uid, Version};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -139,7 +139,7 @@ pub struct Decoder {
 struct SharedByPods {
     labels: Pool<[u8]>,
     owners: Pool<Owner>,
-    images: Pool<str>,
+    containers: Pool<ContainerSpec>,
 }
 
 impl Decoder {

@@ -8,7 +8,7 @@ use super::{
     meta::{ObjectMeta, message, text},
     requests,
 };
-use crate::model::{self, ContainerKind, DeviceHealth, Phase, RestartPolicy, State};
+use crate::model::{self, ContainerKind, ContainerSpec, DeviceHealth, Phase, RestartPolicy, State};
 
 /// How many kinds of device are kept of one container.
 const MAX_DEVICES: usize = 16;
@@ -166,13 +166,16 @@ impl WireObject for model::Pod {
         let init = spec.init_containers.iter().map(|init| {
             let native = init.restart_policy.parse() == Ok(RestartPolicy::Always);
             let kind = if native { ContainerKind::NativeSidecar } else { ContainerKind::Init };
-            init.reduce(kind, policy, &status.init_container_statuses, decoder)
+            let status = init.status_in(&status.init_container_statuses);
+            container(init.spec(kind, policy, status), status, decoder)
         });
         let has_renamed_spark = metadata.labels.get("spark-role").is_some()
             && !spec.containers.iter().any(|container| container.name.starts_with("spark-kubernetes-"));
-        let regular = spec.containers.iter().map(|container| model::Container {
-            is_renamed_spark: has_renamed_spark && container.runs_spark(),
-            ..container.reduce(ContainerKind::Regular, policy, &status.container_statuses, decoder)
+        let regular = spec.containers.iter().map(|regular| {
+            let status = regular.status_in(&status.container_statuses);
+            let is_renamed_spark = has_renamed_spark && regular.runs_spark();
+            let spec = ContainerSpec { is_renamed_spark, ..regular.spec(ContainerKind::Regular, policy, status) };
+            container(spec, status, decoder)
         });
         let empty_dirs =
             || spec.volumes.iter().filter_map(|it| it.empty_dir.as_ref().or(it.volume_source.empty_dir.as_ref()));
@@ -252,15 +255,26 @@ impl Toleration<'_> {
     }
 }
 
+fn container(spec: ContainerSpec, status: Option<&ContainerStatus<'_>>, decoder: &Decoder) -> model::Container {
+    model::Container {
+        spec: decoder.shared.containers.share(spec.into()),
+        state: status.map(|status| status.state.reduce()).unwrap_or_default(),
+        last_exit: status.and_then(|status| status.last_state.terminated.as_ref()).map(Terminated::reduce),
+        restart_count: status.map_or(0, |status| status.restart_count),
+    }
+}
+
 impl Container<'_> {
-    fn reduce(
+    fn status_in<'s, 'a>(&self, statuses: &'s [ContainerStatus<'a>]) -> Option<&'s ContainerStatus<'a>> {
+        statuses.iter().find(|status| *status.name == *self.name)
+    }
+
+    fn spec(
         &self,
         kind: ContainerKind,
         pod_policy: RestartPolicy,
-        statuses: &[ContainerStatus<'_>],
-        decoder: &Decoder,
-    ) -> model::Container {
-        let status = statuses.iter().find(|status| *status.name == *self.name);
+        status: Option<&ContainerStatus<'_>>,
+    ) -> ContainerSpec {
         let rule = |rule: &RestartRule<'_>| model::RestartRule {
             restarts_all: &*rule.action == "RestartAllContainers",
             applies_to_listed: &*rule.exit_codes.operator != "NotIn",
@@ -276,11 +290,11 @@ impl Container<'_> {
         let wanted_limit = self.resources.memory_limit();
         let old_limit =
             status.and_then(ContainerStatus::limit_at_oom_kill).filter(|it| bytes(it) != bytes(&wanted_limit));
-        model::Container {
+        ContainerSpec {
             liveness_probe: self.liveness_probe.as_ref().map(probe),
             startup_probe: self.startup_probe.as_ref().map(probe),
             name: text(&self.name),
-            image: decoder.shared.images.share((*self.image).into()),
+            image: text(&self.image),
             kind,
             restart_policy: self.restart_policy.parse().unwrap_or(pod_policy),
             restart_rules: self.restart_policy_rules.iter().map(rule).collect(),
@@ -290,9 +304,6 @@ impl Container<'_> {
                 || self.startup_probe.is_some()
                 || self.lifecycle.post_start.is_some(),
             is_renamed_spark: false,
-            state: status.map(|status| status.state.reduce()).unwrap_or_default(),
-            last_exit: status.and_then(|status| status.last_state.terminated.as_ref()).map(Terminated::reduce),
-            restart_count: status.map_or(0, |status| status.restart_count),
         }
     }
 
