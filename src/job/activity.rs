@@ -141,7 +141,7 @@ pub fn advance(
     job.stuck = progress.is_stuck;
     job.reason = progress.waiting.as_ref().map(|waiting| waiting.reason.to_string()).unwrap_or_default();
     job.message = progress.waiting.map(|waiting| waiting.message).unwrap_or_default();
-    if known.ending.is_none() {
+    if known.ending.is_none() && !activity.pods.is_reason_an_ending() {
         transitions::note_wait(&mut job.history, &job.reason);
     }
 }

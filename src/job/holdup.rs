@@ -57,6 +57,8 @@ pub struct TaskProgress {
     /// The unfinished tasks that are stuck, and the others that have a reason.
     pub stuck: BTreeMap<Uid, Holdup>,
     pub held_up: BTreeMap<Uid, Holdup>,
+    /// Those of them whose reason is the verdict that they are heading for.
+    ending: BTreeSet<Uid>,
     /// The finished tasks whose pod a sidecar keeps alive.
     pub kept_open: BTreeMap<Uid, Holdup>,
     pub held: HeldPods,
@@ -92,6 +94,7 @@ impl TaskProgress {
         self.last_creation = self.last_creation.max(transitions::entered(&task.history, TaskState::Pending));
         self.stuck.remove(uid);
         self.held_up.remove(uid);
+        self.ending.remove(uid);
         self.kept_open.remove(uid);
 
         if task.state().is_terminal() {
@@ -107,7 +110,16 @@ impl TaskProgress {
             let waiting = Holdup { reason: task.reason.as_str().into(), message };
             let group = if task.stuck { &mut self.stuck } else { &mut self.held_up };
             group.insert(uid.clone(), waiting);
+            // A task's history notes only its waits.
+            if task.history.last().is_none_or(|current| current.reason != task.reason) {
+                self.ending.insert(uid.clone());
+            }
         }
+    }
+
+    /// Whether the task that gives the Job its reason is ending, and not waiting for anything.
+    pub fn is_reason_an_ending(&self) -> bool {
+        self.stuck.keys().chain(self.held_up.keys()).next().is_some_and(|uid| self.ending.contains(uid))
     }
 }
 

@@ -46,6 +46,10 @@ pub fn assess(state: TaskState, judge: &Judge<'_>, verdict: Option<&Verdict>, ti
     let waiting = both(heading_for, dead_node).or(overdue).or_else(|| waiting::for_pod(seen, seen.now));
 
     match state {
+        // It has stopped, and only podherd's own waits remain. After an outage its grace period is long over by then.
+        TaskState::Terminating if seen.is_gone || seen.pod().phase.is_terminal() => {
+            Assessment { waiting, ..Assessment::default() }
+        }
         TaskState::Terminating => {
             let overdue = kill_deadline(judge).map(|deadline| time::after(deadline, KILL_SLACK));
             // No kubelet is there to end it, however long its grace period.

@@ -1,6 +1,7 @@
 //! What gets an Event, and what that says.
 //!
-//! A verdict's `message` can quote a termination message, which can be the end of a log. So it is never used here.
+//! A verdict's `message` can quote a termination message, which can be the end of a log. So it is used here only
+//! for a Job that had no pod.
 
 use std::time::Duration;
 
