@@ -148,3 +148,21 @@ fn a_job_that_does_not_go_on_after_its_pod_is_stuck() {
     // Its next pod shows on the Job first.
     assert!(!stage.show(with_status(&job, json!({"active": 1}))).job_is(Running, "", Unspecified).job().stuck);
 }
+
+#[test]
+fn a_pod_that_has_stopped_is_not_stuck_however_late_podherd_hears_of_it() {
+    let stopped = try_of(1, "Succeeded", ended(0, "Completed", 100)).deleted(100, 0);
+    let mut stage = started(&job(json!({})));
+    stage.advance_to(120).show(stopped.clone()).delete(stopped);
+
+    assert_eq!((stage.task().state(), stage.task().stuck, stage.job().stuck), (Terminating, false, false));
+}
+
+#[test]
+fn a_pods_deletion_is_no_wait_in_its_jobs_history() {
+    let mut stage = started(&job(json!({})));
+    stage.advance_to(100).show(try_of(1, "Running", running()).deleted(100, 30));
+
+    stage.job_is(Running, "Deleted", Unspecified);
+    assert_eq!(stage.job().history.last().unwrap().reason, "");
+}
