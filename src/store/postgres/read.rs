@@ -26,22 +26,20 @@ const SELECT_ENDED: &str = "
     SELECT task, evidence, is_job FROM podherd_tasks WHERE cluster = $1 AND uid = $2 AND is_job = $3 AND verdict IS NOT NULL";
 
 const SELECT_RETAINED_USAGE: &str = "
-    SELECT count(*), sum(bytes) FROM podherd_tasks
+    SELECT count(*), sum(bytes), namespace FROM podherd_tasks
     WHERE cluster = $1 AND (cardinality($2::text[]) = 0 OR namespace = ANY($2))
         AND gone_at > to_timestamp($3) AND is_job = $4
     GROUP BY namespace";
 
-/// Each namespace's newest rows: as many as fit in `$5` rows and `$6` bytes, and one more. Shares are rounded down, so
-/// the engine may have room for that one.
+/// The newest rows of each namespace in `$2`: at most `$5`, and of those one more than fit in `$6` bytes. It reads no
+/// further, however many rows are within the retention's age.
 const SELECT_RETAINED: &str = "
-    SELECT task, evidence, is_job FROM podherd_tasks WHERE cluster = $1 AND uid IN (
-        SELECT uid FROM (
-            SELECT uid, row_number() OVER newest_first - 1 AS rows_before, sum(bytes) OVER newest_first - bytes AS bytes_before
-            FROM podherd_tasks
-            WHERE cluster = $1 AND (cardinality($2::text[]) = 0 OR namespace = ANY($2))
-                AND gone_at > to_timestamp($3) AND is_job = $4
-            WINDOW newest_first AS (PARTITION BY namespace ORDER BY gone_at DESC, uid DESC)
-        ) AS ranked WHERE rows_before <= $5 AND bytes_before <= $6)";
+    SELECT task, evidence, is_job FROM unnest($2::text[]) AS namespaces (name), LATERAL (
+        SELECT task, evidence, is_job, sum(bytes) OVER newest_first - bytes AS bytes_before FROM podherd_tasks
+        WHERE cluster = $1 AND namespace = name AND gone_at > to_timestamp($3) AND is_job = $4
+        WINDOW newest_first AS (ORDER BY gone_at DESC, uid DESC ROWS UNBOUNDED PRECEDING)
+        ORDER BY gone_at DESC, uid DESC LIMIT $5
+    ) AS newest WHERE bytes_before <= $6";
 
 /// The cluster's revision, the time, and when the newest verdict up to revision `$3` was written.
 const SELECT_MILESTONE: &str = "
@@ -117,11 +115,16 @@ impl Reader<'_> {
 
         let since = seconds(time::before(now, retention.age));
         for is_job in [false, true] {
-            let select = |sql| query(sql).bind(self.cluster).bind(self.namespaces).bind(since).bind(is_job);
-            let usage = select(SELECT_RETAINED_USAGE).fetch_all(&mut *connection).await?;
+            let select = |sql, namespaces: &[String]| {
+                query(sql).bind(self.cluster).bind(namespaces.to_vec()).bind(since).bind(is_job)
+            };
+            let usage = select(SELECT_RETAINED_USAGE, self.namespaces).fetch_all(&mut *connection).await?;
             let rows = share_of(&usage, 0, retention.max_count)?;
             let bytes = share_of(&usage, 1, retention.max_bytes)?;
-            let mut retained = select(SELECT_RETAINED).bind(rows).bind(bytes).fetch(&mut *connection);
+            let namespaces: Vec<String> = usage.iter().map(|row| row.try_get(2)).collect::<Result<_, _>>()?;
+            // One row more, since shares are rounded down, and so the engine may have room for it.
+            let select = select(SELECT_RETAINED, &namespaces).bind(rows.saturating_add(1)).bind(bytes);
+            let mut retained = select.fetch(&mut *connection);
             while let Some(row) = retained.try_next().await? {
                 contents.tasks.push(decode(&row)?);
             }

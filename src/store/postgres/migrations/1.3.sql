@@ -1,3 +1,8 @@
+-- From this alone, a start and pruning add up what each namespace uses. A start then reads only its newest rows.
+DROP INDEX podherd_tasks_by_namespace;
+CREATE INDEX podherd_tasks_by_namespace ON podherd_tasks (cluster, namespace, is_job, gone_at) INCLUDE (bytes)
+    WHERE gone_at IS NOT NULL;
+
 -- Two small tables from which ended tasks are counted. Triggers keep them in step with `podherd_tasks`, so they also follow
 -- an older replica or a person. Creating a trigger locks writers out, so the first filling misses nothing.
 
