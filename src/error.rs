@@ -73,7 +73,7 @@ impl Error {
 
 impl From<SwitchedOff> for Error {
     fn from(off: SwitchedOff) -> Self {
-        Self::precondition("FEATURE_OFF", off)
+        Self::precondition("FEATURE_OFF", format!("{off}; its config file or its chart's values can switch that on"))
     }
 }
 

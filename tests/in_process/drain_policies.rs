@@ -286,10 +286,10 @@ async fn a_feature_that_is_off_refuses_its_calls_and_the_rest_works() {
         ),
     ];
     for (feature, refusal) in refusals {
-        assert_eq!(
-            (refusal.code(), refusal.message()),
-            (Code::FailedPrecondition, &*format!("this podherd has features.{feature} switched off"))
+        let message = format!(
+            "this podherd has features.{feature} switched off; its config file or its chart's values can switch that on"
         );
+        assert_eq!((refusal.code(), refusal.message()), (Code::FailedPrecondition, &*message));
     }
     for kind in [Kind::Node, Kind::Job, Kind::Service, Kind::Budget] {
         assert!(replica.link.sent(Verb::List, kind).is_empty(), "{kind:?}");
