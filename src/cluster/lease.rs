@@ -24,8 +24,6 @@ use super::{
 };
 use crate::model::Node;
 
-const NOTE: &str = "podherd.dev/note";
-
 #[derive(Clone)]
 pub struct Leases {
     api: Api,
@@ -173,20 +171,6 @@ impl Leases {
         let dry_run = self.replace(name, &lease, &PostParams { dry_run: true, ..PostParams::default() });
         let (read, written) = tokio::join!(self.read(name), self.api.execute(dry_run));
         read.and(written).map(drop)
-    }
-
-    /// What a leader has left for the next on a lease that nobody holds. Empty where there is nothing.
-    pub async fn read_note(&self, name: &str) -> Result<String, ApiError> {
-        let annotations = self.read(name).await?.and_then(|lease| lease.metadata.annotations);
-        Ok(annotations.and_then(|mut annotations| annotations.remove(NOTE)).unwrap_or_default())
-    }
-
-    pub async fn write_note(&self, name: &str, note: String) -> Result<(), ApiError> {
-        let mut lease = self.read(name).await?.unwrap_or_default();
-        lease.metadata.name = Some(name.into());
-        lease.metadata.annotations.get_or_insert_default().insert(NOTE.into(), note);
-        // Replacing a lease that doesn't exist creates it.
-        self.api.execute(self.replace(name, &lease, &PostParams::default())).await.map(drop)
     }
 
     /// Takes the lease if it is absent, expired or this process's already.

@@ -1,4 +1,4 @@
-//! Kubernetes' rules for names. A name that passes is also safe in a URL path.
+//! Kubernetes' rules for names. A name that passes a check is also safe in a URL path.
 
 /// A namespace's name, checked.
 #[derive(Clone, Debug, serde::Deserialize)]
@@ -38,6 +38,20 @@ pub fn check_label_value(value: &str) -> Result<(), String> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
     let valid = value.is_empty() || value.len() <= 63 && value.chars().all(allowed) && has_alphanumeric_ends(value);
     check(valid, value, "at most 63 letters, digits, '-', '_' and '.'")
+}
+
+/// How many characters the API server adds to a `generateName`.
+pub const GENERATED_CHARACTERS: usize = 5;
+
+/// Whether this part of a name could be what the API server adds to a `generateName`.
+pub fn looks_generated(part: &str) -> bool {
+    part.len() == GENERATED_CHARACTERS && part.chars().all(|c| "bcdfghjklmnpqrstvwxz2456789".contains(c))
+}
+
+/// Reads a Job's name as a CronJob forms it: its own, and the minute, counted from 1970, for which the run was scheduled.
+pub fn split_cron_run(job_name: &str) -> Option<(&str, i64)> {
+    let (cron_job, minute) = job_name.rsplit_once('-').filter(|(_, minute)| minute.len() == 8)?;
+    Some((cron_job, minute.parse().ok()?))
 }
 
 fn is_dns_part(part: &str) -> bool {

@@ -31,6 +31,13 @@ pub struct Taint {
     pub time_added: Option<Timestamp>,
 }
 
+impl Taint {
+    /// Whether it keeps the pods away that don't tolerate it, and does not only make the node their last choice.
+    pub fn bars_pods(&self) -> bool {
+        self.effect != "PreferNoSchedule"
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeCondition {
     pub kind: Text,
@@ -44,6 +51,16 @@ pub struct NodeCondition {
 }
 
 impl Node {
+    pub fn has_taint(&self, key: &str) -> bool {
+        self.taints.iter().any(|taint| taint.key == key)
+    }
+
+    /// All its taints for a patch, with one of this key and effect, or with none of this key.
+    pub fn taints_with(&self, key: &str, effect: Option<&str>) -> Vec<Taint> {
+        let added = effect.map(|effect| Taint { key: key.into(), effect: effect.into(), ..Taint::default() });
+        self.taints.iter().filter(|taint| taint.key != key).cloned().chain(added).collect()
+    }
+
     pub fn condition(&self, kind: &str) -> Option<&NodeCondition> {
         self.conditions.iter().find(|condition| condition.kind == kind)
     }

@@ -137,9 +137,8 @@ fn node_named(name: &str, cache: &Cache) -> Option<Arc<Node>> {
 }
 
 fn pool_of(node: &Node, digests: &RandomState) -> u64 {
-    let reserves = |taint: &&Taint| {
-        taint.effect != "PreferNoSchedule" && !PASSING_TAINTS.iter().any(|prefix| taint.key.starts_with(prefix))
-    };
+    let reserves =
+        |taint: &&Taint| taint.bars_pods() && !PASSING_TAINTS.iter().any(|prefix| taint.key.starts_with(prefix));
     let each = node.taints.iter().filter(reserves).map(|taint| digests.hash_one((&taint.key, &taint.value)));
     each.fold(0, u64::wrapping_add)
 }

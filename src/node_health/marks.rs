@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::sign::{Sign, Symptom};
 use crate::{
     api::{Fault, Task},
-    model::{Node, Taint, time},
+    model::{Node, time},
     work::transitions,
 };
 
@@ -126,7 +126,7 @@ pub(super) fn cleared_at(node: &Node) -> Option<Timestamp> {
 }
 
 pub fn is_quarantined(node: &Node) -> bool {
-    node.taints.iter().any(|taint| taint.key == TAINT)
+    node.has_taint(TAINT)
 }
 
 pub fn has_marks(node: &Node) -> bool {
@@ -189,17 +189,13 @@ impl NodeWrite {
                 "lastTransitionTime": format!("{since:.0}"), "lastHeartbeatTime": format!("{heartbeat:.0}"),
             }]})
         };
-        let mut taints = Vec::from_iter(node.taints.iter().filter(|taint| taint.key != TAINT).cloned());
         match self {
             Self::Mark(Failing { pattern, message, since, confirmed }) => {
                 patch["status"] = condition("True", &pattern.reason(), message, *since, *confirmed);
             }
             Self::Clear(why) => patch["status"] = condition("False", why.into(), why.message(), now, now),
-            Self::Taint { .. } => {
-                taints.push(Taint { key: TAINT.into(), effect: "NoSchedule".into(), ..Taint::default() });
-                patch["spec"] = json!({"taints": taints});
-            }
-            Self::Untaint => patch["spec"] = json!({"taints": taints}),
+            Self::Taint { .. } => patch["spec"] = json!({"taints": node.taints_with(TAINT, Some("NoSchedule"))}),
+            Self::Untaint => patch["spec"] = json!({"taints": node.taints_with(TAINT, None)}),
         }
         patch
     }

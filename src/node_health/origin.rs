@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, Hash, Hasher};
 
 use crate::{
     api::Task,
-    model::{Owner, Pairs},
+    model::{Owner, Pairs, looks_generated, split_cron_run},
 };
 
 /// Labels by which a scheduler ties pods together that have no controller, or several. The first that is there counts.
@@ -21,10 +21,6 @@ const OWNER_LABELS: [&str; 11] = [
     "prefect.io/flow-run-id",
     "v3.job.titus.netflix.com/job-id",
 ];
-/// A CronJob names each Job after the minutes since 1970.
-const CRON_SUFFIX_LENGTH: usize = 8;
-/// The part that Kubernetes adds for `generateName` has this many characters, and no vowel.
-const RANDOM_SUFFIX_LENGTH: usize = 5;
 
 /// The digest of a tenant, a family or an owner. None equals one of another kind or of another namespace.
 pub type GroupId = u64;
@@ -66,17 +62,13 @@ fn owner_name<'a>(task: &'a Task, labels: &'a Pairs, controller: Option<&'a Owne
     if task.job_name.is_empty() {
         return controller.map_or(&task.pod_name, |controller| &controller.name);
     }
-    match task.job_name.rsplit_once('-') {
-        Some((cron_job, time)) if time.len() == CRON_SUFFIX_LENGTH && time.parse::<u32>().is_ok() => cron_job,
-        _ => &task.job_name,
-    }
+    split_cron_run(&task.job_name).map_or(&task.job_name, |(cron_job, _)| cron_job)
 }
 
 /// The parts of a name that a person chose.
 fn words_of(name: &str) -> impl Iterator<Item = &str> {
-    let is_random = |part: &&str| part.len() == RANDOM_SUFFIX_LENGTH && !part.contains(['a', 'e', 'i', 'o', 'u', 'y']);
     name.split(['-', '_', '.'])
-        .filter(move |part| !is_random(part))
+        .filter(|part| !looks_generated(part))
         .map(|part| part.trim_end_matches(char::is_numeric))
         .filter(|word| !word.is_empty() && !word.contains(char::is_numeric))
 }

@@ -41,6 +41,8 @@ use crate::{
 /// The names of the two Leases. Old and new replicas must agree on them during an upgrade.
 const LEASE: &str = "events";
 const RECORD: &str = "events-written";
+/// The annotation that holds the record.
+const NOTE: &str = "podherd.dev/note";
 
 /// The outbox hands out a second's worth at a time.
 const ROUND: Duration = Duration::from_secs(1);
@@ -115,14 +117,14 @@ struct Term<'a> {
 impl<'a> Term<'a> {
     async fn begin(warner: &'a Warner) -> Self {
         let Warner { view, leader, .. } = warner;
-        let text = loop {
+        let lease = loop {
             // It takes the same permission as the Lease that was just won.
-            match leader.leases().read_note(&leader.lease_name(RECORD)).await {
-                Ok(text) => break text,
+            match leader.leases().read_data(&leader.lease_name(RECORD)).await {
+                Ok(lease) => break lease,
                 Err(_) => sleep(ROUND).await,
             }
         };
-        let saved = Record::read(&text);
+        let saved = Record::read(lease.annotations.get(NOTE).map_or("", String::as_str));
         let gaps = view.gaps(Kind::Task, &BTreeSet::new(), Some(i64::MIN..i64::MAX));
         let starts = gaps.iter().filter(|gap| gap.cause == GapCause::BeforeStart).map(|gap| gap.time.end / 1000);
         Self {
@@ -222,8 +224,14 @@ impl<'a> Term<'a> {
             return;
         }
         let leader = &self.warner.leader;
-        match leader.leases().write_note(&leader.lease_name(RECORD), record.write()).await {
-            Ok(()) => self.saved = record,
+        let name = leader.lease_name(RECORD);
+        let write = async {
+            let mut lease = leader.leases().read_data(&name).await?;
+            lease.annotations.insert(NOTE.into(), record.write());
+            leader.leases().write_data(&name, lease).await
+        };
+        match write.await {
+            Ok(_) => self.saved = record,
             Err(error) => self.complain("cannot note which Events are written", &error.to_string()),
         }
     }

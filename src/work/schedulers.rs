@@ -3,7 +3,7 @@
 use std::{borrow::Cow, collections::BTreeMap};
 
 use super::Standing::{self, NamedRun, UniqueRun};
-use crate::model::Pairs;
+use crate::model::{Pairs, looks_generated};
 
 use self::Part::*;
 
@@ -158,7 +158,7 @@ fn without_argo_tries(node: &str) -> String {
 /// Takes off a CronWorkflow's time in seconds, or the five characters that Kubernetes generates.
 fn without_run_suffix(name: &str) -> &str {
     let is_time = |suffix: &str| suffix.len() == 10 && suffix.bytes().all(|it| it.is_ascii_digit());
-    let is_generated =
-        |suffix: &str| suffix.len() == 5 && suffix.chars().all(|it| "bcdfghjklmnpqrstvwxz2456789".contains(it));
-    name.rsplit_once('-').filter(|(_, suffix)| is_time(suffix) || is_generated(suffix)).map_or(name, |(stem, _)| stem)
+    name.rsplit_once('-')
+        .filter(|(_, suffix)| is_time(suffix) || looks_generated(suffix))
+        .map_or(name, |(stem, _)| stem)
 }

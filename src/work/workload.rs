@@ -8,15 +8,13 @@ use super::{
 };
 use crate::{
     api::{self, Task, TaskState},
-    model::{Job, Pairs, Pod, shorten},
+    model::{GENERATED_CHARACTERS, Job, Pairs, Pod, shorten, split_cron_run},
 };
 
 /// With this label, a pod or a Job names its workload itself.
 pub const LABEL: &str = "podherd.dev/workload";
 
 const MAX_BYTES: usize = 512;
-/// How many characters the API server adds to a `generateName`.
-const GENERATED_CHARACTERS: usize = 5;
 
 /// Names the workload of `pod`'s task. It keeps what its Job gave it once that is gone.
 pub fn name_task(task: &mut Task, pod: &Pod, job: Option<&Job>) {
@@ -73,16 +71,15 @@ fn of_scheduler(labels: &Pairs, attributes: &BTreeMap<String, String>) -> Option
     Some(shorten(&parts.join("/"), MAX_BYTES).into())
 }
 
-/// Goes by the Job's name alone. A CronJob names each run for the minute, counted from 1970, for which it was scheduled.
+/// Goes by the Job's name alone.
 fn of_unseen_job(task: &Task) -> Option<String> {
     const DAY: i64 = 24 * 60;
     if task.job_name.is_empty() {
         return None;
     }
     let created = transitions::entered(&task.history, TaskState::Pending).unwrap_or_default().as_second() / 60;
-    let is_scheduled_time =
-        |suffix: &str| suffix.parse().is_ok_and(|it| (created - 366 * DAY..created + DAY).contains(&it));
-    let cron_job = task.job_name.rsplit_once('-').filter(|(_, suffix)| suffix.len() == 8 && is_scheduled_time(suffix));
+    let cron_job =
+        split_cron_run(&task.job_name).filter(|(_, minute)| (created - 366 * DAY..created + DAY).contains(minute));
     Some(cron_job.map_or(&*task.job_name, |(cron_job, _)| cron_job).into())
 }
 

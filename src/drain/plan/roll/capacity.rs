@@ -52,7 +52,7 @@ impl Member {
 
 /// The keys of the taints that keep pods away, except those that only mirror a condition or a cordon.
 fn barring_taints(node: &Node) -> impl Iterator<Item = &Text> {
-    let barring = node.taints.iter().filter(|taint| &*taint.effect != "PreferNoSchedule");
+    let barring = node.taints.iter().filter(|taint| taint.bars_pods());
     barring.map(|taint| &taint.key).filter(|key| !key.starts_with("node.kubernetes.io/"))
 }
 

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::record::{Stage, VERSION};
 use crate::{
     drain::plan::record::{DrainRecord, patch_of},
-    model::{Node, Taint, Text},
+    model::{Node, Text},
 };
 
 /// The key of the label with the roll's id, of the annotation, and of the taint.
@@ -49,7 +49,7 @@ pub fn roll_id(node: &Node) -> Option<&str> {
 
 /// Whether the node has anything of a roll, sound or not.
 pub fn has_any(node: &Node) -> bool {
-    node.meta.annotations.get(KEY).is_some() || roll_id(node).is_some() || has_taint(node)
+    node.meta.annotations.get(KEY).is_some() || roll_id(node).is_some() || node.has_taint(KEY)
 }
 
 /// Whether its roll is stored in another namespace or by a newer podherd. Such a node is left alone.
@@ -74,7 +74,7 @@ pub fn patch_for(node: &Node, id: &str, namespace: &str, stage: Stage) -> Option
     }
     let is_right = present == wanted
         && roll_id(node) == Some(id)
-        && has_taint(node) == (stage == Stage::Next)
+        && node.has_taint(KEY) == (stage == Stage::Next)
         && is_cordoned_ahead(node) == wanted.cordoned;
     if is_right {
         return None;
@@ -86,7 +86,7 @@ pub fn patch_for(node: &Node, id: &str, namespace: &str, stage: Stage) -> Option
         patch["spec"]["unschedulable"] = true.into();
     }
     if stage == Stage::Next {
-        set_taint(&mut patch, node, true);
+        patch["spec"]["taints"] = json!(node.taints_with(KEY, Some("PreferNoSchedule")));
     }
     Some(patch)
 }
@@ -115,21 +115,9 @@ pub fn note_drained(node: &Node, drain_id: &str, patch: &mut Value) {
     }
 }
 
-pub fn remove_taint(patch: &mut Value, node: &Node) {
-    if has_taint(node) {
-        set_taint(patch, node, false);
-    }
-}
-
-fn has_taint(node: &Node) -> bool {
-    node.taints.iter().any(|taint| taint.key == KEY)
-}
-
 /// Writes the whole list, which is safe since the patch names the node's version.
-fn set_taint(patch: &mut Value, node: &Node, is_wanted: bool) {
-    let mut taints = Vec::from_iter(node.taints.iter().filter(|taint| taint.key != KEY).cloned());
-    if is_wanted {
-        taints.push(Taint { key: KEY.into(), effect: "PreferNoSchedule".into(), ..Taint::default() });
+pub fn remove_taint(patch: &mut Value, node: &Node) {
+    if node.has_taint(KEY) {
+        patch["spec"]["taints"] = json!(node.taints_with(KEY, None));
     }
-    patch["spec"]["taints"] = json!(taints);
 }
